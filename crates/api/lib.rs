@@ -1,0 +1,54 @@
+//! Verifies container images for containerd, in an archive or on a node: are the bytes right,
+//! will the image start, and what is to be done.
+//!
+//! ```
+//! use imgverify::{Archive, Options};
+//!
+//! let report = Archive::open("fixtures/bundle.tar.zst")?.verify(&Options::default())?;
+//! for finding in report.findings() {
+//!     println!("{}[{}]: {}", finding.severity, finding.code, finding.message);
+//! }
+//! assert!(report.is_ok());
+//! # Ok::<(), imgverify::Error>(())
+//! ```
+//!
+//! A [`Node`] is verified in the same way, and can be mended:
+//!
+//! ```no_run
+//! use imgverify::{Archive, Node, Options};
+//!
+//! let node = Node::discover()?.snapshotter("fuse-overlayfs");
+//! node.enter_namespace()?; // for a rootless daemon, before any thread starts
+//! if !node.verify(&Options::default())?.is_ok() {
+//!     let plan = node.against(Archive::open("images.tar.zst")?).plan_repair(&Options::default())?;
+//!     println!("{} steps", plan.steps().len());
+//!     println!("now {}", plan.apply()?.report.verdict());
+//! }
+//! # Ok::<(), imgverify::Error>(())
+//! ```
+//!
+//! Damage is data: it comes back as a [`Finding`] in a [`Report`]. An [`Error`] means that the run
+//! could not take place. The library never prints or exits, and runs nothing from an image.
+//!
+//! # Features
+//!
+//! - `grpc` (default): talk to a running containerd. It needs `protoc` at build time. Without it,
+//!   archives and [`Node::open_root`] still work.
+//! - `cli` (default): the `imgverify` program. A library user turns it off.
+
+pub use imgverify_airgap::{Archive, Importer, Manifests};
+pub use imgverify_core::{
+    Cancel, Digest, Error, ImageList, Limit, Options, Platform, Progress, Result,
+    digest::ParseDigestError,
+    list::Checksums,
+    node::Node,
+    repair::{Action, Advice, Plan, Repair, Step},
+    report::{
+        Code, Container, Explanation, Finding, Image, ImagePath, Mode, Report, Severity, Totals,
+        Verdict,
+    },
+};
+
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+struct Readme;

@@ -1,0 +1,100 @@
+//! The `imgverify` program: arguments in, reports and an exit status out.
+
+mod args;
+mod generate;
+mod output;
+mod progress;
+mod render;
+mod summary;
+mod verify;
+mod watch;
+
+use std::{io, panic, path::PathBuf, process::ExitCode};
+
+use clap::{CommandFactory, Parser};
+use imgverify::Verdict;
+
+use self::{
+    args::{Cli, Command, Format},
+    output::Output,
+};
+
+/// Why a command could not run.
+#[derive(Debug, thiserror::Error)]
+enum Failure {
+    #[error(transparent)]
+    Engine(#[from] imgverify::Error),
+    #[error("cannot write {}: {source}; check the folder, its permissions and its free space", path.display())]
+    Write { path: PathBuf, source: io::Error },
+    #[error("cannot listen on {address}: {source}; choose another address with --listen")]
+    Listen { address: std::net::SocketAddr, source: io::Error },
+    #[error("cannot run a scan: {0}")]
+    Child(#[from] io::Error),
+    #[error(
+        "the input holds no JSON report; give the output of imgverify watch, or of --format json"
+    )]
+    NoReports,
+    #[error("standard input is a terminal; pipe an archive into it, or name a file")]
+    Terminal,
+    #[error("internal fault; please report it, with the lines above")]
+    Panic,
+}
+
+/// The exit status when a command could not run.
+const COULD_NOT_RUN: u8 = 2;
+
+fn status(verdict: Verdict) -> u8 {
+    match verdict {
+        Verdict::Ok => 0,
+        Verdict::Failed => 1,
+        Verdict::Incomplete => 3,
+    }
+}
+
+fn main() -> ExitCode {
+    let cli = Cli::try_parse().unwrap_or_else(|error| {
+        let words: Vec<_> = std::env::args_os().collect();
+        let json = words.iter().any(|word| word == "--format=json")
+            || words.windows(2).any(|pair| pair == ["--format", "json"]);
+        if json && error.use_stderr() {
+            let message = error.to_string();
+            let first =
+                message.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
+            let _ = output::print(&render::json::error(first, None));
+        }
+        error.exit()
+    });
+    let output = match &cli.command {
+        Command::Airgap(airgap) => Output::new(&airgap.common, Format::Text, None),
+        Command::Node(node) | Command::Repair(args::Repair { node, .. }) => {
+            Output::new(&node.common, Format::Text, Some(node))
+        }
+        Command::Watch(watch) => Output::json(&watch.node),
+        _ => Output::default(),
+    };
+    // Exit 1 can make a remedy system replace a node, so no fault of ours may look like a finding.
+    let result = panic::catch_unwind(panic::AssertUnwindSafe(|| run(&cli.command, &output)))
+        .unwrap_or(Err(Failure::Panic));
+    result.map_or_else(|failure| output.fail(&failure), status).into()
+}
+
+fn run(command: &Command, output: &Output) -> Result<Verdict, Failure> {
+    match command {
+        Command::Airgap(args) => return verify::airgap(args, output),
+        Command::Node(args) => return verify::node(args, output),
+        Command::Repair(args) => return verify::repair(args, output),
+        Command::Watch(args) if args.child => return watch::scan_once(args, output),
+        Command::Watch(args) => watch::run(args),
+        Command::Summary(args) => return summary::run(args),
+        Command::Explain { code } => {
+            output::print(&code.map_or_else(render::explain::list, render::explain::one))
+        }
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(*shell, &mut Cli::command(), "imgverify", &mut script);
+            output::print(&String::from_utf8_lossy(&script))
+        }
+        Command::Generate { what, folder } => generate::run(*what, folder),
+    }
+    .map(|()| Verdict::Ok)
+}

@@ -1,0 +1,139 @@
+//! Where a report goes, and in which format.
+
+use std::{
+    fs::{self, Permissions},
+    io::{self, IsTerminal, Write},
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+};
+
+use imgverify::Verdict;
+use imgverify_core::text;
+
+use crate::{
+    COULD_NOT_RUN, Failure,
+    args::{self, Format},
+    render::{self, Outcome, prometheus::Metrics, text::Detail},
+};
+
+#[derive(Default)]
+pub struct Output {
+    /// Absent for the commands that have no report.
+    format: Option<Format>,
+    file: Option<PathBuf>,
+    pub quiet: bool,
+    verbose: bool,
+    /// A failed run names its node too, so that a summary can count it.
+    node: Option<String>,
+}
+
+impl Output {
+    pub fn new(args: &args::Common, default: Format, node: Option<&args::Node>) -> Self {
+        let (format, file) = (Some(args.format.unwrap_or(default)), args.output.clone());
+        Self { format, file, quiet: args.quiet, verbose: args.verbose, node: node.map(node_name) }
+    }
+
+    /// One line of JSON on standard output, whatever the arguments say.
+    pub fn json(node: &args::Node) -> Self {
+        Self {
+            format: Some(Format::Json),
+            quiet: true,
+            node: Some(node_name(node)),
+            ..Self::default()
+        }
+    }
+
+    pub fn write(&self, outcome: Outcome<'_>) -> Result<Verdict, Failure> {
+        let detail = match (self.quiet, self.verbose) {
+            (true, _) => Detail::Quiet,
+            (_, true) => Detail::Verbose,
+            _ if self.file.is_none() && io::stdout().is_terminal() => Detail::Terminal,
+            _ => Detail::Plain,
+        };
+        self.emit(&match self.format {
+            Some(Format::Json) => render::json::outcome(outcome),
+            Some(Format::Prometheus) => Metrics::of(outcome.report()).to_string(),
+            Some(Format::Text) | None => render::text::outcome(outcome, detail),
+        })?;
+        Ok(outcome.report().verdict())
+    }
+
+    /// Replaces the last report with one that says that this run failed.
+    pub fn write_failure(&self, message: &str) -> Result<(), Failure> {
+        match self.format {
+            Some(Format::Json) => self.emit(&render::json::error(message, self.node.as_deref())),
+            Some(Format::Prometheus) => {
+                self.emit(&Metrics::default().failed(Default::default()).to_string())
+            }
+            Some(Format::Text) if self.file.is_some() => {
+                self.emit(&format!("imgverify: {}\n", text::printable(message)))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Reports `failure`, and gives the exit status.
+    pub fn fail(&self, failure: &Failure) -> u8 {
+        warn(failure);
+        // The status says it too, so a report that cannot be written is no further loss.
+        let _ = self.write_failure(&failure.to_string());
+        COULD_NOT_RUN
+    }
+
+    fn emit(&self, report: &str) -> Result<(), Failure> {
+        match &self.file {
+            Some(path) => replace(path, &anstream::adapter::strip_str(report).to_string()),
+            None => print(report),
+        }
+    }
+}
+
+fn node_name(args: &args::Node) -> String {
+    let mounted = || fs::read_to_string(args.host_root.as_ref()?.join("etc/hostname")).ok();
+    let own = || rustix::system::uname().nodename().to_string_lossy().into();
+    args.node_name
+        .clone()
+        .filter(|name| !name.is_empty())
+        .or_else(mounted)
+        .unwrap_or_else(own)
+        .trim()
+        .into()
+}
+
+/// Writes one line to standard error.
+pub fn warn(message: impl ToString) {
+    let _ = writeln!(io::stderr(), "imgverify: {}", text::printable(&message.to_string()));
+}
+
+/// Writes to standard output, with colour only on a terminal that wants it. A closed pipe is no
+/// error, and leaves the exit status to the verdict.
+pub fn print(text: &str) -> Result<(), Failure> {
+    let mut stdout = anstream::stdout().lock();
+    match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
+        Err(source) if source.kind() != io::ErrorKind::BrokenPipe => {
+            Err(Failure::Write { path: "the standard output".into(), source })
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Replaces a file in one step. Anyone may read it, as node_exporter must.
+pub fn replace(path: &Path, contents: &str) -> Result<(), Failure> {
+    let write = || {
+        // A rename would replace /dev/null itself.
+        if path.starts_with("/dev") && !path.starts_with("/dev/shm")
+            || path.metadata().is_ok_and(|old| !old.is_file())
+        {
+            return fs::write(path, contents);
+        }
+        let folder =
+            path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        let mut file =
+            tempfile::Builder::new().prefix(".imgverify-").suffix(".tmp").tempfile_in(folder)?;
+        file.write_all(contents.as_bytes())?;
+        file.as_file().set_permissions(Permissions::from_mode(0o644))?;
+        file.as_file().sync_all()?;
+        file.persist(path).map(drop).map_err(|error| error.error)
+    };
+    write().map_err(|source| Failure::Write { path: path.into(), source })
+}

@@ -1,0 +1,103 @@
+//! The JSON report: one line.
+
+use imgverify::{Advice, Container, Report, Step};
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use super::Outcome;
+
+/// What `--format json` prints.
+#[derive(Serialize, JsonSchema)]
+#[serde(untagged)]
+#[schemars(title = "imgverify report")]
+enum Line<'a> {
+    /// The run took place.
+    Report {
+        #[serde(flatten)]
+        report: &'a Report,
+        /// What `repair` would do.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        plan: Option<Changes<'a>>,
+        /// What `repair --apply` did. The rest of the report is the node after that.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        repair: Option<Changes<'a>>,
+    },
+    /// It could not run.
+    Error {
+        /// The version of this format.
+        schema: u32,
+        #[schemars(extend("const" = "error"))]
+        verdict: &'static str,
+        /// Why, and what to do.
+        error: &'a str,
+        /// The node's name.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        node: Option<&'a str>,
+        /// When the run ended, in RFC 3339.
+        finished: String,
+    },
+}
+
+#[derive(Default, Serialize, JsonSchema)]
+struct Changes<'a> {
+    /// The changes to the node.
+    steps: &'a [Step],
+    /// What is left to do by hand.
+    advice: &'a [Advice],
+    /// The folder that holds what was displaced.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    quarantine: Option<String>,
+    /// Running containers that keep the old bytes until they are created again.
+    #[serde(skip_serializing_if = "<[_]>::is_empty")]
+    recreate: &'a [Container],
+}
+
+pub fn outcome(outcome: Outcome<'_>) -> String {
+    let (plan, repair) = match outcome {
+        Outcome::Report(_) => (None, None),
+        Outcome::Plan(plan) => (
+            Some(Changes { steps: plan.steps(), advice: plan.advice(), ..Changes::default() }),
+            None,
+        ),
+        Outcome::Repair(done) => {
+            let quarantine = done.quarantine.as_ref().map(|folder| folder.display().to_string());
+            (
+                None,
+                Some(Changes {
+                    steps: &done.steps,
+                    advice: &done.advice,
+                    quarantine,
+                    recreate: &done.recreate,
+                }),
+            )
+        }
+    };
+    line(&Line::Report { report: outcome.report(), plan, repair })
+}
+
+pub fn error(error: &str, node: Option<&str>) -> String {
+    line(&Line::Error {
+        schema: 1,
+        verdict: "error",
+        error,
+        node,
+        finished: jiff::Timestamp::now().to_string(),
+    })
+}
+
+fn line(value: &Line<'_>) -> String {
+    let json = serde_json::to_string(value).expect("a report has only string keys");
+    // JSON lets DEL, the C1 controls and the line separators stand, and terminals and log readers act on them.
+    let risky =
+        |c: char| c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let mut safe = String::with_capacity(json.len() + 1);
+    for c in json.chars() {
+        if risky(c) { safe += &format!("\\u{:04x}", u32::from(c)) } else { safe.push(c) }
+    }
+    safe + "\n"
+}
+
+pub fn schema() -> String {
+    let generator = schemars::generate::SchemaSettings::default().for_serialize().into_generator();
+    format!("{:#}\n", generator.into_root_schema_for::<Line<'_>>().as_value())
+}

@@ -1,0 +1,28 @@
+//! Reports as text, JSON and metrics.
+
+pub mod explain;
+pub mod json;
+mod plan;
+pub mod prometheus;
+pub mod style;
+pub mod text;
+
+use imgverify::{Plan, Repair, Report};
+
+/// What a command has to show.
+#[derive(Clone, Copy)]
+pub enum Outcome<'a> {
+    Report(&'a Report),
+    Plan(&'a Plan),
+    Repair(&'a Repair),
+}
+
+impl<'a> Outcome<'a> {
+    pub fn report(self) -> &'a Report {
+        match self {
+            Self::Report(report) => report,
+            Self::Plan(plan) => plan.report(),
+            Self::Repair(repair) => &repair.report,
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! Plans and repairs, as text.
+
+use imgverify::{Advice, Plan, Repair, Step};
+use imgverify_core::text::{self, count};
+
+use super::{
+    style::{BOLD, PLAIN, paint},
+    text::Page,
+};
+
+pub fn planned(page: &mut Page<'_>, plan: &Plan) {
+    match plan.steps().len() {
+        0 => page.line(paint(BOLD, "There is nothing that a repair would change.")),
+        number => page.line(paint(
+            BOLD,
+            format!(
+                "Plan: {}. Nothing has been changed; --apply carries it out.",
+                count(number, "step")
+            ),
+        )),
+    }
+    page.line("");
+    steps(page, plan.steps());
+    advice(page, plan.advice());
+}
+
+pub fn done(page: &mut Page<'_>, repair: &Repair) {
+    match repair.steps.len() {
+        0 => page.line(paint(BOLD, "Nothing was changed.")),
+        number => page.line(paint(
+            BOLD,
+            format!("Carried out {}, and verified again.", count(number, "step")),
+        )),
+    }
+    page.field("kept in", repair.quarantine.as_ref().map(|folder| folder.display()));
+    let stale = (!repair.recreate.is_empty()).then(|| text::some_of(&repair.recreate, usize::MAX));
+    page.field(
+        "recreate",
+        stale.map(|containers| format!("{containers}: they keep the old bytes while they run")),
+    );
+    page.line("");
+    steps(page, &repair.steps);
+}
+
+/// Steps that touch the same layer from the same source share one entry.
+fn steps(page: &mut Page<'_>, steps: &[Step]) {
+    for group in
+        steps.chunk_by(|one, other| (one.layer, &one.images) == (other.layer, &other.images))
+    {
+        let shown = group.len().min(page.most.saturating_mul(4));
+        for step in &group[..shown] {
+            page.line(format!(
+                "{} {}",
+                paint(BOLD, format!("{:16}", step.action)),
+                paint(PLAIN, &step.location)
+            ));
+        }
+        if shown < group.len() {
+            page.line(format!(
+                "and {} more; --verbose lists them",
+                text::grouped((group.len() - shown) as u64)
+            ));
+        }
+        let sources: std::collections::BTreeSet<_> =
+            group.iter().filter_map(|step| step.source.as_ref()).collect();
+        page.field("layer", group[0].layer);
+        page.field("from", Some(text::some_of(sources, page.most)));
+        page.field("touches", Some(page.affected(&group[0].images, &group[0].containers, false)));
+        page.line("");
+    }
+}
+
+pub fn advice(page: &mut Page<'_>, all: &[Advice]) {
+    for advice in all {
+        page.line(format!("{} {}", paint(BOLD, "By hand:"), paint(PLAIN, &advice.problem)));
+        for (number, step) in (1..).zip(&advice.steps) {
+            page.line(format!("  {number}. {}", paint(PLAIN, step)));
+        }
+        page.line("");
+    }
+}

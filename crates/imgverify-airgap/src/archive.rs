@@ -1,0 +1,181 @@
+//! The public face of an archive.
+
+use std::{collections::BTreeSet, fs::File, io::Read, path::Path, sync::Mutex};
+
+use imgverify_core::{
+    Options, Report, Result, Run, error,
+    layer::Pass,
+    list::Checksums,
+    parallel,
+    supply::{Held, Place, Receiver, Supply},
+    text,
+};
+
+use crate::{
+    Importer, Manifests,
+    catalog::Catalog,
+    contents::Contents,
+    folder::{self, Found},
+    input::Input,
+    verify,
+};
+
+/// One or more image archives, to verify before an import or to mend a node from.
+#[derive(Debug, Default)]
+pub struct Archive {
+    pub(crate) found: Found,
+    pub(crate) importer: Importer,
+    pub(crate) checksums: Option<Checksums>,
+    pub(crate) manifests: Vec<Manifests>,
+    pub(crate) subids: Option<u32>,
+}
+
+impl Archive {
+    /// Opens a docker-save or OCI archive, an OCI layout folder, or a folder of archives.
+    ///
+    /// # Errors
+    /// If the path cannot be read. What it holds is judged by [`verify`](Self::verify).
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let (path, mut archive) = (path.as_ref(), Self::default());
+        let file = File::open(path).map_err(error::reading(path))?;
+        let metadata = file.metadata().map_err(error::reading(path))?;
+        if metadata.is_dir() {
+            folder::collect(path, &mut archive.found)?;
+        } else if metadata.is_file() && !path.starts_with("/dev") {
+            archive.found.inputs.push((Input::File(path.into()), false));
+        } else {
+            archive = Self::from_stream(path.display().to_string(), file);
+        }
+        Ok(archive)
+    }
+
+    /// An archive that is read once, front to back, such as standard input.
+    pub fn from_reader(reader: impl Read + Send + 'static) -> Self {
+        Self::from_stream("the input".into(), reader)
+    }
+
+    fn from_stream(name: String, reader: impl Read + Send + 'static) -> Self {
+        let mut archive = Self::default();
+        archive.found.inputs.push((Input::Stream(name, Mutex::new(Some(Box::new(reader)))), false));
+        archive
+    }
+
+    /// Adds the files of `other`, to be verified as one bundle under the settings of `self`.
+    #[must_use]
+    pub fn and(mut self, other: Archive) -> Self {
+        self.found.inputs.extend(other.found.inputs);
+        self.found.pull_lists.extend(other.found.pull_lists);
+        self
+    }
+
+    /// Chooses whose import rules apply. The default is [`Importer::K3s`].
+    #[must_use]
+    pub fn importer(self, importer: Importer) -> Self {
+        Self { importer, ..self }
+    }
+
+    /// Compares each file with `checksums`, in the same pass.
+    #[must_use]
+    pub fn checksums(self, checksums: Checksums) -> Self {
+        Self { checksums: Some(checksums), ..self }
+    }
+
+    /// Adds workloads that must be able to start from these images.
+    #[must_use]
+    pub fn manifests(mut self, manifests: Manifests) -> Self {
+        self.manifests.push(manifests);
+        self
+    }
+
+    /// Says that the target is rootless, with `count` subordinate ids.
+    #[must_use]
+    pub fn subids(self, count: u32) -> Self {
+        Self { subids: Some(count), ..self }
+    }
+
+    /// Reads every file once, and reports on every image.
+    ///
+    /// # Errors
+    /// If a file cannot be read or is past a limit, or the run is cancelled. Damage is not an error.
+    pub fn verify(&self, options: &Options) -> Result<Report> {
+        verify::verify(self, &Run::new(options))
+    }
+
+    /// [`verify`](Self::verify) on a thread of its own, for any async runtime.
+    ///
+    /// # Errors
+    /// As for [`verify`](Self::verify).
+    pub async fn verify_async(self, options: &Options) -> Result<Report> {
+        let options = options.clone();
+        parallel::unblock(move || self.verify(&options)).await
+    }
+
+    pub(crate) fn inputs(&self) -> impl Iterator<Item = &Input> {
+        self.found.inputs.iter().map(|(input, _)| input)
+    }
+}
+
+impl Supply for Archive {
+    fn describe(&self) -> String {
+        text::some_of(self.inputs().map(Input::name), 3)
+    }
+
+    fn inventory(&self, run: &Run) -> Result<Vec<Held>> {
+        let mut held = Vec::new();
+        for (number, input) in self.inputs().enumerate() {
+            if input.is_stream() {
+                return Err(error::input(
+                    input.name(),
+                    "an archive to compare against is read twice, so it must be a file",
+                ));
+            }
+            let mut contents = Contents::read(input, run, false)?;
+            Catalog::read(&input.name(), &mut contents, &[])?;
+            for (position, file) in (0..contents.members.len())
+                .filter_map(|position| Some((position, contents.file_at(position)?)))
+            {
+                let (scan, document) = (&file.scan, file.document.clone());
+                held.push(Held {
+                    place: Some((number, position)),
+                    digest: scan.digest,
+                    size: scan.size,
+                    diff_id: scan.diff_id,
+                    document,
+                });
+            }
+            for (digest, bytes) in contents.made {
+                held.push(Held {
+                    place: None,
+                    digest,
+                    size: bytes.len() as u64,
+                    diff_id: None,
+                    document: Some(bytes),
+                });
+            }
+        }
+        if held.is_empty() {
+            return Err(error::input(
+                self.describe(),
+                "this holds no image; `imgverify airgap` says what it is",
+            ));
+        }
+        Ok(held)
+    }
+
+    fn deliver(&self, run: &Run, places: &BTreeSet<Place>, receiver: Receiver<'_>) -> Result<()> {
+        for (number, input) in self
+            .inputs()
+            .enumerate()
+            .filter(|(number, _)| places.iter().any(|place| place.0 == *number))
+        {
+            let visit = |position, _: Pass<'_>, body: &mut dyn Read| match places
+                .contains(&(number, position))
+            {
+                true => receiver((number, position), body).map(Ok),
+                false => Ok(Ok(())),
+            };
+            input.read(run, false, &visit)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,207 @@
+//! What one pass over an archive found, as a store of blobs.
+
+use std::{
+    borrow::Cow,
+    collections::HashMap,
+    io::{self, Read},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+};
+
+use imgverify_core::{
+    Code, Digest, Limit, Result, Run,
+    image::{Blob, Store},
+    layer::{Pass, Scan},
+    limit, path,
+    report::Draft,
+};
+
+use crate::{
+    envelope::Envelope,
+    input::{Body, Input, Member},
+};
+
+/// A regular file in an archive. The index may come last, so every file is summarised as if it
+/// were a layer, and kept if it looks like JSON.
+pub struct File {
+    pub scan: Scan,
+    pub document: Option<Arc<[u8]>>,
+}
+
+pub struct Contents {
+    pub envelope: Envelope,
+    pub members: Vec<Member<File>>,
+    /// Positions by cleaned name. A repeated name replaces the earlier one.
+    by_name: HashMap<Vec<u8>, usize>,
+    /// Positions of files by the digest of their bytes, which is how containerd stores them.
+    by_digest: HashMap<Digest, usize>,
+    /// Positions of members whose name is a digest that their bytes do not have.
+    misnamed: HashMap<Digest, usize>,
+    /// The manifests that containerd would make for a docker-save archive.
+    pub made: HashMap<Digest, Arc<[u8]>>,
+    /// The paths that `manifest.json` names in vain, by the digest that stands in for each.
+    pub absent: HashMap<Digest, String>,
+}
+
+impl Contents {
+    pub fn read(input: &Input, run: &Run, checksum: bool) -> Result<Self> {
+        let kept = AtomicU64::new(0);
+        let visit = |_, pass: Pass<'_>, body: &mut dyn Read| {
+            let mut bytes = Vec::new();
+            let is_document = match read_start(body, pass.size, &mut bytes) {
+                Ok(is_document) => is_document,
+                Err(error) => return Ok(Err(error)),
+            };
+            if is_document {
+                limit::check(
+                    Limit::DocumentsTotal,
+                    kept.fetch_add(pass.size, Ordering::Relaxed) + pass.size,
+                )
+                .map_err(|limit| limit::passed(limit, input.name()))?;
+            }
+            let scan = pass.scan(&mut bytes.chain(body), None)?;
+            Ok(scan.map(|scan| File { scan, document: is_document.then(|| bytes.into()) }))
+        };
+        let (envelope, members) = input.read(run, checksum, &visit)?;
+        let (by_name, by_digest, misnamed, made, absent) = Default::default();
+        let mut contents = Self { envelope, members, by_name, by_digest, misnamed, made, absent };
+        for (position, member) in contents.members.iter().enumerate() {
+            let name = path::clean(&member.name);
+            let digest =
+                if let Body::File(file) = &member.body { Some(file.scan.digest) } else { None };
+            contents.by_digest.extend(digest.map(|digest| (digest, position)));
+            contents.misnamed.extend(
+                digest_in_name(&name)
+                    .filter(|named| Some(*named) != digest)
+                    .map(|named| (named, position)),
+            );
+            contents.by_name.insert(name, position);
+        }
+        contents.misnamed.retain(|named, _| !contents.by_digest.contains_key(named));
+        Ok(contents)
+    }
+
+    pub fn member(&self, name: &[u8]) -> Option<&Member<File>> {
+        self.by_name.get(name).map(|position| &self.members[*position])
+    }
+
+    pub fn file(&self, name: &str) -> Option<&File> {
+        self.by_name.get(name.as_bytes()).and_then(|position| self.file_at(*position))
+    }
+
+    pub fn file_at(&self, position: usize) -> Option<&File> {
+        if let Body::File(file) = &self.members.get(position)?.body { Some(file) } else { None }
+    }
+
+    /// The file that is `blob`, and the finding if there is none or its size is not the stated one.
+    pub fn blob(&self, blob: &Blob) -> (Option<&File>, Option<Draft>) {
+        if let Some(file) =
+            self.by_digest.get(&blob.digest).and_then(|position| self.file_at(*position))
+        {
+            let wrong_size = blob.mismatch(file.scan.size, None);
+            return (
+                Some(file),
+                wrong_size.map(|draft| draft.fix("save the image again with a current tool")),
+            );
+        }
+        let named = self.misnamed.get(&blob.digest);
+        let changed = named.and_then(|position| self.file_at(*position));
+        let draft = match (
+            changed.and_then(|file| blob.mismatch(file.scan.size, Some(file.scan.digest))),
+            self.absent.get(&blob.digest),
+        ) {
+            (Some(draft), _) => draft.fix("copy or save the archive again"),
+            (None, Some(path)) => {
+                Draft::new(Code::BlobMissing, format!("{} {path} is missing", blob.noun))
+                    .symptom(format!(
+                        "{} {path:?} not found",
+                        if blob.noun == "config" { "image config" } else { "layer" }
+                    ))
+                    .fix("save the image again")
+            }
+            (None, None) if named.is_some() => blob
+                .missing()
+                .cause("it is a link, and an importer reads only files")
+                .fix("pack the archive with tar -h"),
+            (None, None) => blob.missing().fix("pull the image again, and save it again"),
+        };
+        (None, Some(draft))
+    }
+
+    /// Each digest that names a file with other bytes, and that file.
+    pub fn changed_files(&self) -> impl Iterator<Item = (Digest, &File)> {
+        self.misnamed
+            .iter()
+            .filter_map(|(named, position)| Some((*named, self.file_at(*position)?)))
+    }
+
+    /// Makes another pass over the layers that the start check needs more of. Says whether it did.
+    pub fn read_again(&self, input: &Input, run: &Run) -> Result<bool> {
+        let wanting = |position| {
+            self.file_at(position)?
+                .scan
+                .listing
+                .as_deref()
+                .ok()
+                .filter(|listing| listing.wants_another_pass())
+        };
+        if input.is_stream() || !(0..self.members.len()).any(|position| wanting(position).is_some())
+        {
+            return Ok(false);
+        }
+        let visit = |position, pass: Pass<'_>, body: &mut dyn Read| match wanting(position) {
+            Some(earlier) => {
+                Ok(Pass { earlier: Some(earlier), ..pass }.scan(body, None)?.map(drop))
+            }
+            None => Ok(Ok(())),
+        };
+        input.read(run, false, &visit).map(|_| true)
+    }
+}
+
+impl Store for Contents {
+    fn claims(&self, digest: Digest) -> bool {
+        self.by_digest.contains_key(&digest)
+            || self.misnamed.contains_key(&digest)
+            || self.made.contains_key(&digest)
+    }
+
+    fn document(&self, blob: &Blob) -> (Option<Cow<'_, [u8]>>, Option<Draft>) {
+        if let Some(made) = self.made.get(&blob.digest) {
+            return (Some(made[..].into()), None);
+        }
+        let (file, problem) = self.blob(blob);
+        (file.map(|file| file.json().into()), problem)
+    }
+}
+
+impl File {
+    /// Its bytes if it looks like JSON, and otherwise a stand-in that does not parse either.
+    pub fn json(&self) -> &[u8] {
+        self.document.as_deref().unwrap_or(b"?")
+    }
+}
+
+/// Reads the start of a member into `bytes`, and all of it if it may be an index, manifest or config.
+fn read_start(body: &mut dyn Read, size: u64, bytes: &mut Vec<u8>) -> io::Result<bool> {
+    body.take(64).read_to_end(bytes)?;
+    let start = bytes.trim_ascii_start();
+    let json = matches!(start.first(), None | Some(b'{' | b'[')) || start.starts_with(b"null");
+    // Attestations can be many megabytes each, and nothing looks inside them.
+    let wanted = json && size <= Limit::DocumentSize.value() && !start.starts_with(br#"{"_type""#);
+    if wanted {
+        body.read_to_end(bytes)?;
+    }
+    Ok(wanted)
+}
+
+/// The digest that a member's name claims for its bytes: a blob's path, or a docker-save config.
+pub fn digest_in_name(name: &[u8]) -> Option<Digest> {
+    let hex = name
+        .strip_prefix(b"blobs/sha256/")
+        .or(name.strip_prefix(b"sha256:"))
+        .or(name.strip_suffix(b".json"));
+    Digest::from_hex(hex?)
+}

@@ -1,0 +1,49 @@
+//! A folder of archives, such as `agent/images` of k3s.
+
+use std::path::{Path, PathBuf};
+
+use imgverify_core::{Digest, Result, error};
+
+use crate::{importer, input::Input};
+
+/// What a path holds.
+#[derive(Debug, Default)]
+pub struct Found {
+    /// Each input, and whether it only happens to lie in a folder and need not be an archive.
+    pub inputs: Vec<(Input, bool)>,
+    /// The `.txt` files, which k3s reads as lists of images to pull.
+    pub pull_lists: Vec<PathBuf>,
+}
+
+fn is_unpacked(folder: &Path) -> bool {
+    ["oci-layout", "manifest.json"].iter().any(|name| folder.join(name).is_file())
+}
+
+/// Adds all that k3s would come across in `folder`, and what it would overlook.
+pub fn collect(folder: &Path, found: &mut Found) -> Result<()> {
+    let mut unpacked: Option<PathBuf> = None;
+    for entry in walkdir::WalkDir::new(folder).max_open(16).sort_by_file_name() {
+        let path = entry.map_err(error::reading(folder))?.into_path();
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        if let Some(top) = unpacked.as_deref().filter(|top| path.starts_with(top)) {
+            // The archive that was unpacked here often lies beside its own members.
+            let member =
+                Digest::from_hex(importer::stem(&name)).is_some() || path.parent() != Some(top);
+            if member || importer::suffix_of(&name).is_none() || path.is_symlink() {
+                continue;
+            }
+        }
+        if path.is_dir() {
+            if is_unpacked(&path) && (path == folder || !path.is_symlink()) {
+                found.inputs.push((Input::Unpacked(path.clone()), false));
+                unpacked = Some(path);
+            }
+        } else if name.ends_with(".txt") && path.is_file() {
+            found.pull_lists.push(path);
+        } else if name != ".cache.json" && (path.is_file() || !path.exists()) {
+            let stray = importer::stem(&name) == name;
+            found.inputs.push((Input::File(path), stray));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,122 @@
+//! Says what a file is, when it is not an image archive.
+
+use imgverify_core::{Code, layer::Compression, path, report::Draft, text};
+
+use crate::{contents::Contents, importer, input::Body};
+
+const DOWNLOAD_AGAIN: &str =
+    "download it again with curl -fL, and check the address and any proxy or login";
+const SAVE_AGAIN: &str = "make the archive with docker save, ctr images export or skopeo copy";
+
+/// Whether the uncompressed stream starts like a tar.
+pub fn is_tar(contents: &Contents) -> bool {
+    !contents.members.is_empty() || contents.envelope.head.get(257..262) == Some(b"ustar")
+}
+
+/// The finding for an archive that lists no image.
+pub fn not_image(name: &str, contents: &Contents) -> Draft {
+    let (what, fix, symptom) = match is_tar(contents) {
+        true => {
+            let (what, fix) = wrong_tar(name, contents);
+            (what, fix, "unrecognized image format")
+        }
+        false => {
+            let (what, fix) = not_tar(&contents.envelope.head);
+            let what = match contents.envelope.compression {
+                Compression::None => what,
+                compression => format!("{compression} around {what}"),
+            };
+            (what, fix.into(), "archive/tar: invalid tar header")
+        }
+    };
+    Draft::new(Code::ArchiveNotImage, format!("{name} is not an image archive: it is {what}"))
+        .found(what)
+        .symptom(symptom)
+        .fix(fix)
+}
+
+fn not_tar(head: &[u8]) -> (String, &'static str) {
+    let lower =
+        String::from_utf8_lossy(head).trim_start_matches('\u{feff}').trim_start().to_lowercase();
+    let inner = Compression::sniff(head);
+    let (what, fix) = match head {
+        [] => ("an empty file", DOWNLOAD_AGAIN),
+        _ if inner != Compression::None => {
+            return (format!("a second compression, {inner}"), "decompress it once");
+        }
+        _ if head.iter().all(|byte| *byte == 0) => (
+            "a run of zeros, as a download or copy that never wrote its data leaves",
+            DOWNLOAD_AGAIN,
+        ),
+        [b'P', b'K', 3, 4, ..] => ("a zip file", "unzip it, and use the archive inside"),
+        [0x7f, b'E', b'L', b'F', ..] => {
+            ("a program", "download the images archive, not the binary beside it")
+        }
+        [0xff, 0xfe, ..] => (
+            "UTF-16 text, as PowerShell makes of `docker save >`",
+            "save it again with docker save -o",
+        ),
+        _ if lower.starts_with("<!doctype html") || lower.contains("<html") => {
+            ("a web page (HTML)", DOWNLOAD_AGAIN)
+        }
+        _ if lower.starts_with('<') => ("a web server's XML or HTML answer", DOWNLOAD_AGAIN),
+        _ if lower.starts_with("version https://git-lfs") => {
+            ("a Git LFS pointer", "run git lfs pull")
+        }
+        _ if lower.starts_with(['{', '[']) => ("JSON, such as a server's error", DOWNLOAD_AGAIN),
+        _ if !head.contains(&0) && !lower.contains('\u{fffd}') => ("text", DOWNLOAD_AGAIN),
+        _ => ("data in no known format", DOWNLOAD_AGAIN),
+    };
+    (what.into(), fix)
+}
+
+fn wrong_tar(name: &str, contents: &Contents) -> (String, String) {
+    let files = contents.members.iter().filter(|member| matches!(member.body, Body::File(_)));
+    let files: Vec<String> =
+        files.map(|member| String::from_utf8_lossy(&path::clean(&member.name)).into()).collect();
+    let has = |name: &str| contents.member(name.as_bytes()).is_some();
+    let nested = files.iter().filter_map(|file| {
+        file.strip_suffix("/oci-layout").or(file.strip_suffix("/manifest.json"))
+    });
+    let archives: Vec<_> = files
+        .iter()
+        .filter(|file| importer::suffix_of(file).is_some() && !file.ends_with("layer.tar"))
+        .collect();
+    let system =
+        [".dockerenv", "etc/passwd", "etc/os-release", "usr/bin", "bin", "proc", "etc/hostname"];
+
+    if system.into_iter().any(has)
+        || files.iter().any(|file| file.starts_with("bin/") || file.starts_with("usr/"))
+    {
+        (
+            "a root filesystem, as docker export writes, or a single layer".into(),
+            "use docker save, which keeps the image's config and name".into(),
+        )
+    } else if let Some(folder) = nested.min_by_key(|folder| folder.len()) {
+        let (inside, fixed) = (
+            text::shell(format!("x/{folder}")),
+            text::shell(format!("{}-fixed.tar", importer::stem(name))),
+        );
+        let fix = format!(
+            "mkdir x && tar -C x -xf {} && tar -C {inside} -cf {fixed} $(ls {inside})",
+            text::shell(name)
+        );
+        (format!("one inside an extra top folder, {folder}/"), fix)
+    } else if has("manifest.json") || has("index.json") {
+        ("a tar whose index lists no image".into(), SAVE_AGAIN.into())
+    } else if has("oci-layout") {
+        ("an OCI layout with no index.json".into(), SAVE_AGAIN.into())
+    } else if has("repositories") {
+        (
+            "in the format of Docker before 1.10, with no manifest.json".into(),
+            "load it into Docker, and save it again".into(),
+        )
+    } else if !archives.is_empty() {
+        (
+            format!("a tar of other archives: {}", text::some_of(archives, 3)),
+            format!("tar -xf {}", text::shell(name)),
+        )
+    } else {
+        ("a tar with neither manifest.json nor oci-layout".into(), SAVE_AGAIN.into())
+    }
+}

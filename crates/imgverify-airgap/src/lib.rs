@@ -1,0 +1,16 @@
+//! Image archives as a source for imgverify: their formats, the importers' rules, and the
+//! Kubernetes manifests that they must serve. Depend on the `imgverify` crate instead.
+
+mod archive;
+mod catalog;
+mod contents;
+mod envelope;
+mod folder;
+mod identify;
+mod importer;
+mod input;
+mod kubernetes;
+mod outer;
+mod verify;
+
+pub use crate::{archive::Archive, importer::Importer, kubernetes::Manifests};

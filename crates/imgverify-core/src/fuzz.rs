@@ -1,0 +1,65 @@
+//! Entry points to the parsers that have no public one, for the fuzz targets and property tests.
+
+use std::io;
+
+use crate::{
+    Options, Platform, Run,
+    image::Config,
+    layer::{Pass, program::Program},
+    node::store::{
+        bolt::{Database, Pages},
+        records,
+    },
+    rootfs::{Rules, Tree},
+    start::{self, Machine, ldcache},
+};
+
+impl Pages for &[u8] {
+    fn read(&self, offset: u64, size: u64) -> io::Result<Option<Vec<u8>>> {
+        let range = usize::try_from(offset).ok().zip(usize::try_from(size).ok());
+        Ok(range.and_then(|(offset, size)| self.get(offset..)?.get(..size)).map(<[u8]>::to_vec))
+    }
+}
+
+/// Reads a bolt file as meta.db. Returns how many images and damaged pages it has.
+pub fn bolt(bytes: &[u8]) -> (usize, usize) {
+    let database = Database::read(&bytes).unwrap_or_default();
+    (
+        records::namespaces(&database.root).values().map(|namespace| namespace.images.len()).sum(),
+        database.damage.len(),
+    )
+}
+
+/// Reads a file as a program, as `ld.so.cache` and as a loader. Returns how many libraries it names.
+pub fn program(bytes: &[u8]) -> usize {
+    let needed = Program::read(&bytes, bytes.len() as u64)
+        .ok()
+        .and_then(|program| program.elf)
+        .map_or(0, |elf| elf.needed.len());
+    needed + ldcache::lookup(bytes, b"libc.so.6").count() + ldcache::built_in_folders(bytes).len()
+}
+
+/// Reads a layer, applies it on top of itself by all rules, and checks the start of `app` as the
+/// user `app`. Returns how many of those starts succeed.
+pub fn layer(bytes: &[u8]) -> usize {
+    let run = Run::new(&Options::default().jobs(1));
+    let Ok(Ok(scan)) = Pass::new(&run, bytes.len() as u64).scan(&mut &*bytes, None) else {
+        return 0;
+    };
+    let Ok(listing) = scan.listing else { return 0 };
+    let process =
+        crate::image::json::decode(br#"{"User": "app", "Cmd": ["app"], "WorkingDir": "/srv"}"#)
+            .unwrap_or_default();
+    let (config, machine) =
+        (Config { platform: Platform::host(), process }, Machine::new(Platform::host()));
+    let starts = |rules: &Rules| {
+        let lower = Tree::apply(None, listing.clone(), *rules).ok().map(Into::into);
+        let tree = Tree::apply(lower, listing.clone(), *rules);
+        tree.is_ok_and(|tree| {
+            start::judge_image(&config, false, |workload| start::check(&tree, workload, &machine))
+                .problem
+                .is_none()
+        })
+    };
+    [Rules::Direct, Rules::Mounted, Rules::Rootless].into_iter().filter(starts).count()
+}

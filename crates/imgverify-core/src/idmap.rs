@@ -1,0 +1,112 @@
+//! The id mapping of a rootless daemon's user namespace.
+
+use crate::{Code, image::Layer, layer::Listing, report::Draft, start::Outcome, text};
+
+/// One line of `uid_map` or `gid_map`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Extent {
+    pub(crate) inside: u32,
+    pub(crate) outside: u32,
+    pub(crate) count: u32,
+}
+
+/// The mapping of user ids, or of group ids.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Ids(pub(crate) Vec<Extent>);
+
+impl Ids {
+    pub(crate) fn identity() -> Self {
+        Self(vec![Extent { inside: 0, outside: 0, count: u32::MAX }])
+    }
+
+    pub(crate) fn parse(text: &str) -> Self {
+        let extent = |line: &str| {
+            let mut numbers = line.split_whitespace().map(|word| word.parse().ok());
+            Some(Extent {
+                inside: numbers.next()??,
+                outside: numbers.next()??,
+                count: numbers.next()??,
+            })
+        };
+        Self(text.lines().filter_map(extent).collect())
+    }
+
+    /// The same ids as they look from inside the namespace.
+    pub(crate) fn seen_from_inside(&self) -> Self {
+        Self(self.0.iter().map(|extent| Extent { outside: extent.inside, ..*extent }).collect())
+    }
+
+    pub(crate) fn outward(&self, id: u32) -> Option<u32> {
+        self.0.iter().find_map(|extent| shift(id, extent.inside, extent.outside, extent.count))
+    }
+
+    pub(crate) fn inward(&self, id: u32) -> Option<u32> {
+        self.0.iter().find_map(|extent| shift(id, extent.outside, extent.inside, extent.count))
+    }
+}
+
+fn shift(id: u32, from: u32, to: u32, count: u32) -> Option<u32> {
+    id.checked_sub(from).filter(|offset| *offset < count)?.checked_add(to)
+}
+
+/// How the ids of an image appear to this process.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct IdMap {
+    pub(crate) users: Ids,
+    pub(crate) groups: Ids,
+    /// Whether the extents are all that there is. Those worked out from a disk are not.
+    pub(crate) complete: bool,
+}
+
+impl IdMap {
+    pub(crate) fn identity() -> Self {
+        Self { users: Ids::identity(), groups: Ids::identity(), complete: true }
+    }
+
+    /// A namespace with root and `count` subordinate ids.
+    pub fn with_subordinate_ids(count: u32) -> Self {
+        let ids = Ids(vec![Extent { inside: 0, outside: 0, count: count.saturating_add(1) }]);
+        Self { users: ids.clone(), groups: ids, complete: true }
+    }
+
+    fn lacks(&self, uid: u32, gid: u32) -> bool {
+        self.complete && (self.users.outward(uid).is_none() || self.groups.outward(gid).is_none())
+    }
+
+    fn too_small(&self, message: String, id: u32) -> Draft {
+        let held = |ids: &Ids| {
+            ids.0.iter().map(|extent| u64::from(extent.count)).sum::<u64>().saturating_sub(1)
+        };
+        Draft::new(Code::IdmapTooSmall, message)
+            .expected(text::count(id, "subordinate id"))
+            .found(text::grouped(held(&self.users).min(held(&self.groups))))
+            .fix("raise the count in /etc/subuid and /etc/subgid and restart the daemon, or use smaller ids in the image")
+    }
+
+    /// The finding, if `layer` has an owner that the namespace cannot hold.
+    pub fn check_layer(&self, layer: &Layer, listing: &Listing) -> Option<Draft> {
+        let unmapped = listing
+            .entries()
+            .filter(|(_, entry)| entry.is_owned() && self.lacks(entry.meta.uid, entry.meta.gid));
+        let (_, entry) = unmapped.max_by_key(|(_, entry)| entry.meta.uid.max(entry.meta.gid))?;
+        let (path, uid, gid) = (entry.path(), entry.meta.uid, entry.meta.gid);
+        let shown = crate::path::show(&path);
+        let draft = self.too_small(
+            format!("{shown} is owned by {uid}:{gid}, beyond the subordinate ids"),
+            uid.max(gid),
+        );
+        let symptom =
+            format!("failed to Lchown {shown:?} for UID {uid}, GID {gid}: invalid argument");
+        Some(draft.layer(layer.diff_id).path(&path).symptom(symptom))
+    }
+
+    /// The finding, if the process of `outcome` has a user that the namespace cannot hold.
+    pub fn check_user(&self, outcome: &Outcome) -> Option<Draft> {
+        let user = outcome.identity.as_ref().filter(|user| self.lacks(user.uid, user.gid))?;
+        let message = format!("the user {}:{} is beyond the subordinate ids", user.uid, user.gid);
+        Some(
+            self.too_small(message, user.uid.max(user.gid))
+                .symptom("unable to setup user: invalid argument"),
+        )
+    }
+}

@@ -1,0 +1,152 @@
+//! Indexes, manifests and configs, in their OCI and Docker forms.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+
+use crate::{Digest, Platform};
+
+/// A reference to a blob.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Descriptor {
+    /// What the blob is.
+    #[serde(rename = "mediatype")]
+    pub media_type: String,
+    /// The digest as it is written, which need not be valid.
+    pub digest: String,
+    /// The size in bytes.
+    pub size: i64,
+    /// The blob itself, in base64.
+    pub data: String,
+    /// Annotations, which hold an archive's image names.
+    pub annotations: BTreeMap<String, String>,
+    platform: Option<PlatformFields>,
+}
+
+/// What a media type says about a blob.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Role {
+    Index,
+    Manifest,
+    Schema1,
+    Config,
+    /// A layer that containerd decompresses according to its first bytes.
+    Layer,
+    /// A layer that containerd never decompresses.
+    PlainLayer,
+    EncryptedLayer,
+    Other,
+}
+
+impl Descriptor {
+    /// A descriptor with no platform or annotations.
+    pub fn new(media_type: &str, digest: impl ToString, size: i64) -> Self {
+        Self { media_type: media_type.into(), digest: digest.to_string(), size, ..Self::default() }
+    }
+
+    /// The digest, if it is a valid SHA-256 one.
+    pub fn sha256(&self) -> Option<Digest> {
+        let digest = self.digest.parse::<oci_spec::image::Digest>().ok()?;
+        Digest::from_hex(digest.digest())
+            .filter(|_| *digest.algorithm() == oci_spec::image::DigestAlgorithm::Sha256)
+    }
+
+    pub(crate) fn platform(&self) -> Option<Platform> {
+        self.platform.as_ref().map(PlatformFields::normalised)
+    }
+
+    /// Whether it names a platform that none of `wanted` runs.
+    pub fn is_foreign(&self, wanted: &[Platform]) -> bool {
+        self.platform().is_some_and(|own| wanted.iter().all(|host| host.rank(&own).is_none()))
+    }
+
+    pub(crate) fn role(&self) -> Role {
+        use oci_spec::image::MediaType::*;
+        match self.media_type.as_str().into() {
+            ImageIndex => Role::Index,
+            ImageManifest => Role::Manifest,
+            ImageConfig => Role::Config,
+            ImageLayer | ImageLayerNonDistributable => Role::PlainLayer,
+            _ => self.other_role(),
+        }
+    }
+
+    fn other_role(&self) -> Role {
+        let name = self.media_type.as_str();
+        let docker = name.strip_prefix("application/vnd.docker.").unwrap_or_default();
+        let layer = docker.starts_with("image.rootfs.")
+            || name.starts_with("application/vnd.oci.image.layer.");
+        match docker {
+            "distribution.manifest.list.v2+json" => Role::Index,
+            "distribution.manifest.v2+json" => Role::Manifest,
+            "container.image.v1+json" => Role::Config,
+            _ if docker.starts_with("distribution.manifest.v1") => Role::Schema1,
+            _ if layer && name.ends_with("+encrypted") => Role::EncryptedLayer,
+            _ if layer => Role::Layer,
+            _ => Role::Other,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct PlatformFields {
+    os: String,
+    architecture: String,
+    variant: String,
+}
+
+impl PlatformFields {
+    pub(crate) fn normalised(&self) -> Platform {
+        Platform::new(&self.os, &self.architecture, &self.variant)
+    }
+}
+
+/// An index or a manifest: containerd tells them apart by their fields.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Document {
+    #[serde(rename = "mediatype")]
+    pub(crate) media_type: String,
+    /// An index's children.
+    pub manifests: Vec<Descriptor>,
+    pub(crate) config: Option<Descriptor>,
+    pub(crate) layers: Vec<Descriptor>,
+    #[serde(rename = "fslayers")]
+    pub(crate) fs_layers: Vec<serde::de::IgnoredAny>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct ConfigDocument {
+    #[serde(flatten)]
+    pub(crate) platform: PlatformFields,
+    pub(crate) config: Process,
+    pub(crate) rootfs: RootFs,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct RootFs {
+    pub(crate) diff_ids: Vec<String>,
+}
+
+/// What an image config says about its process. It has no `Debug`, as `env` can hold secrets.
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+pub struct Process {
+    /// `user`, `uid`, `user:group` and so on.
+    pub user: String,
+    pub(crate) env: Vec<String>,
+    pub(crate) entrypoint: Vec<String>,
+    pub(crate) cmd: Vec<String>,
+    #[serde(rename = "workingdir")]
+    pub(crate) working_dir: String,
+}
+
+impl std::fmt::Debug for Process {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Process").field("user", &self.user).finish_non_exhaustive()
+    }
+}

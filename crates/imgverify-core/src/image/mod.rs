@@ -1,0 +1,139 @@
+//! The image model that archives and nodes share.
+
+mod document;
+pub mod json;
+mod walk;
+
+use std::borrow::Cow;
+
+pub use self::{
+    document::{Descriptor, Document, Process},
+    walk::{present, resolve},
+};
+use crate::{
+    Code, Digest, Platform, Result,
+    layer::{Compression, Fault, Scan},
+    limit,
+    report::Draft,
+};
+
+/// Where the blobs of an image come from.
+pub trait Store {
+    /// Whether the store claims to hold the blob, intact or not.
+    fn claims(&self, digest: Digest) -> bool;
+
+    /// The bytes of an index, manifest or config, or else the finding that says why not.
+    /// Damage can come with bytes too, where a second source supplies them.
+    fn document(&self, blob: &Blob) -> (Option<Cow<'_, [u8]>>, Option<Draft>);
+}
+
+/// A blob that an image needs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Blob {
+    /// Its digest.
+    pub digest: Digest,
+    /// The size in its descriptor.
+    pub size: u64,
+    /// `index`, `manifest`, `config`, `layer` or `blob`.
+    pub noun: &'static str,
+}
+
+impl Blob {
+    fn draft(&self, code: Code, state: &str) -> Draft {
+        Draft::new(code, format!("{} {} {state}", self.noun, self.digest.short())).blob(self.digest)
+    }
+
+    /// The finding for its absence.
+    pub fn missing(&self) -> Draft {
+        self.draft(Code::BlobMissing, "is missing")
+            .symptom(format!("content digest {}: not found", self.digest))
+    }
+
+    /// The finding, if a blob of `size` bytes is not this one. `digest` is absent if it was not hashed.
+    pub fn mismatch(&self, size: u64, digest: Option<Digest>) -> Option<Draft> {
+        let bytes = |size| crate::text::count(size, "byte");
+        if size != self.size {
+            let state = if size == 0 { "is empty" } else { "has the wrong size" };
+            return Some(
+                self.draft(Code::BlobCorrupt, state).expected(bytes(self.size)).found(bytes(size)),
+            );
+        }
+        let found = digest.filter(|digest| *digest != self.digest)?;
+        Some(self.draft(Code::BlobCorrupt, "has changed").expected(self.digest).found(found))
+    }
+}
+
+/// One platform of one image, as far as it could be read.
+#[derive(Clone, Debug)]
+pub struct Image {
+    /// The config's digest; where the manifest cannot be read, the target's.
+    pub id: Digest,
+    /// The config, if it could be read and describes something that runs.
+    pub config: Option<Config>,
+    /// The layers, lowest first. Empty unless they could be paired with the config's diff IDs.
+    pub layers: Vec<Layer>,
+    /// The other blobs below the manifest, which only have a size and a digest to check.
+    pub opaque: Vec<Blob>,
+    /// The indexes, manifest and config on the way to it.
+    pub documents: Vec<Blob>,
+    /// Whether it is for a platform that was not asked for.
+    pub foreign: bool,
+    /// What is wrong with those documents.
+    pub problems: Vec<Draft>,
+}
+
+impl Image {
+    /// Its layers and other blobs, without its documents.
+    pub fn blobs(&self) -> impl Iterator<Item = &Blob> {
+        self.layers.iter().map(|layer| &layer.blob).chain(&self.opaque)
+    }
+}
+
+/// The parts of an image config that decide whether it starts.
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// The platform that it names.
+    pub platform: Platform,
+    /// Its process.
+    pub process: Process,
+}
+
+/// One layer of an image.
+#[derive(Clone, Copy, Debug)]
+pub struct Layer {
+    /// The blob, which may be compressed.
+    pub blob: Blob,
+    /// The digest of the uncompressed tar.
+    pub diff_id: Digest,
+    /// The digest of this layer and all below it, which names its snapshot.
+    pub chain_id: Digest,
+    /// Its media type says plain OCI tar, which containerd never decompresses.
+    plain: bool,
+}
+
+impl Layer {
+    /// The finding, if the intact blob that gave `scan` does not unpack to this layer.
+    pub fn check(&self, scan: &Scan) -> Result<Option<Draft>> {
+        let name = format!("layer {}", self.diff_id.short());
+        let invalid = |why: &str| {
+            Draft::new(Code::LayerInvalid, format!("{name} cannot be unpacked")).cause(why)
+        };
+        let draft = match (&scan.listing, scan.diff_id) {
+            (Err(Fault::Limit(limit)), _) => return Err(limit::passed(*limit, name)),
+            _ if self.plain && scan.compression != Compression::None => {
+                invalid(&format!("it is {}, and its media type says plain tar", scan.compression))
+                    .symptom("archive/tar: invalid tar header")
+            }
+            (_, Some(found)) if found != self.diff_id => {
+                Draft::new(Code::DiffIdMismatch, format!("{name} does not match its diff ID"))
+                    .expected(self.diff_id)
+                    .found(found)
+                    .symptom("wrong diff id calculated on extraction")
+            }
+            (Err(Fault::Invalid(why)), _) => invalid(why).symptom("failed to extract layer"),
+            (Ok(_), _) => return Ok(None),
+        };
+        let fix = "copy or save the image again; if that does not help, build it again";
+        Ok(Some(draft.layer(self.diff_id).blob(self.blob.digest).fix(fix)))
+    }
+}

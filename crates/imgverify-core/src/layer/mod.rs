@@ -1,0 +1,201 @@
+//! The one pass over a layer: its digests, its file list, and what the start check needs.
+
+mod chunks;
+pub mod codec;
+pub(crate) mod keep;
+pub(crate) mod listing;
+pub(crate) mod meta;
+pub(crate) mod program;
+mod source;
+pub mod tar;
+
+use std::{
+    collections::BTreeMap,
+    io::{self, BufRead, BufReader, Read},
+    ops::Range,
+    sync::Arc,
+};
+
+use self::{chunks::Chunks, keep::Keeper, listing::Builder, tar::Header};
+pub use self::{codec::Compression, listing::Listing, source::Source};
+use crate::{Digest, Limit, Result, Run, digest::Hasher, limit, path};
+
+/// What one pass learned about a blob. The blob need not be a layer at all.
+#[derive(Clone, Debug)]
+pub struct Scan {
+    /// The digest of the blob as it is stored.
+    pub digest: Digest,
+    /// Its size as it is stored.
+    pub size: u64,
+    /// How it is compressed.
+    pub compression: Compression,
+    /// The digest of the uncompressed stream, if that could be decoded to its end.
+    pub diff_id: Option<Digest>,
+    /// The size of the uncompressed stream.
+    pub unpacked_size: u64,
+    /// Its entries.
+    pub listing: Result<Arc<Listing>, Fault>,
+}
+
+/// Why a blob has no file list.
+#[derive(Clone, Debug)]
+pub enum Fault {
+    /// containerd could not unpack it either.
+    Invalid(String),
+    /// It is past a limit.
+    Limit(Limit),
+}
+
+impl From<Limit> for Fault {
+    fn from(limit: Limit) -> Self {
+        Self::Limit(limit)
+    }
+}
+
+impl From<io::Error> for Fault {
+    fn from(error: io::Error) -> Self {
+        match (tar::limit_in(&error), error.kind()) {
+            (Some(limit), _) => Self::Limit(limit),
+            (None, io::ErrorKind::UnexpectedEof) => Self::Invalid("it is cut short".into()),
+            (None, _) => Self::Invalid(error.to_string()),
+        }
+    }
+}
+
+/// Sees the bodies of a layer's regular files as they stream past.
+pub trait Bodies: Send {
+    /// Starts the entry `index`, whose name cleans to the rooted `path`.
+    fn begin(&mut self, index: u32, path: &[u8], header: &Header);
+    /// The next bytes of that entry.
+    fn chunk(&mut self, bytes: &[u8]);
+    /// Ends that entry. It is not called if the stream breaks.
+    fn end(&mut self);
+}
+
+/// How to make one pass.
+#[derive(Clone, Copy)]
+pub struct Pass<'a> {
+    /// The run that it belongs to.
+    pub run: &'a Run,
+    /// The size of the blob, which bounds what it may unpack to.
+    pub size: u64,
+    /// Whether a second thread may hash and parse while this one decodes.
+    pub two_threads: bool,
+    /// Whether reading the blob counts as the run's progress.
+    pub metered: bool,
+    /// The result of an earlier pass, whose wishes this one is to fulfil.
+    pub earlier: Option<&'a Listing>,
+}
+
+impl<'a> Pass<'a> {
+    /// A first, metered pass on one thread.
+    pub fn new(run: &'a Run, size: u64) -> Self {
+        Self { run, size, two_threads: false, metered: true, earlier: None }
+    }
+
+    /// Reads `input` to its end. The inner error is the input's own: a bad layer is a [`Scan`].
+    pub fn scan(
+        self,
+        input: &mut dyn Read,
+        bodies: Option<&mut dyn Bodies>,
+    ) -> Result<io::Result<Scan>> {
+        let mut head = Vec::new();
+        if let Err(error) = input.take(8).read_to_end(&mut head) {
+            return Ok(Err(error));
+        }
+        let sniffed = Compression::sniff(&head);
+        let mut source = Source::new(head.chain(input), self.run);
+        source.metered = self.metered;
+        let compressed = matches!(sniffed, Compression::Gzip | Compression::Zstd);
+        source.hasher = compressed.then(Hasher::default);
+
+        let wanted = self
+            .earlier
+            .map(|earlier| std::mem::take(&mut earlier.late().wanted))
+            .unwrap_or_default();
+        let consume = |chunks: Chunks<'_>| self.consume(chunks, compressed, &wanted, bodies);
+        let pump =
+            |decoder: &mut dyn Read| chunks::pump(decoder, self.size, self.two_threads, consume);
+        let buffer = self.size.clamp(512, 128 << 10) as usize;
+        let (diff_id, unpacked_size, listing) = match sniffed {
+            Compression::Gzip => {
+                pump(&mut codec::gzip(BufReader::with_capacity(buffer, &mut source)))
+            }
+            Compression::Zstd => {
+                let (input, mut window) = (BufReader::with_capacity(buffer, &mut source), 0);
+                pump(&mut codec::Zstd::new(input, &mut window).map_err(crate::parallel::internal)?)
+            }
+            _ => pump(&mut source),
+        }?;
+        let stored = source.finish();
+        self.run.proceed()?;
+        let listing = listing.map_err(|fault| match sniffed {
+            Compression::Bzip2 | Compression::Lz4 | Compression::Xz => Fault::Invalid(format!(
+                "it is {sniffed}, and containerd decodes only gzip and zstd"
+            )),
+            _ => fault,
+        });
+        Ok(stored.and_then(|digest| {
+            // A plain layer's digest and diff ID are one hash.
+            let digest = digest.or(diff_id).ok_or(io::ErrorKind::UnexpectedEof)?;
+            let compression = if compressed { sniffed } else { Compression::None };
+            Ok(Scan { digest, size: source.size, compression, diff_id, unpacked_size, listing })
+        }))
+    }
+
+    fn consume(
+        self,
+        mut chunks: Chunks<'_>,
+        compressed: bool,
+        wanted: &BTreeMap<u32, Vec<Range<u64>>>,
+        bodies: Option<&mut dyn Bodies>,
+    ) -> (Option<Digest>, u64, Result<Arc<Listing>, Fault>) {
+        let reader = tar::Reader::new(&mut chunks, limit::unpacked_size(self.size));
+        let listing = self.list(reader, wanted, bodies);
+        let complete = match compressed {
+            // What is stored is no bomb, and its digest is needed whatever it holds.
+            false => tar::discard(&mut chunks, u64::MAX).map(drop).map_err(Fault::from),
+            true => match &listing {
+                Err(Fault::Limit(limit)) => Err(Fault::Limit(*limit)),
+                _ => tar::drain(&mut chunks).map_err(Fault::from),
+            },
+        };
+        let diff_id = (complete.is_ok() && !chunks.broken).then(|| chunks.hasher.finish());
+        (diff_id, chunks.size, listing.and_then(|listing| complete.map(|()| Arc::new(listing))))
+    }
+
+    fn list(
+        self,
+        mut reader: tar::Reader<impl BufRead>,
+        wanted: &BTreeMap<u32, Vec<Range<u64>>>,
+        mut bodies: Option<&mut dyn Bodies>,
+    ) -> Result<Listing, Fault> {
+        let (mut builder, mut keeper) = (Builder::default(), Keeper::default());
+        while let Some(header) = reader.next_header()? {
+            let path = path::rooted(&header.path);
+            // containerd ignores an entry for the root.
+            if path.is_empty() {
+                continue;
+            }
+            let index = builder.add_header(&path, &header)?;
+            if header.kind != tar::EntryType::Regular {
+                continue;
+            }
+            let asked = wanted.get(&index).map(Vec::as_slice);
+            keeper.begin(path::split(&path).1, header.mode, header.size, asked);
+            bodies.iter_mut().for_each(|bodies| bodies.begin(index, &path, &header));
+            while let chunk @ [_, ..] = reader.fill_buf()? {
+                keeper.feed(chunk);
+                bodies.iter_mut().for_each(|bodies| bodies.chunk(chunk));
+                let size = chunk.len();
+                reader.consume(size);
+            }
+            bodies.iter_mut().for_each(|bodies| bodies.end());
+            match self.earlier.filter(|_| asked.is_some()) {
+                Some(earlier) => drop(earlier.late().found.insert(index, keeper.end())),
+                None => builder.keep(keeper.end()),
+            }
+        }
+        Ok(builder.finish())
+    }
+}

@@ -1,0 +1,38 @@
+//! The engine of imgverify. Depend on the `imgverify` crate instead: only its API is stable.
+//!
+//! Data flows one way. A source (an archive, or a [`node`]) supplies blobs; [`image`] walks their
+//! documents; [`layer`] makes one pass over each layer; [`rootfs`] merges the file lists; the
+//! [`start`] check and the node's checks read those trees; and [`report`] collects the findings.
+//! Only [`repair`] writes.
+
+pub mod digest;
+pub mod error;
+#[doc(hidden)]
+pub mod fuzz;
+pub mod idmap;
+pub mod image;
+pub mod layer;
+pub mod limit;
+pub mod list;
+pub mod name;
+pub mod node;
+mod options;
+pub mod parallel;
+pub mod path;
+mod platform;
+pub mod repair;
+pub mod report;
+pub mod rootfs;
+pub mod start;
+pub mod supply;
+pub mod text;
+
+pub use crate::{
+    digest::Digest,
+    error::{Error, Result},
+    limit::Limit,
+    list::ImageList,
+    options::{Cancel, Options, Progress, Run},
+    platform::Platform,
+    report::{Code, Report, Severity},
+};

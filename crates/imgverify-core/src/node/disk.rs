@@ -1,0 +1,245 @@
+//! Looks at files below a folder that is not trusted. No link is ever followed, and nothing but a
+//! regular file or a directory is ever opened.
+//!
+//! Each name is opened from its parent's descriptor. `openat2` would do it in one call, but needs
+//! Linux 5.6, which many nodes do not have.
+
+use std::{
+    fs::File,
+    io,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use rustix::{
+    fs::{self, AtFlags, FileType, Mode, OFlags},
+    io::Errno,
+};
+
+use crate::{
+    Code,
+    layer::{listing, meta::Kind},
+    path,
+    report::Draft,
+};
+
+/// Names and values, sorted by name.
+pub(crate) type Xattrs = Vec<(Vec<u8>, Vec<u8>)>;
+
+/// What `lstat` says, with owners as this process sees them.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Inode {
+    pub(crate) kind: Kind,
+    pub(crate) mode: u32,
+    pub(crate) uid: u32,
+    pub(crate) gid: u32,
+    /// A file's size, or a device's major and minor numbers.
+    pub(crate) size: u64,
+    pub(crate) number: u64,
+    pub(crate) filesystem: u64,
+}
+
+impl From<fs::Stat> for Inode {
+    // The types of these fields differ between architectures.
+    #[allow(clippy::unnecessary_cast)]
+    fn from(stat: fs::Stat) -> Self {
+        let device = listing::device(fs::major(stat.st_rdev as _), fs::minor(stat.st_rdev as _));
+        let (kind, size) = match FileType::from_raw_mode(stat.st_mode) {
+            FileType::RegularFile => (Kind::File, stat.st_size as u64),
+            FileType::Directory => (Kind::Directory, 0),
+            FileType::Symlink => (Kind::Symlink, 0),
+            FileType::CharacterDevice => (Kind::CharDevice, device),
+            FileType::BlockDevice => (Kind::BlockDevice, device),
+            FileType::Fifo => (Kind::Fifo, 0),
+            FileType::Socket | FileType::Unknown => (Kind::Socket, 0),
+        };
+        let (number, filesystem) = (stat.st_ino as u64, stat.st_dev as u64);
+        Self {
+            kind,
+            mode: stat.st_mode & 0o7777,
+            uid: stat.st_uid,
+            gid: stat.st_gid,
+            size,
+            number,
+            filesystem,
+        }
+    }
+}
+
+impl Inode {
+    pub(crate) fn of(file: impl AsFd) -> io::Result<Self> {
+        Ok(fs::fstat(file)?.into())
+    }
+
+    /// The inode of `name` in `directory`, if there is one.
+    pub(crate) fn at(directory: impl AsFd, name: &[u8]) -> io::Result<Option<Self>> {
+        match fs::statat(directory, name, AtFlags::SYMLINK_NOFOLLOW) {
+            Ok(stat) => Ok(Some(stat.into())),
+            Err(Errno::NOENT | Errno::NAMETOOLONG) => Ok(None),
+            Err(errno) => Err(errno.into()),
+        }
+    }
+
+    pub(crate) fn is_whiteout(&self) -> bool {
+        self.kind == Kind::CharDevice && self.size == 0
+    }
+}
+
+/// The top of a tree that is not trusted.
+#[derive(Clone, Debug)]
+pub(crate) enum Folder {
+    /// A trusted path, and a rooted path below it in which no link is followed.
+    Below(PathBuf, Vec<u8>),
+    /// A mount that has no path any more.
+    Detached(Arc<OwnedFd>),
+}
+
+impl Folder {
+    /// Opens the directory at the rooted `path` for reading.
+    pub(crate) fn open(&self, path: &[u8]) -> io::Result<OwnedFd> {
+        let passage = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let (top, prefix) = match self {
+            Self::Below(base, prefix) => (fs::open(base, passage, Mode::empty())?, &prefix[..]),
+            Self::Detached(top) => (top.try_clone()?, &[][..]),
+        };
+        let mut names = path::names(prefix).chain(path::names(path));
+        let last = names.next_back().unwrap_or(b".");
+        let parent = names.try_fold(top, |parent, name| {
+            fs::openat(parent, name, passage | OFlags::NOFOLLOW, Mode::empty())
+        })?;
+        open(parent.as_fd(), last, OFlags::DIRECTORY)
+    }
+
+    /// Where the rooted `path` is on this machine, for a message.
+    pub(crate) fn locate(&self, path: &[u8]) -> Option<String> {
+        let Self::Below(base, prefix) = self else { return None };
+        Some(format!("{}{}", base.display(), path::show(&[prefix, path].concat())))
+    }
+}
+
+fn open(
+    directory: BorrowedFd<'_>,
+    name: impl rustix::path::Arg + Copy,
+    more: OFlags,
+) -> io::Result<OwnedFd> {
+    let flags = OFlags::RDONLY
+        | OFlags::NOFOLLOW
+        | OFlags::NONBLOCK
+        | OFlags::NOCTTY
+        | OFlags::CLOEXEC
+        | more;
+    // Only the owner may leave the access time alone.
+    match fs::openat(directory, name, flags | OFlags::NOATIME, Mode::empty()) {
+        Err(Errno::PERM) => fs::openat(directory, name, flags, Mode::empty()),
+        opened => opened,
+    }
+    .map_err(Into::into)
+}
+
+/// Opens `name`, which was just seen to be the regular file or directory `seen`.
+pub(crate) fn open_seen(directory: impl AsFd, name: &[u8], seen: &Inode) -> io::Result<File> {
+    let file = open(directory.as_fd(), name, OFlags::empty())?;
+    if Inode::of(&file)?.kind == seen.kind {
+        Ok(file.into())
+    } else {
+        Err(io::ErrorKind::InvalidInput.into())
+    }
+}
+
+/// Opens `name` if it is a regular file. Anything else is an error of kind `InvalidInput`.
+pub(crate) fn open_file(directory: impl AsFd, name: &[u8]) -> io::Result<(File, Inode)> {
+    match Inode::at(&directory, name)?.ok_or(io::Error::from(Errno::NOENT))? {
+        inode @ Inode { kind: Kind::File, .. } => Ok((open_seen(directory, name, &inode)?, inode)),
+        inode => {
+            Err(io::Error::new(io::ErrorKind::InvalidInput, format!("it is a {}", inode.kind)))
+        }
+    }
+}
+
+/// Opens one of containerd's own files, in a trusted folder.
+pub(crate) fn open_regular(path: &Path) -> io::Result<File> {
+    open_file(fs::CWD, path.as_os_str().as_encoded_bytes()).map(|(file, _)| file)
+}
+
+/// The names in an open directory, sorted.
+pub(crate) fn names(directory: impl AsFd) -> io::Result<Vec<Box<[u8]>>> {
+    let mut buffer = Vec::with_capacity(32 << 10);
+    let mut entries = fs::RawDir::new(directory, buffer.spare_capacity_mut());
+    let mut names = Vec::new();
+    while let Some(entry) = entries.next() {
+        names.extend(
+            Some(entry?.file_name().to_bytes())
+                .filter(|name| !matches!(*name, b"." | b".."))
+                .map(Box::from),
+        );
+    }
+    names.sort_unstable();
+    Ok(names)
+}
+
+pub(crate) fn link_target(directory: impl AsFd, name: &[u8]) -> io::Result<Vec<u8>> {
+    Ok(fs::readlinkat(directory, name, Vec::new())?.into_bytes())
+}
+
+/// Calls `read` with a small buffer, and then, if need be, with the largest that Linux fills.
+fn sized(read: impl Fn(&mut [u8]) -> rustix::io::Result<usize>) -> rustix::io::Result<Vec<u8>> {
+    let mut small = [0; 256];
+    match read(&mut small) {
+        Err(Errno::RANGE) => {
+            let mut large = vec![0; 1 << 16];
+            read(&mut large).map(|size| large[..size].to_vec())
+        }
+        read => read.map(|size| small[..size].to_vec()),
+    }
+}
+
+/// The value of one xattr, if the file has it.
+pub(crate) fn xattr(file: impl AsFd, name: &[u8]) -> io::Result<Option<Vec<u8>>> {
+    match sized(|buffer| fs::fgetxattr(&file, name, buffer)) {
+        // The last is a file capability for another user namespace.
+        Err(Errno::NODATA | Errno::NOTSUP | Errno::OVERFLOW) => Ok(None),
+        value => Ok(Some(value?)),
+    }
+}
+
+/// All the xattrs that this process can see.
+pub(crate) fn xattrs(file: impl AsFd) -> io::Result<Xattrs> {
+    let names = match sized(|buffer| fs::flistxattr(&file, buffer)) {
+        Err(Errno::NOTSUP) => Vec::new(),
+        names => names?,
+    };
+    let mut all = Xattrs::new();
+    for name in names.split(|byte| *byte == 0).filter(|name| !name.is_empty()) {
+        all.extend(xattr(&file, name)?.map(|value| (name.to_vec(), value)));
+    }
+    all.sort();
+    Ok(all)
+}
+
+/// Whether the file's filesystem has no room for xattrs like `name`, so that containerd dropped it.
+pub(crate) fn cannot_hold(file: impl AsFd, name: &[u8]) -> bool {
+    fs::fgetxattr(file, name, &mut [0u8; 0][..]) == Err(Errno::NOTSUP)
+}
+
+/// Whether `error` says that there is no directory at a path.
+pub(crate) fn is_absence(error: &io::Error) -> bool {
+    matches!(Errno::from_io_error(error), Some(Errno::NOENT | Errno::NOTDIR | Errno::LOOP))
+}
+
+/// The finding for something that cannot be read: damage if the disk fails, a gap if this process lacks something.
+pub(crate) fn unreadable(what: &str, error: &io::Error) -> Draft {
+    let gap =
+        |fix| Draft::new(Code::Unverified, format!("{what} cannot be read: {error}")).fix(fix);
+    match Errno::from_io_error(error) {
+        Some(Errno::ACCESS | Errno::PERM) => gap(
+            "run as root, or with CAP_DAC_READ_SEARCH; for a stopped rootless daemon, under rootlesskit",
+        ),
+        Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM) => {
+            gap("raise the limits on open files and memory, or lower --jobs")
+        }
+        _ => Draft::new(Code::ReadError, format!("{what} cannot be read"))
+            .found(error)
+            .fix("read the kernel log and check the filesystem; then run imgverify repair"),
+    }
+}

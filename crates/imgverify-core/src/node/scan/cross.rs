@@ -1,0 +1,184 @@
+//! Checks the two databases and the directories against each other, for all that no image accounts for.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashSet},
+    path::PathBuf,
+    time::SystemTime,
+};
+
+use super::Scan;
+use crate::{
+    Code, Digest, Severity,
+    node::{
+        disk,
+        snapshot::{Snapshotter, usage},
+        store::{content, records::Records},
+    },
+    report::Draft,
+    text,
+};
+
+/// Something that is in one place and not in another. A busy node has such states for a moment.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Stray {
+    /// What it is, where, and when it was written, which tells it from a later one of the same name.
+    Leftover(String, PathBuf, Option<SystemTime>),
+    /// The snapshotter, namespace, key and backend key of a snapshot that meta.db relies on in vain.
+    Snapshot([String; 4]),
+    Blob(Digest),
+}
+
+fn leftover(what: String, path: PathBuf) -> Option<Stray> {
+    let written = path.symlink_metadata().ok()?.modified().ok();
+    Some(Stray::Leftover(what, path, written))
+}
+
+impl Scan<'_> {
+    pub(super) fn strays(&self, records: &Records) -> BTreeSet<Stray> {
+        let mut strays = BTreeSet::new();
+        if !self.site.node.images.is_empty() || !records.health.is_whole() {
+            return strays;
+        }
+        for snapshotter in &self.snapshotters {
+            self.stray_snapshots(snapshotter, records, &mut strays);
+        }
+        let root = &self.site.root;
+        let files: HashSet<_> = content::files(root).into_iter().collect();
+        let recorded: HashSet<_> =
+            records.namespaces.values().flat_map(|namespace| namespace.content.keys()).collect();
+        let unrecorded = files.iter().filter(|digest| !recorded.contains(digest));
+        strays.extend(unrecorded.filter_map(|digest| {
+            leftover("blobs with no record".into(), content::blob_path(root, *digest))
+        }));
+
+        let checked = records
+            .namespaces
+            .iter()
+            .filter(|(name, _)| self.namespaces.contains(*name))
+            .flat_map(|(_, namespace)| namespace.content.keys());
+        let absent = checked
+            .filter(|digest| !files.contains(digest) && !self.damaged_blobs.contains_key(digest));
+        strays.extend(
+            absent
+                .filter(|digest| {
+                    content::blob_path(root, **digest).try_exists().is_ok_and(|exists| !exists)
+                })
+                .map(|digest| Stray::Blob(*digest)),
+        );
+        // On a live node these are downloads under way.
+        let ingests = root
+            .join(content::FOLDER)
+            .join("ingest")
+            .read_dir()
+            .into_iter()
+            .flatten()
+            .flatten()
+            .filter(|_| self.site.daemon.is_none());
+        strays.extend(
+            ingests.filter_map(|entry| leftover("unfinished downloads".into(), entry.path())),
+        );
+        strays
+    }
+
+    fn stray_snapshots(
+        &self,
+        snapshotter: &Snapshotter,
+        records: &Records,
+        strays: &mut BTreeSet<Stray>,
+    ) {
+        let name = &snapshotter.name;
+        let (Some(database), Some(folder)) = (
+            records.backends.get(name).filter(|database| database.health.is_whole()),
+            snapshotter.snapshots(),
+        ) else {
+            return;
+        };
+        let examined: HashSet<_> =
+            self.snapshots.iter().map(|snapshot| (&snapshot.namespace, snapshot.key())).collect();
+        let mut used = HashSet::new();
+        for (namespace, stored) in &records.namespaces {
+            let own: HashSet<_> =
+                stored.containers.iter().map(|container| &container.snapshot_key).collect();
+            for (key, record) in stored.snapshots.get(name).into_iter().flatten() {
+                used.insert(&record.backend_key);
+                let top = database
+                    .snapshots
+                    .get(&record.backend_key)
+                    .map(|backend| snapshotter.folder(backend));
+                let lost = top.is_none_or(|top| {
+                    top.is_some_and(|top| {
+                        top.open(b"").is_err_and(|error| disk::is_absence(&error))
+                    })
+                });
+                if lost
+                    && self.namespaces.contains(namespace)
+                    && !own.contains(key)
+                    && !examined.contains(&(namespace, key.clone()))
+                {
+                    strays.insert(Stray::Snapshot(
+                        [name, namespace, key, &record.backend_key].map(String::clone),
+                    ));
+                }
+            }
+        }
+        let unused = database.snapshots.iter().filter(|(key, _)| !used.contains(key));
+        strays.extend(unused.filter_map(|(_, backend)| {
+            leftover(
+                format!("{name} snapshots that containerd does not know"),
+                folder.join(backend.id.to_string()),
+            )
+        }));
+
+        let ids: HashSet<_> = database.snapshots.values().map(|backend| backend.id).collect();
+        for entry in folder.read_dir().into_iter().flatten().flatten() {
+            // A running snapshotter fills a new directory under another name before it numbers it.
+            let id = entry.file_name().to_str().and_then(|name| name.parse().ok());
+            if id.map_or(
+                self.site.daemon.is_none()
+                    || !entry.file_name().as_encoded_bytes().starts_with(b"new-"),
+                |id| !ids.contains(&id),
+            ) {
+                strays.extend(leftover(format!("{name} directories with no record"), entry.path()));
+            }
+        }
+    }
+}
+
+pub(super) fn drafts<'a>(strays: impl Iterator<Item = &'a Stray>) -> Vec<Draft> {
+    let (mut drafts, mut leftovers) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
+    for stray in strays {
+        match stray {
+            Stray::Leftover(what, path, _) => leftovers.entry(what).or_default().push(path),
+            Stray::Snapshot([snapshotter, namespace, key, _]) => drafts.push(
+                Draft::new(Code::SnapshotMissing, format!("the {snapshotter} snapshot {key} has lost its directory or its record"))
+                    .cause("no image that was checked has it, but containerd would use it for the next one that has its layer")
+                    .fix(format!("ctr -n {} snapshots --snapshotter {} rm {}", text::shell(namespace), text::shell(snapshotter), text::shell(key))),
+            ),
+            Stray::Blob(digest) => drafts.push(
+                Draft::new(Code::BlobMissing, format!("blob {} has a record and no file", digest.short()))
+                    .severity(Severity::Warning)
+                    .blob(*digest)
+                    .cause("no image that was checked needs it, but a pull would not fetch it again")
+                    .fix(format!("ctr content rm {digest}")),
+            ),
+        }
+    }
+    for (what, paths) in leftovers {
+        let bytes = paths
+            .iter()
+            .filter_map(|path| usage::measure(path).ok())
+            .map(|usage| usage.bytes)
+            .sum();
+        let draft = Draft::new(
+            Code::Leftover,
+            format!("{what}: {}, which take {}", paths.len(), text::size(bytes)),
+        );
+        let draft = draft
+            .location(text::some_of(paths.iter().map(|path| path.display()), 3))
+            .found(text::count(bytes, "byte"));
+        drafts.push(
+            draft.fix("nothing, as a rule: containerd's next garbage collection removes them"),
+        );
+    }
+    drafts
+}

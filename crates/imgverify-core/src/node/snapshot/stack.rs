@@ -1,0 +1,123 @@
+//! The tree that is really on disk: snapshot directories, merged as a mount would merge them.
+
+use std::{
+    borrow::Cow,
+    cell::RefCell,
+    collections::HashMap,
+    fs::File,
+    io::{self, Read},
+    ops::Range,
+    os::unix::fs::FileExt,
+    sync::Arc,
+};
+
+use super::reader::{Reader, Slot};
+use crate::{
+    layer::{
+        keep::TEXT_SIZE,
+        meta::Kind,
+        program::{Bytes, Program},
+    },
+    node::disk::{self, Folder},
+    path,
+    rootfs::view::{Blind, Stat, View},
+};
+
+/// What a path is, and the folders that supply it: one, or for a directory each that it merges.
+type Merged = Option<(Stat, Vec<usize>)>;
+
+pub(crate) struct Stack<'a> {
+    reader: Reader<'a>,
+    /// The top one first.
+    folders: &'a [Folder],
+    known: RefCell<HashMap<Vec<u8>, Merged>>,
+}
+
+impl<'a> Stack<'a> {
+    /// `root` is what the container's `/` is like, which no layer decides.
+    pub(crate) fn new(reader: Reader<'a>, folders: &'a [Folder], root: Stat) -> Self {
+        let merged = if reader.form.is_layered() { folders.len() } else { folders.len().min(1) };
+        Self {
+            reader,
+            folders,
+            known: RefCell::new([(Vec::new(), Some((root, (0..merged).collect())))].into()),
+        }
+    }
+
+    fn look_up(&self, path: &[u8]) -> io::Result<Merged> {
+        if let Some(known) = self.known.borrow().get(path) {
+            return Ok(known.clone());
+        }
+        let (parent, name) = path::split(path);
+        let mut merged: Merged = None;
+        let suppliers = self
+            .look_up(parent)?
+            .filter(|(stat, _)| stat.kind == Kind::Directory && !name.contains(&0));
+        for index in suppliers.map(|(_, folders)| folders).unwrap_or_default() {
+            let directory = self.folders[index].open(parent)?;
+            let inode = match self.reader.slot(&directory, name)? {
+                Slot::Empty => continue,
+                Slot::Taken(inode) if merged.is_none() || inode.kind == Kind::Directory => inode,
+                _ => break,
+            };
+            let found = self.reader.inspect(&directory, name, &inode)?;
+            merged.get_or_insert((found.stat, Vec::new())).1.push(index);
+            if found.opaque || inode.kind != Kind::Directory {
+                break;
+            }
+        }
+        self.known.borrow_mut().insert(path.into(), merged.clone());
+        Ok(merged)
+    }
+
+    fn read<T>(
+        &self,
+        path: &[u8],
+        read: impl FnOnce(File, u64) -> io::Result<T>,
+    ) -> Result<T, Blind> {
+        let (parent, name) = path::split(path);
+        let open = || {
+            let folder = self
+                .look_up(path)?
+                .and_then(|(_, folders)| folders.first().copied())
+                .ok_or(io::ErrorKind::NotFound)?;
+            disk::open_file(self.folders[folder].open(parent)?, name)
+        };
+        open().and_then(|(file, inode)| read(file, inode.size)).map_err(|error| blind(path, &error))
+    }
+}
+
+fn blind(path: &[u8], error: &io::Error) -> Blind {
+    Blind(format!("{} cannot be read: {error}", path::show(path)))
+}
+
+impl Bytes for File {
+    type Error = io::Error;
+
+    fn at(&self, range: Range<u64>) -> io::Result<Cow<'_, [u8]>> {
+        let mut bytes = vec![0; (range.end - range.start) as usize];
+        self.read_exact_at(&mut bytes, range.start).map(|()| bytes.into())
+    }
+}
+
+impl View for Stack<'_> {
+    fn stat(&self, path: &[u8]) -> Result<Option<Stat>, Blind> {
+        Ok(self.look_up(path).map_err(|error| blind(path, &error))?.map(|(stat, _)| stat))
+    }
+
+    fn program(&self, path: &[u8]) -> Result<Arc<Program>, Blind> {
+        self.read(path, |file, size| Program::read(&file, size).map(Arc::new))
+    }
+
+    fn text(&self, path: &[u8]) -> Result<Arc<[u8]>, Blind> {
+        self.read(path, |file, size| {
+            let mut bytes = Vec::with_capacity(size.min(TEXT_SIZE) as usize);
+            file.take(TEXT_SIZE).read_to_end(&mut bytes)?;
+            if size > TEXT_SIZE {
+                Err(io::ErrorKind::FileTooLarge.into())
+            } else {
+                Ok(bytes.into())
+            }
+        })
+    }
+}

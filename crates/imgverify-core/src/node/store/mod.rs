@@ -1,0 +1,45 @@
+//! containerd's store: its records, from the daemon or from its databases, and its blobs.
+
+pub(crate) mod bolt;
+pub(crate) mod container;
+pub(crate) mod content;
+#[cfg_attr(not(feature = "grpc"), path = "no_daemon.rs")]
+mod daemon;
+pub(crate) mod records;
+
+use std::collections::HashMap;
+
+pub(crate) use self::daemon::Daemon;
+
+/// What a daemon says about itself.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Introspection {
+    pub(crate) version: String,
+    /// The plugins that loaded.
+    pub(crate) plugins: Vec<Plugin>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Plugin {
+    pub(crate) kind: String,
+    pub(crate) id: String,
+    pub(crate) exports: HashMap<String, String>,
+}
+
+/// One mount of a snapshot, with paths as the daemon sees them.
+#[derive(Clone, Debug)]
+pub(crate) struct Mount {
+    pub(crate) kind: String,
+    pub(crate) source: String,
+    pub(crate) options: Vec<String>,
+}
+
+impl Introspection {
+    pub(crate) fn plugin(&self, kind: &str, id: &str) -> Option<&Plugin> {
+        self.plugins.iter().find(|plugin| plugin.kind == kind && plugin.id == id)
+    }
+
+    pub(crate) fn export(&self, kind: &str, id: &str, name: &str) -> Option<&str> {
+        self.plugin(kind, id)?.exports.get(name).map(String::as_str)
+    }
+}

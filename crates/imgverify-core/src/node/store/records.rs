@@ -1,0 +1,293 @@
+//! containerd's records, and how they are kept in its two kinds of database.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    io,
+    path::{Path, PathBuf},
+};
+
+use prost::Message;
+
+use super::bolt::{Bucket, Damage, Database};
+use crate::{Digest, Result, error, image::Descriptor, node::disk};
+
+pub(crate) const CRI_NAMESPACE: &str = "k8s.io";
+pub(crate) const CRI_METADATA: &str = "io.cri-containerd.container.metadata";
+pub(crate) const UNCOMPRESSED_LABEL: &str = "containerd.io/uncompressed";
+
+/// Nanoseconds since 1970.
+pub(crate) type Time = i128;
+
+#[derive(Clone, Debug)]
+pub(crate) struct ImageRecord {
+    pub(crate) name: String,
+    pub(crate) target: Descriptor,
+    pub(crate) created: Time,
+}
+
+impl ImageRecord {
+    /// Whether `other` is this record, and not one that has taken its place.
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        (&self.name, &self.target.digest, self.created)
+            == (&other.name, &other.target.digest, other.created)
+    }
+}
+
+/// It has no `Debug`, as its spec holds environment values.
+#[derive(Clone)]
+pub(crate) struct ContainerRecord {
+    pub(crate) id: String,
+    pub(crate) image: String,
+    pub(crate) snapshotter: String,
+    pub(crate) snapshot_key: String,
+    pub(crate) labels: HashMap<String, String>,
+    /// The OCI runtime spec, as JSON.
+    pub(crate) spec: Vec<u8>,
+    /// CRI's own description, as JSON.
+    pub(crate) cri: Vec<u8>,
+    pub(crate) created: Time,
+}
+
+/// A snapshot as meta.db knows it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct SnapshotRecord {
+    /// Its key in the snapshotter's own database.
+    pub(crate) backend_key: String,
+    pub(crate) parent: String,
+}
+
+/// A snapshot as its snapshotter knows it.
+#[derive(Clone, Debug)]
+pub(crate) struct BackendRecord {
+    /// The name of its directory.
+    pub(crate) id: u64,
+    pub(crate) committed: bool,
+    /// The parent's backend key.
+    pub(crate) parent: String,
+    /// Disk usage at commit.
+    pub(crate) bytes: u64,
+    pub(crate) inodes: u64,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Namespace {
+    pub(crate) images: Vec<ImageRecord>,
+    pub(crate) containers: Vec<ContainerRecord>,
+    /// Each blob, and its diff ID if it has been unpacked.
+    pub(crate) content: HashMap<Digest, Option<Digest>>,
+    /// By snapshotter, then by key.
+    pub(crate) snapshots: BTreeMap<String, BTreeMap<String, SnapshotRecord>>,
+    /// Each lease that holds a snapshot, with the snapshotter and the key.
+    pub(crate) leases: Vec<[String; 3]>,
+}
+
+impl Namespace {
+    pub(crate) fn snapshot(&self, snapshotter: &str, key: &str) -> Option<&SnapshotRecord> {
+        self.snapshots.get(snapshotter)?.get(key)
+    }
+
+    /// The snapshot `key`, then its parent, and so on.
+    pub(crate) fn ancestry<'a>(
+        &'a self,
+        snapshotter: &'a str,
+        key: &'a str,
+    ) -> impl Iterator<Item = (&'a str, &'a SnapshotRecord)> {
+        let find = move |key: &'a str| Some((key, self.snapshot(snapshotter, key)?));
+        // The bound is for a damaged database whose parents form a loop.
+        std::iter::successors(find(key), move |(_, record)| find(&record.parent))
+            .take(crate::Limit::Layers.value() as usize + 8)
+    }
+}
+
+/// One database file, and what is wrong with it.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Health {
+    pub(crate) path: PathBuf,
+    pub(crate) absent: bool,
+    pub(crate) damage: Vec<Damage>,
+}
+
+impl Health {
+    /// Whether the absence of a record from it proves anything.
+    pub(crate) fn is_whole(&self) -> bool {
+        self.damage.iter().all(|damage| damage.survivable)
+    }
+}
+
+/// A snapshotter's database.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Backend {
+    pub(crate) health: Health,
+    pub(crate) snapshots: HashMap<String, BackendRecord>,
+}
+
+/// All of a node's records at about one moment.
+#[derive(Clone, Default)]
+pub(crate) struct Records {
+    pub(crate) health: Health,
+    pub(crate) namespaces: BTreeMap<String, Namespace>,
+    /// By snapshotter, for those whose database was found.
+    pub(crate) backends: BTreeMap<String, Backend>,
+}
+
+fn open(path: &Path) -> Result<(Bucket, Health)> {
+    let mut health = Health { path: path.into(), ..Health::default() };
+    let database = match disk::open_regular(path).and_then(|file| Database::read(&file)) {
+        Ok(database) => database,
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            health.absent = true;
+            Database::default()
+        }
+        Err(error) if error.raw_os_error() == Some(rustix::io::Errno::IO.raw_os_error()) => {
+            Database {
+                damage: vec![Damage {
+                    page: 0,
+                    why: "or a later one gives an I/O error",
+                    survivable: false,
+                }],
+                ..Database::default()
+            }
+        }
+        Err(source) => return Err(error::reading(path)(source)),
+    };
+    health.damage = database.damage;
+    Ok((database.root, health))
+}
+
+impl Records {
+    /// Reads meta.db.
+    pub(crate) fn read(path: &Path) -> Result<Self> {
+        let (root, mut health) = open(path)?;
+        if health.absent {
+            health.damage.push(Damage {
+                page: 0,
+                why: "is gone, with the whole file",
+                survivable: false,
+            });
+        }
+        Ok(Self { health, namespaces: namespaces(&root), backends: BTreeMap::new() })
+    }
+
+    /// What the snapshotter knows of the snapshot that meta.db has as `record`.
+    pub(crate) fn backend(
+        &self,
+        snapshotter: &str,
+        record: &SnapshotRecord,
+    ) -> Option<&BackendRecord> {
+        self.backends.get(snapshotter)?.snapshots.get(&record.backend_key)
+    }
+}
+
+impl Backend {
+    /// Reads a snapshotter's metadata.db.
+    pub(crate) fn read(path: &Path) -> Result<Self> {
+        let (root, health) = open(path)?;
+        let snapshot = |(key, record): (String, &Bucket)| {
+            let usage = |field| record.signed(field).try_into().unwrap_or(0);
+            let (id, committed, parent) =
+                (record.unsigned("id")?, record.bytes("kind") == [3], record.text("parent"));
+            Some((
+                key,
+                BackendRecord {
+                    id,
+                    committed,
+                    parent,
+                    bytes: usage("size"),
+                    inodes: usage("inodes"),
+                },
+            ))
+        };
+        Ok(Self {
+            health,
+            snapshots: root
+                .bucket("v1")
+                .bucket("snapshots")
+                .children()
+                .filter_map(snapshot)
+                .collect(),
+        })
+    }
+}
+
+pub(crate) fn namespaces(root: &Bucket) -> BTreeMap<String, Namespace> {
+    root.bucket("v1").children().map(|(name, bucket)| (name, namespace(bucket))).collect()
+}
+
+fn namespace(bucket: &Bucket) -> Namespace {
+    let image = |(name, record): (String, &Bucket)| {
+        let target = record.buckets.get(&b"target"[..])?;
+        let target = Descriptor::new(
+            &target.text("mediatype"),
+            target.text("digest"),
+            target.signed("size"),
+        );
+        Some(ImageRecord { name, target, created: time(record.bytes("createdat")) })
+    };
+    let container = |(id, record): (String, &Bucket)| ContainerRecord {
+        id,
+        image: record.text("image"),
+        snapshotter: record.text("snapshotter"),
+        snapshot_key: record.text("snapshotKey"),
+        labels: record
+            .bucket("labels")
+            .values
+            .iter()
+            .map(|(name, value)| (lossy(name), lossy(value)))
+            .collect(),
+        spec: any_value(record.bytes("spec")),
+        cri: any_value(record.bucket("extensions").bytes(CRI_METADATA)),
+        created: time(record.bytes("createdat")),
+    };
+    let blob = |(digest, record): (String, &Bucket)| {
+        Some((digest.parse().ok()?, record.bucket("labels").text(UNCOMPRESSED_LABEL).parse().ok()))
+    };
+    let snapshot = |(key, record): (String, &Bucket)| {
+        let record =
+            SnapshotRecord { backend_key: record.text("name"), parent: record.text("parent") };
+        (!record.backend_key.is_empty()).then_some((key, record))
+    };
+    let mut leases = Vec::new();
+    for (lease, record) in bucket.bucket("leases").children() {
+        for (snapshotter, keys) in record.bucket("snapshots").children() {
+            leases.extend(
+                keys.values.keys().map(|key| [lease.clone(), snapshotter.clone(), lossy(key)]),
+            );
+        }
+    }
+    Namespace {
+        images: bucket.bucket("images").children().filter_map(image).collect(),
+        containers: bucket.bucket("containers").children().map(container).collect(),
+        content: bucket.bucket("content").bucket("blob").children().filter_map(blob).collect(),
+        snapshots: bucket
+            .bucket("snapshots")
+            .children()
+            .map(|(name, keys)| (name, keys.children().filter_map(snapshot).collect()))
+            .collect(),
+        leases,
+    }
+}
+
+fn lossy(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).into()
+}
+
+/// The payload of a `google.protobuf.Any`.
+fn any_value(bytes: &[u8]) -> Vec<u8> {
+    #[derive(Message)]
+    struct Any {
+        #[prost(bytes = "vec", tag = "2")]
+        value: Vec<u8>,
+    }
+    Any::decode(bytes).unwrap_or_default().value
+}
+
+/// Go's `Time.MarshalBinary`: a version, seconds since the year 1, then nanoseconds.
+fn time(bytes: &[u8]) -> Time {
+    const YEAR_ONE_TO_1970: i128 = 62_135_596_800;
+    let parse = || {
+        let (seconds, rest) = bytes.get(1..)?.split_first_chunk()?;
+        let seconds = i128::from(i64::from_be_bytes(*seconds)) - YEAR_ONE_TO_1970;
+        Some(seconds * 1_000_000_000 + i128::from(i32::from_be_bytes(*rest.first_chunk()?)))
+    };
+    parse().unwrap_or(0)
+}

@@ -1,0 +1,160 @@
+//! What every kind of run can be told.
+
+use std::{
+    fmt,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64, Ordering},
+    },
+    thread,
+};
+
+use crate::{Code, Error, ImageList, Platform, Result};
+
+/// Settings that archives and nodes share. The default checks everything, for this machine.
+#[derive(Clone, Default)]
+pub struct Options {
+    jobs: Option<usize>,
+    platforms: Vec<Platform>,
+    expected: Vec<String>,
+    allowed: Vec<(Code, Option<String>)>,
+    cancel: Cancel,
+    on_progress: Option<Arc<dyn Fn(Progress) + Send + Sync>>,
+}
+
+impl Options {
+    /// Uses at most `jobs` working threads. The default is the number of CPUs that the cgroup
+    /// allows. Results do not depend on it.
+    #[must_use]
+    pub fn jobs(mut self, jobs: usize) -> Self {
+        self.jobs = Some(jobs.max(1));
+        self
+    }
+
+    /// Adds a platform that each image must have, in place of this machine's.
+    #[must_use]
+    pub fn platform(mut self, platform: Platform) -> Self {
+        self.platforms.push(platform);
+        self
+    }
+
+    /// Adds images that must be present.
+    #[must_use]
+    pub fn expect(mut self, images: ImageList) -> Self {
+        self.expected.extend(images.names().iter().cloned());
+        self
+    }
+
+    /// Reports `code` as a note, with no effect on the verdict.
+    #[must_use]
+    pub fn allow(mut self, code: Code) -> Self {
+        self.allowed.push((code, None));
+        self
+    }
+
+    /// Like [`allow`](Self::allow), for one image, given by name or id. A name with no tag
+    /// stands for every tag.
+    #[must_use]
+    pub fn allow_for(mut self, code: Code, image: impl Into<String>) -> Self {
+        self.allowed.push((code, Some(image.into())));
+        self
+    }
+
+    /// Calls `callback` as bytes are read, from any working thread.
+    #[must_use]
+    pub fn on_progress(mut self, callback: impl Fn(Progress) + Send + Sync + 'static) -> Self {
+        self.on_progress = Some(Arc::new(callback));
+        self
+    }
+
+    /// Lets `cancel` stop the run.
+    #[must_use]
+    pub fn cancel_with(mut self, cancel: Cancel) -> Self {
+        self.cancel = cancel;
+        self
+    }
+}
+
+impl fmt::Debug for Options {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Options")
+            .field("jobs", &self.jobs)
+            .field("platforms", &self.platforms)
+            .field("expected", &self.expected)
+            .field("allowed", &self.allowed)
+            .finish_non_exhaustive()
+    }
+}
+
+/// Stops a run from another thread. The run then returns [`Error::Cancelled`].
+#[derive(Clone, Debug, Default)]
+pub struct Cancel(Arc<AtomicBool>);
+
+impl Cancel {
+    /// Stops every run that was given this handle or a clone of it.
+    pub fn cancel(&self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+}
+
+/// How far a run has come.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Progress {
+    /// Bytes read so far, as they are stored.
+    pub done: u64,
+    /// Bytes to read in all, where that is known. It grows if something must be read again.
+    pub total: Option<u64>,
+}
+
+/// One run's view of its [`Options`], with its progress.
+#[derive(Debug)]
+pub struct Run {
+    options: Options,
+    /// The bound on working threads.
+    pub jobs: usize,
+    done: AtomicU64,
+    total: AtomicU64,
+}
+
+impl Run {
+    /// Starts a run.
+    pub fn new(options: &Options) -> Self {
+        let cpus = || thread::available_parallelism().map_or(1, usize::from);
+        let jobs = options.jobs.unwrap_or_else(cpus);
+        Self { options: options.clone(), jobs, done: 0.into(), total: 0.into() }
+    }
+
+    /// The platforms that were asked for, if any.
+    pub fn platforms(&self) -> &[Platform] {
+        &self.options.platforms
+    }
+
+    /// The normalised names of the images that must be present.
+    pub fn expected(&self) -> &[String] {
+        &self.options.expected
+    }
+
+    pub(crate) fn allowed(&self) -> &[(Code, Option<String>)] {
+        &self.options.allowed
+    }
+
+    /// Announces that `bytes` more are to be read.
+    pub fn plan(&self, bytes: u64) {
+        self.total.fetch_add(bytes, Ordering::Relaxed);
+    }
+
+    /// Records that `bytes` were read.
+    pub fn advance(&self, bytes: u64) {
+        let done = self.done.fetch_add(bytes, Ordering::Relaxed).saturating_add(bytes);
+        if let Some(callback) = &self.options.on_progress {
+            let total = self.total.load(Ordering::Relaxed);
+            callback(Progress { done, total: (total >= done).then_some(total) });
+        }
+    }
+
+    /// Fails once the run is cancelled.
+    pub fn proceed(&self) -> Result<()> {
+        if self.options.cancel.0.load(Ordering::Relaxed) { Err(Error::Cancelled) } else { Ok(()) }
+    }
+}

@@ -1,0 +1,230 @@
+//! Writes the good bytes to staging folders, and proves them, before anything is replaced.
+//!
+//! A staging folder is on the filesystem of what it serves, so that a rename is atomic, and
+//! outside `snapshots`, where containerd deletes what it does not know.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    fs::File,
+    io::{self, BufReader, Read, Write},
+    os::{fd::OwnedFd, unix::fs::FileExt},
+    path::{Path, PathBuf},
+    time::{Duration, UNIX_EPOCH},
+};
+
+use super::{
+    plan::{BlobJob, BlobSource, SnapshotJob},
+    write,
+};
+use crate::{
+    Error, Result, Run,
+    digest::Hasher,
+    error,
+    layer::{Bodies, Compression, Source, codec, tar::Header},
+    node::{
+        scan::{Origin, read_each},
+        site::Site,
+        snapshot::difference::Remedy,
+    },
+    rootfs::tree::EntryId,
+};
+
+const FOLDER: &str = "imgverify-staging";
+
+/// A private folder of files that are on their way in. It holds nothing that was displaced.
+pub(super) struct Staging {
+    pub(super) path: PathBuf,
+    pub(super) folder: OwnedFd,
+}
+
+impl Staging {
+    /// Makes an empty one in `home`, clearing away what a killed run left.
+    pub(super) fn new(home: &Path) -> Result<Self> {
+        let path = home.join(FOLDER);
+        let folder = Self::clear(home)
+            .and_then(|()| write::private_directory(File::open(home)?, FOLDER.as_bytes()));
+        // A default ACL would be handed on to every file that is staged.
+        let folder = folder.and_then(|folder| {
+            write::remove_xattr(&folder, crate::layer::meta::DEFAULT_ACL).map(|()| folder)
+        });
+        Ok(Self { folder: folder.map_err(error::writing(&path))?, path })
+    }
+
+    pub(super) fn clear(home: &Path) -> io::Result<()> {
+        write::remove_tree(File::open(home)?, FOLDER.as_bytes())
+    }
+}
+
+impl Drop for Staging {
+    fn drop(&mut self) {
+        // What cannot be removed now, the next repair clears away.
+        let _ = self.path.parent().map(Self::clear);
+    }
+}
+
+/// The name under which the bytes of `entry` are staged for the snapshot `id`.
+pub(super) fn body_name(id: u64, entry: EntryId) -> Vec<u8> {
+    format!("{id}-{}-{}", entry.layer, entry.index).into()
+}
+
+/// By entry, the staging folders and names that its bytes go to.
+type Wanted<'a> = HashMap<u32, Vec<(&'a Staging, Vec<u8>)>>;
+
+struct Extractor<'a> {
+    wanted: &'a Wanted<'a>,
+    /// The first copy of the current entry. The others are made from it.
+    current: Option<(File, u32, u64)>,
+    header: (u64, u64),
+    failure: Option<Error>,
+}
+
+impl Extractor<'_> {
+    fn fail(&mut self, staging: &Staging, error: io::Error) {
+        self.current = None;
+        self.failure.get_or_insert(error::writing(&staging.path)(error));
+    }
+
+    fn finish(&self, first: &File, entry: u32) -> io::Result<()> {
+        let (size, mtime) = self.header;
+        first.set_len(size)?;
+        // Python, for one, compares a source file's time with that in its cache.
+        let mtime = UNIX_EPOCH.checked_add(Duration::from_secs(mtime)).unwrap_or(UNIX_EPOCH);
+        for (staging, name) in self.wanted[&entry].iter().skip(1) {
+            let (mut from, mut copy) = (first, write::create_file(&staging.folder, name)?);
+            io::Seek::rewind(&mut from)?;
+            io::copy(&mut from, &mut copy)?;
+            copy.set_modified(mtime)?;
+        }
+        first.set_modified(mtime)
+    }
+}
+
+impl Bodies for Extractor<'_> {
+    fn begin(&mut self, index: u32, _: &[u8], header: &Header) {
+        let Some((staging, name)) = self
+            .wanted
+            .get(&index)
+            .and_then(|copies| copies.first())
+            .filter(|_| self.failure.is_none())
+        else {
+            return;
+        };
+        self.header = (header.size, header.mtime);
+        match write::create_file(&staging.folder, name) {
+            Ok(file) => self.current = Some((file, index, 0)),
+            Err(error) => self.fail(staging, error),
+        }
+    }
+
+    fn chunk(&mut self, bytes: &[u8]) {
+        let Some((file, entry, offset)) = &mut self.current else { return };
+        let (written, entry) = (file.write_all_at(bytes, *offset), *entry);
+        *offset += bytes.len() as u64;
+        written.unwrap_or_else(|error| self.fail(self.wanted[&entry][0].0, error));
+    }
+
+    fn end(&mut self) {
+        if let Some((file, entry, _)) = self.current.take() {
+            self.finish(&file, entry)
+                .unwrap_or_else(|error| self.fail(self.wanted[&entry][0].0, error));
+        }
+    }
+}
+
+fn changed(site: &Site<'_>, origin: Origin) -> Error {
+    let archive = site.node.against.as_ref().filter(|_| origin.place.is_some());
+    Error::SourceChanged {
+        origin: archive
+            .map_or_else(|| format!("the blob {}", origin.digest), |archive| archive.describe()),
+    }
+}
+
+/// Stages every file that `jobs` restore. Each layer is read once.
+pub(super) fn bodies(site: &Site<'_>, run: &Run, jobs: &[(&SnapshotJob, &Staging)]) -> Result<()> {
+    let mut layers: BTreeMap<Origin, Wanted<'_>> = BTreeMap::new();
+    for (job, staging) in jobs {
+        let restored = job
+            .changes
+            .iter()
+            .filter(|(_, remedy)| *remedy == Remedy::Restore)
+            .filter_map(|(path, _)| job.body(path));
+        for entry in restored.collect::<std::collections::BTreeSet<_>>() {
+            let Some(origin) = job.origins[usize::from(entry.layer)] else { continue };
+            layers
+                .entry(origin)
+                .or_default()
+                .entry(entry.index)
+                .or_default()
+                .push((staging, body_name(job.id, entry)));
+        }
+    }
+    let (origins, wanted): (Vec<_>, Vec<_>) = layers.into_iter().unzip();
+    let results = read_each(
+        &site.root,
+        site.node.against.as_deref(),
+        run,
+        &origins,
+        |position, pass, bytes| {
+            let mut extractor = Extractor {
+                wanted: &wanted[position],
+                current: None,
+                header: (0, 0),
+                failure: None,
+            };
+            let scan = pass.scan(bytes, Some(&mut extractor))?;
+            extractor.failure.map_or(Ok(scan), Err)
+        },
+    )?;
+    let unproven = origins
+        .iter()
+        .zip(results)
+        .find(|(origin, scan)| !scan.as_ref().is_ok_and(|scan| scan.digest == origin.digest));
+    unproven.map_or(Ok(()), |(origin, _)| Err(changed(site, *origin)))
+}
+
+/// Stages each blob under its hex digest.
+pub(super) fn blobs(site: &Site<'_>, run: &Run, jobs: &[BlobJob], staging: &Staging) -> Result<()> {
+    let store = |job: &BlobJob, bytes: &mut dyn Read| {
+        let mut source = Source::new(bytes, run);
+        source.hasher = Some(Hasher::default());
+        let written =
+            write::create_file(&staging.folder, job.digest.hex().as_bytes()).and_then(|file| {
+                let mut file = io::BufWriter::with_capacity(1 << 18, file);
+                io::copy(&mut source, &mut file).and_then(|_| file.flush())
+            });
+        run.proceed()?;
+        match (source.failure.is_some(), written) {
+            (false, Err(error)) => Err(error::writing(&staging.path)(error)),
+            _ => Ok(source.finish().is_ok_and(|digest| digest == Some(job.digest))),
+        }
+    };
+    for job in jobs {
+        let (origin, decompress) = match &job.source {
+            BlobSource::Document(bytes) => {
+                store(job, &mut &bytes[..])?;
+                continue;
+            }
+            BlobSource::Copy(origin) => (*origin, false),
+            BlobSource::Decompress(origin) => (*origin, true),
+        };
+        let results =
+            read_each(&site.root, site.node.against.as_deref(), run, &[origin], |_, _, bytes| {
+                let mut head = Vec::new();
+                let _ = bytes.take(8).read_to_end(&mut head);
+                let mut input = BufReader::new(head.chain(bytes));
+                let proven = match Some(Compression::sniff(&head)).filter(|_| decompress) {
+                    Some(Compression::Gzip) => store(job, &mut codec::gzip(input)),
+                    Some(Compression::Zstd) => store(
+                        job,
+                        &mut codec::Zstd::new(input, &mut 0).map_err(crate::parallel::internal)?,
+                    ),
+                    _ => store(job, &mut input),
+                };
+                proven.map(Ok)
+            })?;
+        if !matches!(results[..], [Ok(true)]) {
+            return Err(changed(site, origin));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,184 @@
+//! The result of a run.
+
+mod code;
+mod finding;
+mod ledger;
+
+use std::{fmt, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+pub use self::{
+    code::{Code, Explanation},
+    finding::{Container, Draft, Finding, ImagePath, Severity},
+    ledger::{Ledger, image_missing},
+};
+use crate::Digest;
+
+/// The result of verifying archives or a node. With serde it is the JSON report.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+pub struct Report {
+    /// The version of this format. Fields may be added without a change to it.
+    schema: u32,
+    verdict: Verdict,
+    mode: Mode,
+    /// The node's name. Archives have none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    node: Option<String>,
+    /// When the run ended, in RFC 3339.
+    #[cfg_attr(feature = "schema", schemars(with = "String"))]
+    finished: jiff::Timestamp,
+    /// How long the run took.
+    #[serde(default)]
+    duration_ms: u64,
+    /// What was checked, in words: each archive, or the node's runtime and store.
+    #[serde(default)]
+    sources: Vec<String>,
+    images: Vec<Image>,
+    findings: Vec<Finding>,
+    totals: Totals,
+}
+
+impl Report {
+    /// The verdict on the whole run.
+    pub fn verdict(&self) -> Verdict {
+        self.verdict
+    }
+
+    /// Whether everything asked for was checked, with no error.
+    pub fn is_ok(&self) -> bool {
+        self.verdict == Verdict::Ok
+    }
+
+    /// Whether layers were read.
+    pub fn mode(&self) -> Mode {
+        self.mode
+    }
+
+    /// The node's name. Archives have none.
+    pub fn node(&self) -> Option<&str> {
+        self.node.as_deref()
+    }
+
+    /// When the run ended.
+    pub fn finished(&self) -> std::time::SystemTime {
+        std::time::UNIX_EPOCH + Duration::try_from(self.finished.as_duration()).unwrap_or_default()
+    }
+
+    /// How long the run took.
+    pub fn duration(&self) -> Duration {
+        Duration::from_millis(self.duration_ms)
+    }
+
+    /// What was checked, in words: each archive, or the node's runtime and store.
+    pub fn sources(&self) -> &[String] {
+        &self.sources
+    }
+
+    /// Each image once, sorted by name.
+    pub fn images(&self) -> &[Image] {
+        &self.images
+    }
+
+    /// The findings, errors first.
+    pub fn findings(&self) -> &[Finding] {
+        &self.findings
+    }
+
+    /// How much was checked.
+    pub fn totals(&self) -> &Totals {
+        &self.totals
+    }
+}
+
+/// The outcome for a run or for one image. Later variants are worse.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(rename_all = "lowercase")]
+pub enum Verdict {
+    /// Everything was checked, and there is no error.
+    Ok,
+    /// There is no error, but something could not be checked.
+    Incomplete,
+    /// There is at least one error.
+    Failed,
+}
+
+impl fmt::Display for Verdict {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Ok => "ok",
+            Self::Incomplete => "incomplete",
+            Self::Failed => "failed",
+        })
+    }
+}
+
+/// How deep a run looked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Mode {
+    /// Every layer was read.
+    Full,
+    /// No layer was read or hashed.
+    Quick,
+}
+
+/// One image, with all its names.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[non_exhaustive]
+pub struct Image {
+    /// The config's digest; where the manifest cannot be read, the target's.
+    pub id: Digest,
+    /// Its names as containerd stores them, tags first.
+    pub names: Vec<String>,
+    /// The containerd namespaces that hold it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub namespaces: Vec<String>,
+    /// The platform that was verified.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub platform: Option<String>,
+    /// The user in its config.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub user: Option<String>,
+    /// On a node, whether it has snapshots. k3s unpacks an image at its first use.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unpacked: Option<bool>,
+    /// The verdict on this image.
+    pub status: Verdict,
+}
+
+impl Image {
+    /// Its first name, or its id.
+    pub fn label(&self) -> String {
+        self.names.first().cloned().unwrap_or_else(|| self.id.short())
+    }
+}
+
+/// How much was checked. What several images share counts once.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[non_exhaustive]
+pub struct Totals {
+    /// Images.
+    pub images: u64,
+    /// Layers.
+    pub layers: u64,
+    /// Entries in the layers that were read.
+    pub files: u64,
+    /// Uncompressed bytes in the layers that were read.
+    pub bytes: u64,
+    /// On a node, the images that are not unpacked, so that only their blobs were checked.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub not_unpacked: Option<u64>,
+    /// On a node, the snapshots that were compared with their layers.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub snapshots: Option<u64>,
+    /// The containers whose start was checked: a node's, or those of Kubernetes manifests.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub containers: Option<u64>,
+}

@@ -1,0 +1,222 @@
+//! The tree that a chain of layers unpacks to.
+//!
+//! Like an overlay, each directory holds one layer's changes and points to the directory below.
+//! Images that share layers share that memory.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+};
+
+use super::view::{Blind, Stat, View};
+use crate::{
+    layer::{
+        Listing,
+        keep::{Kept, TEXT_SIZE},
+        listing::{Action, Entry},
+        meta::{IMPLICIT_DIRECTORY, Kind, Meta},
+        program::Program,
+    },
+    path,
+};
+
+/// An entry in a chain: the layer's position, from 0, and the entry's index in it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct EntryId {
+    pub(crate) layer: u16,
+    pub(crate) index: u32,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Node {
+    Directory(Arc<Directory>),
+    /// Anything else. Hard links share their `inode`; `placed` is the layer that gave this name.
+    Leaf {
+        inode: EntryId,
+        placed: u16,
+    },
+}
+
+impl Node {
+    pub(crate) fn as_directory(&self) -> Option<&Arc<Directory>> {
+        match self {
+            Self::Directory(directory) => Some(directory),
+            Self::Leaf { .. } => None,
+        }
+    }
+
+    /// Whether both are the very same thing, not merely equal.
+    pub(crate) fn is(&self, other: &Node) -> bool {
+        match (self, other) {
+            (Self::Directory(one), Self::Directory(other)) => Arc::ptr_eq(one, other),
+            (Self::Leaf { inode, .. }, Self::Leaf { inode: other, .. }) => inode == other,
+            _ => false,
+        }
+    }
+
+    /// The layer that last wrote it.
+    pub(crate) fn layer(&self) -> u16 {
+        match self {
+            Self::Directory(directory) => directory.layer,
+            Self::Leaf { placed, .. } => *placed,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Directory {
+    /// What `layer` did here. `None` hides the name below.
+    pub(crate) changes: BTreeMap<Box<[u8]>, Option<Node>>,
+    pub(crate) below: Option<Arc<Directory>>,
+    /// The entry that gave its metadata, if any layer lists it.
+    pub(crate) entry: Option<EntryId>,
+    pub(crate) layer: u16,
+}
+
+impl Directory {
+    fn levels(&self) -> impl Iterator<Item = &Directory> {
+        std::iter::successors(Some(self), |level| level.below.as_deref())
+    }
+
+    pub(crate) fn get(&self, name: &[u8]) -> Option<&Node> {
+        self.levels().find_map(|level| level.changes.get(name))?.as_ref()
+    }
+
+    /// Every name that any level mentions, hidden ones and repeats too.
+    pub(crate) fn names(&self) -> impl Iterator<Item = &[u8]> {
+        self.levels().flat_map(|level| level.changes.keys().map(|name| &**name))
+    }
+
+    pub(crate) fn children(&self) -> BTreeMap<&[u8], &Node> {
+        self.names().filter_map(|name| Some((name, self.get(name)?))).collect()
+    }
+}
+
+/// The root filesystem after some layers.
+#[derive(Debug, Default)]
+pub struct Tree {
+    pub(crate) root: Arc<Directory>,
+    pub(crate) layers: Vec<Arc<Listing>>,
+    /// The tree before the last layer.
+    pub(crate) parent: Option<Arc<Tree>>,
+    /// A hard link's own metadata goes to the inode that it shares.
+    pub(super) relinked: HashMap<EntryId, Meta>,
+}
+
+impl Tree {
+    pub(crate) fn entry(&self, id: EntryId) -> Entry<'_> {
+        self.layers[usize::from(id.layer)].entry(id.index)
+    }
+
+    pub(crate) fn kind(&self, node: &Node) -> Kind {
+        match node {
+            Node::Directory(_) => Kind::Directory,
+            Node::Leaf { inode, .. } => match self.entry(*inode).action {
+                Action::Create(kind) => kind,
+                _ => Kind::File,
+            },
+        }
+    }
+
+    pub(crate) fn meta(&self, node: &Node) -> &Meta {
+        match node {
+            Node::Directory(directory) => {
+                directory.entry.map_or(&IMPLICIT_DIRECTORY, |id| self.entry(id).meta)
+            }
+            Node::Leaf { inode, .. } => {
+                self.relinked.get(inode).unwrap_or_else(|| self.entry(*inode).meta)
+            }
+        }
+    }
+
+    /// The node at a rooted path, following no link.
+    pub(crate) fn node(&self, path: &[u8]) -> Option<Node> {
+        let root = Node::Directory(self.root.clone());
+        path::names(path).try_fold(&root, |node, name| node.as_directory()?.get(name)).cloned()
+    }
+
+    /// This tree, then the one before its last layer, and so on.
+    pub(crate) fn history(&self) -> impl Iterator<Item = &Tree> {
+        std::iter::successors(Some(self), |tree| tree.parent.as_deref())
+    }
+
+    /// Calls `visit` with the rooted path of every node.
+    pub(crate) fn walk<'a>(&'a self, mut visit: impl FnMut(&[u8], &[u8], &'a Node)) {
+        let mut pending = vec![(Vec::new(), &*self.root)];
+        while let Some((parent, directory)) = pending.pop() {
+            for (name, node) in directory.children() {
+                visit(&parent, name, node);
+                pending
+                    .extend(node.as_directory().map(|below| (path::join(&parent, name), &**below)));
+            }
+        }
+    }
+
+    /// Gives `read` what was kept of a file. If that is not enough, the next pass will keep more.
+    fn kept<T>(&self, path: &[u8], read: impl FnOnce(&Kept) -> Option<T>) -> Result<T, Blind> {
+        let blind = |why: &str| Blind(format!("{} {why}", path::show(path)));
+        let Some(Node::Leaf { inode, .. }) = self.node(path) else {
+            return Err(blind("is not a file"));
+        };
+        let listing = &self.layers[usize::from(inode.layer)];
+        let kept = listing.kept(inode.index);
+        read(&kept).ok_or_else(|| match kept {
+            Kept::Program(_) if self.entry(inode).size > TEXT_SIZE => blind("is too large to read"),
+            _ => {
+                listing.want(
+                    inode.index,
+                    if let Kept::Lacking(ranges) = kept { ranges } else { Vec::new() },
+                );
+                blind("must be read a second time, which a stream does not allow")
+            }
+        })
+    }
+}
+
+impl View for Tree {
+    fn stat(&self, path: &[u8]) -> Result<Option<Stat>, Blind> {
+        Ok(self.node(path).map(|node| {
+            let link = match node {
+                Node::Leaf { inode, .. } => self.entry(inode).link.to_vec(),
+                Node::Directory(_) => Vec::new(),
+            };
+            Stat { kind: self.kind(&node), meta: self.meta(&node).clone(), link }
+        }))
+    }
+
+    fn program(&self, path: &[u8]) -> Result<Arc<Program>, Blind> {
+        let executable = self.node(path).is_some_and(|node| self.meta(&node).mode & 0o111 != 0);
+        self.kept(path, |kept| match kept {
+            Kept::Program(program) => Some(program.clone()),
+            Kept::Whole(bytes) => Program::read(&&bytes[..], bytes.len() as u64).ok().map(Arc::new),
+            // Only the loader opens such a file, and all that matters to it is that this is not ELF.
+            Kept::Data if !executable => Some(Arc::new(Program { head: vec![0], elf: None })),
+            _ => None,
+        })
+    }
+
+    fn text(&self, path: &[u8]) -> Result<Arc<[u8]>, Blind> {
+        self.kept(
+            path,
+            |kept| if let Kept::Whole(bytes) = kept { Some(bytes.clone()) } else { None },
+        )
+    }
+
+    fn find(&self, wanted: &[u8]) -> Option<Vec<u8>> {
+        let entries = self.layers.iter().rev().flat_map(|listing| listing.entries());
+        let paths =
+            entries.filter(|(_, entry)| entry.name == wanted).map(|(_, entry)| entry.path());
+        let files = paths.filter_map(|path| {
+            Some((self.node(&path).filter(|node| node.as_directory().is_none())?, path))
+        });
+        files
+            .take(100)
+            .min_by_key(|(node, _)| self.meta(node).mode & 0o111 == 0)
+            .map(|(_, path)| path)
+    }
+
+    fn deleted_by(&self, path: &[u8]) -> Option<usize> {
+        let had = self.history().find(|tree| tree.node(path).is_some())?;
+        Some(had.layers.len() + 1).filter(|layer| *layer <= self.layers.len())
+    }
+}

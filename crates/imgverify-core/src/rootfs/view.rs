@@ -1,0 +1,116 @@
+//! A root filesystem as a container sees it, and the one path resolver over it.
+
+use std::sync::Arc;
+
+use crate::{
+    layer::{
+        meta::{Kind, Meta},
+        program::Program,
+    },
+    path,
+};
+
+/// Linux follows at most this many links in one lookup.
+const LINKS: u32 = 40;
+
+/// Something could not be read, for this reason.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Blind(pub(crate) String);
+
+#[derive(Clone, Debug)]
+pub(crate) struct Stat {
+    pub(crate) kind: Kind,
+    pub(crate) meta: Meta,
+    /// A symlink's target.
+    pub(crate) link: Vec<u8>,
+}
+
+/// The tree built from layers, or the tree on disk. Paths are rooted and free of symlinks.
+pub(crate) trait View {
+    fn stat(&self, path: &[u8]) -> Result<Option<Stat>, Blind>;
+    fn program(&self, path: &[u8]) -> Result<Arc<Program>, Blind>;
+    fn text(&self, path: &[u8]) -> Result<Arc<[u8]>, Blind>;
+
+    /// Some other path whose last name is `name`, if looking is cheap.
+    fn find(&self, _name: &[u8]) -> Option<Vec<u8>> {
+        None
+    }
+
+    /// The number, from 1, of the layer that deleted `path`.
+    fn deleted_by(&self, _path: &[u8]) -> Option<usize> {
+        None
+    }
+}
+
+/// Why a path does not resolve. Each case has the rooted path at which the walk stopped.
+#[derive(Clone, Debug)]
+pub(crate) enum Stop {
+    Absent(Vec<u8>),
+    NotADirectory(Vec<u8>),
+    Loop(Vec<u8>),
+    Unsearchable(Vec<u8>, Stat),
+    Blind(Blind),
+}
+
+/// What a resolver asks about each step.
+pub(crate) trait Walker {
+    fn stat(&mut self, path: &[u8]) -> Result<Option<Stat>, Blind>;
+
+    fn may_search(&self, _directory: &Stat) -> bool {
+        true
+    }
+}
+
+impl<V: View + ?Sized> Walker for &V {
+    fn stat(&mut self, path: &[u8]) -> Result<Option<Stat>, Blind> {
+        View::stat(*self, path)
+    }
+}
+
+/// Resolves `path` from the rooted directory `start` as the kernel does after a chroot: absolute
+/// links restart at the root, and `..` stops there.
+pub(crate) fn resolve(
+    walker: &mut impl Walker,
+    start: &[u8],
+    path: &[u8],
+) -> Result<(Vec<u8>, Stat), Stop> {
+    let mut here = if path.starts_with(b"/") { Vec::new() } else { start.to_vec() };
+    let steps = |path: &[u8]| {
+        let trailing = path.ends_with(b"/").then(|| b".".to_vec());
+        let names = path.split(|&byte| byte == b'/').filter(|name| !name.is_empty());
+        trailing.into_iter().chain(names.rev().map(<[u8]>::to_vec)).collect::<Vec<_>>()
+    };
+    let stat = |walker: &mut dyn Walker, path: &[u8]| {
+        walker.stat(path).map_err(Stop::Blind)?.ok_or_else(|| Stop::Absent(path.to_vec()))
+    };
+    let (mut pending, mut links) = (steps(path), 0);
+    let mut current = stat(walker, &here)?;
+    while let Some(name) = pending.pop() {
+        if current.kind != Kind::Directory {
+            return Err(Stop::NotADirectory(here));
+        } else if !walker.may_search(&current) {
+            return Err(Stop::Unsearchable(here, current));
+        }
+        match &name[..] {
+            b"." => continue,
+            b".." => path::pop(&mut here),
+            name => path::push(&mut here, name),
+        }
+        let next = stat(walker, &here)?;
+        if next.kind != Kind::Symlink {
+            current = next;
+            continue;
+        }
+        links += 1;
+        if links > LINKS {
+            return Err(Stop::Loop(here));
+        }
+        pending.extend(steps(&next.link));
+        path::pop(&mut here);
+        if next.link.starts_with(b"/") {
+            here.clear();
+            current = stat(walker, &here)?;
+        }
+    }
+    Ok((here, current))
+}

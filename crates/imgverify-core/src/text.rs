@@ -1,0 +1,91 @@
+//! Numbers and names in messages.
+
+use std::fmt::Write;
+
+/// `9,412 files`, or `1 file`.
+pub fn count(number: impl TryInto<u64>, noun: &str) -> String {
+    let number = number.try_into().unwrap_or(u64::MAX);
+    format!("{} {noun}{}", grouped(number), if number == 1 { "" } else { "s" })
+}
+
+/// `9,412`.
+pub fn grouped(number: u64) -> String {
+    match number {
+        0..1000 => number.to_string(),
+        _ => format!("{},{:03}", grouped(number / 1000), number % 1000),
+    }
+}
+
+/// `12.5 MiB`.
+pub fn size(bytes: u64) -> String {
+    let mut units = [(40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")].into_iter();
+    match units.find(|(shift, _)| bytes >> shift > 0) {
+        Some((shift, unit)) => format!("{:.1} {unit}", bytes as f64 / (1u64 << shift) as f64),
+        None => count(bytes, "byte"),
+    }
+}
+
+/// `a, b, c and 4 more`.
+pub fn some_of(items: impl IntoIterator<Item = impl ToString>, most: usize) -> String {
+    let mut items = items.into_iter();
+    let shown: Vec<_> = items.by_ref().take(most).map(|item| item.to_string()).collect();
+    match items.count() {
+        0 => shown.join(", "),
+        more => format!("{} and {} more", shown.join(", "), grouped(more as u64)),
+    }
+}
+
+/// `word` as one argument of a command that is meant to be pasted into a shell.
+pub fn shell(word: impl ToString) -> String {
+    let word = word.to_string();
+    let plain = |c: char| c.is_ascii_alphanumeric() || "/._-:@=+,".contains(c);
+    if !word.is_empty() && word.chars().all(plain) {
+        word
+    } else {
+        format!("'{}'", word.replace('\'', r"'\''"))
+    }
+}
+
+/// Escapes every character that could move a cursor, start a line or reorder the text.
+pub fn printable(text: &str) -> String {
+    let mut safe = String::with_capacity(text.len());
+    for c in text.chars() {
+        let invisible = matches!(c, '\u{61c}' | '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{feff}');
+        if c.is_control() || invisible {
+            let _ = write!(safe, "{}", c.escape_default());
+        } else {
+            safe.push(c);
+        }
+    }
+    safe
+}
+
+/// A decoder's message without the value that it quotes, which could be a secret.
+pub fn without_values(message: &str) -> String {
+    let Some(start) = message.find(['"', '`']) else { return message.into() };
+    let end = message.rfind(['"', '`']).unwrap_or(start);
+    format!("{}{}", message[..start].trim_end(), &message[end + 1..])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn numbers_read_well() {
+        assert_eq!(count(1, "file"), "1 file");
+        assert_eq!(count(1_009_412, "file"), "1,009,412 files");
+        assert_eq!(size(3 << 19), "1.5 MiB");
+        assert_eq!(some_of([1, 2, 3], 2), "1, 2 and 1 more");
+    }
+
+    #[test]
+    fn hostile_text_stays_text() {
+        assert_eq!(printable("a\x1b[2J\n\u{202e}é"), r"a\u{1b}[2J\n\u{202e}é");
+        assert_eq!(shell("a; rm 'b'"), r"'a; rm '\''b'\'''");
+        assert_eq!(
+            without_values(r#"invalid type: string "K=\"x", expected a list"#),
+            "invalid type: string, expected a list"
+        );
+    }
+}
