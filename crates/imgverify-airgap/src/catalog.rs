@@ -172,6 +172,7 @@ impl Catalog {
     fn add_saved(&mut self, name: &str, contents: &mut Contents, saved: &[Saved]) {
         let mut refusals = Vec::new();
         for image in saved {
+            self.problems.extend(renamed_config(contents, &image.config));
             let config = describe(contents, &image.config, true, &mut refusals);
             let layers: Vec<_> = image
                 .layers
@@ -221,6 +222,20 @@ impl Catalog {
         };
         self.refusals.extend(refusals.into_iter().map(refusal));
     }
+}
+
+/// docker save names a config after its digest. containerd ignores the name, and some tools edit
+/// the file and keep it, so other bytes are neither proven damage nor a pass.
+fn renamed_config(contents: &Contents, path: &str) -> Option<Draft> {
+    let (named, found) =
+        (Digest::from_hex(path.strip_suffix(".json")?)?, contents.file(path)?.scan.digest);
+    let draft = Draft::new(
+        Code::Unverified,
+        format!("the config {} no longer has the digest in its name", named.short()),
+    )
+    .cause("it was edited or damaged after it was saved; containerd imports it under a new id")
+    .fix("if nobody edited it, copy or save the archive again");
+    (named != found).then(|| draft.expected(named).found(found).images([found]))
 }
 
 fn link_target(name: &[u8], text: &[u8]) -> Vec<u8> {

@@ -197,11 +197,7 @@ fn read_start(body: &mut dyn Read, size: u64, bytes: &mut Vec<u8>) -> io::Result
     Ok(wanted)
 }
 
-/// The digest that a member's name claims for its bytes: a blob's path, or a docker-save config.
+/// The digest that a blob's name claims for its bytes.
 pub fn digest_in_name(name: &[u8]) -> Option<Digest> {
-    let hex = name
-        .strip_prefix(b"blobs/sha256/")
-        .or(name.strip_prefix(b"sha256:"))
-        .or(name.strip_suffix(b".json"));
-    Digest::from_hex(hex?)
+    Digest::from_hex(name.strip_prefix(b"blobs/sha256/").or(name.strip_prefix(b"sha256:"))?)
 }

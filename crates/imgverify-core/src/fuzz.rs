@@ -63,3 +63,14 @@ pub fn layer(bytes: &[u8]) -> usize {
     };
     [Rules::Direct, Rules::Mounted, Rules::Rootless].into_iter().filter(starts).count()
 }
+
+/// Reads text as an image name, a platform and a line of a checksum file.
+///
+/// # Panics
+/// If a name that was normalised once changes when it is normalised again.
+pub fn text(text: &str) {
+    let normal = crate::name::normalise(text);
+    assert_eq!(crate::name::normalise(&normal), normal);
+    let _ = crate::list::checksum_line(text);
+    let _ = text.parse().map(|platform| Platform::host().rank(&platform));
+}

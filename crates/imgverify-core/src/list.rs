@@ -107,7 +107,7 @@ impl Checksums {
     }
 }
 
-fn checksum_line(line: &str) -> Option<(String, Digest)> {
+pub(crate) fn checksum_line(line: &str) -> Option<(String, Digest)> {
     // sha256sum starts a line with a backslash when the name holds one.
     let line = line.trim_start_matches('\\');
     let (hex, name) = match line.strip_prefix("SHA256 (") {

@@ -103,7 +103,8 @@ impl Node {
     pub fn open_root(root: impl AsRef<Path>) -> Result<Self> {
         let root = root.as_ref();
         root.read_dir().map_err(error::reading(root))?;
-        if !root.join(store::content::FOLDER).is_dir() {
+        // containerd 2 makes its content store at the first import.
+        if [store::content::FOLDER, site::META_DB].iter().all(|name| !root.join(name).exists()) {
             return Err(Error::NotARoot { path: root.into() });
         }
         Ok(Self::new(Target::Root(root.into())))

@@ -25,7 +25,7 @@ use crate::{
     idmap::{Extent, IdMap, Ids},
 };
 
-const META_DB: &str = "io.containerd.metadata.v1.bolt/meta.db";
+pub(crate) const META_DB: &str = "io.containerd.metadata.v1.bolt/meta.db";
 const SNAPSHOTTER: &str = "io.containerd.snapshotter.v1";
 
 pub(crate) struct Site<'a> {
@@ -64,8 +64,7 @@ impl<'a> Site<'a> {
             }
             Target::Socket(address) => site.connect(address)?,
         };
-        let store = site.root.join(content::FOLDER);
-        store.read_dir().map_err(error::reading(&store))?;
+        site.root.read_dir().map_err(error::reading(&site.root))?;
 
         site.layout = Layout::of_root(&own_root);
         let stated =

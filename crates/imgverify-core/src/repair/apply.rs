@@ -66,7 +66,7 @@ pub(super) fn apply(site: &Site<'_>, run: &Run, work: &Work) -> Result<Done> {
         errno => error::writing(&site.root)(errno),
     })?;
     let mut quarantine = Quarantine::new(quarantine_folder(site, work)?);
-    for home in &work.homes {
+    for home in work.homes.iter().filter(|home| home.exists()) {
         Staging::clear(home).map_err(error::writing(home))?;
     }
 
@@ -79,7 +79,10 @@ pub(super) fn apply(site: &Site<'_>, run: &Run, work: &Work) -> Result<Done> {
     let jobs: Vec<_> = work.snapshots.iter().map(|job| (job, &stagings[&job.home])).collect();
     stage::bodies(site, run, &jobs)?;
     if !work.blobs.is_empty() {
-        let staging = Staging::new(&site.root.join(content::FOLDER))?;
+        let home = site.root.join(content::FOLDER);
+        write::private_directory(&lock, content::FOLDER.as_bytes())
+            .map_err(error::writing(&home))?;
+        let staging = Staging::new(&home)?;
         stage::blobs(site, run, &work.blobs, &staging)?;
         work.blobs
             .iter()

@@ -157,7 +157,7 @@ impl Quarantine {
             };
             match moved {
                 Ok(()) => return Ok(fs::fsync(folder)?),
-                Err(Errno::XDEV | Errno::PERM | Errno::MLINK) => {
+                Err(Errno::XDEV | Errno::PERM | Errno::ACCESS | Errno::MLINK) => {
                     write::copy_tree(parent, name, folder, kept.as_bytes())?
                 }
                 Err(errno) => return Err(errno.into()),

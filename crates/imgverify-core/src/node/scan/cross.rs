@@ -3,7 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet, HashSet},
     path::PathBuf,
-    time::SystemTime,
+    time::{Duration, SystemTime},
 };
 
 use super::Scan;
@@ -17,6 +17,8 @@ use crate::{
     report::Draft,
     text,
 };
+
+const RECENT: Duration = Duration::from_secs(3600);
 
 /// Something that is in one place and not in another. A busy node has such states for a moment.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -121,7 +123,15 @@ impl Scan<'_> {
                 }
             }
         }
-        let unused = database.snapshots.iter().filter(|(key, _)| !used.contains(key));
+        // A removed container's snapshot waits for the next collection, and that is no news.
+        let recent = |id: u64| {
+            let written =
+                folder.join(id.to_string()).symlink_metadata().and_then(|found| found.modified());
+            written.is_ok_and(|written| written.elapsed().is_ok_and(|age| age < RECENT))
+        };
+        let unused = database.snapshots.iter().filter(|(key, backend)| {
+            !used.contains(key) && (backend.committed || !recent(backend.id))
+        });
         strays.extend(unused.filter_map(|(_, backend)| {
             leftover(
                 format!("{name} snapshots that containerd does not know"),

@@ -464,8 +464,8 @@ impl Scan<'_> {
                 ),
             ));
         }
-        // A blob that is recorded and of no use has its own finding.
-        lacking.any(|layer| !recorded(layer)).then(|| {
+        // A blob that is recorded and of no use has its own finding, as has a damaged database.
+        lacking.any(|layer| !recorded(layer) && self.records.health.is_whole()).then(|| {
             let also = self.spare.supply.map(|supply| format!(", and {} does not hold them", supply.describe())).unwrap_or_default();
             Draft::new(Code::LayerDiscarded, format!("snapshots were not compared with their layers, which this node has discarded{also}"))
                 .fix("supply the layers with --against ARCHIVE, or accept this with --allow layer-discarded")

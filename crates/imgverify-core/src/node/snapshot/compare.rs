@@ -28,6 +28,9 @@ use crate::{
     text,
 };
 
+/// How an owner looks from a user namespace that does not map it.
+const OVERFLOW_ID: u32 = 65534;
+
 pub(crate) struct Comparison<'a> {
     pub(crate) reader: Reader<'a>,
     /// Absent if the whole directory is gone, and is to be rebuilt.
@@ -46,6 +49,8 @@ pub(crate) struct Comparison<'a> {
 pub(crate) struct Unsettled {
     pub(crate) path: Vec<u8>,
     pub(crate) entry: EntryId,
+    /// See [`Difference::layer`].
+    layer: u16,
     pub(crate) inode: u64,
     pub(crate) remedy: Remedy,
 }
@@ -88,7 +93,7 @@ impl Unsettled {
         };
         Some(Difference {
             path: self.path,
-            layer: self.entry.layer,
+            layer: self.layer,
             what: Some(what),
             remedy: Some(self.remedy),
         })
@@ -128,6 +133,11 @@ impl<'a> Comparison<'a> {
         self.reader.form.rules(self.reader.rootless)
     }
 
+    /// A full copy holds the files of every layer, and each is laid at the door of its own.
+    fn layer_of(&self, expected: Option<&Node>) -> u16 {
+        expected.filter(|_| !self.reader.form.is_layered()).map_or(self.top_layer(), Node::layer)
+    }
+
     fn top_layer(&self) -> u16 {
         self.tree.layers.len().saturating_sub(1) as u16
     }
@@ -147,9 +157,7 @@ impl<'a> Walk<'a, '_> {
         what: What,
         remedy: Option<Remedy>,
     ) {
-        let (it, top) = (self.it, self.it.top_layer());
-        // A full copy holds the files of every layer, and each is laid at the door of its own.
-        let layer = expected.filter(|_| !it.reader.form.is_layered()).map_or(top, Node::layer);
+        let (it, layer) = (self.it, self.it.layer_of(expected));
         // In a full copy, what a stand-in says of a discarded layer is no evidence against this one.
         let grounded = match expected {
             _ if it.reader.form.is_layered() => true,
@@ -400,8 +408,10 @@ impl<'a> Walk<'a, '_> {
                 && inode.size > 0
                 && self.it.referenced[usize::from(id.layer)]
             {
+                let layer = self.it.layer_of(Some(expected));
                 let file = || Unsettled {
                     path: path.into(),
+                    layer,
                     entry: id,
                     inode: inode.number,
                     remedy: replace,
@@ -421,7 +431,9 @@ impl<'a> Walk<'a, '_> {
             }
         }
         if let Some(change) = self.metadata_change(level, path, expected, found) {
-            let in_place = found.file.is_some();
+            // A user namespace cannot change a file whose owner it does not map, but can replace it.
+            let foreign = self.it.reader.rootless && [inode.uid, inode.gid].contains(&OVERFLOW_ID);
+            let in_place = inode.kind == Kind::Directory || (inode.kind == Kind::File && !foreign);
             self.report(
                 path.into(),
                 Some(expected),
@@ -461,11 +473,16 @@ impl<'a> Walk<'a, '_> {
         let implicit = expected
             .as_directory()
             .filter(|directory| directory.entry.is_none_or(|entry| entry.layer != directory.layer));
-        let Some(directory) = implicit
-            .filter(|directory| directory.entry.is_none() || self.it.rules() == Rules::Direct)
-        else {
-            return Some(strict);
+        // fuse-overlayfs copies a directory up with mkdir, which drops setuid and setgid.
+        let copied_up =
+            Meta { mode: tree.meta(expected).mode & !0o6000, ..tree.meta(expected).clone() };
+        if implicit.is_some() && self.it.reader.form == Form::Fuse {
+            change(&copied_up)?;
+        }
+        let unlisted = |directory: &&Arc<Directory>| {
+            directory.entry.is_none() || self.it.rules() == Rules::Direct
         };
+        let Some(directory) = implicit.filter(unlisted) else { return Some(strict) };
 
         // The layer does not list this directory. What it gets depends on containerd's version and settings.
         let parent =

@@ -1,0 +1,65 @@
+# Scans every node at start and every six hours. Import imgverify's own image on each node first.
+# Rights and their reasons: docs/fleet.md.
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: imgverify
+  labels:
+    # The baseline profile allows no hostPath volume.
+    pod-security.kubernetes.io/enforce: privileged
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: imgverify
+  namespace: imgverify
+spec:
+  selector:
+    matchLabels: {app: imgverify}
+  template:
+    metadata:
+      labels: {app: imgverify}
+      annotations:
+        prometheus.io/scrape: "true"
+        prometheus.io/port: "9847"
+    spec:
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      nodeSelector: {kubernetes.io/os: linux}
+      tolerations:
+        - operator: Exists
+      containers:
+        - name: imgverify
+          image: localhost/imgverify:0.1.0
+          imagePullPolicy: IfNotPresent
+          args: [watch, --host-root=/host, --every=6h, "--listen=:9847"]
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
+          ports:
+            - {name: metrics, containerPort: 9847}
+          livenessProbe:
+            httpGet: {path: /healthz, port: metrics}
+            periodSeconds: 60
+            timeoutSeconds: 10
+          resources:
+            requests: {cpu: 10m, memory: 64Mi}
+            limits: {cpu: "1", memory: 1Gi}
+          securityContext:
+            runAsUser: 0
+            readOnlyRootFilesystem: true
+            seLinuxOptions: {type: spc_t}
+            seccompProfile: {type: RuntimeDefault}
+            capabilities:
+              drop: [ALL]
+              add:
+                - DAC_READ_SEARCH # other users' files in the snapshots
+                - SYS_ADMIN # trusted.* xattrs, which mark opaque directories
+          volumeMounts:
+            - name: host
+              mountPath: /host
+              readOnly: true
+      volumes:
+        - name: host
+          hostPath: {path: /, type: Directory}

@@ -1,0 +1,6 @@
+//! The layer pass, applying a layer, and the start check.
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    imgverify_core::fuzz::layer(bytes);
+});

@@ -1,0 +1,177 @@
+//! What a repair promises beyond mending: nothing lost, nothing made worse, nothing out of bounds.
+
+use serde_json::{Value, json};
+use testkit::{Ran, Setup};
+
+use crate::{
+    faults::{FAULTS, Fixture},
+    root_tests,
+};
+
+#[test]
+#[ignore = "needs root: run scripts/test"]
+fn what_is_displaced_is_kept_and_listed() {
+    let fixture = Fixture::new(Setup::new("overlayfs"));
+    let (node, snapshots) = (&fixture.node, fixture.snapshots());
+    // The second is on another filesystem.
+    for options in [&[][..], &["--quarantine", "/run/evidence"]] {
+        let outside = "mkdir -p /run/outside; echo safe >/run/outside/key; rm -r $MIDDLE/opt/private; ln -s /run/outside $MIDDLE/opt/private";
+        fixture.damage(&snapshots, &format!("echo evidence >$TOP/usr/bin/entry; mkdir $TOP/dir; echo planted >$TOP/dir/file; chmod 600 $MIDDLE/opt/big; {outside}"));
+        let plan = node.repair(options).exits(1).json()["plan"]["steps"].clone();
+        let entry =
+            plan.as_array().unwrap().iter().find(|step| step["path"] == "/usr/bin/entry").unwrap();
+        assert_eq!(
+            (&entry["action"], &entry["images"]),
+            (&json!("restore"), &json!([fixture.app.id()]))
+        );
+        assert!(entry["source"].as_str().unwrap().contains(&fixture.app.blob_digest(2)[..19]));
+
+        let done =
+            node.repair(&[options, &["--apply"]].concat()).finds(&[]).json()["repair"].clone();
+        assert_eq!(done["steps"], plan);
+        let folder = done["quarantine"].as_str().unwrap();
+        let list = node
+            .sh(&format!("[ $(stat -c %a {folder}) = 700 ]; cat {folder}/list.jsonl"))
+            .success()
+            .stdout;
+        let lines: Vec<Value> =
+            list.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+        let line = |path: &str| lines.iter().find(|line| line["path"] == path).unwrap();
+        let kept = |path: &str| format!("{folder}/{}", line(path)["kept"].as_str().unwrap());
+        let contents = node.sh(&format!(
+            "cat {} {}/file /run/outside/key; readlink {}",
+            kept("/usr/bin/entry"),
+            kept("/dir"),
+            kept("/opt/private")
+        ));
+        assert_eq!(contents.success().stdout, "evidence\nplanted\nsafe\n/run/outside\n");
+        assert_eq!(line("/opt/big")["mode"], "0600");
+    }
+    node.sh(&format!("[ $(stat -c %Y {:?}/usr/bin/entry) = 1700000000 ]", snapshots[2])).success();
+}
+
+#[test]
+#[ignore = "needs root: run scripts/test"]
+fn with_no_good_source_nothing_is_touched() {
+    let mut fixture = Fixture::new(Setup::new("overlayfs"));
+    let manifest =
+        fixture.node.ctr(&["images", "ls", "name==example.test/other:v1"]).success().stdout;
+    let manifest = fixture
+        .node
+        .blob(manifest.split_whitespace().find(|word| word.starts_with("sha256:")).unwrap());
+    fixture.damage(
+        &fixture.snapshots(),
+        &format!(
+            "flip $BLOB 99; flip $MIDDLE/opt/big 1; rm -r $MIDDLE/opt/private; rm {manifest:?}"
+        ),
+    );
+    fixture.node.stop();
+    let before = fixture.fingerprint(&fixture.node.root);
+    fixture
+        .node
+        .repair(&["--apply"])
+        .exits(1)
+        .says("get the archive that example.test/app:v1 came from");
+    assert_eq!(fixture.fingerprint(&fixture.node.root), before);
+    fixture.node.repair(&["--apply", "--against", fixture.archive()]).finds(&[]);
+}
+
+fn a_running_container_needs_force(stopped: bool) {
+    let mut fixture = Fixture::new(Setup::new("overlayfs"));
+    let (snapshots, id) = (fixture.snapshots(), testkit::node::unique());
+    fixture
+        .node
+        .container(
+            &["run", "--detach", "--null-io"],
+            &[],
+            &fixture.sibling,
+            &id,
+            &["/bin/sleep", "600"],
+        )
+        .success();
+    fixture.node.container(&["containers", "create"], &[], &fixture.app, "idle", &[]).success();
+    if stopped {
+        fixture.node.stop();
+    }
+    fixture.damage(&snapshots, "flip $BASE/etc/motd 0; rm $TOP/usr/bin/entry");
+    fixture
+        .node
+        .repair(&["--apply"])
+        .finds(&["file-modified /etc/motd"])
+        .says(&format!("because it is under container k8s.io/{id}"));
+    assert_eq!(
+        fixture.node.repair(&["--apply", "--force"]).finds(&[]).json()["repair"]["recreate"][0]["id"],
+        id
+    );
+}
+
+root_tests!(a_running_container_needs_force { live: false; stopped: true; });
+
+#[test]
+#[ignore = "needs root: run scripts/test"]
+fn a_second_repair_or_a_full_disk_stops_it_cleanly() {
+    let before = "mkdir $ROOT; mount -t tmpfs -o size=16M tmpfs $ROOT".into();
+    let fixture = Fixture::new(Setup { before, ..Setup::new("native") });
+    let node = &fixture.node;
+    fixture.damage(&fixture.snapshots(), "flip $MIDDLE/opt/big 1; flip $TOP/opt/big 2");
+    node.sh(&format!("flock $ROOT imgverify repair --apply --address {:?}", node.socket))
+        .exits(2)
+        .says("another repair is running");
+    node.sh("cat /dev/zero >$ROOT/filler").exits(1);
+    node.repair(&["--apply"]).exits(2).says("free some space");
+    node.sh("rm $ROOT/filler").success();
+    node.verify(&[]).finds(&["file-modified /opt/big"]);
+    assert_eq!(
+        node.repair(&["--apply"]).finds(&[]).json()["repair"]["steps"].as_array().unwrap().len(),
+        2
+    );
+}
+
+fn a_killed_repair_of_many_faults_is_finished_by_the_next(snapshotter: &'static str) {
+    let fixture = Fixture::new(Setup::new(snapshotter));
+    let (node, snapshots, mut random) =
+        (&fixture.node, fixture.snapshots(), fastrand::Rng::with_seed(6));
+    let faults: Vec<_> =
+        FAULTS.iter().filter(|fault| !fault.layered || snapshotter != "native").collect();
+    for _ in 0..12 {
+        // One fault may take away what the next would change.
+        let script: Vec<_> = (0..5)
+            .map(|_| format!("({}) || true", faults[random.usize(..faults.len())].script))
+            .collect();
+        fixture.damage(&snapshots, &script.join("\n"));
+        let verify = || node.verify(&["--against", fixture.archive()]).summary();
+        let before = verify();
+
+        // The kill comes at a random one of the calls that change something, whatever the machine's speed.
+        let call = ["fsync", "renameat", "linkat", "fchmod", "fdatasync"][random.usize(..5)];
+        let strace = format!(
+            "strace -f -o /dev/null -e trace={call} -e inject={call}:signal=KILL:when={}",
+            random.usize(1..6)
+        );
+        println!("{script:#?}\n{strace}");
+        Ran::of(&mut node.command(&format!(
+            "{strace} imgverify repair --apply --address {:?} --against {}",
+            node.socket,
+            fixture.archive()
+        )));
+        let paths = |findings: &[String]| {
+            findings
+                .iter()
+                .map(|line| line.rsplit(' ').next().unwrap().to_owned())
+                .collect::<Vec<_>>()
+        };
+        let after = verify();
+        assert!(
+            paths(&after).iter().all(|path| paths(&before).contains(path)),
+            "{before:?} became {after:?}"
+        );
+        node.repair(&["--apply", "--against", fixture.archive()]).finds(&[]);
+        node.run(&fixture.app, &[]).success().says("started");
+    }
+}
+
+root_tests!(a_killed_repair_of_many_faults_is_finished_by_the_next {
+    overlayfs: "overlayfs";
+    fuse: "fuse-overlayfs";
+    native: "native";
+});
