@@ -109,9 +109,7 @@ fn what_cannot_run_says_what_to_do() {
     node.sh(&format!("setpriv --reuid 7 imgverify node --address {socket}"))
         .exits(2)
         .says("run as root");
-    node.signal("STOP").success();
-    node.verify(&[]).exits(2).says("timed out");
-    node.signal("CONT").success();
+    node.while_hung(|| node.verify(&[])).exits(2).says("timed out");
     fixture.node.stop();
     fixture.node.imgverify(&["node", "--address", &socket]).exits(2).says("start containerd");
 }
@@ -366,7 +364,7 @@ fn a_busy_node_gives_no_false_finding() {
                 node.ctr(&[&["images", "rm"], &["--sync"][..number % 2], &[&moving.name]].concat())
                     .success();
                 node.import_file(&archive, &[]).success();
-                node.run(if number % 3 == 0 { other } else { &moving }, &[]).success();
+                node.run(if number.is_multiple_of(3) { other } else { &moving }, &[]).success();
                 !done.load(Ordering::Relaxed)
             };
             (0..).take_while(round).count()

@@ -210,10 +210,7 @@ fn findings(rows: &[Row<'_>], most: usize) -> String {
     }
     let mut codes: Vec<_> = codes.into_iter().collect();
     codes.sort_by_key(|((severity, _), (nodes, _))| (*severity, Reverse(nodes.len())));
-    let row = |((Reverse(severity), code), (nodes, messages)): (
-        (Reverse<Severity>, &String),
-        (BTreeSet<&str>, BTreeMap<&str, usize>),
-    )| {
+    let table = codes.into_iter().map(|((Reverse(severity), code), (nodes, messages))| {
         let spread = match nodes.len() {
             all if all == rows.len() && all > 1 => {
                 format!("all {}, everywhere", text::grouped(all as u64))
@@ -225,8 +222,8 @@ fn findings(rows: &[Row<'_>], most: usize) -> String {
             .min_by_key(|(_, count)| Reverse(**count))
             .map_or("", |(message, _)| message);
         (style::of_severity(severity), [format!("{severity}[{code}]"), spread, commonest.into()])
-    };
-    section(["FINDING", "NODES", "MOST OFTEN"], codes.into_iter().map(row).collect(), most)
+    });
+    section(["FINDING", "NODES", "MOST OFTEN"], table.collect(), most)
 }
 
 /// The tags that mean different images on different nodes. Other platforms differ by design.

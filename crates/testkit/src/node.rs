@@ -266,9 +266,14 @@ impl Node {
         command
     }
 
-    /// Sends containerd a signal, such as `STOP`.
-    pub fn signal(&self, name: &str) -> Ran {
-        Ran::of(&mut self.beside_daemon(&format!("kill -{name} $(cat $HOME/pid)")))
+    /// Runs `work` while containerd is frozen.
+    pub fn while_hung<T>(&self, work: impl FnOnce() -> T) -> T {
+        Ran::of(&mut self.beside_daemon("kill -STOP $(cat $HOME/pid)")).success();
+        let result = work();
+        // nsenter stops when its child does, and passes this on to it.
+        let nsenter = rustix::process::Pid::from_child(self.daemon.as_ref().unwrap());
+        rustix::process::kill_process(nsenter, rustix::process::Signal::CONT).unwrap();
+        result
     }
 
     /// Stops the daemons. Containers keep running.

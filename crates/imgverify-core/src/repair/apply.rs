@@ -37,7 +37,7 @@ use crate::{
         snapshot::{
             Form,
             difference::Remedy,
-            reader::{FUSE_OPAQUE, TRUSTED_OPAQUE, USER_OPAQUE},
+            reader::{FUSE_OPAQUE, FUSE_OPAQUE_WHITEOUT, TRUSTED_OPAQUE, USER_OPAQUE},
         },
         store::content,
     },
@@ -412,6 +412,21 @@ impl Mender<'_> {
         )?;
         if self.job.form == Form::Fuse {
             self.marker(directory, OPAQUE_MARKER)?;
+        }
+        if self.job.form == Form::Fuse && self.job.rebuild {
+            // containerd counted these inodes, and without them the snapshot would read as shrunk.
+            let meta = self.on_disk(&Meta { mode: 0, ..IMPLICIT_DIRECTORY.clone() })?;
+            match write::create_special(
+                directory,
+                FUSE_OPAQUE_WHITEOUT,
+                Kind::CharDevice,
+                b"",
+                0,
+                &meta,
+            ) {
+                Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {}
+                made => made?,
+            }
         }
         Ok(if self.job.rebuild { Ok(()) } else { fs::fsync(directory) }?)
     }

@@ -94,7 +94,7 @@ impl Applier {
                 );
             }
             Action::Create(Kind::Directory) => {
-                let own = directory.changes.get(entry.name).is_some();
+                let own = directory.changes.contains_key(entry.name);
                 let kept = match directory.get(entry.name) {
                     Some(Node::Directory(_)) => None,
                     // The new directory takes a whiteout's place, and what was hidden shows again.

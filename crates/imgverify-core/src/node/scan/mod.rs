@@ -10,6 +10,8 @@ mod snapshots;
 mod sources;
 mod starts;
 mod surroundings;
+mod trees;
+mod uncompared;
 
 use std::{
     collections::{BTreeSet, HashMap},

@@ -18,6 +18,8 @@ use crate::{
 pub(crate) const TRUSTED_OPAQUE: &[u8] = b"trusted.overlay.opaque";
 pub(crate) const USER_OPAQUE: &[u8] = b"user.overlay.opaque";
 pub(crate) const FUSE_OPAQUE: &[u8] = b"user.fuseoverlayfs.opaque";
+/// A whiteout that fuse-overlayfs leaves in some opaque directories. It has no effect.
+pub(crate) const FUSE_OPAQUE_WHITEOUT: &[u8] = b".wh..opq";
 
 /// What one snapshot's directory holds under a name.
 pub(crate) enum Slot {
@@ -50,7 +52,7 @@ impl Reader<'_> {
 
     /// Whether a name is part of the opaque mark of fuse-overlayfs.
     pub(crate) fn is_marker(&self, name: &[u8]) -> bool {
-        self.form == Form::Fuse && (name == OPAQUE_MARKER || name == b".wh..opq")
+        self.form == Form::Fuse && (name == OPAQUE_MARKER || name == FUSE_OPAQUE_WHITEOUT)
     }
 
     pub(crate) fn slot(&self, directory: impl AsFd, name: &[u8]) -> io::Result<Slot> {

@@ -31,14 +31,16 @@ pub struct Store {
     last_id: u64,
 }
 
+/// A key and the fields of its `Snapshot`, as `state.json` holds them.
+type Row = (String, u64, u8, String, u64, u64);
+
 impl Store {
     /// Reads back `state.json`, which saves this program from parsing its own database.
     pub fn open(root: PathBuf) -> Self {
         DirBuilder::new().recursive(true).mode(0o700).create(root.join("snapshots")).unwrap();
         let state =
             fs::read(root.join("state.json")).map(|bytes| serde_json::from_slice(&bytes).unwrap());
-        let (last_id, rows): (u64, Vec<(String, u64, u8, String, u64, u64)>) =
-            state.unwrap_or_default();
+        let (last_id, rows): (u64, Vec<Row>) = state.unwrap_or_default();
         let snapshots = rows
             .into_iter()
             .map(|(key, id, kind, parent, size, inodes)| {
