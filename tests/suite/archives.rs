@@ -256,7 +256,23 @@ fn workloads_must_be_able_to_start() {
             "image: example.test/root",
             &["warning:pull-forced", "entrypoint-not-found"],
         ),
+        (
+            "runAsNonRoot: 'true', runAsUser: 0.0",
+            "image: example.test/app:v1",
+            &["run-as-root", "entrypoint-not-found"],
+        ),
+        (
+            "runAsUser: app",
+            "image: example.test/named:v1",
+            &["warning:unverified", "entrypoint-not-found"],
+        ),
+        (
+            "",
+            "image: example.test/named:v1, command: /absent",
+            &["warning:unverified", "entrypoint-not-found"],
+        ),
         ("", "image: example.test/app:v2", &["image-missing", "entrypoint-not-found"]),
+        ("", "image: null", &["image-missing", "entrypoint-not-found"]),
     ] {
         let spec = format!(
             "{{securityContext: {{{pod}}}, initContainers: [{{name: c, env: [{{name: K, value: SECRET}}], {container}}}]}}"

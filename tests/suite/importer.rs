@@ -293,6 +293,7 @@ fn what_real_producers_write_is_clean() {
     let (folder, one, two) = (node.folder().display(), &app.name, &sibling.name);
     node.ctr(&["images", "export", &format!("{folder}/ctr.tar"), one, two]).success();
     let store = "--root /run/store --runroot /run/runroot --storage-driver vfs";
+    let crane = testkit::node::tools().join("crane/usr/bin/crane");
     node.sh(&format!(
         "cd {folder}; mount -t tmpfs tmpfs /var/lib; tar -xf {source:?} --one-top-level=layout
         sed -i s/io.containerd.image.name/org.opencontainers.image.ref.name/g layout/index.json
@@ -303,20 +304,26 @@ fn what_real_producers_write_is_clean() {
         podman {store} save -q -m -o podman-docker.tar {one} {two}
         podman {store} save -q --format oci-archive -o podman-oci.tar {one}
         buildah {store} commit -q $(buildah {store} from --pull-never {one}) oci-archive:buildah.tar:{one}
+        {crane:?} registry serve --address 127.0.0.1:5000 >/dev/null 2>&1 &
+        until {crane:?} push skopeo-docker.tar 127.0.0.1:5000/app:v1; do kill -0 $!; sleep 0.1; done
+        {crane:?} pull 127.0.0.1:5000/app:v1 crane.tar
+        {crane:?} pull --format legacy 127.0.0.1:5000/app:v1 crane-legacy.tar
+        {crane:?} pull --format oci --annotate-ref 127.0.0.1:5000/app:v1 crane-layout
         for tool in gzip bzip2 lz4 xz zstd; do {{ head -c 3000 ctr.tar | $tool -1; tail -c +3001 ctr.tar | $tool -1; }} >$tool.tar; done
         lz4 -q -l ctr.tar legacy-lz4.tar"
     ))
     .success();
     let both = ["ctr", "podman-docker", "gzip", "bzip2", "lz4", "legacy-lz4", "xz", "zstd"]
         .map(|name| (name, 2));
-    for (name, images) in both
-        .into_iter()
-        .chain(["skopeo-docker", "skopeo-oci", "podman-oci", "buildah"].map(|name| (name, 1)))
-    {
+    for (name, images) in both.into_iter().chain(
+        ["skopeo-docker", "skopeo-oci", "podman-oci", "buildah", "crane", "crane-legacy"]
+            .map(|name| (name, 1)),
+    ) {
         let report =
             airgap(node.folder().join(format!("{name}.tar")), &["--importer", "any"]).finds(&[]);
         assert_eq!(report.json()["totals"]["images"], images, "{name}");
     }
     airgap(node.folder().join("layout"), &[]).finds(&[]);
+    airgap(node.folder().join("crane-layout"), &[]).finds(&[]);
     airgap(node.folder().join("xz.tar"), &["--importer", "ctr"]).finds(&[REFUSED]);
 }

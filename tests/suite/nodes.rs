@@ -322,6 +322,20 @@ fn erofs_is_read_through_views_that_leave_nothing_behind() {
     assert_eq!(state(), before);
     node.sh("! grep -E ' /(sys|mnt) .* - (erofs|overlay) ' /proc/self/mountinfo").success();
 
+    // Killed with a view mounted, it leaves only a lease that expires. Its removal stands in for that.
+    let strace =
+        "strace -f -o /dev/null -e trace=flistxattr -e inject=flistxattr:signal=KILL:when=2";
+    let mounts = || node.sh("sort -u /proc/[0-9]*/mountinfo | cut -d' ' -f4-").success().stdout;
+    let mounted = mounts();
+    node.sh(&format!("! {strace} imgverify node --mount-views --address {:?}", node.socket))
+        .success();
+    assert_eq!(mounts(), mounted);
+    node.ctr(&["leases", "ls"]).says("containerd.io/gc.expire");
+    let leases = node.ctr(&["leases", "ls", "--quiet"]).success().stdout;
+    node.ctr(&[&["leases", "rm", "--sync"], &leases.lines().collect::<Vec<_>>()[..]].concat())
+        .success();
+    assert_eq!(state(), before);
+
     let late = Image::new("late")
         .layer(&tiny_base().file("text", "findable ".repeat(999)))
         .command(&["true"]);

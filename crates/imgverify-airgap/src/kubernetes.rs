@@ -14,6 +14,17 @@ use imgverify_core::{
 use serde_json::Value;
 
 const CONTAINER_LISTS: [&str; 3] = ["initContainers", "containers", "ephemeralContainers"];
+/// In these every container needs an image. A custom resource may hold a patch that has none.
+const WORKLOAD_KINDS: [&str; 8] = [
+    "Pod",
+    "Deployment",
+    "DaemonSet",
+    "StatefulSet",
+    "ReplicaSet",
+    "ReplicationController",
+    "Job",
+    "CronJob",
+];
 
 /// The workloads in Kubernetes YAML or JSON.
 #[derive(Clone)]
@@ -81,11 +92,12 @@ impl Manifests {
     fn add_value(&mut self, value: &Value, owner: &Value) {
         let owner =
             if value["kind"].is_string() && value["metadata"].is_object() { value } else { owner };
+        let built_in = WORKLOAD_KINDS.iter().any(|kind| owner["kind"] == *kind);
         let containers = || {
             CONTAINER_LISTS
                 .iter()
                 .flat_map(|list| items(&value[*list]))
-                .filter(|container| !container["image"].is_null())
+                .filter(|container| built_in || !container["image"].is_null())
         };
         if containers().next().is_some() {
             self.containers
@@ -118,6 +130,11 @@ fn scalars(value: &Value) -> Vec<String> {
 }
 
 fn id(value: &Value) -> Option<u32> {
+    // Some tools write every number with a point.
+    scalar(value)?.trim_end_matches(".0").parse().ok()
+}
+
+fn flag(value: &Value) -> Option<bool> {
     scalar(value)?.parse().ok()
 }
 
@@ -170,11 +187,18 @@ impl PodContainer {
 
     /// The process that CRI would start from `image`, or why kubelet would not let it, or why that cannot be told.
     pub fn workload(&self, image: &Process) -> Result<Workload, Box<Draft>> {
+        if let Some((field, kind)) = self.mistyped_field() {
+            let message = format!("the start could not be checked: {field} is not {kind}");
+            return Err(Draft::new(Code::Unverified, message)
+                .fix("correct it; Kubernetes refuses it too")
+                .into());
+        }
         // CRI reports only the user half of the image's USER to kubelet, so the group half is lost.
         let image_user =
             image.user.split(':').next().filter(|user| !user.is_empty()).unwrap_or("0");
         let user = id(self.security("runAsUser")).map_or(image_user.into(), |uid| uid.to_string());
-        if *self.security("runAsNonRoot") == true && !user.parse::<i64>().is_ok_and(|uid| uid != 0)
+        if flag(self.security("runAsNonRoot")) == Some(true)
+            && !user.parse::<i64>().is_ok_and(|uid| uid != 0)
         {
             return Err(self.runs_as_root(&user).into());
         }
@@ -189,12 +213,36 @@ impl PodContainer {
             groups: groups.filter_map(id).collect(),
             image_groups: self.pod_security["supplementalGroupsPolicy"] != "Strict",
         };
-        workload.no_new_privileges = *self.security("allowPrivilegeEscalation") == false;
+        workload.no_new_privileges = flag(self.security("allowPrivilegeEscalation")) == Some(false);
         let volumes = items(&self.spec["volumeMounts"])
             .iter()
             .filter_map(|mount| scalar(&mount["mountPath"]));
         workload.mounts.extend(volumes.map(|destination| Mount { destination, empty: false }));
         Ok(workload)
+    }
+
+    /// A field that decides the start and has the wrong type, and the type that it should have.
+    fn mistyped_field(&self) -> Option<(&'static str, &'static str)> {
+        let lists =
+            ["command", "args", "env", "volumeMounts"].map(|field| (field, &self.spec[field]));
+        let lists = lists
+            .into_iter()
+            .chain(["add", "drop"].map(|field| (field, &self.security("capabilities")[field])));
+        let lists =
+            lists.map(|(field, value)| (field, "a list", value.is_null() || value.is_array()));
+        let ids = ["runAsUser", "runAsGroup", "fsGroup"].map(|field| {
+            let value = self.security(field);
+            (field, "a numeric id", value.is_null() || id(value).is_some())
+        });
+        let flags = ["runAsNonRoot", "allowPrivilegeEscalation", "privileged"].map(|field| {
+            let value = self.security(field);
+            (field, "true or false", value.is_null() || flag(value).is_some())
+        });
+        lists
+            .chain(ids)
+            .chain(flags)
+            .find(|(.., valid)| !valid)
+            .map(|(field, kind, _)| (field, kind))
     }
 
     fn runs_as_root(&self, user: &str) -> Draft {
@@ -252,7 +300,7 @@ impl PodContainer {
         let [add, drop] = ["add", "drop"].map(|list| scalars(&self.security("capabilities")[list]));
         let all = |names: &[String]| names.iter().any(|name| name.eq_ignore_ascii_case("ALL"));
         let base = match (all(&drop), all(&add)) {
-            _ if *self.security("privileged") == true => return Capabilities::ALL,
+            _ if flag(self.security("privileged")) == Some(true) => return Capabilities::ALL,
             (true, _) => Capabilities::default(),
             (false, true) => Capabilities::ALL,
             (false, false) => Capabilities::runtime_default(),

@@ -33,10 +33,12 @@ impl Bundle<'_> {
             for container in &manifests.containers {
                 let wanted = name::normalise(&container.image);
                 let Some(positions) = present.get(&wanted) else {
-                    self.ledger.add(
-                        report::image_missing(&wanted, &names)
-                            .containers([container.label.clone()]),
-                    );
+                    let missing = match container.image.is_empty() {
+                        true => Draft::new(Code::ImageMissing, "a container names no image")
+                            .fix("set its image; if a template made it, a value is missing"),
+                        false => report::image_missing(&wanted, &names),
+                    };
+                    self.ledger.add(missing.containers([container.label.clone()]));
                     continue;
                 };
                 positions
