@@ -304,13 +304,12 @@ impl<'a> Site<'a> {
                 .map_err(error::reading(given.join("metadata.db")))?;
         }
         let form = Form::of(name);
-        Ok(Snapshotter {
-            name: name.into(),
-            form,
-            root: given.cloned().or(found).filter(|_| form != Form::Lazy),
-            maker,
-            proxy: proxy.is_some(),
-        })
+        let root = given.cloned().or(found).filter(|_| form != Form::Lazy);
+        // With no daemon to ask: only the one that is built into k3s keeps its data in the root.
+        let apart = form == Form::Fuse
+            && self.daemon.is_none()
+            && root.as_ref().is_some_and(|root| !root.starts_with(&self.root));
+        Ok(Snapshotter { name: name.into(), form, root, maker, proxy: proxy.is_some() || apart })
     }
 
     fn proxy_process(
