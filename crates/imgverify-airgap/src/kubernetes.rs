@@ -203,7 +203,7 @@ impl PodContainer {
             return Err(self.runs_as_root(&user).into());
         }
         let mut workload =
-            Workload::new(image, &self.overrides()?).with_capabilities(self.capabilities());
+            Workload::new(image, &self.overrides(image)?).with_capabilities(self.capabilities());
         let groups = items(&self.pod_security["supplementalGroups"])
             .iter()
             .chain([&self.pod_security["fsGroup"]]);
@@ -267,7 +267,7 @@ impl PodContainer {
             .fix("set runAsUser to a number other than 0")
     }
 
-    fn overrides(&self) -> Result<Overrides, Box<Draft>> {
+    fn overrides(&self, image: &Process) -> Result<Overrides, Box<Draft>> {
         let mut overrides = Overrides {
             command: scalars(&self.spec["command"]),
             args: scalars(&self.spec["args"]),
@@ -280,17 +280,28 @@ impl PodContainer {
                 format!("the start could not be checked: {what} is only known in the cluster"),
             )
         };
+        // With envFrom, any name may be defined.
+        let mut references =
+            Vec::from_iter(items(&self.spec["envFrom"]).first().map(|_| "$(".to_owned()));
         for variable in items(&self.spec["env"]) {
-            let name = scalar(&variable["name"]).unwrap_or_default();
-            if !variable["valueFrom"].is_null() && ["PATH", "LD_LIBRARY_PATH"].contains(&&*name) {
+            let [name, value] =
+                ["name", "value"].map(|key| scalar(&variable[key]).unwrap_or_default());
+            // kubelet expands only the pod's own variables, so the image's PATH is not among them.
+            let expanded = references.iter().any(|reference| value.contains(reference));
+            if (expanded || !variable["valueFrom"].is_null())
+                && ["PATH", "LD_LIBRARY_PATH"].contains(&&*name)
+            {
                 return Err(unknown(&name).into());
             }
-            overrides
-                .env
-                .push(format!("{name}={}", scalar(&variable["value"]).unwrap_or_default()));
+            references.push(format!("$({name})"));
+            overrides.env.push(format!("{name}={value}"));
         }
         // A finding would show the expanded command, and with it an environment value.
-        if overrides.command.first().is_some_and(|command| command.contains("$(")) {
+        let first = overrides
+            .command
+            .first()
+            .or(overrides.args.first().filter(|_| !image.has_entrypoint()));
+        if first.is_some_and(|command| command.contains("$(")) {
             return Err(unknown("a command with $(VARIABLE)").into());
         }
         Ok(overrides)

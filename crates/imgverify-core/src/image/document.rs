@@ -145,6 +145,13 @@ pub struct Process {
     pub(crate) working_dir: String,
 }
 
+impl Process {
+    /// Whether it has an Entrypoint. To CRI, one of exactly `[""]` is none.
+    pub fn has_entrypoint(&self) -> bool {
+        !self.entrypoint.is_empty() && self.entrypoint != [""]
+    }
+}
+
 impl std::fmt::Debug for Process {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Process").field("user", &self.user).finish_non_exhaustive()

@@ -170,7 +170,7 @@ pub struct Workload {
 impl Workload {
     /// The process as CRI builds it, with the image's user and the default capabilities.
     pub fn new(image: &Process, pod: &Overrides) -> Self {
-        let entrypoint = if image.entrypoint == [""] { &[] } else { &image.entrypoint[..] };
+        let entrypoint = if image.has_entrypoint() { &image.entrypoint[..] } else { &[] };
         let command =
             pod.command.iter().chain(entrypoint).chain(&pod.args).chain(&image.cmd).next();
         let default_path = [format!("PATH={DEFAULT_PATH}")];
