@@ -125,6 +125,9 @@ fn a_container_without_its_snapshot_is_named() {
     node.container(CREATE, &[], other, "hollow", &[]).success();
     node.ctr(&["snapshots", "rm", "hollow"]).success();
     node.verify(&[]).finds(&["snapshot-missing"]).says("container k8s.io/hollow");
+    // The view of a single layer is a bind mount, with no lowerdir.
+    node.ctr(&["snapshots", "view", "hollow", &other.chain_id(0)]).success();
+    node.verify(&[]).finds(&[]);
 }
 
 #[test]

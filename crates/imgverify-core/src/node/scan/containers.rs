@@ -220,8 +220,14 @@ impl Scan<'_> {
                 .iter()
                 .flat_map(|mount| &mount.options)
                 .filter_map(|option| option.strip_prefix("lowerdir="));
+            // A read-only view of a single layer is a bind mount of that layer.
+            let bound = mounts
+                .iter()
+                .filter(|mount| mount.kind == "bind" && !backend.parent.is_empty())
+                .map(|mount| mount.source.as_str());
             found = lower
                 .flat_map(|folders| folders.split(':'))
+                .chain(bound)
                 .filter_map(|folder| folder.rsplit('/').nth(1))
                 .map(String::from)
                 .collect();
