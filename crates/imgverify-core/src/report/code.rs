@@ -101,7 +101,7 @@ codes! {
     BlobCorrupt "blob-corrupt" "content" Error
         "A blob's size or digest is not the one that names it."
         "A bad disk, a power loss, or an edited file. containerd hashes a blob only when it writes it."
-        "For an archive, copy or save it again. On a node, run `imgverify repair --against ARCHIVE`, or `ctr content rm DIGEST` and then import. An import alone keeps the bad blob.";
+        "For an archive, copy or save it again. On a node, run `imgverify repair --against ARCHIVE`, or `ctr -n NAMESPACE content rm DIGEST` and then import. An import alone keeps the bad blob.";
     ManifestInvalid "manifest-invalid" "content" Error
         "An index, a manifest or `manifest.json` cannot be used."
         "Malformed JSON, a Docker schema 1 manifest, or a manifest that is labelled as an index."

@@ -27,7 +27,8 @@ pub(super) enum Stray {
     Leftover(String, PathBuf, Option<SystemTime>),
     /// The snapshotter, namespace, key and backend key of a snapshot that meta.db relies on in vain.
     Snapshot([String; 4]),
-    Blob(Digest),
+    /// A namespace, and a blob that it has a record of.
+    Blob(String, Digest),
 }
 
 fn leftover(what: String, path: PathBuf) -> Option<Stray> {
@@ -53,19 +54,19 @@ impl Scan<'_> {
             leftover("blobs with no record".into(), content::blob_path(root, *digest))
         }));
 
-        let checked = records
-            .namespaces
-            .iter()
-            .filter(|(name, _)| self.namespaces.contains(*name))
-            .flat_map(|(_, namespace)| namespace.content.keys());
-        let absent = checked
-            .filter(|digest| !files.contains(digest) && !self.damaged_blobs.contains_key(digest));
+        let checked =
+            records.namespaces.iter().filter(|(name, _)| self.namespaces.contains(*name)).flat_map(
+                |(name, namespace)| namespace.content.keys().map(move |digest| (name, digest)),
+            );
+        let absent = checked.filter(|(_, digest)| {
+            !files.contains(digest) && !self.damaged_blobs.contains_key(digest)
+        });
         strays.extend(
             absent
-                .filter(|digest| {
+                .filter(|(_, digest)| {
                     content::blob_path(root, **digest).try_exists().is_ok_and(|exists| !exists)
                 })
-                .map(|digest| Stray::Blob(*digest)),
+                .map(|(name, digest)| Stray::Blob(name.clone(), *digest)),
         );
         // On a live node these are downloads under way.
         let ingests = root
@@ -164,12 +165,12 @@ pub(super) fn drafts<'a>(strays: impl Iterator<Item = &'a Stray>) -> Vec<Draft> 
                     .cause("no image that was checked has it, but containerd would use it for the next one that has its layer")
                     .fix(format!("ctr -n {} snapshots --snapshotter {} rm {}", text::shell(namespace), text::shell(snapshotter), text::shell(key))),
             ),
-            Stray::Blob(digest) => drafts.push(
+            Stray::Blob(namespace, digest) => drafts.push(
                 Draft::new(Code::BlobMissing, format!("blob {} has a record and no file", digest.short()))
                     .severity(Severity::Warning)
                     .blob(*digest)
                     .cause("no image that was checked needs it, but a pull would not fetch it again")
-                    .fix(format!("ctr content rm {digest}")),
+                    .fix(format!("ctr -n {} content rm {digest}", text::shell(namespace))),
             ),
         }
     }

@@ -63,7 +63,7 @@ pub(crate) fn mismatch(
 }
 
 fn mendable(draft: Draft, blob: &Blob) -> Draft {
-    draft.fix(format!("imgverify repair --against ARCHIVE, or ctr content rm {} and import again; an import alone keeps it", blob.digest))
+    draft.fix(format!("imgverify repair --against ARCHIVE, or ctr -n NAMESPACE content rm {} and import again; an import alone keeps it", blob.digest))
 }
 
 /// The finding for a blob that the image's namespace has no record of.
