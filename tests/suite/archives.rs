@@ -223,7 +223,7 @@ fn workloads_must_be_able_to_start() {
     let private = Layer::new().program("private", tiny()).mode(0o710).owner(0, 2000);
     let images = [
         image("app").layer(&private).user("1000:2000").command(&["absent"]),
-        image("named").user("app"),
+        image("named").user("app").command(&[]).set("Cmd", ["true"]),
         image("root").named("example.test/root:latest"),
     ];
     let path = Archive::oci(&images.each_ref()).save(&folder, "a.tar");
@@ -271,6 +271,16 @@ fn workloads_must_be_able_to_start() {
             "image: example.test/named:v1, command: /absent",
             &["warning:unverified", "entrypoint-not-found"],
         ),
+        (
+            "",
+            "image: example.test/named:v1, env: [{name: A, value: /x}, {name: PATH, value: $(A)}]",
+            &["warning:unverified", "entrypoint-not-found"],
+        ),
+        (
+            "",
+            "image: example.test/named:v1, args: [$(K)]",
+            &["warning:unverified", "entrypoint-not-found"],
+        ),
         ("", "image: example.test/app:v2", &["image-missing", "entrypoint-not-found"]),
         ("", "image: null", &["image-missing", "entrypoint-not-found"]),
     ] {
@@ -300,6 +310,13 @@ fn workloads_must_be_able_to_start() {
     );
 }
 
+/// Writes the checksum of an edited tar header.
+fn seal(header: &mut [u8]) {
+    header[148..156].fill(b' ');
+    let sum = format!("{:06o}\0", header[..512].iter().map(|byte| u32::from(*byte)).sum::<u32>());
+    header[148..155].copy_from_slice(sum.as_bytes());
+}
+
 #[test]
 fn input_past_a_limit_is_refused_by_name() {
     let folder = folder();
@@ -308,9 +325,7 @@ fn input_past_a_limit_is_refused_by_name() {
         (0..20).fold(nested.add_image(&image("a")), |child, _| nested.add_index(vec![child]));
     let mut huge = Layer::new().file("huge", "").tar();
     huge[124..136].copy_from_slice(b"\x80\0\0\0\0\0\x01\0\0\0\0\0");
-    huge[148..156].fill(b' ');
-    let sum = format!("{:06o}\0", huge[..512].iter().map(|byte| u32::from(*byte)).sum::<u32>());
-    huge[148..155].copy_from_slice(sum.as_bytes());
+    seal(&mut huge);
     let zeros = zstd(&vec![0; 1 << 20]).repeat(4096);
     for (archive, limit) in [
         (nested.with_index(vec![target]), "index depth"),
@@ -330,6 +345,17 @@ fn input_past_a_limit_is_refused_by_name() {
     ] {
         airgap(archive.save(&folder, "a.tar"), &[]).exits(2).says(&format!("{limit} limit"));
     }
+}
+
+#[test]
+fn a_stream_cannot_hide_its_size_in_holes() {
+    let records =
+        "22 GNU.sparse.major=1\n22 GNU.sparse.minor=0\n40 GNU.sparse.realsize=1000000000000000\n";
+    let mut tar = Layer::new().file("records", records).tar()[..1024].to_vec();
+    tar[156] = b'x';
+    seal(&mut tar);
+    tar.extend(Layer::new().file("holes", format!("{:\0<512}", "1\n1000000000000000\n0\n")).tar());
+    Ran::fed(imgverify().args(["airgap", "-"]), &tar).exits(2).says("expansion limit");
 }
 
 #[test]

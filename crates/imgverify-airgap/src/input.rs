@@ -136,7 +136,7 @@ impl Input {
         let decoder = outer::decoder(envelope.compression, buffered, &mut envelope.largest_window);
         let mut decoded = Source::new(decoder.map_err(error::reading(self.name()))?, run);
         let _ = (&mut decoded).take(HEAD).read_to_end(&mut envelope.head);
-        // The size of a stream is not known, so there only each layer's expansion is bounded.
+        // The size of a stream is not known, so there the run's own count is the only bound.
         let budget = size.map_or(u64::MAX, limit::unpacked_size);
         let mut reader = tar::Reader::new(
             BufReader::with_capacity(BUFFER, envelope.head.chain(&mut decoded)),
@@ -225,7 +225,10 @@ fn stream_members<T>(
         };
         let pass =
             Pass { two_threads: run.jobs > 1, metered: false, ..Pass::new(run, header.size) };
-        let file = match tally.add(&header) {
+        // A pass counts the bytes that it decodes. Holes, and bodies that are skipped, show only here.
+        let unseen =
+            if header.sparse || header.kind != EntryType::Regular { header.size } else { 0 };
+        let file = match tally.add(&header).and(run.unpack(unseen).map_err(io::Error::other)) {
             Ok(()) if header.kind == EntryType::Regular => {
                 visit(members.len(), pass, reader)?.map(Some)
             }

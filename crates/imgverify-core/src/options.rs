@@ -9,7 +9,7 @@ use std::{
     thread,
 };
 
-use crate::{Code, Error, ImageList, Platform, Result};
+use crate::{Code, Error, ImageList, Limit, Platform, Result, limit};
 
 /// Settings that archives and nodes share. The default checks everything, for this machine.
 #[derive(Clone, Default)]
@@ -115,6 +115,9 @@ pub struct Run {
     pub jobs: usize,
     done: AtomicU64,
     total: AtomicU64,
+    unpacked: AtomicU64,
+    /// Whether `unpacked` has passed its limit.
+    exploded: AtomicBool,
 }
 
 impl Run {
@@ -122,7 +125,8 @@ impl Run {
     pub fn new(options: &Options) -> Self {
         let cpus = || thread::available_parallelism().map_or(1, usize::from);
         let jobs = options.jobs.unwrap_or_else(cpus);
-        Self { options: options.clone(), jobs, done: 0.into(), total: 0.into() }
+        let (done, total, unpacked, exploded) = Default::default();
+        Self { options: options.clone(), jobs, done, total, unpacked, exploded }
     }
 
     /// The platforms that were asked for, if any.
@@ -153,8 +157,42 @@ impl Run {
         }
     }
 
-    /// Fails once the run is cancelled.
+    /// Records that `bytes` were unpacked, and fails once that is too much for all that is stored.
+    /// Each layer's own bound misses a bomb that is nested, spread over layers, or of unknown size.
+    pub fn unpack(&self, bytes: u64) -> Result<(), Limit> {
+        let stored = self.done.load(Ordering::Relaxed).max(self.total.load(Ordering::Relaxed));
+        let unpacked = self.unpacked.fetch_add(bytes, Ordering::Relaxed).saturating_add(bytes);
+        if unpacked <= limit::unpacked_size(stored) {
+            return Ok(());
+        }
+        self.exploded.store(true, Ordering::Relaxed);
+        Err(Limit::Expansion)
+    }
+
+    /// Fails once the run is cancelled, or has unpacked too much.
     pub fn proceed(&self) -> Result<()> {
-        if self.options.cancel.0.load(Ordering::Relaxed) { Err(Error::Cancelled) } else { Ok(()) }
+        if self.options.cancel.0.load(Ordering::Relaxed) {
+            Err(Error::Cancelled)
+        } else if self.exploded.load(Ordering::Relaxed) {
+            Err(limit::passed(Limit::Expansion, "the input"))
+        } else {
+            Ok(())
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_a_run_unpacks_adds_up() {
+        let run = Run::new(&Options::default());
+        run.plan(1);
+        assert_eq!(run.unpack(Limit::Expansion.value()), Ok(()));
+        assert_eq!(run.unpack(1000), Ok(()));
+        assert!(run.proceed().is_ok());
+        assert_eq!(run.unpack(1), Err(Limit::Expansion));
+        assert!(matches!(run.proceed(), Err(Error::Limit { limit: Limit::Expansion, .. })));
     }
 }

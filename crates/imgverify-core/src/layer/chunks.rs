@@ -6,7 +6,7 @@ use std::{
     thread,
 };
 
-use crate::{Result, digest::Hasher, parallel};
+use crate::{Result, Run, digest::Hasher, parallel};
 
 /// Large enough to make hand-overs rare, and small enough to stay in the L2 cache.
 const CHUNK: usize = 256 << 10;
@@ -66,7 +66,7 @@ impl Read for Chunks<'_> {
     }
 }
 
-fn fill(input: &mut dyn Read, mut buffer: Vec<u8>, size: usize) -> io::Result<Chunk> {
+fn fill(run: &Run, input: &mut dyn Read, mut buffer: Vec<u8>, size: usize) -> io::Result<Chunk> {
     buffer.resize(size, 0);
     let mut filled = 0;
     while filled < size {
@@ -75,12 +75,14 @@ fn fill(input: &mut dyn Read, mut buffer: Vec<u8>, size: usize) -> io::Result<Ch
             read => filled += read,
         }
     }
+    run.unpack(filled as u64).map_err(io::Error::other)?;
     Ok((buffer, filled))
 }
 
 /// Gives `consume` the bytes of `input`, of which there are at least about `size_hint`. With
 /// `two_threads` it runs on another thread, while this one reads and decodes ahead of it.
 pub(super) fn pump<T: Send>(
+    run: &Run,
     input: &mut dyn Read,
     size_hint: u64,
     two_threads: bool,
@@ -88,7 +90,7 @@ pub(super) fn pump<T: Send>(
 ) -> Result<T> {
     let size = size_hint.saturating_mul(4).clamp(4096, CHUNK as u64) as usize;
     if !two_threads || size_hint < 2 * CHUNK as u64 {
-        return Ok(consume(Chunks::new(&mut |spent| fill(input, spent, size))));
+        return Ok(consume(Chunks::new(&mut |spent| fill(run, input, spent, size))));
     }
     let (send_full, full) = mpsc::sync_channel(CHUNKS_AHEAD);
     let (send_spent, spent) = mpsc::channel();
@@ -101,7 +103,7 @@ pub(super) fn pump<T: Send>(
         });
         let consumer = consumer.map_err(parallel::internal)?;
         loop {
-            let chunk = fill(input, spent.try_recv().unwrap_or_default(), size);
+            let chunk = fill(run, input, spent.try_recv().unwrap_or_default(), size);
             let last = !matches!(chunk, Ok((_, filled)) if filled == size);
             if send_full.send(chunk).is_err() || last {
                 break;

@@ -114,8 +114,9 @@ impl<'a> Pass<'a> {
             .map(|earlier| std::mem::take(&mut earlier.late().wanted))
             .unwrap_or_default();
         let consume = |chunks: Chunks<'_>| self.consume(chunks, compressed, &wanted, bodies);
-        let pump =
-            |decoder: &mut dyn Read| chunks::pump(decoder, self.size, self.two_threads, consume);
+        let pump = |decoder: &mut dyn Read| {
+            chunks::pump(self.run, decoder, self.size, self.two_threads, consume)
+        };
         let buffer = self.size.clamp(512, 128 << 10) as usize;
         let (diff_id, unpacked_size, listing) = match sniffed {
             Compression::Gzip => {
@@ -180,6 +181,9 @@ impl<'a> Pass<'a> {
             let index = builder.add_header(&path, &header)?;
             if header.kind != tar::EntryType::Regular {
                 continue;
+            }
+            if header.sparse {
+                self.run.unpack(header.size)?;
             }
             let asked = wanted.get(&index).map(Vec::as_slice);
             keeper.begin(path::split(&path).1, header.mode, header.size, asked);
