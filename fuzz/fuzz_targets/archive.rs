@@ -2,6 +2,7 @@
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    let archive = imgverify::Archive::from_reader(std::io::Cursor::new(bytes.to_vec()));
+    let archive =
+        imgverify::Archive::from_reader(std::io::Cursor::new(imgverify_fuzz::sealed(bytes)));
     let _ = archive.verify(&imgverify::Options::default().jobs(1));
 });
