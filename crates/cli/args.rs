@@ -93,6 +93,24 @@ pub enum Command {
     Generate { what: Generated, folder: PathBuf },
 }
 
+impl Command {
+    /// The file that `--output` names, if the command also reads it.
+    pub fn overwritten_input(&self) -> Option<&PathBuf> {
+        let (common, inputs): (_, Vec<_>) = match self {
+            Self::Airgap(Airgap { common, paths, checksums, manifests, .. }) => {
+                (common, paths.iter().chain(checksums).chain(manifests).collect())
+            }
+            Self::Node(node)
+            | Self::Repair(Repair { node, .. })
+            | Self::Watch(Watch { node, .. }) => (&node.common, node.against.iter().collect()),
+            _ => return None,
+        };
+        let output = common.output.as_ref()?.canonicalize().ok().filter(|path| path.is_file())?;
+        let same = |input: &&PathBuf| input.canonicalize().is_ok_and(|input| input == output);
+        inputs.into_iter().chain(&common.expect).find(same)
+    }
+}
+
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Generated {
     Man,
@@ -147,7 +165,7 @@ pub struct Airgap {
     /// A sha256sum list, such as sha256sum-amd64.txt
     #[arg(long, value_name = "FILE")]
     pub checksums: Option<PathBuf>,
-    /// Kubernetes YAML or JSON whose workloads must be able to start; repeatable
+    /// Kubernetes YAML or JSON whose workloads must be able to start, or - for standard input; repeatable
     #[arg(long, value_name = "PATH")]
     pub manifests: Vec<PathBuf>,
     /// The target is rootless, with N subordinate ids

@@ -26,6 +26,8 @@ enum Failure {
     Engine(#[from] imgverify::Error),
     #[error("cannot write {}: {source}; check the folder, its permissions and its free space", path.display())]
     Write { path: PathBuf, source: io::Error },
+    #[error("the report would replace {}, which is an input; give --output another file", .0.display())]
+    Overwrite(PathBuf),
     #[error("cannot listen on {address}: {source}; choose another address with --listen")]
     Listen { address: std::net::SocketAddr, source: io::Error },
     #[error("cannot run a scan: {0}")]
@@ -64,6 +66,9 @@ fn main() -> ExitCode {
         }
         error.exit()
     });
+    if let Some(path) = cli.command.overwritten_input() {
+        return Output::default().fail(&Failure::Overwrite(path.clone())).into();
+    }
     let output = match &cli.command {
         Command::Airgap(airgap) => Output::new(&airgap.common, Format::Text, None),
         Command::Node(node) | Command::Repair(args::Repair { node, .. }) => {

@@ -42,7 +42,11 @@ pub fn airgap(args: &args::Airgap, output: &Output) -> Result<Verdict, Failure> 
         archive = archive.subids(count);
     }
     for path in &args.manifests {
-        archive = archive.manifests(Manifests::read(path)?);
+        archive = archive.manifests(Manifests::read(if path == "-" {
+            Path::new("/dev/stdin")
+        } else {
+            path
+        })?);
     }
     let report = Bar::show(output, options, |options| archive.verify(options))?;
     output.write(Outcome::Report(&report))

@@ -8,7 +8,7 @@ use testkit::{
     Archive, Image, Layer, Ran,
     archive::{named, save},
     image::{digest, gzip, zstd},
-    programs::{tiny, tiny_base},
+    programs::tiny_base,
 };
 
 use crate::{airgap, imgverify};
@@ -19,7 +19,7 @@ pub fn image(name: &str) -> Image {
     Image::new(name).gzip_layer(&tiny_base().file("name", name)).command(&["true"])
 }
 
-fn folder() -> tempfile::TempDir {
+pub fn folder() -> tempfile::TempDir {
     tempfile::tempdir().unwrap()
 }
 
@@ -97,7 +97,12 @@ fn an_images_folder_is_one_bundle() {
     Archive::docker(&[&one]).save(&folder, "a.tar");
     save(&folder, "deeper/b.tar.zst", zstd(&Archive::oci(&[&one, &image("two")]).tar()));
     save(&folder, ".cache.json", "{}");
-    assert_eq!(airgap(folder.path(), &[]).finds(&[]).json()["totals"]["images"], 2);
+    save(&folder, "manifest.json", r#"{"name": "of some other program"}"#);
+    assert_eq!(
+        airgap(folder.path(), &[]).finds(&["note:archive-not-image"]).json()["totals"]["images"],
+        2
+    );
+    fs::remove_file(folder.path().join("manifest.json")).unwrap();
     Archive::oci(&[&image("newer").named(&one.name)]).save(&folder, "c.tar");
     save(&folder, "pull.txt", format!("{}\nredis:7\n", one.name));
     save(&folder, "README", "hello");
@@ -116,6 +121,7 @@ fn a_wrong_file_is_named_for_what_it_is() {
         (vec![0; 4096], "a run of zeros"),
         (gzip(&gzip(&archive.tar())), "a second compression"),
         (archive.clone().prefixed("top/").tar(), "extra top folder, top/"),
+        (archive.clone().without("manifest.json").tar(), "the first part of one"),
         (tiny_base().tar(), "docker export"),
         (Layer::new().file("images.tar.zst", "").tar(), "a tar of other archives"),
     ] {
@@ -151,6 +157,28 @@ fn a_cut_download_names_its_byte_and_its_losses() {
 }
 
 #[test]
+fn joined_archives_do_not_pass_as_one() {
+    let folder = folder();
+    let [first, second] = ["a", "b"].map(|name| Archive::docker(&[&image(name)]).tar());
+    let padded = [&first[..], &[0; 9216], &second].concat();
+    for (name, bytes) in [("a.tar", padded), ("a.tgz", [gzip(&first), gzip(&second)].concat())] {
+        airgap(save(&folder, name, bytes), &[]).exits(3).says("another archive follows");
+    }
+    let appended = [&first[..first.len() - 1024], &second].concat();
+    airgap(save(&folder, "a.tar", appended), &[])
+        .finds(&["warning:archive-import-refused"])
+        .says("more than one manifest.json");
+}
+
+#[test]
+fn a_report_never_replaces_an_input() {
+    let folder = folder();
+    let path = Archive::oci(&[&image("a")]).save(&folder, "a.tar");
+    airgap(&path, &["--output", path.to_str().unwrap()]).exits(2).says("which is an input");
+    airgap(&path, &[]).finds(&[]);
+}
+
+#[test]
 fn lists_work_as_people_save_them() {
     let (folder, tar) = (folder(), Archive::docker(&[&image("a").named("rancher/app:1")]).tar());
     let (path, hex) = (save(&folder, "a.tar", &tar), digest(&tar)[7..].to_uppercase());
@@ -167,6 +195,13 @@ fn lists_work_as_people_save_them() {
     }
     check("--checksums", format!("{}  a.tar", "0".repeat(64)).as_bytes())
         .finds(&["checksum-mismatch"]);
+    let here = folder.path().file_name().unwrap().display();
+    check(
+        "--checksums",
+        format!("{hex}  other/a.tar\n{}  {here}/a.tar", "0".repeat(64)).as_bytes(),
+    )
+    .finds(&["checksum-mismatch"])
+    .says("it has the checksum of other/a.tar");
     check("--checksums", format!("{}  b.tar", "0".repeat(64)).as_bytes())
         .finds(&["warning:unverified"]);
     check("--checksums", format!("{hex}  a.tar\nabc a.tar").as_bytes()).exits(2).says("line 2");
@@ -215,99 +250,6 @@ fn inline_data_stands_in_for_a_blob() {
     let report = airgap(archive.with_index(vec![target]).save(&folder, "a.tar"), &[])
         .finds(&["note:command-unset"]);
     assert_eq!(report.json()["images"][0]["id"], digest("{ }"));
-}
-
-#[test]
-fn workloads_must_be_able_to_start() {
-    let folder = folder();
-    let private = Layer::new().program("private", tiny()).mode(0o710).owner(0, 2000);
-    let images = [
-        image("app").layer(&private).user("1000:2000").command(&["absent"]),
-        image("named").user("app").command(&[]).set("Cmd", ["true"]),
-        image("root").named("example.test/root:latest"),
-    ];
-    let path = Archive::oci(&images.each_ref()).save(&folder, "a.tar");
-    let own = "warning:entrypoint-not-found";
-    for (pod, container, expected) in [
-        ("", "image: example.test/app:v1, command: ['true']", &[own][..]),
-        ("", "image: example.test/app:v1, args: [SECRET]", &["entrypoint-not-found"]),
-        (
-            "",
-            "image: example.test/app:v1, command: [/tools/x], volumeMounts: [{mountPath: /tools}]",
-            &[own],
-        ),
-        (
-            "",
-            "image: example.test/app:v1, command: [/private], securityContext: {capabilities: {drop: [ALL]}}",
-            &["entrypoint-denied /private", "entrypoint-not-found"],
-        ),
-        (
-            "fsGroup: 2000",
-            "image: example.test/app:v1, command: [/private], securityContext: {capabilities: {drop: [ALL]}}",
-            &[own],
-        ),
-        (
-            "runAsNonRoot: true",
-            "image: example.test/named:v1",
-            &["run-as-root", "entrypoint-not-found"],
-        ),
-        (
-            "runAsNonRoot: true, runAsUser: 5",
-            "image: example.test/root",
-            &["warning:pull-forced", "entrypoint-not-found"],
-        ),
-        (
-            "runAsNonRoot: 'true', runAsUser: 0.0",
-            "image: example.test/app:v1",
-            &["run-as-root", "entrypoint-not-found"],
-        ),
-        (
-            "runAsUser: app",
-            "image: example.test/named:v1",
-            &["warning:unverified", "entrypoint-not-found"],
-        ),
-        (
-            "",
-            "image: example.test/named:v1, command: /absent",
-            &["warning:unverified", "entrypoint-not-found"],
-        ),
-        (
-            "",
-            "image: example.test/named:v1, env: [{name: A, value: /x}, {name: PATH, value: $(A)}]",
-            &["warning:unverified", "entrypoint-not-found"],
-        ),
-        (
-            "",
-            "image: example.test/named:v1, args: [$(K)]",
-            &["warning:unverified", "entrypoint-not-found"],
-        ),
-        ("", "image: example.test/app:v2", &["image-missing", "entrypoint-not-found"]),
-        ("", "image: null", &["image-missing", "entrypoint-not-found"]),
-    ] {
-        let spec = format!(
-            "{{securityContext: {{{pod}}}, initContainers: [{{name: c, env: [{{name: K, value: SECRET}}], {container}}}]}}"
-        );
-        let job = format!(
-            "\u{feff}---\r\n# a job\r\n---\r\nkind: List\r\nitems:\r\n- kind: CronJob\r\n  metadata: {{name: nightly}}\r\n  spec: {{jobTemplate: {{spec: {{template: {{spec: {spec}}}}}}}}}\r\n"
-        );
-        save(&folder, "manifests/job.yml", job);
-        let report =
-            airgap(&path, &["--manifests", folder.path().join("manifests").to_str().unwrap()])
-                .finds(expected);
-        assert!(
-            !report.stdout.contains("SECRET")
-                && (expected == [own] || report.stdout.contains(r#""pod":"nightly""#)),
-            "{report:?}"
-        );
-    }
-    let template = save(&folder, "chart.yaml", "password: SECRET\n  image: {{ .Values.image }\n");
-    assert!(
-        !airgap(&path, &["--manifests", template.to_str().unwrap()])
-            .exits(2)
-            .says("render it first")
-            .stdout
-            .contains("SECRET")
-    );
 }
 
 /// Writes the checksum of an edited tar header.

@@ -61,6 +61,12 @@ fn a_summary_uses_each_nodes_newest_report() {
         .exits(3)
         .says("could not run: no socket");
     summary("", &[]).exits(2);
+
+    let future = report("mended", "9000-01-01T00:00:00Z", "sha256:1", json!([]));
+    summary(&format!("{future}\n{}", lines[1]), &[]).exits(1);
+    summary(&future, &["--max-age", "2d"]).exits(3).says("check the clock");
+    let quick = report("a", new, "sha256:1", json!([])).replacen('{', r#"{"mode":"quick","#, 1);
+    summary(&quick, &[]).success().says("quick scan only");
 }
 
 #[test]

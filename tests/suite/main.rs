@@ -10,8 +10,10 @@ mod fleet;
 mod hosts;
 mod importer;
 mod nodes;
+mod remedies;
 mod repair;
 mod start;
+mod workloads;
 
 use std::{ffi::OsStr, process::Command};
 

@@ -104,11 +104,15 @@ impl Row<'_> {
             .error
             .as_ref()
             .map_or_else(|| text::some_of(codes, 3), |error| format!("could not run: {error}"));
-        match (self.stale, own.is_empty()) {
-            (true, true) => "report too old".into(),
-            (true, false) => format!("report too old; it had {own}"),
-            (false, _) => own,
-        }
+        let doubt = match (self.report.future, self.stale) {
+            (true, _) => "report from the future, check the clock",
+            (false, true) => "report too old",
+            _ if own.is_empty() && self.report.mode.as_deref() == Some("quick") => {
+                "quick scan only"
+            }
+            _ => return own,
+        };
+        if own.is_empty() { doubt.into() } else { format!("{doubt}; it had {own}") }
     }
 }
 

@@ -12,6 +12,9 @@ use serde::Deserialize;
 
 use crate::Failure;
 
+/// How far a node's clock may be ahead of this one.
+const CLOCK_SLACK: jiff::SignedDuration = jiff::SignedDuration::from_mins(5);
+
 /// As much of a report as a summary needs. Codes are text, since a node may run a later release.
 #[derive(Deserialize)]
 pub struct NodeReport {
@@ -19,6 +22,10 @@ pub struct NodeReport {
     verdict: String,
     node: Option<String>,
     pub finished: Option<jiff::Timestamp>,
+    /// Whether `finished` was dropped for lying in the future.
+    #[serde(skip)]
+    pub future: bool,
+    pub mode: Option<String>,
     pub error: Option<String>,
     #[serde(default)]
     pub images: Vec<Image>,
@@ -118,6 +125,9 @@ impl Reports {
 
     fn keep(&mut self, fallback: &str, mut report: NodeReport) {
         let node = report.node.take().unwrap_or_else(|| fallback.into());
+        // Otherwise one report from a wrong clock would hide all that follow it.
+        let latest = jiff::Timestamp::now() + CLOCK_SLACK;
+        report.future = report.finished.take_if(|finished| *finished > latest).is_some();
         // A report with no time is taken to be as new as its place in the input says.
         if self
             .newest

@@ -130,7 +130,7 @@ impl Supply for Archive {
                 ));
             }
             let mut contents = Contents::read(input, run, false)?;
-            Catalog::read(&input.name(), &mut contents, &[])?;
+            Catalog::read(input, &mut contents, &[])?;
             for (position, file) in (0..contents.members.len())
                 .filter_map(|position| Some((position, contents.file_at(position)?)))
             {

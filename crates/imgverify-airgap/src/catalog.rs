@@ -3,20 +3,20 @@
 use std::collections::HashMap;
 
 use imgverify_core::{
-    Code, Digest, Limit, Platform, Result,
+    Code, Digest, Limit, Platform, Result, Severity,
     image::{Descriptor, Document, json},
     layer::Compression,
     limit,
     name::Reference,
     path,
     report::Draft,
-    text,
 };
 use serde::Deserialize;
 
 use crate::{
     contents::{self, Contents, File},
-    input::Body,
+    input::{Body, Input},
+    remedy::{self, Change},
 };
 
 const NAME_ANNOTATIONS: [&str; 2] =
@@ -60,9 +60,9 @@ struct Saved {
 }
 
 impl Catalog {
-    /// Reads the index of the archive called `name`, and adds to `contents` the manifests that it implies.
-    pub fn read(name: &str, contents: &mut Contents, wanted: &[Platform]) -> Result<Self> {
-        let mut catalog = Self::default();
+    /// Reads the index of the archive, and adds to `contents` the manifests that it implies.
+    pub fn read(input: &Input, contents: &mut Contents, wanted: &[Platform]) -> Result<Self> {
+        let (name, mut catalog) = (&input.name(), Self::default());
         let layout: Option<Layout> =
             catalog.parse(name, contents, "oci-layout", json::decode_first)?;
         let saved: Option<Option<Vec<Saved>>> =
@@ -77,32 +77,26 @@ impl Catalog {
         };
         let targets = index.map(|index| index.manifests).unwrap_or_default();
 
-        let unpack = format!("mkdir x && tar -C x -xf {}", text::shell(name));
-        let repack = format!(
-            "tar -C x -cf {} $(ls x)",
-            text::shell(format!("{}-fixed.tar", crate::importer::stem(name)))
-        );
-        let mut refuse = |why: &str, symptom: String, change: &str| {
-            let fix = format!("{unpack} && {change} && {repack}");
+        let mut refuse = |why: &str, symptom: String, change| {
+            let fix = remedy::repack(input, change);
             catalog.refusals.push(
                 Draft::new(Code::ArchiveImportRefused, format!("{name} {why}"))
                     .symptom(symptom)
                     .fix(fix),
             );
         };
-        let write_layout = r#"echo '{"imageLayoutVersion":"1.0.0"}' >x/oci-layout"#;
         match version.as_deref() {
             Some("1.0.0") if targets.is_empty() && !saved.is_empty() => {
                 match contents.file("index.json") {
                     Some(_) => refuse(
                         "has an index.json with no images, which overrides its manifest.json",
                         "no image is imported".into(),
-                        "rm x/oci-layout",
+                        Change::RemoveLayout,
                     ),
                     None => refuse(
                         "has an oci-layout but no index.json",
                         "missing index.json in OCI layout 1.0.0".into(),
-                        "rm x/oci-layout",
+                        Change::RemoveLayout,
                     ),
                 }
             }
@@ -110,16 +104,18 @@ impl Catalog {
             Some(other) => refuse(
                 &format!("is an OCI layout of version {other:?}"),
                 format!("unsupported OCI version {other}"),
-                write_layout,
+                Change::WriteLayout,
             ),
             None if !targets.is_empty() => refuse(
                 "has an index.json but no oci-layout",
                 "unrecognized image format".into(),
-                write_layout,
+                Change::WriteLayout,
             ),
             None => {}
         }
 
+        let index = if targets.is_empty() { "manifest.json" } else { "index.json" };
+        catalog.problems.extend(repeated_index(name, contents, index));
         if targets.is_empty() {
             catalog.add_saved(name, contents, &saved);
         } else {
@@ -141,7 +137,12 @@ impl Catalog {
             .map_err(|limit| limit::passed(limit, format!("{member} in {name}")))?;
         let invalid = |why| {
             let draft = Draft::new(Code::ManifestInvalid, format!("{member} in {name} is invalid"));
-            self.problems.push(draft.cause(why).fix("save the images again"));
+            self.problems.push(match contents.file("version") {
+                Some(_) if file.json().starts_with(b"{") => draft
+                    .cause("it is in skopeo's dir: format, which no importer reads")
+                    .fix("skopeo copy dir:FOLDER docker-archive:images.tar:NAME:TAG"),
+                _ => draft.cause(why).fix("save the images again"),
+            });
         };
         Ok(decode(file.json()).map_err(invalid).ok())
     }
@@ -222,6 +223,24 @@ impl Catalog {
         };
         self.refusals.extend(refusals.into_iter().map(refusal));
     }
+}
+
+/// The warning, if the member `index` replaces an earlier one that differs.
+fn repeated_index(name: &str, contents: &Contents, index: &str) -> Option<Draft> {
+    let last = contents.file(index)?.scan.digest;
+    let repeated = contents.members.iter().any(|member| {
+        matches!(&member.body, Body::File(file) if file.scan.digest != last)
+            && path::clean(&member.name) == index.as_bytes()
+    });
+    repeated.then(|| {
+        Draft::new(
+            Code::ArchiveImportRefused,
+            format!("{name} has more than one {index}, and importers use only the last"),
+        )
+        .severity(Severity::Warning)
+        .symptom("none: the images of the others are just not there")
+        .fix("if archives were joined with tar -A, keep them as separate files")
+    })
 }
 
 /// docker save names a config after its digest. containerd ignores the name, and some tools edit

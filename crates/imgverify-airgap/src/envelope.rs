@@ -1,7 +1,5 @@
 //! The outside of an archive: its compression, its checksum, and whether it is whole.
 
-use std::path::Path;
-
 use imgverify_core::{Code, Digest, layer::Compression, list::Checksums, report::Draft, text};
 
 use crate::input::Input;
@@ -17,6 +15,8 @@ pub struct Envelope {
     pub head: Vec<u8>,
     pub checksum: Option<Digest>,
     pub end_marker: bool,
+    /// Whether another tar follows the end marker.
+    pub joined: bool,
     pub damage: Option<Damage>,
 }
 
@@ -78,6 +78,18 @@ impl Envelope {
         })
     }
 
+    pub fn joined_finding(&self, name: &str) -> Option<Draft> {
+        self.joined.then(|| {
+            Draft::new(
+                Code::Unverified,
+                format!("another archive follows the end of {name}, and no importer reads it"),
+            )
+            .cause("two archives were joined, as cat does")
+            .symptom("none: its images are just not there")
+            .fix("keep them as separate files, or save all the images with one command")
+        })
+    }
+
     /// Whether the damage is one that an importer never meets: it needs no end marker, and stops
     /// at one, before any padding or junk that follows the last compressed frame.
     pub fn is_harmless(&self) -> bool {
@@ -98,9 +110,18 @@ impl Envelope {
             Draft::new(Code::Unverified, format!("the checksum of {name} was not checked: {why}"))
         };
         let Some(found) = self.checksum else { return Some(unverified("it is a folder".into())) };
-        let file_name = Path::new(&name).file_name().unwrap_or_default().to_string_lossy();
-        let listed =
-            || list.entries().filter(|(listed, _)| *listed == file_name && !input.is_stream());
+        // Folders decide only among lines with the same file name, as for amd64/ and arm64/.
+        let own = std::path::absolute(&name).unwrap_or_default();
+        let likeness = |listed: &str| {
+            own.iter()
+                .rev()
+                .zip(listed.rsplit('/'))
+                .take_while(|(own, listed)| own == listed)
+                .count()
+        };
+        let best = list.entries().map(|(listed, _)| likeness(listed)).max();
+        let best = best.filter(|best| *best > 0 && !input.is_stream());
+        let listed = || list.entries().filter(|(listed, _)| Some(likeness(listed)) == best);
         let twin = list.entries().find(|(_, digest)| *digest == found).map(|(name, _)| name);
         let mismatch =
             Draft::new(Code::ChecksumMismatch, format!("{name} does not match {list_name}"))

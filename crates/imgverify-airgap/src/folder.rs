@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use imgverify_core::{Digest, Result, error};
+use imgverify_core::{Digest, Result, error, list};
 
 use crate::{importer, input::Input};
 
@@ -16,7 +16,13 @@ pub struct Found {
 }
 
 fn is_unpacked(folder: &Path) -> bool {
-    ["oci-layout", "manifest.json"].iter().any(|name| folder.join(name).is_file())
+    let has = |name| folder.join(name).is_file();
+    // Many programs write a manifest.json. Docker's is a list, and skopeo's has a version beside it.
+    let is_object = || {
+        list::read_text(&folder.join("manifest.json"))
+            .is_ok_and(|text| text.trim_start().starts_with('{'))
+    };
+    has("oci-layout") || (has("manifest.json") && (has("version") || !is_object()))
 }
 
 /// Adds all that k3s would come across in `folder`, and what it would overlook.

@@ -1,8 +1,13 @@
 //! Says what a file is, when it is not an image archive.
 
-use imgverify_core::{Code, layer::Compression, path, report::Draft, text};
+use imgverify_core::{Code, Digest, layer::Compression, path, report::Draft, text};
 
-use crate::{contents::Contents, importer, input::Body};
+use crate::{
+    contents::Contents,
+    importer,
+    input::{Body, Input},
+    remedy::{self, Change},
+};
 
 const DOWNLOAD_AGAIN: &str =
     "download it again with curl -fL, and check the address and any proxy or login";
@@ -14,10 +19,11 @@ pub fn is_tar(contents: &Contents) -> bool {
 }
 
 /// The finding for an archive that lists no image.
-pub fn not_image(name: &str, contents: &Contents) -> Draft {
+pub fn not_image(input: &Input, contents: &Contents) -> Draft {
+    let name = input.name();
     let (what, fix, symptom) = match is_tar(contents) {
         true => {
-            let (what, fix) = wrong_tar(name, contents);
+            let (what, fix) = wrong_tar(input, contents);
             (what, fix, "unrecognized image format")
         }
         false => {
@@ -70,7 +76,12 @@ fn not_tar(head: &[u8]) -> (String, &'static str) {
     (what.into(), fix)
 }
 
-fn wrong_tar(name: &str, contents: &Contents) -> (String, String) {
+/// Whether a part of `file` is named after a digest, as layers and configs are.
+fn is_blob(file: &str) -> bool {
+    file.split(['/', '.', ':']).any(|part| Digest::from_hex(part).is_some())
+}
+
+fn wrong_tar(input: &Input, contents: &Contents) -> (String, String) {
     let files = contents.members.iter().filter(|member| matches!(member.body, Body::File(_)));
     let files: Vec<String> =
         files.map(|member| String::from_utf8_lossy(&path::clean(&member.name)).into()).collect();
@@ -93,14 +104,8 @@ fn wrong_tar(name: &str, contents: &Contents) -> (String, String) {
             "use docker save, which keeps the image's config and name".into(),
         )
     } else if let Some(folder) = nested.min_by_key(|folder| folder.len()) {
-        let (inside, fixed) = (
-            text::shell(format!("x/{folder}")),
-            text::shell(format!("{}-fixed.tar", importer::stem(name))),
-        );
-        let fix = format!(
-            "mkdir x && tar -C x -xf {} && tar -C {inside} -cf {fixed} $(ls {inside})",
-            text::shell(name)
-        );
+        let all = files.iter().all(|file| path::within(file.as_bytes(), folder.as_bytes()));
+        let fix = remedy::repack(input, Change::Enter { folder, all });
         (format!("one inside an extra top folder, {folder}/"), fix)
     } else if has("manifest.json") || has("index.json") {
         ("a tar whose index lists no image".into(), SAVE_AGAIN.into())
@@ -111,10 +116,16 @@ fn wrong_tar(name: &str, contents: &Contents) -> (String, String) {
             "in the format of Docker before 1.10, with no manifest.json".into(),
             "load it into Docker, and save it again".into(),
         )
+    } else if files.iter().any(|file| is_blob(file)) {
+        (
+            "the first part of one, as a download leaves that stops in a file of its full size"
+                .into(),
+            DOWNLOAD_AGAIN.into(),
+        )
     } else if !archives.is_empty() {
         (
             format!("a tar of other archives: {}", text::some_of(archives, 3)),
-            format!("tar -xf {}", text::shell(name)),
+            "unpack it, and use the archives inside".into(),
         )
     } else {
         ("a tar with neither manifest.json nor oci-layout".into(), SAVE_AGAIN.into())

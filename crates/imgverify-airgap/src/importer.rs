@@ -4,7 +4,7 @@ use std::{path::Path, str::FromStr};
 
 use imgverify_core::{Code, Error, Severity, error, layer::Compression, report::Draft, text};
 
-use crate::{envelope::Envelope, input::Input};
+use crate::{envelope::Envelope, input::Input, remedy};
 
 /// k3s picks its decoder by these suffixes alone. The first for each compression is the usual one.
 const SUFFIXES: [(&str, Compression); 8] = [
@@ -64,18 +64,9 @@ pub fn stem(mut name: &str) -> &str {
     name
 }
 
-fn decompress(compression: Compression) -> String {
-    match compression {
-        Compression::Zstd => "zstd -dc --long=31".into(),
-        other => format!("{other} -dc"),
-    }
-}
-
 /// Why `importer` would reject or skip `input`, whatever is inside it.
 pub fn refusal(importer: Importer, input: &Input, envelope: &Envelope) -> Option<Draft> {
     let (name, actual) = (input.name(), envelope.compression);
-    let (file, target) =
-        (text::shell(&name), |suffix: &str| text::shell(format!("{}{suffix}", stem(&name))));
     let refused = |why: String| Draft::new(Code::ArchiveImportRefused, why);
     if let Input::Unpacked(folder) = input {
         // An OCI layout is a fine thing to verify, unless it stands where k3s looks for archives.
@@ -88,7 +79,7 @@ pub fn refusal(importer: Importer, input: &Input, envelope: &Envelope) -> Option
                 refused(format!(
                     "{name} holds an unpacked archive, and an importer takes only packed ones"
                 ))
-                .fix(format!("tar -C {file} -cf images.tar $(ls {file})"))
+                .fix(remedy::pack(&name))
             });
     }
     match importer {
@@ -103,18 +94,13 @@ pub fn refusal(importer: Importer, input: &Input, envelope: &Envelope) -> Option
             };
             draft
                 .symptom("archive/tar: invalid tar header")
-                .fix(format!("{} <{file} | ctr -n k8s.io images import -", decompress(actual)))
+                .fix(remedy::import_decompressed(input, actual))
         }),
         Importer::K3s => {
-            let fixed = target(".tar.zst");
-            let remove = if fixed == file { String::new() } else { format!(" && rm {file}") };
-            let recompress = format!(
-                "{} <{file} | zstd --long=25 -o {fixed}.new && mv {fixed}.new {fixed}{remove}",
-                decompress(actual)
-            );
+            let recompress = || remedy::recompress(input, actual);
             let usual = SUFFIXES.iter().find(|(_, compression)| *compression == actual);
-            let rename = usual
-                .map_or(recompress.clone(), |(suffix, _)| format!("mv {file} {}", target(suffix)));
+            let rename =
+                || usual.map_or_else(recompress, |(suffix, _)| remedy::rename(&name, suffix));
             match suffix_of(&name) {
                 _ if envelope.largest_window > K3S_WINDOW => Some(
                     refused(format!(
@@ -122,18 +108,14 @@ pub fn refusal(importer: Importer, input: &Input, envelope: &Envelope) -> Option
                         text::size(envelope.largest_window)
                     ))
                     .symptom("window size exceeded")
-                    .fix(if input.is_stream() {
-                        "compress it with zstd --long=25".into()
-                    } else {
-                        recompress
-                    }),
+                    .fix(recompress()),
                 ),
                 _ if input.is_stream() => None,
                 None => Some(
                     refused(format!("k3s skips {name}, because of its suffix"))
                         .expected(text::some_of(SUFFIXES.map(|(suffix, _)| suffix), 8))
                         .symptom("none: the images are just not there")
-                        .fix(rename),
+                        .fix(rename()),
                 ),
                 Some(expected) => (expected != actual).then(|| {
                     let symptom = match expected {
@@ -146,7 +128,7 @@ pub fn refusal(importer: Importer, input: &Input, envelope: &Envelope) -> Option
                         "{name} is {actual}, and k3s reads it as {expected} because of its suffix"
                     ))
                     .symptom(symptom)
-                    .fix(rename)
+                    .fix(rename())
                 }),
             }
         }

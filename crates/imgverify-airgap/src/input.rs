@@ -29,6 +29,8 @@ use crate::{
 const BUFFER: usize = 128 << 10;
 /// Enough of a file's start to say what it is.
 const HEAD: u64 = 1024;
+/// More than the largest record that tar pads an archive to.
+const PADDING: u64 = 2 << 20;
 
 pub enum Input {
     File(PathBuf),
@@ -146,9 +148,12 @@ impl Input {
         let walked = stream_members(run, &mut reader, &mut members, &mut inside, visit)?;
         envelope.end_marker = reader.saw_end_marker() && walked.is_ok();
         let offset = reader.offset();
+        let mut rest = reader.into_inner();
+        envelope.joined = envelope.end_marker && tar_follows(&mut rest);
         // The rest is decoded too: a checksum at its end tells a damaged file from a wrong one.
         let cut_short = walked.as_ref().is_err_and(|error| tar::limit_in(error).is_some());
-        let drained = if cut_short { Ok(()) } else { tar::drain(&mut reader.into_inner()) };
+        let drained = if cut_short || envelope.joined { Ok(()) } else { tar::drain(&mut rest) };
+        drop(rest);
         let undecodable = decoded.failure.take();
         drop(decoded);
 
@@ -259,7 +264,16 @@ fn plain_members(path: &Path, file: &File, size: u64) -> Option<Vec<Member<Exten
         let is_file = header.kind == EntryType::Regular;
         members.push(member(header, is_file.then_some(extent)));
     }
-    (reader.saw_end_marker() && !members.is_empty()).then_some(members)
+    let sound = reader.saw_end_marker() && !tar_follows(&mut reader.into_inner());
+    (sound && !members.is_empty()).then_some(members)
+}
+
+/// Whether the first block after the end marker's padding is a tar header.
+fn tar_follows(rest: &mut impl Read) -> bool {
+    let (mut padding, mut block) = (rest.take(PADDING), [0; 512]);
+    // A failure stays in the source, which reports it.
+    while block == [0; 512] && padding.read_exact(&mut block).is_ok() {}
+    block[257..].starts_with(b"ustar")
 }
 
 /// The files of a folder as members. Links are not followed, so nothing outside it is read.

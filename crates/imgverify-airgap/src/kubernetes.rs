@@ -1,6 +1,10 @@
 //! The containers in rendered Kubernetes manifests, and what kubelet makes of them.
 
-use std::{fmt, path::Path};
+use std::{
+    collections::HashSet,
+    fmt,
+    path::{Path, PathBuf},
+};
 
 use imgverify_core::{
     Code, Result, error,
@@ -31,6 +35,8 @@ const WORKLOAD_KINDS: [&str; 8] = [
 pub struct Manifests {
     pub(crate) source: String,
     pub(crate) containers: Vec<PodContainer>,
+    /// The images that pods mount as volumes.
+    pub(crate) volumes: Vec<(Container, String)>,
 }
 
 impl fmt::Debug for Manifests {
@@ -48,18 +54,32 @@ impl Manifests {
     /// If a file cannot be read or is not YAML.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
         let top = path.as_ref();
-        let mut manifests = Self { source: top.display().to_string(), containers: Vec::new() };
-        if !top.is_dir() {
-            return manifests.add_file(top).map(|()| manifests);
+        let source = top.display().to_string();
+        let mut manifests = Self { source, containers: Vec::new(), volumes: Vec::new() };
+        match top.is_dir() {
+            true => manifests.add_folder(top, &mut HashSet::new()),
+            false => manifests.add_file(top),
         }
-        for entry in walkdir::WalkDir::new(top).max_open(16).sort_by_file_name() {
+        .map(|()| manifests)
+    }
+
+    /// Follows each link to a folder once, so that a loop of them ends.
+    fn add_folder(&mut self, top: &Path, seen: &mut HashSet<PathBuf>) -> Result<()> {
+        if !seen.insert(top.canonicalize().map_err(error::reading(top))?) {
+            return Ok(());
+        }
+        for entry in walkdir::WalkDir::new(top).min_depth(1).max_depth(1).sort_by_file_name() {
             let path = entry.map_err(error::reading(top))?.into_path();
             let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
-            if ["yaml", "yml", "json"].iter().any(|known| extension == *known) && path.is_file() {
-                manifests.add_file(&path)?;
+            if path.is_dir() {
+                self.add_folder(&path, seen)?;
+            } else if ["yaml", "yml", "json"].iter().any(|known| extension == *known)
+                && (path.is_file() || !path.exists())
+            {
+                self.add_file(&path)?;
             }
         }
-        Ok(manifests)
+        Ok(())
     }
 
     fn add_file(&mut self, path: &Path) -> Result<()> {
@@ -67,9 +87,15 @@ impl Manifests {
         let options = serde_saphyr::options! {
             // kubectl accepts a repeated key, and Helm charts do produce them.
             duplicate_keys: serde_saphyr::options::DuplicateKeyPolicy::LastWins,
-            budget: serde_saphyr::budget! { max_documents: 100_000, max_nodes: 5_000_000, max_events: 10_000_000, max_depth: 128, },
+            budget: serde_saphyr::budget! { max_documents: 100_000, max_nodes: 5_000_000, max_events: 10_000_000, max_depth: 128, enforce_alias_anchor_ratio: false, },
+            // A commit hash such as 123e456 is a string to kubectl.
+            non_finite_float_policy: serde_saphyr::options::NonFiniteFloatPolicy::AsString,
         };
-        let documents: Vec<Value> = serde_saphyr::from_multiple_with_options(&yaml, options)
+        // JSON objects in a row, as jq writes them, are no YAML, and kubectl takes them.
+        let json: Result<Vec<Value>, _> =
+            serde_json::Deserializer::from_str(&yaml).into_iter().collect();
+        let documents = json
+            .or_else(|_| serde_saphyr::from_multiple_with_options(&yaml, options))
             .map_err(|error| {
                 let line =
                     error.location().map(|at| format!(", line {}", at.line())).unwrap_or_default();
@@ -93,15 +119,18 @@ impl Manifests {
         let owner =
             if value["kind"].is_string() && value["metadata"].is_object() { value } else { owner };
         let built_in = WORKLOAD_KINDS.iter().any(|kind| owner["kind"] == *kind);
-        let containers = || {
-            CONTAINER_LISTS
-                .iter()
-                .flat_map(|list| items(&value[*list]))
-                .filter(|container| built_in || !container["image"].is_null())
-        };
+        // A policy holds patterns where a workload holds images.
+        let is_image =
+            |image: &Value| scalar(image).is_some_and(|image| !image.contains(['*', '?', '|']));
+        let containers =
+            || containers_of(value).filter(|container| built_in || is_image(&container["image"]));
         if containers().next().is_some() {
-            self.containers
-                .extend(containers().map(|container| PodContainer::new(owner, value, container)));
+            self.containers.extend(
+                containers().map(|container| PodContainer::new(owner, value, container, built_in)),
+            );
+            self.volumes.extend(items(&value["volumes"]).iter().filter_map(|volume| {
+                Some((label(owner, volume), scalar(&volume["image"]["reference"])?))
+            }));
         } else if let Some(fields) =
             value.as_object().filter(|_| value["kind"] != "CustomResourceDefinition")
         {
@@ -110,6 +139,28 @@ impl Manifests {
             items(value).iter().for_each(|child| self.add_value(child, owner));
         }
     }
+}
+
+fn containers_of(pod: &Value) -> impl Iterator<Item = &Value> {
+    CONTAINER_LISTS.iter().flat_map(|list| items(&pod[*list]))
+}
+
+/// Names a container or a volume of the pod that `owner` makes.
+fn label(owner: &Value, part: &Value) -> Container {
+    let mut label = Container::default();
+    label.name = scalar(&part["name"]);
+    label.pod = scalar(&owner["metadata"]["name"]).or(scalar(&owner["metadata"]["generateName"]));
+    label.namespace = scalar(&owner["metadata"]["namespace"]);
+    label
+}
+
+/// Whether the volume `name` is an `emptyDir` that no second container could fill.
+fn stays_empty(pod: &Value, name: &Value) -> bool {
+    let named = |list: &'_ Value| items(list).iter().any(|item| item["name"] == *name);
+    items(&pod["volumes"])
+        .iter()
+        .any(|volume| volume["name"] == *name && volume["emptyDir"].is_object())
+        && containers_of(pod).filter(|container| named(&container["volumeMounts"])).count() == 1
 }
 
 fn items(value: &Value) -> &[Value] {
@@ -145,17 +196,23 @@ pub struct PodContainer {
     pub image: String,
     spec: Value,
     pod_security: Value,
+    mounts: Vec<Mount>,
 }
 
 impl PodContainer {
-    fn new(owner: &Value, pod: &Value, container: &Value) -> Self {
-        let mut label = Container::default();
-        label.name = scalar(&container["name"]);
-        label.pod =
-            scalar(&owner["metadata"]["name"]).or(scalar(&owner["metadata"]["generateName"]));
-        label.namespace = scalar(&owner["metadata"]["namespace"]);
-        let image = scalar(&container["image"]).unwrap_or_default().trim().into();
-        Self { label, image, spec: container.clone(), pod_security: pod["securityContext"].clone() }
+    /// Unless the pod is `complete`, an operator may add containers to it.
+    fn new(owner: &Value, pod: &Value, container: &Value, complete: bool) -> Self {
+        let mounts = items(&container["volumeMounts"]).iter().filter_map(|mount| {
+            let empty = complete && stays_empty(pod, &mount["name"]);
+            Some(Mount { destination: scalar(&mount["mountPath"])?, empty })
+        });
+        Self {
+            label: label(owner, container),
+            image: scalar(&container["image"]).unwrap_or_default().trim().into(),
+            spec: container.clone(),
+            pod_security: pod["securityContext"].clone(),
+            mounts: mounts.collect(),
+        }
     }
 
     fn security(&self, field: &str) -> &Value {
@@ -214,10 +271,7 @@ impl PodContainer {
             image_groups: self.pod_security["supplementalGroupsPolicy"] != "Strict",
         };
         workload.no_new_privileges = flag(self.security("allowPrivilegeEscalation")) == Some(false);
-        let volumes = items(&self.spec["volumeMounts"])
-            .iter()
-            .filter_map(|mount| scalar(&mount["mountPath"]));
-        workload.mounts.extend(volumes.map(|destination| Mount { destination, empty: false }));
+        workload.mounts.extend(self.mounts.iter().cloned());
         Ok(workload)
     }
 

@@ -11,6 +11,7 @@ mod importer;
 mod input;
 mod kubernetes;
 mod outer;
+mod remedy;
 mod verify;
 
 pub use crate::{archive::Archive, importer::Importer, kubernetes::Manifests};

@@ -101,7 +101,7 @@ impl Checksums {
         &self.path
     }
 
-    /// Each file name, without its folders, and its checksum.
+    /// Each file's path, with `/` between its parts, and its checksum.
     pub fn entries(&self) -> impl Iterator<Item = (&str, Digest)> {
         self.lines.iter().map(|(name, digest)| (name.as_str(), *digest))
     }
@@ -114,6 +114,6 @@ pub(crate) fn checksum_line(line: &str) -> Option<(String, Digest)> {
         Some(tagged) => tagged.rsplit_once(") = ").map(|(name, hex)| (hex, name))?,
         None => line.split_once(char::is_whitespace)?,
     };
-    let name = name.trim().trim_start_matches('*').rsplit(['/', '\\']).next()?;
-    Some((name.into(), name::image_id(hex)?))
+    let name = name.trim().trim_start_matches('*').replace('\\', "/");
+    Some((name, name::image_id(hex)?))
 }

@@ -84,7 +84,7 @@ impl Bundle<'_> {
     fn add_input(&mut self, input: &Input, stray: bool) -> Result<Contents> {
         let (name, importer) = (input.name(), self.archive.importer);
         let mut contents = Contents::read(input, self.run, self.archive.checksums.is_some())?;
-        let mut catalog = Catalog::read(&name, &mut contents, &self.wanted)?;
+        let mut catalog = Catalog::read(input, &mut contents, &self.wanted)?;
         let envelope = &contents.envelope;
         let undecodable =
             matches!(envelope.damage, Some(Damage::Undecodable { .. } | Damage::Cut { .. }))
@@ -105,6 +105,7 @@ impl Bundle<'_> {
         whole.extend(
             self.archive.checksums.as_ref().and_then(|list| envelope.checksum_finding(input, list)),
         );
+        whole.extend(envelope.joined_finding(&name));
         let first = self.offers.len();
         let mut problems = self.add_images(&name, &contents, &catalog, &mut whole)?;
         let offers = &self.offers[first..];
@@ -139,7 +140,7 @@ impl Bundle<'_> {
             None if offers.is_empty()
                 && whole.iter().all(|draft| draft.0.code != Code::ManifestInvalid) =>
             {
-                whole.push(identify::not_image(&name, &contents));
+                whole.push(identify::not_image(input, &contents));
             }
             None => {}
         }

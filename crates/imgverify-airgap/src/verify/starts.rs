@@ -30,6 +30,13 @@ impl Bundle<'_> {
                 ));
             }
             *self.ledger.totals.containers.get_or_insert(0) += manifests.containers.len() as u64;
+            for (label, image) in &manifests.volumes {
+                let wanted = name::normalise(image);
+                if !names.contains(&wanted) {
+                    self.ledger
+                        .add(report::image_missing(&wanted, &names).containers([label.clone()]));
+                }
+            }
             for container in &manifests.containers {
                 let wanted = name::normalise(&container.image);
                 let Some(positions) = present.get(&wanted) else {

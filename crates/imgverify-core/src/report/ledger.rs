@@ -144,6 +144,9 @@ pub fn image_missing(wanted: &str, present: &BTreeSet<String>) -> Draft {
         .expected(wanted)
         .symptom("ErrImagePull, on a node that reaches no registry");
     match name::near_miss(wanted, present.iter().map(String::as_str)) {
+        Some(near) if present.iter().any(|name| name::normalise(name) == wanted) => {
+            missing.found(near).fix(format!("name the image {wanted}"))
+        }
         Some(near) => missing.found(near).fix("add the image, or use the name that is present"),
         None => missing.fix("add the image"),
     }

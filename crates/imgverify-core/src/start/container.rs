@@ -64,7 +64,8 @@ impl Walker for Container<'_> {
             let deeper =
                 self.mounts.iter().any(|(other, _)| other != point && path::within(other, path));
             self.in_volume |= !empty;
-            return Ok((*empty && (path == point || deeper)).then(directory));
+            return Ok((*empty && (path == point || deeper || path::within(&self.cwd, path)))
+                .then(directory));
         }
         self.touched.push(path.to_vec());
         // runc creates the working directory and the mount points.

@@ -206,9 +206,10 @@ impl Container<'_> {
                     symptom(refusal.errno()),
                 );
                 let libc = if name.contains_str("ld-musl") { "musl" } else { "glibc" };
-                return Err(halt.or_cause(|| {
-                    Some(format!("the program is linked against {libc}, which the image lacks"))
-                }));
+                return Err(halt.or_explain(
+                    format!("the program is linked against {libc}, which the image lacks"),
+                    format!("use a base image with {libc}, or link the program statically"),
+                ));
             }
         };
         let file = self.view.program(&real)?;

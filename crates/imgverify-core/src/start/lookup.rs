@@ -79,9 +79,9 @@ impl Container<'_> {
                 COMMAND_CODES,
                 symptom,
             );
-            return Err(halt.or_cause(|| {
-                self.elsewhere(path::split(command.as_bytes()).1).or_else(|| unsplit(command))
-            }));
+            return Err(halt
+                .or_cause(|| self.elsewhere(path::split(command.as_bytes()).1))
+                .or_unsplit(command));
         }
 
         let symptom = format!("exec: {command:?}: executable file not found in $PATH");
@@ -107,9 +107,7 @@ impl Container<'_> {
                     Draft::new(Code::EntrypointNotFound, format!("{subject} is not in PATH"))
                         .symptom(symptom)
                         .fix("add it to the image, give its full path, or add its folder to PATH");
-                Err(self
-                    .fail(draft, "not in PATH")
-                    .or_cause(|| near_miss.or_else(|| unsplit(command))))
+                Err(self.fail(draft, "not in PATH").or_cause(|| near_miss).or_unsplit(command))
             }
         }
     }
@@ -153,10 +151,4 @@ impl Container<'_> {
             .filter(|found| self.exists(found))
             .map(|found| format!("the image has {} instead", found.as_bstr()))
     }
-}
-
-fn unsplit(command: &str) -> Option<String> {
-    command
-        .contains(' ')
-        .then(|| "the command and its arguments are one string, which nothing splits".into())
 }

@@ -50,6 +50,26 @@ impl Halt {
         }
         self
     }
+
+    /// Gives `cause` and its `fix` to a failure that nothing else explains.
+    fn or_explain(mut self, cause: String, fix: String) -> Self {
+        if let Self::Fails(draft) = &mut self
+            && draft.0.cause.is_none()
+        {
+            (draft.0.cause, draft.0.fix) = (Some(cause), Some(fix));
+        }
+        self
+    }
+
+    fn or_unsplit(self, command: &str) -> Self {
+        let cause = "the command and its arguments are one string, which nothing splits";
+        match command.contains(' ') {
+            true => {
+                self.or_explain(cause.into(), "write each word as its own item of the list".into())
+            }
+            false => self,
+        }
+    }
 }
 
 impl From<Draft> for Halt {
