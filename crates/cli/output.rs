@@ -58,6 +58,12 @@ impl Output {
         Ok(outcome.report().verdict())
     }
 
+    /// Fails if the report has nowhere to go, for work that cannot be done a second time.
+    pub fn check_writable(&self) -> Result<(), Failure> {
+        let Some(path) = self.file.as_ref().filter(|path| !is_special(path)) else { return Ok(()) };
+        beside(path).map(drop).map_err(|source| Failure::Write { path: path.clone(), source })
+    }
+
     /// Replaces the last report with one that says that this run failed.
     pub fn write_failure(&self, message: &str) -> Result<(), Failure> {
         match self.format {
@@ -117,19 +123,25 @@ pub fn print(text: &str) -> Result<(), Failure> {
     }
 }
 
+/// A rename would replace /dev/null itself.
+fn is_special(path: &Path) -> bool {
+    path.starts_with("/dev") && !path.starts_with("/dev/shm")
+        || path.metadata().is_ok_and(|old| !old.is_file())
+}
+
+fn beside(path: &Path) -> io::Result<tempfile::NamedTempFile> {
+    let folder =
+        path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    tempfile::Builder::new().prefix(".imgverify-").suffix(".tmp").tempfile_in(folder)
+}
+
 /// Replaces a file in one step. Anyone may read it, as node_exporter must.
 pub fn replace(path: &Path, contents: &str) -> Result<(), Failure> {
     let write = || {
-        // A rename would replace /dev/null itself.
-        if path.starts_with("/dev") && !path.starts_with("/dev/shm")
-            || path.metadata().is_ok_and(|old| !old.is_file())
-        {
+        if is_special(path) {
             return fs::write(path, contents);
         }
-        let folder =
-            path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        let mut file =
-            tempfile::Builder::new().prefix(".imgverify-").suffix(".tmp").tempfile_in(folder)?;
+        let mut file = beside(path)?;
         file.write_all(contents.as_bytes())?;
         file.as_file().set_permissions(Permissions::from_mode(0o644))?;
         file.as_file().sync_all()?;

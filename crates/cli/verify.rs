@@ -95,6 +95,7 @@ pub fn repair(args: &args::Repair, output: &Output) -> Result<Verdict, Failure> 
     let node =
         args.quarantine.iter().fold(open_node(&args.node)?, Node::quarantine).force(args.force);
     if args.apply {
+        output.check_writable()?;
         let repair = Bar::show(output, options, |options| node.plan_repair(options)?.apply())?;
         output.write(Outcome::Repair(&repair))
     } else {

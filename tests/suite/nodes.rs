@@ -32,6 +32,8 @@ fn odd_layers_are_no_damage(setup: Setup) {
         .file("late/old", "")
         .dir("acl")
         .acl(1000, 7)
+        .dir("tagged")
+        .xattr("user.kept", "a")
         .whiteout("nothing")
         .file("empty", "")
         .mode(0);
@@ -42,6 +44,11 @@ fn odd_layers_are_no_damage(setup: Setup) {
         .whiteout("gone")
         .dir("gone")
         .file("gone/y", "")
+        .dir("tagged")
+        .dir("acl")
+        .dir("again")
+        .xattr("user.kept", "a")
+        .dir("again")
         .file("turns", "file");
     upper = upper
         .file("group/implicit/x", "")
@@ -145,7 +152,8 @@ fn discarded_layers_are_a_gap(snapshotter: &'static str) {
         .concat(),
     );
     node.verify(&["--quick"])
-        .finds(&["entrypoint-format /usr/bin/entry", "warning:snapshot-shrunk"]);
+        .finds(&["entrypoint-format /usr/bin/entry", "warning:snapshot-shrunk"])
+        .says("imgverify repair --against ARCHIVE, with the archive");
     node.verify(&against).finds(&[
         "file-modified /opt/big",
         "file-modified /usr/bin/entry",
@@ -196,6 +204,23 @@ fn all_damage_is_reported_and_a_damaged_blob_is_no_reference() {
 
 #[test]
 #[ignore = "needs root: run scripts/test"]
+fn findings_claim_no_more_than_is_known() {
+    let fixture = Fixture::new(Setup::new("overlayfs"));
+    let (node, snapshots) = (&fixture.node, fixture.snapshots());
+    node.import(&Archive::oci(&[&fixture.sibling.clone().command(&["true"])]), &[]);
+    fixture.damage(&snapshots, "rm $BASE/bin/true $BASE/etc/passwd; flip $BLOB 99");
+    node.verify(&[]).exits(1).says("ctr -n k8s.io content rm");
+    let report = node.verify(&[&fixture.sibling.name]).json();
+    let blamed =
+        report["findings"].as_array().unwrap().iter().filter(|finding| finding["way"].is_array());
+    assert_eq!(Vec::from_iter(blamed.map(|finding| &finding["path"])), ["/bin/true"]);
+
+    node.sh("rm $ROOT/io.containerd.content.v1.content/blobs/sha256/*").success();
+    assert_eq!(node.verify(&[]).finds(&["blob-missing"; 3]).json()["totals"]["not_unpacked"], 0);
+}
+
+#[test]
+#[ignore = "needs root: run scripts/test"]
 fn a_scan_changes_no_byte() {
     let mut fixture = Fixture::new(Setup::new("overlayfs"));
     let unchanged = |fixture: &Fixture| {
@@ -223,14 +248,17 @@ fn the_databases_and_the_directories_are_checked_against_each_other() {
     fixture.node.stop();
     let node = &fixture.node;
     node.sh(&format!("cd {folder:?}; cp metadata.db /run/newer.db; cp /run/older.db metadata.db; cp {META_DB} /run/meta.db")).success();
-    node.verify(&[]).finds(&["snapshot-missing", "note:leftover"]).says("KiB");
+    node.verify(&[]).finds(&["snapshot-missing", "leftover"]);
     node.repair(&[]).says(&format!("images rm --sync {}", fixture.other.name));
     node.sh(&format!(
         "cp /run/newer.db {folder:?}/metadata.db; truncate -s 8192 {folder:?}/metadata.db"
     ))
     .success();
     node.verify(&[]).finds(&["metadata-corrupt"]);
-    node.sh(&format!("cp /run/newer.db {folder:?}/metadata.db")).success();
+    node.sh(&format!("cp /run/newer.db {folder:?}/metadata.db; mkdir {folder:?}/snapshots/99"))
+        .success();
+    node.verify(&[]).finds(&["note:leftover"]).says("KiB");
+    node.sh(&format!("rmdir {folder:?}/snapshots/99")).success();
 
     // A page that is not in use changes nothing, and any other is named.
     fixture.damage(&snapshots, "flip $BLOB 99");

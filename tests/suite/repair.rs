@@ -1,7 +1,7 @@
 //! What a repair promises beyond mending: nothing lost, nothing made worse, nothing out of bounds.
 
 use serde_json::{Value, json};
-use testkit::{Ran, Setup};
+use testkit::{Archive, Image, Layer, Ran, Setup, programs::tiny_base};
 
 use crate::{
     faults::{FAULTS, Fixture},
@@ -175,3 +175,74 @@ root_tests!(a_killed_repair_of_many_faults_is_finished_by_the_next {
     fuse: "fuse-overlayfs";
     native: "native";
 });
+
+#[test]
+#[ignore = "needs root: run scripts/test"]
+fn the_steps_for_a_lost_database_work() {
+    let mut fixture = Fixture::new(Setup::new("overlayfs"));
+    fixture.node.stop();
+    std::fs::remove_file(fixture.node.snapshotter_root().join("metadata.db")).unwrap();
+    fixture.node.start();
+    let node = &fixture.node;
+    let plan = node.repair(&[]).exits(1).json();
+    let advice = plan["repair"]["advice"].as_array().unwrap();
+    assert_eq!(advice.len(), 3, "the directories, and each of the two base layers: {advice:?}");
+    for step in advice.iter().flat_map(|advice| advice["steps"].as_array().unwrap()) {
+        if !step.as_str().unwrap().starts_with("import") {
+            node.sh(step.as_str().unwrap()).success();
+        }
+    }
+    node.import_file(&fixture.archive, &[]).success();
+    node.verify(&[]).finds(&[]);
+    node.run(&fixture.app, &[]).success();
+}
+
+#[test]
+#[ignore = "needs root: run scripts/test"]
+fn an_immutable_file_does_not_stop_the_rest() {
+    let fixture = Fixture::new(Setup::new("overlayfs"));
+    let (node, snapshots) = (&fixture.node, fixture.snapshots());
+    let redirect = "setfattr -n trusted.overlay.redirect -v /cache $MIDDLE/etc";
+    fixture
+        .damage(&snapshots, &format!("{redirect}; flip $BASE/etc/motd 0; : >$TOP/usr/bin/entry"));
+    let damage = ["file-modified /etc/motd", "file-metadata /etc", "file-modified /usr/bin/entry"];
+    node.repair(&["--apply", "--output", "/absent/report"]).exits(2);
+    node.verify(&[]).finds(&damage);
+
+    fixture.damage(&snapshots, "chattr +i $BASE/etc/motd");
+    let repair = node.repair(&["--apply"]);
+    fixture.damage(&snapshots, "chattr -i $BASE/etc/motd");
+    let repair = repair.finds(&damage[..1]).says("chattr").json();
+    assert_eq!(repair["repair"]["steps"].as_array().unwrap().len(), 2);
+    node.repair(&["--apply"]).finds(&[]);
+}
+
+#[test]
+#[ignore = "needs root: run scripts/test"]
+fn a_rebuilt_snapshot_inherits_as_the_first_did() {
+    let node = Setup::new("overlayfs").start();
+    // A default ACL that gives user 1000 all rights.
+    let entries = [(1, 7, !0), (2, 7, 1000), (4, 5, !0), (16, 7, !0), (32, 5, !0)];
+    let entry = |(tag, rights, id): (u32, u32, u32)| [tag | rights << 16, id];
+    let acl = [2].into_iter().chain(entries.into_iter().flat_map(entry)).flat_map(u32::to_le_bytes);
+    let layer = Layer::new()
+        .dir("shared")
+        .xattr("system.posix_acl_default", Vec::from_iter(acl))
+        .dir("shared/below")
+        .file("shared/below/file", "a")
+        .dir("group")
+        .mode(0o2775)
+        .owner(0, 50)
+        .file("group/implicit/file", "b");
+    node.import(
+        &Archive::oci(&[&Image::new("a").layer(&tiny_base()).layer(&layer).command(&["true"])]),
+        &[],
+    );
+    let snapshot = node.snapshot_with("shared/below/file");
+    let rights =
+        || node.sh(&format!("cd {snapshot:?}; find * | sort | xargs getfacl -n")).success().stdout;
+    let before = rights();
+    std::fs::remove_dir_all(&snapshot).unwrap();
+    node.repair(&["--apply"]).finds(&[]);
+    assert_eq!(rights(), before);
+}

@@ -62,6 +62,13 @@ pub(crate) fn is_image_xattr(name: &[u8]) -> bool {
         || (name.starts_with(b"user.") && !OVERLAYS.iter().any(|prefix| name.starts_with(prefix)))
 }
 
+/// Whether an xattr on disk is held against the layer: the image's own, and those that send
+/// overlayfs to another file, which no unpacking writes.
+pub(crate) fn is_compared_xattr(name: &[u8]) -> bool {
+    is_image_xattr(name)
+        || matches!(name, b"trusted.overlay.redirect" | b"trusted.overlay.metacopy")
+}
+
 /// One entry of a POSIX ACL.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct AclEntry {

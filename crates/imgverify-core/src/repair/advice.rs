@@ -1,6 +1,6 @@
 //! The steps for what a repair does not mend itself.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, path::Path};
 
 use super::Advice;
 use crate::{
@@ -57,6 +57,16 @@ pub(super) fn in_use(layer: Digest, running: &[Container]) -> Advice {
     Advice {
         problem: format!("the snapshot of layer {} is left alone, because it is under {}", layer.short(), text::some_of(running, usize::MAX)),
         steps: vec!["stop those containers and repair again; or repair with --force, and then create them again".into()],
+    }
+}
+
+pub(super) fn not_permitted(location: &Path) -> Advice {
+    Advice {
+        problem: format!("{} could not be changed: the operation is not permitted", location.display()),
+        steps: vec![
+            "if lsattr shows i or a on it or on its folder, clear that with chattr; otherwise become root".into(),
+            "imgverify repair --apply".into(),
+        ],
     }
 }
 

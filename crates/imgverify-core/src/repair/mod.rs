@@ -5,6 +5,7 @@
 
 mod advice;
 mod apply;
+mod mend;
 mod plan;
 mod quarantine;
 mod running;

@@ -11,7 +11,7 @@ use super::{Action, Advice, Plan, Step, advice, running};
 use crate::{
     Digest, Options, Result,
     idmap::IdMap,
-    image::Blob,
+    image::{Blob, Layer},
     layer::meta::Kind,
     node::{
         disk::Folder,
@@ -89,6 +89,8 @@ struct Planner<'a> {
     work: Work,
     steps: Vec<Step>,
     advice: Vec<Advice>,
+    /// The snapshotter, namespace and chain ID of each snapshot that is to be unpacked again by hand.
+    unpacked_again: HashSet<(usize, String, Digest)>,
 }
 
 impl Plan {
@@ -98,7 +100,10 @@ impl Plan {
             homes: homes.chain([scan.site.root.join(content::FOLDER)]).collect(),
             ..Work::default()
         };
-        let mut planner = Planner { scan: &scan, work, steps: Vec::new(), advice: Vec::new() };
+        // These come first, because an import that other advice asks for depends on them.
+        let advice = advice::for_the_rest(&scan);
+        let (steps, unpacked_again) = Default::default();
+        let mut planner = Planner { scan: &scan, work, steps, advice, unpacked_again };
         for blob in scan.damaged_blobs.iter().collect::<BTreeMap<_, _>>().into_values() {
             planner.plan_blob(blob);
         }
@@ -119,7 +124,6 @@ impl Plan {
             }
         }
         let Planner { work, steps, mut advice, .. } = planner;
-        advice.extend(advice::for_the_rest(&scan));
         let mut seen = HashSet::new();
         advice.retain(|advice| seen.insert((advice.problem.clone(), advice.steps.clone())));
         Ok(Self {
@@ -210,7 +214,13 @@ impl Planner<'_> {
             Some((snapshotter.root.clone()?, backend.id, snapshotter.folder(backend)?))
         });
         let Some((home, id, folder)) = place else {
-            self.advice.push(advice::unpack_again(scan, snapshot));
+            // The steps for a lower layer remove all that holds this one too.
+            let own =
+                |layer: &Layer| (snapshot.snapshotter, snapshot.namespace.clone(), layer.chain_id);
+            if !snapshot.layers.iter().any(|lower| self.unpacked_again.contains(&own(lower))) {
+                self.unpacked_again.insert(own(layer));
+                self.advice.push(advice::unpack_again(scan, snapshot));
+            }
             return Ok(None);
         };
 

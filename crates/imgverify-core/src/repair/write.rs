@@ -87,7 +87,7 @@ pub(super) fn set_metadata(file: impl AsFd, meta: &Meta) -> io::Result<()> {
     }
     for (name, _) in disk::xattrs(&file)?
         .iter()
-        .filter(|(name, _)| meta::is_image_xattr(name) && meta.xattr(name).is_none())
+        .filter(|(name, _)| meta::is_compared_xattr(name) && meta.xattr(name).is_none())
     {
         remove_xattr(&file, name)?;
     }

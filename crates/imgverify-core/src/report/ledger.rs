@@ -120,7 +120,7 @@ impl Ledger {
         images.sort_by_cached_key(Image::label);
         self.totals.images = images.len() as u64;
         if self.node.is_some() {
-            let packed = images.iter().filter(|image| image.unpacked != Some(true));
+            let packed = images.iter().filter(|image| image.unpacked == Some(false));
             self.totals.not_unpacked = Some(packed.count() as u64);
         }
         Report {

@@ -145,7 +145,8 @@ pub struct Image {
     /// The user in its config.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub user: Option<String>,
-    /// On a node, whether it has snapshots. k3s unpacks an image at its first use.
+    /// On a node, whether it has snapshots. k3s unpacks an image at its first use. Absent if its
+    /// config cannot be read.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub unpacked: Option<bool>,
     /// The verdict on this image.

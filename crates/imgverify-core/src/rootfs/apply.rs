@@ -45,7 +45,7 @@ impl Tree {
             Some(below) => Tree {
                 root: below.root.clone(),
                 layers: below.layers.clone(),
-                relinked: below.relinked.clone(),
+                amended: below.amended.clone(),
                 parent,
             },
             None => Tree::default(),
@@ -110,7 +110,14 @@ impl Applier {
                     let new = Directory { below, layer, ..Directory::default() };
                     directory.changes.insert(entry.name.into(), Some(Node::Directory(new.into())));
                 }
-                descend(directory, entry.name, direct)?.entry = Some(id);
+                let earlier = descend(directory, entry.name, direct)?.entry.replace(id);
+                // containerd sets xattrs on a directory that it finds there, and removes none.
+                if let Some(earlier) = earlier.filter(|_| own || !direct) {
+                    let xattrs = merged(self.tree.meta_of(earlier).xattrs.iter(), entry.meta);
+                    if xattrs != entry.meta.xattrs {
+                        self.tree.amended.insert(id, Meta { xattrs, ..*entry.meta });
+                    }
+                }
             }
             _ => drop(directory.changes.insert(entry.name.into(), node)),
         }
@@ -180,18 +187,25 @@ impl Applier {
         }
         let old = self.tree.meta(&node);
         // The lchown that follows the link drops file capabilities.
-        let xattrs =
-            old.xattrs.iter().filter(|(name, _)| name != CAPABILITY).chain(&entry.meta.xattrs);
+        let xattrs = old.xattrs.iter().filter(|(name, _)| name != CAPABILITY);
         let new = Meta {
             mode: if self.tree.kind(&node) == Kind::Symlink { old.mode } else { entry.meta.mode },
-            xattrs: xattrs.cloned().collect::<BTreeMap<_, _>>().into_iter().collect(),
+            xattrs: merged(xattrs, entry.meta),
             ..*entry.meta
         };
         if new != *old {
-            self.tree.relinked.insert(inode, new);
+            self.tree.amended.insert(inode, new);
         }
         Ok(Node::Leaf { inode, placed: self.layer })
     }
+}
+
+/// The `old` xattrs, with those of `new` set over them.
+fn merged<'a>(
+    old: impl Iterator<Item = &'a (Vec<u8>, Vec<u8>)>,
+    new: &'a Meta,
+) -> Vec<(Vec<u8>, Vec<u8>)> {
+    old.chain(&new.xattrs).cloned().collect::<BTreeMap<_, _>>().into_iter().collect()
 }
 
 /// Gives `layer` its own level of a directory.

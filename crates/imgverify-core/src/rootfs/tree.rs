@@ -99,8 +99,9 @@ pub struct Tree {
     pub(crate) layers: Vec<Arc<Listing>>,
     /// The tree before the last layer.
     pub(crate) parent: Option<Arc<Tree>>,
-    /// A hard link's own metadata goes to the inode that it shares.
-    pub(super) relinked: HashMap<EntryId, Meta>,
+    /// Metadata that is not the entry's own: a hard link's goes to the inode that it shares, and a
+    /// directory keeps the xattrs of its earlier entries.
+    pub(super) amended: HashMap<EntryId, Meta>,
 }
 
 impl Tree {
@@ -121,12 +122,14 @@ impl Tree {
     pub(crate) fn meta(&self, node: &Node) -> &Meta {
         match node {
             Node::Directory(directory) => {
-                directory.entry.map_or(&IMPLICIT_DIRECTORY, |id| self.entry(id).meta)
+                directory.entry.map_or(&IMPLICIT_DIRECTORY, |id| self.meta_of(id))
             }
-            Node::Leaf { inode, .. } => {
-                self.relinked.get(inode).unwrap_or_else(|| self.entry(*inode).meta)
-            }
+            Node::Leaf { inode, .. } => self.meta_of(*inode),
         }
+    }
+
+    pub(super) fn meta_of(&self, id: EntryId) -> &Meta {
+        self.amended.get(&id).unwrap_or_else(|| self.entry(id).meta)
     }
 
     /// The node at a rooted path, following no link.

@@ -2,7 +2,8 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashSet},
-    path::PathBuf,
+    fs::DirEntry,
+    path::{Path, PathBuf},
     time::{Duration, SystemTime},
 };
 
@@ -27,6 +28,8 @@ pub(super) enum Stray {
     Leftover(String, PathBuf, Option<SystemTime>),
     /// The snapshotter, namespace, key and backend key of a snapshot that meta.db relies on in vain.
     Snapshot([String; 4]),
+    /// A `snapshots` folder, and the ids in it that its database is going to give out again.
+    Obstacles(PathBuf, BTreeSet<u64>),
     /// A namespace, and a blob that it has a record of.
     Blob(String, Digest),
 }
@@ -54,10 +57,25 @@ impl Scan<'_> {
             leftover("blobs with no record".into(), content::blob_path(root, *digest))
         }));
 
-        let checked =
-            records.namespaces.iter().filter(|(name, _)| self.namespaces.contains(*name)).flat_map(
-                |(name, namespace)| namespace.content.keys().map(move |digest| (name, digest)),
-            );
+        // An image whose manifest cannot be read may need any blob of its namespace.
+        let unknown = |name: &str| {
+            self.instances.iter().any(|instance| {
+                instance.namespace == name
+                    && instance
+                        .image
+                        .documents
+                        .iter()
+                        .any(|blob| self.damaged_blobs.contains_key(&blob.digest))
+                    && instance.image.config.is_none()
+            })
+        };
+        let checked = records
+            .namespaces
+            .iter()
+            .filter(|(name, _)| self.namespaces.contains(*name) && !unknown(name))
+            .flat_map(|(name, namespace)| {
+                namespace.content.keys().map(move |digest| (name, digest))
+            });
         let absent = checked.filter(|(_, digest)| {
             !files.contains(digest) && !self.damaged_blobs.contains_key(digest)
         });
@@ -141,18 +159,42 @@ impl Scan<'_> {
         }));
 
         let ids: HashSet<_> = database.snapshots.values().map(|backend| backend.id).collect();
-        for entry in folder.read_dir().into_iter().flatten().flatten() {
+        let entries: Vec<_> = folder.read_dir().into_iter().flatten().flatten().collect();
+        let id = |entry: &DirEntry| entry.file_name().to_str()?.parse::<u64>().ok();
+        let mut ahead: BTreeSet<_> =
+            entries.iter().filter_map(id).filter(|id| *id > database.last_id).collect();
+        // A collection clears away those that are further off, unless the database is new.
+        if database.last_id > 0 && !ahead.contains(&database.last_id.saturating_add(1)) {
+            ahead.clear();
+        }
+        for entry in &entries {
             // A running snapshotter fills a new directory under another name before it numbers it.
-            let id = entry.file_name().to_str().and_then(|name| name.parse().ok());
-            if id.map_or(
+            if id(entry).map_or(
                 self.site.daemon.is_none()
                     || !entry.file_name().as_encoded_bytes().starts_with(b"new-"),
-                |id| !ids.contains(&id),
+                |id| !ids.contains(&id) && !ahead.contains(&id),
             ) {
                 strays.extend(leftover(format!("{name} directories with no record"), entry.path()));
             }
         }
+        strays.extend((!ahead.is_empty()).then_some(Stray::Obstacles(folder, ahead)));
     }
+}
+
+/// A snapshotter that cannot take the next id tries that same id again every time.
+fn obstacles(folder: &Path, ids: &BTreeSet<u64>) -> Draft {
+    let (shown, ids) = (folder.display(), Vec::from_iter(ids.iter().map(u64::to_string)));
+    Draft::new(Code::Leftover, "directories with no record stand where new snapshots must go")
+        .severity(Severity::Error)
+        .location(&shown)
+        .found(text::some_of(&ids, 10))
+        .cause("metadata.db was lost, or is older than its folder")
+        .symptom("failed to rename: file exists")
+        .fix(format!(
+            r#"(cd {} && mv {} "$(mktemp -d ../unrecorded.XXXXXX)")"#,
+            text::shell(&shown),
+            ids.join(" ")
+        ))
 }
 
 pub(super) fn drafts<'a>(strays: impl Iterator<Item = &'a Stray>) -> Vec<Draft> {
@@ -165,6 +207,7 @@ pub(super) fn drafts<'a>(strays: impl Iterator<Item = &'a Stray>) -> Vec<Draft> 
                     .cause("no image that was checked has it, but containerd would use it for the next one that has its layer")
                     .fix(format!("ctr -n {} snapshots --snapshotter {} rm {}", text::shell(namespace), text::shell(snapshotter), text::shell(key))),
             ),
+            Stray::Obstacles(folder, ids) => drafts.push(obstacles(folder, ids)),
             Stray::Blob(namespace, digest) => drafts.push(
                 Draft::new(Code::BlobMissing, format!("blob {} has a record and no file", digest.short()))
                     .severity(Severity::Warning)

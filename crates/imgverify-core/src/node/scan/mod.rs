@@ -22,6 +22,7 @@ pub(crate) use self::{
     settle::settled,
     sources::{Origin, Spare, read_each},
 };
+use super::store::content;
 use super::{
     disk::Folder,
     site::Site,
@@ -236,7 +237,10 @@ impl<'a> Scan<'a> {
         for instance in present() {
             let image = ledger.image(&instance.image, &instance.names());
             image.namespaces.push(instance.namespace.clone());
-            *image.unpacked.get_or_insert(false) |= instance.tops().next().is_some();
+            // Without its config, an image's snapshots cannot be looked up.
+            if instance.image.config.is_some() {
+                *image.unpacked.get_or_insert(false) |= instance.tops().next().is_some();
+            }
         }
         let layers: BTreeSet<_> = present()
             .flat_map(|instance| &instance.image.layers)
@@ -260,7 +264,8 @@ impl<'a> Scan<'a> {
                 .filter(|instance| !instance.gone);
             let containers =
                 tenants.iter().map(|index| &self.tenants[*index]).filter(|tenant| !tenant.gone);
-            let draft = draft
+            let namespace = images.clone().next().map(|instance| &instance.namespace);
+            let draft = content::in_namespace(draft, namespace)
                 .images(images.map(|instance| instance.image.id))
                 .containers(containers.map(|tenant| tenant.details.label.clone()));
             let stands = if tenants.is_empty() {

@@ -1,9 +1,12 @@
 //! Live nodes move. Before anything is reported, the records are read again, and what has gone
 //! from them in the meantime is left out.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
-use super::{Instance, Scan, Spare, cross};
+use super::{
+    Instance, Scan, Spare,
+    cross::{self, Stray},
+};
 use crate::{
     Code, Result, Run, Severity,
     node::{site::Site, store::records::Records},
@@ -12,6 +15,8 @@ use crate::{
 
 /// containerd changes its databases and folders one after another. This is long enough for a step between them.
 const GRACE: Duration = Duration::from_millis(250);
+/// A new snapshot's directory has its number before the record is on disk, which a slow disk drags out.
+const SLOW_COMMIT: Duration = Duration::from_secs(3);
 /// Scans of a node on which an image that seems damaged keeps changing.
 const ATTEMPTS: usize = 3;
 
@@ -37,7 +42,7 @@ pub(crate) fn settled<T>(
 impl Scan<'_> {
     /// Marks what is gone. Returns the instances that are still there, seem damaged, and have changed.
     fn settle(&mut self) -> Result<Vec<usize>> {
-        let strays = self.strays(&self.records);
+        let mut strays = self.strays(&self.records);
         let damaged = self.snapshots.iter().filter(|snapshot| {
             snapshot.differences.iter().any(|difference| difference.what.is_some())
         });
@@ -67,10 +72,14 @@ impl Scan<'_> {
             std::thread::sleep(GRACE);
         }
 
-        let mut now = self.site.records()?;
-        self.site.add_backends(&mut now, &self.snapshotters)?;
-        let confirmed = cross::drafts(strays.intersection(&self.strays(&now)));
-        confirmed.into_iter().for_each(|draft| self.claim(draft, []));
+        let mut now = self.confirm(&mut strays)?;
+        if self.site.daemon.is_some()
+            && strays.iter().any(|stray| matches!(stray, Stray::Obstacles(..)))
+        {
+            std::thread::sleep(SLOW_COMMIT);
+            now = self.confirm(&mut strays)?;
+        }
+        cross::drafts(strays.iter()).into_iter().for_each(|draft| self.claim(draft, []));
         for instance in &mut self.instances {
             let current = now
                 .namespaces
@@ -92,6 +101,14 @@ impl Scan<'_> {
             !self.instances[*index].gone && self.has_changed(&self.instances[*index], &now)
         });
         Ok(suspects)
+    }
+
+    /// Reads the records again, and keeps the `strays` that are still there.
+    fn confirm(&self, strays: &mut BTreeSet<Stray>) -> Result<Records> {
+        let mut now = self.site.records()?;
+        self.site.add_backends(&mut now, &self.snapshotters)?;
+        *strays = &*strays & &self.strays(&now);
+        Ok(now)
     }
 
     fn has_changed(&self, instance: &Instance, now: &Records) -> bool {

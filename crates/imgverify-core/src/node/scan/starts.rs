@@ -8,7 +8,7 @@ use crate::{
     Code, Platform, Result, Severity,
     layer::meta::{IMPLICIT_DIRECTORY, Kind},
     node::{disk::Folder, host::checks, snapshot::stack::Stack},
-    parallel,
+    parallel, path,
     report::Draft,
     rootfs::{Tree, view::Stat},
     start::{self, Handler, Machine, Outcome, Workload},
@@ -195,7 +195,7 @@ impl Scan<'_> {
             let unwritten = on_disk(below, open_root());
             if unwritten.problem.is_none() {
                 let note = |draft: Draft| {
-                    draft.severity(Severity::Note).cause("the container changed this in its own layer; a new container is not affected")
+                    draft.severity(Severity::Note).cause("the container changed this in its own layer; a new container is not affected").fix("create the container again")
                 };
                 drafts.extend(outcome.problem.take().map(note).filter(|_| !tenant.details.running));
             }
@@ -292,9 +292,13 @@ impl Scan<'_> {
         let culprit = damage
             .filter(|(_, difference)| difference.what.is_some() && touched(&difference.path))
             .max_by_key(|(_, difference)| {
-                // The path that the failure names; else one that the failing start came to; else the deepest.
+                // The path that the failure names; else a name on its way; else one that it came to; else the deepest.
+                let on_way = problem.0.way.iter().any(|step| {
+                    step.rsplit('/').next().map(str::as_bytes)
+                        == Some(path::split(&difference.path).1)
+                });
                 let reached = on_disk.touched.binary_search(&difference.path).is_ok();
-                (Some(&difference.path[..]) == failing, reached, difference.path.len())
+                (Some(&difference.path[..]) == failing, on_way, reached, difference.path.len())
             });
         let blamed = match culprit
             .and_then(|(snapshot, difference)| self.difference_draft(snapshot, difference))
@@ -306,11 +310,20 @@ impl Scan<'_> {
             None if on_tree.is_some() => remark(
                 problem,
                 "this node's copy is at fault, as the image itself has no such problem",
-            ),
-            None => remark(
-                problem,
-                "the snapshot was not compared with its layers, so the image or this node's copy may be at fault",
-            ),
+            )
+            .fix("imgverify repair"),
+            None => {
+                let otherwise =
+                    problem.0.fix.iter().map(|fix| format!("; if nothing differs, {fix}"));
+                let fix = format!(
+                    "imgverify repair --against ARCHIVE, with the archive that the image came from{}",
+                    String::from_iter(otherwise)
+                );
+                remark(
+                    problem,
+                    "the snapshot was not compared with its layers, so the image or this node's copy may be at fault",
+                ).fix(fix)
+            }
         };
         [blamed].into_iter().chain(of_image).collect()
     }

@@ -24,8 +24,9 @@ impl IdMap {
     /// A file's metadata as the container sees it.
     pub(crate) fn inward(&self, inode: &Inode, xattrs: &Xattrs) -> Meta {
         let translate = |ids: &Ids, id| Some(ids.inward(id).unwrap_or(UNKNOWN_ID));
-        let own =
-            xattrs.iter().filter(|(name, value)| meta::is_image_xattr(name) && !value.is_empty());
+        let own = xattrs
+            .iter()
+            .filter(|(name, value)| meta::is_compared_xattr(name) && !value.is_empty());
         let xattrs = own
             .filter_map(|(name, value)| {
                 Some((name.clone(), self.translate_xattr(name, value, false, translate)?))

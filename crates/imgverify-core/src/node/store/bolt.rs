@@ -28,9 +28,11 @@ const TRIES: usize = 500;
 pub(crate) struct Bucket {
     pub(crate) values: BTreeMap<Vec<u8>, Vec<u8>>,
     pub(crate) buckets: BTreeMap<Vec<u8>, Bucket>,
+    /// The last number that it gave out.
+    pub(crate) sequence: u64,
 }
 
-static EMPTY: Bucket = Bucket { values: BTreeMap::new(), buckets: BTreeMap::new() };
+static EMPTY: Bucket = Bucket { values: BTreeMap::new(), buckets: BTreeMap::new(), sequence: 0 };
 
 impl Bucket {
     /// A bucket that is absent reads as empty.
@@ -347,7 +349,7 @@ impl Transaction<'_> {
     }
 
     fn bucket(&mut self, id: u64, value: &[u8], depth: usize, deep: bool) -> io::Result<Bucket> {
-        let mut bucket = Bucket::default();
+        let mut bucket = Bucket { sequence: u64_at(value, 8).unwrap_or(0), ..Bucket::default() };
         for (page, (key, value, is_bucket)) in self.items(id, value, depth, None)? {
             if is_bucket {
                 let child = if deep {

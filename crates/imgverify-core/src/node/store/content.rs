@@ -13,6 +13,7 @@ use crate::{
     image::{Blob, Store},
     node::{disk, scan::Spare},
     report::Draft,
+    text,
 };
 
 pub(crate) const FOLDER: &str = "io.containerd.content.v1.content";
@@ -64,6 +65,16 @@ pub(crate) fn mismatch(
 
 fn mendable(draft: Draft, blob: &Blob) -> Draft {
     draft.fix(format!("imgverify repair --against ARCHIVE, or ctr -n NAMESPACE content rm {} and import again; an import alone keeps it", blob.digest))
+}
+
+/// Fills in the namespace of a damaged blob's fix, once the images that have the blob are known.
+pub(crate) fn in_namespace(mut draft: Draft, namespace: Option<&String>) -> Draft {
+    if let (Code::BlobCorrupt, Some(fix), Some(namespace)) =
+        (draft.0.code, &mut draft.0.fix, namespace)
+    {
+        *fix = fix.replace("NAMESPACE", &text::shell(namespace));
+    }
+    draft
 }
 
 /// The finding for a blob that the image's namespace has no record of.

@@ -119,6 +119,8 @@ impl Health {
 pub(crate) struct Backend {
     pub(crate) health: Health,
     pub(crate) snapshots: HashMap<String, BackendRecord>,
+    /// The id of the last snapshot that was made.
+    pub(crate) last_id: u64,
 }
 
 /// All of a node's records at about one moment.
@@ -197,15 +199,11 @@ impl Backend {
                 },
             ))
         };
-        Ok(Self {
-            health,
-            snapshots: root
-                .bucket("v1")
-                .bucket("snapshots")
-                .children()
-                .filter_map(snapshot)
-                .collect(),
-        })
+        let bucket = root.bucket("v1").bucket("snapshots");
+        let snapshots: HashMap<_, _> = bucket.children().filter_map(snapshot).collect();
+        // A proxy snapshotter need not take its ids from the bucket's sequence.
+        let last_id = snapshots.values().map(|record| record.id).fold(bucket.sequence, u64::max);
+        Ok(Self { health, snapshots, last_id })
     }
 }
 

@@ -38,8 +38,9 @@ fn leaf(items: &[Item]) -> Vec<u8> {
     [elements, data].concat()
 }
 
-fn inline_bucket(name: &str, items: &[Item]) -> Item {
-    (name.into(), [vec![0; 16], page_header(0, 2, items.len(), 0), leaf(items)].concat(), true)
+fn inline_bucket(name: &str, sequence: u64, items: &[Item]) -> Item {
+    let header = [0, sequence].map(u64::to_ne_bytes).concat();
+    (name.into(), [header, page_header(0, 2, items.len(), 0), leaf(items)].concat(), true)
 }
 
 fn varint(number: u64) -> Vec<u8> {
@@ -48,7 +49,7 @@ fn varint(number: u64) -> Vec<u8> {
     bytes
 }
 
-pub fn save(file: &File, snapshots: &BTreeMap<String, Snapshot>) -> io::Result<()> {
+pub fn save(file: &File, last_id: u64, snapshots: &BTreeMap<String, Snapshot>) -> io::Result<()> {
     let record = |(key, snapshot): (&String, &Snapshot)| {
         let fields = [
             ("id", varint(snapshot.id)),
@@ -57,10 +58,10 @@ pub fn save(file: &File, snapshots: &BTreeMap<String, Snapshot>) -> io::Result<(
             ("parent", snapshot.parent.clone().into()),
             ("size", varint(snapshot.size << 1)),
         ];
-        inline_bucket(key, &fields.map(|(name, value)| (name.into(), value, false)))
+        inline_bucket(key, 0, &fields.map(|(name, value)| (name.into(), value, false)))
     };
     let records: Vec<_> = snapshots.iter().map(record).collect();
-    let body = leaf(&[inline_bucket("v1", &[inline_bucket("snapshots", &records)])]);
+    let body = leaf(&[inline_bucket("v1", 0, &[inline_bucket("snapshots", last_id, &records)])]);
     let (root, span) =
         ((file.metadata()?.len() / PAGE as u64).max(2), (16 + body.len()).div_ceil(PAGE));
     let mut page = [page_header(root, 2, 1, span - 1), body].concat();

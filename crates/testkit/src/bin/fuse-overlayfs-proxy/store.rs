@@ -76,7 +76,7 @@ impl Store {
             self.root.join("state.json"),
             serde_json::to_vec(&(self.last_id, rows)).unwrap(),
         )?;
-        Ok(crate::database::save(self.database.as_ref().unwrap(), &self.snapshots)?)
+        Ok(crate::database::save(self.database.as_ref().unwrap(), self.last_id, &self.snapshots)?)
     }
 
     fn folder(&self, snapshot: &Snapshot) -> PathBuf {
