@@ -185,7 +185,7 @@ fn the_steps_for_a_lost_database_work() {
     fixture.node.start();
     let node = &fixture.node;
     let plan = node.repair(&[]).exits(1).json();
-    let advice = plan["repair"]["advice"].as_array().unwrap();
+    let advice = plan["plan"]["advice"].as_array().unwrap();
     assert_eq!(advice.len(), 3, "the directories, and each of the two base layers: {advice:?}");
     for step in advice.iter().flat_map(|advice| advice["steps"].as_array().unwrap()) {
         if !step.as_str().unwrap().starts_with("import") {
