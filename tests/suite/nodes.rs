@@ -209,7 +209,13 @@ fn findings_claim_no_more_than_is_known() {
     let (node, snapshots) = (&fixture.node, fixture.snapshots());
     node.import(&Archive::oci(&[&fixture.sibling.clone().command(&["true"])]), &[]);
     fixture.damage(&snapshots, "rm $BASE/bin/true $BASE/etc/passwd; flip $BLOB 99");
-    node.verify(&[]).exits(1).says("ctr -n k8s.io content rm");
+    let socket = node.socket.display();
+    let ctr = format!("ctr -a {socket} -n k8s.io content rm");
+    node.verify(&[]).exits(1).says(&ctr);
+    let from_a_pod = format!(
+        "unshare -m sh -ec 'mkdir -p /run/host; mount --rbind / /run/host; imgverify node --host-root /run/host --address /run/host{socket}'"
+    );
+    node.sh(&from_a_pod).exits(1).says(&ctr);
     let report = node.verify(&[&fixture.sibling.name]).json();
     let blamed =
         report["findings"].as_array().unwrap().iter().filter(|finding| finding["way"].is_array());

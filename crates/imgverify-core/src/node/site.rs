@@ -381,6 +381,20 @@ impl<'a> Site<'a> {
         vec![parts.join(", "), format!("{socket}root {}", self.root.display())]
     }
 
+    /// The start of a `ctr` command to paste on the host. It names the socket, because a host
+    /// can have several daemons, and the default one may hold images of the same names.
+    pub(crate) fn ctr(&self, namespace: &str) -> String {
+        let namespace = crate::text::shell(namespace);
+        let Target::Socket(address) = &self.node.target else {
+            return format!("ctr -n {namespace}");
+        };
+        let on_host = match address.strip_prefix(&self.host.0) {
+            Ok(inside) => Path::new("/").join(inside),
+            Err(_) => address.clone(),
+        };
+        format!("ctr -a {} -n {namespace}", crate::text::shell(on_host.display()))
+    }
+
     /// The daemon's state folder, as this process finds it.
     pub(crate) fn state(&self) -> Option<PathBuf> {
         let flag = self.process.as_ref().and_then(|process| process.path_flag(&["state"]));

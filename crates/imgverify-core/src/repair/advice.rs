@@ -102,8 +102,8 @@ pub(super) fn no_source(
     ];
     if let Some((digest, user)) = blob.zip(users.first()) {
         steps.push(format!(
-            "or, with a registry in reach: ctr -n {} content rm {digest}, and pull {images} again",
-            text::shell(&user.namespace)
+            "or, with a registry in reach: {} content rm {digest}, and pull {images} again",
+            scan.site.ctr(&user.namespace)
         ));
     }
     Advice {
@@ -120,7 +120,7 @@ pub(super) fn unpack_again(scan: &Scan<'_>, snapshot: &Snapshot) -> Advice {
         &scan.records.namespaces[&snapshot.namespace],
         &scan.snapshotters[snapshot.snapshotter].name,
     );
-    let ctr = format!("ctr -n {}", text::shell(&snapshot.namespace));
+    let ctr = scan.site.ctr(&snapshot.namespace);
     let users: Vec<_> = snapshot.users.iter().map(|index| &scan.instances[*index]).collect();
     let containers: Vec<_> =
         tenants(scan, snapshot).into_iter().map(|(_, container)| container).collect();

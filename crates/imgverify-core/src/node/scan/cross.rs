@@ -12,6 +12,7 @@ use crate::{
     Code, Digest, Severity,
     node::{
         disk,
+        site::Site,
         snapshot::{Snapshotter, usage},
         store::{content, records::Records},
     },
@@ -197,7 +198,7 @@ fn obstacles(folder: &Path, ids: &BTreeSet<u64>) -> Draft {
         ))
 }
 
-pub(super) fn drafts<'a>(strays: impl Iterator<Item = &'a Stray>) -> Vec<Draft> {
+pub(super) fn drafts<'a>(site: &Site<'_>, strays: impl Iterator<Item = &'a Stray>) -> Vec<Draft> {
     let (mut drafts, mut leftovers) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
     for stray in strays {
         match stray {
@@ -205,7 +206,7 @@ pub(super) fn drafts<'a>(strays: impl Iterator<Item = &'a Stray>) -> Vec<Draft> 
             Stray::Snapshot([snapshotter, namespace, key, _]) => drafts.push(
                 Draft::new(Code::SnapshotMissing, format!("the {snapshotter} snapshot {key} has lost its directory or its record"))
                     .cause("no image that was checked has it, but containerd would use it for the next one that has its layer")
-                    .fix(format!("ctr -n {} snapshots --snapshotter {} rm {}", text::shell(namespace), text::shell(snapshotter), text::shell(key))),
+                    .fix(format!("{} snapshots --snapshotter {} rm {}", site.ctr(namespace), text::shell(snapshotter), text::shell(key))),
             ),
             Stray::Obstacles(folder, ids) => drafts.push(obstacles(folder, ids)),
             Stray::Blob(namespace, digest) => drafts.push(
@@ -213,7 +214,7 @@ pub(super) fn drafts<'a>(strays: impl Iterator<Item = &'a Stray>) -> Vec<Draft> 
                     .severity(Severity::Warning)
                     .blob(*digest)
                     .cause("no image that was checked needs it, but a pull would not fetch it again")
-                    .fix(format!("ctr -n {} content rm {digest}", text::shell(namespace))),
+                    .fix(format!("{} content rm {digest}", site.ctr(namespace))),
             ),
         }
     }

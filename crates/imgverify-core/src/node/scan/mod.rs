@@ -265,7 +265,7 @@ impl<'a> Scan<'a> {
             let containers =
                 tenants.iter().map(|index| &self.tenants[*index]).filter(|tenant| !tenant.gone);
             let namespace = images.clone().next().map(|instance| &instance.namespace);
-            let draft = content::in_namespace(draft, namespace)
+            let draft = content::with_ctr(draft, namespace.map(|name| self.site.ctr(name)))
                 .images(images.map(|instance| instance.image.id))
                 .containers(containers.map(|tenant| tenant.details.label.clone()));
             let stands = if tenants.is_empty() {

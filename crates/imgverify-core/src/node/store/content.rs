@@ -13,7 +13,6 @@ use crate::{
     image::{Blob, Store},
     node::{disk, scan::Spare},
     report::Draft,
-    text,
 };
 
 pub(crate) const FOLDER: &str = "io.containerd.content.v1.content";
@@ -67,12 +66,10 @@ fn mendable(draft: Draft, blob: &Blob) -> Draft {
     draft.fix(format!("imgverify repair --against ARCHIVE, or ctr -n NAMESPACE content rm {} and import again; an import alone keeps it", blob.digest))
 }
 
-/// Fills in the namespace of a damaged blob's fix, once the images that have the blob are known.
-pub(crate) fn in_namespace(mut draft: Draft, namespace: Option<&String>) -> Draft {
-    if let (Code::BlobCorrupt, Some(fix), Some(namespace)) =
-        (draft.0.code, &mut draft.0.fix, namespace)
-    {
-        *fix = fix.replace("NAMESPACE", &text::shell(namespace));
+/// Fills in the `ctr` command of a damaged blob's fix, once the blob's namespace is known.
+pub(crate) fn with_ctr(mut draft: Draft, ctr: Option<String>) -> Draft {
+    if let (Code::BlobCorrupt, Some(fix), Some(ctr)) = (draft.0.code, &mut draft.0.fix, ctr) {
+        *fix = fix.replace("ctr -n NAMESPACE", &ctr);
     }
     draft
 }
