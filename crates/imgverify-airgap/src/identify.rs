@@ -5,7 +5,7 @@ use imgverify_core::{Code, Digest, layer::Compression, path, report::Draft, text
 use crate::{
     contents::Contents,
     importer,
-    input::{Body, Input},
+    input::{self, Body, Input},
     remedy::{self, Change},
 };
 
@@ -15,7 +15,7 @@ const SAVE_AGAIN: &str = "make the archive with docker save, ctr images export o
 
 /// Whether the uncompressed stream starts like a tar.
 pub fn is_tar(contents: &Contents) -> bool {
-    !contents.members.is_empty() || contents.envelope.head.get(257..262) == Some(b"ustar")
+    !contents.members.is_empty() || input::is_tar_header(&contents.envelope.head)
 }
 
 /// The finding for an archive that lists no image.

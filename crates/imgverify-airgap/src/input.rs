@@ -273,7 +273,11 @@ fn tar_follows(rest: &mut impl Read) -> bool {
     let (mut padding, mut block) = (rest.take(PADDING), [0; 512]);
     // A failure stays in the source, which reports it.
     while block == [0; 512] && padding.read_exact(&mut block).is_ok() {}
-    block[257..].starts_with(b"ustar")
+    is_tar_header(&block)
+}
+
+pub fn is_tar_header(block: &[u8]) -> bool {
+    block.get(257..262) == Some(b"ustar")
 }
 
 /// The files of a folder as members. Links are not followed, so nothing outside it is read.

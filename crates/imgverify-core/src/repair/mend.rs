@@ -132,18 +132,14 @@ impl Mender<'_> {
     fn handed_down(&self, path: &[u8], node: &Node, parent: &OwnedFd) -> io::Result<Meta> {
         let tree = &self.job.tree;
         let (mut meta, above) = (tree.meta(node).clone(), tree.node(path::split(path).0));
-        let entry = |node: &Node| match node {
-            Node::Directory(directory) => directory.entry,
-            Node::Leaf { inode, .. } => Some(*inode),
-        };
         let setgid =
             above.as_ref().map(|above| tree.meta(above)).filter(|above| above.mode & 0o2000 != 0);
-        if let (None, Some(above)) = (entry(node), setgid) {
+        if let (None, Some(above)) = (node.entry(), setgid) {
             meta.gid = above.gid;
         }
         let mut meta = self.on_disk(&meta)?;
         // A default ACL does not reach what was there before it.
-        let later = entry(node).is_none_or(|own| above.as_ref().and_then(entry) < Some(own));
+        let later = node.entry().is_none_or(|own| above.as_ref().and_then(Node::entry) < Some(own));
         if let Some(acl) = disk::xattr(parent, DEFAULT_ACL)?.filter(|_| later) {
             for name in [ACCESS_ACL].into_iter().chain(node.as_directory().map(|_| DEFAULT_ACL)) {
                 if meta.xattr(name).is_none() {

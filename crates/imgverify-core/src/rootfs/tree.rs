@@ -45,6 +45,14 @@ impl Node {
         }
     }
 
+    /// The entry that it comes from. An implicit directory has none.
+    pub(crate) fn entry(&self) -> Option<EntryId> {
+        match self {
+            Self::Directory(directory) => directory.entry,
+            Self::Leaf { inode, .. } => Some(*inode),
+        }
+    }
+
     /// Whether both are the very same thing, not merely equal.
     pub(crate) fn is(&self, other: &Node) -> bool {
         match (self, other) {
@@ -120,12 +128,7 @@ impl Tree {
     }
 
     pub(crate) fn meta(&self, node: &Node) -> &Meta {
-        match node {
-            Node::Directory(directory) => {
-                directory.entry.map_or(&IMPLICIT_DIRECTORY, |id| self.meta_of(id))
-            }
-            Node::Leaf { inode, .. } => self.meta_of(*inode),
-        }
+        node.entry().map_or(&IMPLICIT_DIRECTORY, |id| self.meta_of(id))
     }
 
     pub(super) fn meta_of(&self, id: EntryId) -> &Meta {

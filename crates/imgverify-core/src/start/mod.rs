@@ -42,20 +42,23 @@ pub(crate) enum Halt {
 }
 
 impl Halt {
+    /// The failure, if it has no cause yet.
+    fn unexplained(&mut self) -> Option<&mut Draft> {
+        match self {
+            Self::Fails(draft) if draft.0.cause.is_none() => Some(draft),
+            _ => None,
+        }
+    }
+
     fn or_cause(mut self, cause: impl FnOnce() -> Option<String>) -> Self {
-        if let Self::Fails(draft) = &mut self
-            && draft.0.cause.is_none()
-        {
+        if let Some(draft) = self.unexplained() {
             draft.0.cause = cause();
         }
         self
     }
 
-    /// Gives `cause` and its `fix` to a failure that nothing else explains.
     fn or_explain(mut self, cause: String, fix: String) -> Self {
-        if let Self::Fails(draft) = &mut self
-            && draft.0.cause.is_none()
-        {
+        if let Some(draft) = self.unexplained() {
             (draft.0.cause, draft.0.fix) = (Some(cause), Some(fix));
         }
         self

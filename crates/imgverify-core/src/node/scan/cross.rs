@@ -198,7 +198,7 @@ fn obstacles(folder: &Path, ids: &BTreeSet<u64>) -> Draft {
         ))
 }
 
-pub(super) fn drafts<'a>(site: &Site<'_>, strays: impl Iterator<Item = &'a Stray>) -> Vec<Draft> {
+pub(super) fn drafts(site: &Site<'_>, strays: &BTreeSet<Stray>) -> Vec<Draft> {
     let (mut drafts, mut leftovers) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
     for stray in strays {
         match stray {

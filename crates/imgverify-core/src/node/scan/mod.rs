@@ -22,7 +22,6 @@ pub(crate) use self::{
     settle::settled,
     sources::{Origin, Spare, read_each},
 };
-use super::store::content;
 use super::{
     disk::Folder,
     site::Site,
@@ -31,6 +30,7 @@ use super::{
     },
     store::{
         container::Details,
+        content,
         records::{BackendRecord, ContainerRecord, ImageRecord, Records},
     },
 };
@@ -264,8 +264,8 @@ impl<'a> Scan<'a> {
                 .filter(|instance| !instance.gone);
             let containers =
                 tenants.iter().map(|index| &self.tenants[*index]).filter(|tenant| !tenant.gone);
-            let namespace = images.clone().next().map(|instance| &instance.namespace);
-            let draft = content::with_ctr(draft, namespace.map(|name| self.site.ctr(name)))
+            let ctr = || images.clone().next().map(|instance| self.site.ctr(&instance.namespace));
+            let draft = content::with_ctr(draft, ctr)
                 .images(images.map(|instance| instance.image.id))
                 .containers(containers.map(|tenant| tenant.details.label.clone()));
             let stands = if tenants.is_empty() {

@@ -79,7 +79,7 @@ impl Scan<'_> {
             std::thread::sleep(SLOW_COMMIT);
             now = self.confirm(&mut strays)?;
         }
-        cross::drafts(self.site, strays.iter()).into_iter().for_each(|draft| self.claim(draft, []));
+        cross::drafts(self.site, &strays).into_iter().for_each(|draft| self.claim(draft, []));
         for instance in &mut self.instances {
             let current = now
                 .namespaces

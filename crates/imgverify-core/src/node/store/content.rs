@@ -67,8 +67,10 @@ fn mendable(draft: Draft, blob: &Blob) -> Draft {
 }
 
 /// Fills in the `ctr` command of a damaged blob's fix, once the blob's namespace is known.
-pub(crate) fn with_ctr(mut draft: Draft, ctr: Option<String>) -> Draft {
-    if let (Code::BlobCorrupt, Some(fix), Some(ctr)) = (draft.0.code, &mut draft.0.fix, ctr) {
+pub(crate) fn with_ctr(mut draft: Draft, ctr: impl FnOnce() -> Option<String>) -> Draft {
+    if let (Code::BlobCorrupt, Some(fix)) = (draft.0.code, &mut draft.0.fix)
+        && let Some(ctr) = ctr()
+    {
         *fix = fix.replace("ctr -n NAMESPACE", &ctr);
     }
     draft
