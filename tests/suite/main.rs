@@ -7,6 +7,7 @@ mod archives;
 mod damage;
 mod faults;
 mod fleet;
+mod healthy;
 mod hosts;
 mod importer;
 mod nodes;
