@@ -276,8 +276,17 @@ impl Node {
         result
     }
 
+    /// Runs a garbage collection to its end, after any that is under way.
+    pub fn collect_garbage(&self) {
+        let lease = unique();
+        self.ctr(&["leases", "create", "--id", &lease]).success();
+        self.ctr(&["leases", "rm", "--sync", &lease]).success();
+    }
+
     /// Stops the daemons. Containers keep running.
     pub fn stop(&mut self) {
+        // containerd does not finish a collection before it exits, and half of one leaves directories.
+        self.collect_garbage();
         // With a pid namespace of its own, the shell that sends the signal dies with the daemon.
         Ran::of(
             &mut self.beside_daemon("kill $(cat $HOME/proxy.pid 2>/dev/null) $(cat $HOME/pid)"),
