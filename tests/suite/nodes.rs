@@ -294,6 +294,23 @@ fn the_databases_and_the_directories_are_checked_against_each_other() {
     }
 }
 
+fn a_leftover_says_whether_containerd_removes_it(setup: Setup, removes: bool) {
+    let Fixture { node, other, .. } = &Fixture::new(setup);
+    node.collect_garbage();
+    let leftover = node.snapshotter_root().join("snapshots/rm-9");
+    node.sh(&format!("mkdir {leftover:?}")).success();
+    let fix = if removes { "garbage collection removes them" } else { "delete them" };
+    node.verify(&[]).finds(&["note:leftover"]).says(fix);
+    node.ctr(&["images", "rm", "--sync", &other.name]).success();
+    node.sh(&format!("test -d {leftover:?}")).exits(removes.into());
+}
+
+root_tests!(a_leftover_says_whether_containerd_removes_it {
+    overlayfs: Setup::new("overlayfs"), true;
+    native: Setup::new("native"), false;
+    on_btrfs: btrfs(), false;
+});
+
 #[test]
 #[ignore = "needs root: run scripts/test"]
 fn too_few_rights_are_a_gap() {
@@ -325,11 +342,15 @@ fn an_io_error_on_one_file_does_not_end_the_scan() {
     node.repair(&["--apply"]).finds(&[]);
 }
 
+fn btrfs() -> Setup {
+    let before = "folder=$ROOT/io.containerd.snapshotter.v1.btrfs; mkdir -p $folder; truncate -s 256M $HOME/disk; mkfs.btrfs -q $HOME/disk; mount -o loop $HOME/disk $folder";
+    Setup { before: before.into(), ..Setup::new("btrfs") }
+}
+
 #[test]
 #[ignore = "needs root: run scripts/test"]
 fn btrfs_is_read_from_its_directories() {
-    let before = "folder=$ROOT/io.containerd.snapshotter.v1.btrfs; mkdir -p $folder; truncate -s 256M $HOME/disk; mkfs.btrfs -q $HOME/disk; mount -o loop $HOME/disk $folder";
-    let fixture = Fixture::new(Setup { before: before.into(), ..Setup::new("btrfs") });
+    let fixture = Fixture::new(btrfs());
     fixture.node.container(&["containers", "create"], &[], &fixture.app, "idle", &[]).success();
     fixture.node.verify(&[]).finds(&[]);
     fixture.damage(&fixture.snapshots(), "btrfs property set $TOP ro false; flip $TOP/opt/big 5");

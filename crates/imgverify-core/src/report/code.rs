@@ -157,7 +157,7 @@ codes! {
     Leftover "leftover" "snapshot" Note
         "A directory, blob or record that nothing refers to takes up space."
         "An interrupted pull or removal, or garbage collection that has not run yet."
-        "Nothing, as a rule: containerd's next garbage collection removes it. It is an error where a directory has the id of the next snapshot, as after the loss of `metadata.db`: no image unpacks and no container starts until it is moved aside.";
+        "Nothing, as a rule: containerd's next garbage collection removes it. The native and btrfs snapshotters never remove a directory that has no record, so delete it yourself. It is an error where a directory has the id of the next snapshot, as after the loss of `metadata.db`: no image unpacks and no container starts until it is moved aside.";
     EntrypointNotFound "entrypoint-not-found" "start" Error
         "The command is not in the image, or not in its PATH."
         "A wrong name, a file outside PATH, a dangling link, or a file that a later layer deleted."

@@ -21,12 +21,14 @@ use crate::{
 };
 
 const RECENT: Duration = Duration::from_secs(3600);
+const WAIT: &str = "nothing, as a rule: containerd's next garbage collection removes them";
+const DELETE: &str = "delete them if you need the space: this snapshotter never does";
 
 /// Something that is in one place and not in another. A busy node has such states for a moment.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Stray {
-    /// What it is, where, and when it was written, which tells it from a later one of the same name.
-    Leftover(String, PathBuf, Option<SystemTime>),
+    /// What it is, its fix, where it is, and when it was written, which tells it from a later one of the same name.
+    Leftover(String, &'static str, PathBuf, Option<SystemTime>),
     /// The snapshotter, namespace, key and backend key of a snapshot that meta.db relies on in vain.
     Snapshot([String; 4]),
     /// A `snapshots` folder, and the ids in it that its database is going to give out again.
@@ -35,9 +37,9 @@ pub(super) enum Stray {
     Blob(String, Digest),
 }
 
-fn leftover(what: String, path: PathBuf) -> Option<Stray> {
+fn leftover(what: String, fix: &'static str, path: PathBuf) -> Option<Stray> {
     let written = path.symlink_metadata().ok()?.modified().ok();
-    Some(Stray::Leftover(what, path, written))
+    Some(Stray::Leftover(what, fix, path, written))
 }
 
 impl Scan<'_> {
@@ -55,7 +57,7 @@ impl Scan<'_> {
             records.namespaces.values().flat_map(|namespace| namespace.content.keys()).collect();
         let unrecorded = files.iter().filter(|digest| !recorded.contains(digest));
         strays.extend(unrecorded.filter_map(|digest| {
-            leftover("blobs with no record".into(), content::blob_path(root, *digest))
+            leftover("blobs with no record".into(), WAIT, content::blob_path(root, *digest))
         }));
 
         // An image whose manifest cannot be read may need any blob of its namespace.
@@ -97,7 +99,7 @@ impl Scan<'_> {
             .flatten()
             .filter(|_| self.site.daemon.is_none());
         strays.extend(
-            ingests.filter_map(|entry| leftover("unfinished downloads".into(), entry.path())),
+            ingests.filter_map(|entry| leftover("unfinished downloads".into(), WAIT, entry.path())),
         );
         strays
     }
@@ -155,6 +157,7 @@ impl Scan<'_> {
         strays.extend(unused.filter_map(|(_, backend)| {
             leftover(
                 format!("{name} snapshots that containerd does not know"),
+                WAIT,
                 folder.join(backend.id.to_string()),
             )
         }));
@@ -164,10 +167,11 @@ impl Scan<'_> {
         let id = |entry: &DirEntry| entry.file_name().to_str()?.parse::<u64>().ok();
         let mut ahead: BTreeSet<_> =
             entries.iter().filter_map(id).filter(|id| *id > database.last_id).collect();
-        // A collection clears away those that are further off, unless the database is new.
+        // Those that are further off block nothing yet, unless the database is new.
         if database.last_id > 0 && !ahead.contains(&database.last_id.saturating_add(1)) {
             ahead.clear();
         }
+        let fix = if snapshotter.form.keeps_unrecorded() { DELETE } else { WAIT };
         for entry in &entries {
             // A running snapshotter fills a new directory under another name before it numbers it.
             if id(entry).map_or(
@@ -175,7 +179,11 @@ impl Scan<'_> {
                     || !entry.file_name().as_encoded_bytes().starts_with(b"new-"),
                 |id| !ids.contains(&id) && !ahead.contains(&id),
             ) {
-                strays.extend(leftover(format!("{name} directories with no record"), entry.path()));
+                strays.extend(leftover(
+                    format!("{name} directories with no record"),
+                    fix,
+                    entry.path(),
+                ));
             }
         }
         strays.extend((!ahead.is_empty()).then_some(Stray::Obstacles(folder, ahead)));
@@ -202,7 +210,7 @@ pub(super) fn drafts(site: &Site<'_>, strays: &BTreeSet<Stray>) -> Vec<Draft> {
     let (mut drafts, mut leftovers) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
     for stray in strays {
         match stray {
-            Stray::Leftover(what, path, _) => leftovers.entry(what).or_default().push(path),
+            Stray::Leftover(what, fix, path, _) => leftovers.entry((what, *fix)).or_default().push(path),
             Stray::Snapshot([snapshotter, namespace, key, _]) => drafts.push(
                 Draft::new(Code::SnapshotMissing, format!("the {snapshotter} snapshot {key} has lost its directory or its record"))
                     .cause("no image that was checked has it, but containerd would use it for the next one that has its layer")
@@ -218,7 +226,7 @@ pub(super) fn drafts(site: &Site<'_>, strays: &BTreeSet<Stray>) -> Vec<Draft> {
             ),
         }
     }
-    for (what, paths) in leftovers {
+    for ((what, fix), paths) in leftovers {
         let bytes = paths
             .iter()
             .filter_map(|path| usage::measure(path).ok())
@@ -231,9 +239,7 @@ pub(super) fn drafts(site: &Site<'_>, strays: &BTreeSet<Stray>) -> Vec<Draft> {
         let draft = draft
             .location(text::some_of(paths.iter().map(|path| path.display()), 3))
             .found(text::count(bytes, "byte"));
-        drafts.push(
-            draft.fix("nothing, as a rule: containerd's next garbage collection removes them"),
-        );
+        drafts.push(draft.fix(fix));
     }
     drafts
 }

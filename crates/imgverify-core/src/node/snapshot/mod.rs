@@ -58,6 +58,11 @@ impl Form {
         self.is_layered() || matches!(self, Self::Native | Self::Btrfs)
     }
 
+    /// Whether a directory with no record outlasts every garbage collection.
+    pub(crate) fn keeps_unrecorded(self) -> bool {
+        matches!(self, Self::Native | Self::Btrfs)
+    }
+
     pub(crate) fn rules(self, rootless: bool) -> Rules {
         match self {
             _ if rootless => Rules::Rootless,
