@@ -291,7 +291,8 @@ fn what_real_producers_write_is_clean() {
     let (node, [app, sibling, _]) = (Setup::new("overlayfs").start(), crate::faults::images());
     let source = node.import(&Archive::oci(&[&app, &sibling]), &[]);
     let (folder, one, two) = (node.folder().display(), &app.name, &sibling.name);
-    node.ctr(&["images", "export", &format!("{folder}/ctr.tar"), one, two]).success();
+    // Through the transfer service, ctr can exit before it has written the archive's end.
+    node.ctr(&["images", "export", "--local", &format!("{folder}/ctr.tar"), one, two]).success();
     let store = "--root /run/store --runroot /run/runroot --storage-driver vfs";
     let crane = testkit::node::tools().join("crane/usr/bin/crane");
     node.sh(&format!(

@@ -60,8 +60,8 @@ pub struct Explanation {
 codes! {
     ArchiveTruncated "archive-truncated" "archive" Error
         "The archive ends before its contents do."
-        "A download or copy that was cut short, a full disk, or a FAT32 stick, which holds no file of 4 GiB or more."
-        "Copy the file again, and compare its size with the source's.";
+        "A download or copy that was cut short, a full disk, or a FAT32 stick, which holds no file of 4 GiB or more. On a busy machine, containerd 2.1's `ctr images export` can leave a short file and still exit 0."
+        "Copy the file again, and compare its size with the source's. If ctr wrote it, export it again with `--local`.";
     ArchiveCorrupt "archive-corrupt" "archive" Error
         "The archive's compression or its outer tar cannot be decoded."
         "A bad disk or stick, a transfer in text mode, or a resumed download that joined two different files."
