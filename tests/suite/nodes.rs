@@ -236,8 +236,8 @@ fn a_scan_changes_no_byte() {
         assert_eq!(fixture.fingerprint(&fixture.node.root), before);
     };
     fixture.damage(&fixture.snapshots(), "rm $TOP/usr/bin/entry");
-    // This waits for the collection that follows an import.
-    fixture.node.ctr(&["images", "rm", "--sync", &fixture.other.name]).success();
+    // The collection that follows an import would change the databases.
+    fixture.node.collect_garbage();
     unchanged(&fixture);
     fixture.node.stop();
     unchanged(&fixture);
