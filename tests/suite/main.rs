@@ -11,6 +11,7 @@ mod healthy;
 mod hosts;
 mod importer;
 mod nodes;
+mod released_api;
 mod remedies;
 mod repair;
 mod start;
