@@ -14,6 +14,10 @@ macro_rules! codes {
         #[non_exhaustive]
         pub enum Code {
             $(#[doc = $meaning] #[serde(rename = $name)] $variant,)*
+            /// A code of a later release, in a report that was loaded. No run gives it, and it is not in [`ALL`](Self::ALL).
+            #[serde(rename = "unknown", other)]
+            #[cfg_attr(feature = "schema", schemars(skip))]
+            Unknown,
         }
 
         impl Code {
@@ -22,7 +26,10 @@ macro_rules! codes {
 
             /// The name in reports, such as `file-modified`.
             pub const fn as_str(self) -> &'static str {
-                match self { $(Self::$variant => $name,)* }
+                match self {
+                    $(Self::$variant => $name,)*
+                    Self::Unknown => "unknown",
+                }
             }
 
             /// What the code means, what causes it and what cures it.
@@ -35,6 +42,13 @@ macro_rules! codes {
                         causes: $causes,
                         cure: $cure,
                     },)*
+                    Self::Unknown => Explanation {
+                        area: "coverage",
+                        severity: Severity::Warning,
+                        meaning: "The report comes from a later release, which has a code that this one lacks.",
+                        causes: "Nodes that were upgraded before the program that reads their reports.",
+                        cure: "Read the finding's message, or upgrade.",
+                    },
                 }
             }
         }

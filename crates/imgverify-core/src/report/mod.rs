@@ -183,3 +183,22 @@ pub struct Totals {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub containers: Option<u64>,
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_report_with_a_later_code_loads() {
+        let report: Report = serde_json::from_str(
+            r#"{"schema": 1, "verdict": "failed", "mode": "full", "finished": "2027-01-01T00:00:00Z",
+                "images": [], "totals": {"images": 0, "layers": 0, "files": 0, "bytes": 0},
+                "findings": [{"code": "not-yet-known", "severity": "error", "message": "it broke", "new": 1}]}"#,
+        )
+        .unwrap();
+        let [finding] = report.findings() else { panic!("{report:?}") };
+        assert_eq!((finding.code, &*finding.message), (Code::Unknown, "it broke"));
+        assert_eq!(report.verdict(), Verdict::Failed);
+        assert!("unknown".parse::<Code>().is_err());
+    }
+}
