@@ -1,0 +1,1 @@
+//! Registries and mirrors as a source for imgverify. Depend on the `imgverify` crate instead.
