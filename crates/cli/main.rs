@@ -1,12 +1,15 @@
 //! The `imgverify` program: arguments in, reports and an exit status out.
 
+mod airgap;
 mod args;
 mod generate;
+mod inputs;
+mod node;
 mod output;
 mod progress;
 mod render;
+mod repair;
 mod summary;
-mod verify;
 mod watch;
 
 use std::{io, panic, path::PathBuf, process::ExitCode};
@@ -85,9 +88,9 @@ fn main() -> ExitCode {
 
 fn run(command: &Command, output: &Output) -> Result<Verdict, Failure> {
     match command {
-        Command::Airgap(args) => return verify::airgap(args, output),
-        Command::Node(args) => return verify::node(args, output),
-        Command::Repair(args) => return verify::repair(args, output),
+        Command::Airgap(args) => return airgap::run(args, output),
+        Command::Node(args) => return node::run(args, output),
+        Command::Repair(args) => return repair::run(args, output),
         Command::Watch(args) if args.child => return watch::scan_once(args, output),
         Command::Watch(args) => watch::run(args),
         Command::Summary(args) => return summary::run(args),

@@ -22,9 +22,9 @@ use serde::Deserialize;
 use crate::{
     Failure,
     args::{self, Format},
+    inputs, node,
     output::{self, Output},
     render::{Outcome, prometheus::Metrics},
-    verify,
 };
 
 /// How soon a signal is noticed.
@@ -42,7 +42,7 @@ struct ErrorLine {
 
 pub fn run(args: &args::Watch) -> Result<(), Failure> {
     // A bad --expect file would fail every scan in the same way.
-    verify::options(&args.node.common)?;
+    inputs::options(&args.node.common)?;
     let stop = Arc::new(AtomicBool::new(false));
     for signal in [signal_hook::consts::SIGTERM, signal_hook::consts::SIGINT] {
         signal_hook::flag::register(signal, stop.clone())?;
@@ -148,5 +148,5 @@ pub fn scan_once(args: &args::Watch, output: &Output) -> Result<Verdict, Failure
     unsafe {
         libc::syscall(libc::SYS_ioprio_set, PROCESS, 0 as libc::c_long, LOWEST)
     };
-    verify::node(&args.node, output)
+    node::run(&args.node, output)
 }

@@ -1,0 +1,59 @@
+//! The options that several commands share.
+
+use std::{num::NonZero, path::PathBuf, time::Duration};
+
+use clap::{Args, ValueEnum};
+use imgverify::{Code, Platform};
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Format {
+    Text,
+    Json,
+    Prometheus,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Common options")]
+pub struct Common {
+    /// A platform that each image must have; repeatable [default: this machine's]
+    #[arg(long, value_name = "OS/ARCH[/V]")]
+    pub platform: Vec<Platform>,
+    /// Images that must be present, one a line, such as k3s-images.txt
+    #[arg(long, value_name = "FILE")]
+    pub expect: Vec<PathBuf>,
+    /// Report that finding as a note, with no effect on the exit status; repeatable
+    #[arg(long, value_name = "CODE[=IMAGE]", value_parser = allowance)]
+    pub allow: Vec<(Code, Option<String>)>,
+    /// The format of the report [default: text; for watch, json]
+    #[arg(long)]
+    pub format: Option<Format>,
+    /// Write the report to a file, which is replaced atomically
+    #[arg(long, short, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+    /// The most working threads [default: the CPUs that the cgroup allows]
+    #[arg(long, short, value_name = "N")]
+    pub jobs: Option<NonZero<usize>>,
+    /// Print only the last line of a text report, and no progress
+    #[arg(long, short, conflicts_with = "verbose")]
+    pub quiet: bool,
+    /// List every image, path and container
+    #[arg(long, short)]
+    pub verbose: bool,
+}
+
+fn allowance(text: &str) -> Result<(Code, Option<String>), imgverify::Error> {
+    let (code, image) = text
+        .split_once('=')
+        .map_or((text, None), |(code, image)| (code, Some(image.trim().into())));
+    Ok((code.parse()?, image))
+}
+
+pub fn duration(text: &str) -> Result<Duration, &'static str> {
+    let span = text.parse::<jiff::Span>().ok();
+    let duration = span.and_then(|span| {
+        span.to_duration(jiff::SpanRelativeTo::days_are_24_hours()).ok()?.try_into().ok()
+    });
+    duration
+        .filter(|duration: &Duration| !duration.is_zero())
+        .ok_or("write a duration with its unit, such as 90s, 30m, 6h or 2d")
+}

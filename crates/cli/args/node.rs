@@ -1,0 +1,53 @@
+//! The arguments of `node`, which `repair` and `watch` take too.
+
+use std::path::PathBuf;
+
+use clap::Args;
+
+use super::common::Common;
+
+pub const EXAMPLES: &str = "\
+Examples:
+  imgverify node
+  imgverify node --snapshotter fuse-overlayfs rancher/klipper-helm
+  imgverify node --root /mnt/var/lib/rancher/k3s/agent/containerd
+  imgverify node --against k3s-airgap-images-amd64.tar.zst";
+
+#[derive(Args)]
+pub struct Node {
+    /// Check only these images and their containers
+    #[arg(value_name = "IMAGE")]
+    pub images: Vec<String>,
+    /// A running containerd [env: CONTAINERD_ADDRESS] [default: discovered]
+    #[arg(long, value_name = "SOCKET", conflicts_with = "root")]
+    pub address: Option<PathBuf>,
+    /// Read a containerd root with no daemon: a dead node, or a mounted disk
+    #[arg(long, value_name = "DIR")]
+    pub root: Option<PathBuf>,
+    /// Check only this snapshotter [default: every one in use]
+    #[arg(long, value_name = "NAME", env = "CONTAINERD_SNAPSHOTTER", hide_env_values = true)]
+    pub snapshotter: Option<String>,
+    /// The folder of a proxy snapshotter whose data cannot be found
+    #[arg(long, value_name = "DIR")]
+    pub snapshotter_root: Option<PathBuf>,
+    /// Check only this containerd namespace; repeatable [default: all]
+    #[arg(long, short, value_name = "NAME", env = "CONTAINERD_NAMESPACE", hide_env_values = true)]
+    pub namespace: Vec<String>,
+    /// The host's /, with its /proc and /sys, is mounted here
+    #[arg(long, value_name = "DIR")]
+    pub host_root: Option<PathBuf>,
+    /// An archive that holds layers which the node has discarded or damaged; repeatable
+    #[arg(long, value_name = "ARCHIVE")]
+    pub against: Vec<PathBuf>,
+    /// Mount leased views of snapshots that have no readable directory, such as those of erofs
+    #[arg(long)]
+    pub mount_views: bool,
+    /// Read and hash no layer: check records, sizes, the start on disk and the host
+    #[arg(long)]
+    pub quick: bool,
+    /// The node's name in the report [default: the host name]
+    #[arg(long, value_name = "NAME", env = "NODE_NAME", hide_env_values = true)]
+    pub node_name: Option<String>,
+    #[command(flatten)]
+    pub common: Common,
+}

@@ -1,0 +1,28 @@
+//! The arguments of `summary`.
+
+use std::{path::PathBuf, time::Duration};
+
+use clap::Args;
+
+use super::common::duration;
+
+pub const EXAMPLES: &str = "\
+Examples:
+  kubectl logs -n imgverify -l app=imgverify --tail 5 | imgverify summary -
+  imgverify summary --quiet --max-age 2d /var/lib/imgverify/report.json";
+
+#[derive(Args)]
+pub struct Summary {
+    /// Files of JSON reports, with or without the prefixes of kubectl logs; - is standard input
+    #[arg(required = true, value_name = "FILE")]
+    pub files: Vec<PathBuf>,
+    /// Count a report that is older than this as incomplete
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    pub max_age: Option<Duration>,
+    /// Print one ASCII line of at most 80 bytes, as node-problem-detector wants
+    #[arg(long, short, conflicts_with = "verbose")]
+    pub quiet: bool,
+    /// List every node and finding
+    #[arg(long, short)]
+    pub verbose: bool,
+}
