@@ -44,8 +44,8 @@ pub use imgverify_core::{
     node::Node,
     repair::{Action, Advice, Plan, Repair, Step},
     report::{
-        Code, Container, Explanation, Finding, Image, ImagePath, Mode, Report, Severity, Totals,
-        Verdict,
+        Code, Container, Explanation, Finding, Image, ImagePath, Mode, Origin, Report, Severity,
+        Totals, Verdict,
     },
 };
 

@@ -9,7 +9,7 @@ use crate::{
         scan::{Instance, Loss, Scan, Snapshot},
         store::{container, records::Namespace},
     },
-    report::Container,
+    report::{Area, Container},
     text,
 };
 
@@ -181,7 +181,7 @@ pub(super) fn for_the_rest(scan: &Scan<'_>) -> Vec<Advice> {
         .filter(|finding| finding.severity == Severity::Error)
     {
         let planned = finding.blob.is_some_and(|blob| scan.damaged_blobs.contains_key(&blob))
-            || (finding.layer.is_some() && finding.code.explain().area == "snapshot");
+            || (finding.layer.is_some() && finding.code.area() == Area::Snapshot);
         let steps = match finding.code {
             _ if planned => continue,
             Code::MetadataCorrupt => start_afresh(scan),

@@ -5,30 +5,8 @@ use std::{ffi::OsStr, fmt, os::unix::ffi::OsStrExt, path::Path};
 use bstr::ByteSlice;
 use serde::{Deserialize, Serialize};
 
-use crate::{Code, Digest, path};
-
-/// How much a finding matters. Only an error fails a run.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
-#[serde(rename_all = "lowercase")]
-pub enum Severity {
-    /// Worth knowing, or allowed by the user.
-    Note,
-    /// A risk, or something that was not checked.
-    Warning,
-    /// Damage, or something that will not start.
-    Error,
-}
-
-impl fmt::Display for Severity {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Note => "note",
-            Self::Warning => "warning",
-            Self::Error => "error",
-        })
-    }
-}
+use super::{code::Code, origin::Origin, severity::Severity};
+use crate::{Digest, path};
 
 /// One cause, with the images and containers that it affects.
 ///
@@ -41,6 +19,9 @@ pub struct Finding {
     pub code: Code,
     /// How much it matters.
     pub severity: Severity,
+    /// Who is at fault, where that is known.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub origin: Option<Origin>,
     /// What was found, in one line.
     pub message: String,
     /// Why, where that can be seen.
@@ -183,11 +164,12 @@ macro_rules! text_setters {
 }
 
 impl Draft {
-    /// A finding with the usual severity of `code`.
+    /// A finding with the usual severity and origin of `code`.
     pub fn new(code: Code, message: impl Into<String>) -> Self {
         Self(Finding {
             code,
             severity: code.explain().severity,
+            origin: code.usual_origin(),
             message: message.into(),
             cause: None,
             images: Vec::new(),
@@ -210,6 +192,12 @@ impl Draft {
     /// Sets the severity.
     pub fn severity(mut self, severity: Severity) -> Self {
         self.0.severity = severity;
+        self
+    }
+
+    /// Says who is at fault.
+    pub fn origin(mut self, origin: Origin) -> Self {
+        self.0.origin = Some(origin);
         self
     }
 

@@ -6,7 +6,9 @@ use std::{
     time::Instant,
 };
 
-use super::{Code, Draft, Finding, Image, ImagePath, Mode, Report, Severity, Totals, Verdict};
+use super::{
+    Code, Draft, Finding, Image, ImagePath, Mode, Origin, Report, Severity, Totals, Verdict,
+};
 use crate::{Digest, Run, image, name};
 
 const SCHEMA: u32 = 1;
@@ -96,7 +98,11 @@ impl Ledger {
             self.add(empty.fix("check that this is the right archive, daemon and namespace"));
         }
         let mut findings = Vec::new();
-        for finding in self.findings.into_values() {
+        for mut finding in self.findings.into_values() {
+            // Where no node was looked at, what is wrong is wrong with the bundle.
+            if self.node.is_none() && finding.origin == Some(Origin::Node) {
+                finding.origin = Some(Origin::Image);
+            }
             allow(finding, run, &self.images, &mut findings);
         }
         let mut findings = fold(findings);

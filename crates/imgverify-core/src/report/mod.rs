@@ -3,15 +3,20 @@
 mod code;
 mod finding;
 mod ledger;
+mod origin;
+mod severity;
 
 use std::{fmt, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::code::Area;
 pub use self::{
     code::{Code, Explanation},
-    finding::{Container, Draft, Finding, ImagePath, Severity},
+    finding::{Container, Draft, Finding, ImagePath},
     ledger::{Ledger, image_missing},
+    origin::Origin,
+    severity::Severity,
 };
 use crate::Digest;
 

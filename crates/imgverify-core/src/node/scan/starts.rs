@@ -9,7 +9,7 @@ use crate::{
     layer::meta::{IMPLICIT_DIRECTORY, Kind},
     node::{disk::Folder, host::checks, snapshot::stack::Stack},
     parallel, path,
-    report::Draft,
+    report::{Area, Draft},
     rootfs::{Tree, view::Stat},
     start::{self, Handler, Machine, Outcome, Workload},
 };
@@ -210,7 +210,7 @@ impl Scan<'_> {
             None => outcome.problem.into_iter().collect(),
         };
         // It runs, so a hook or the like has supplied what the image lacks.
-        problems.retain(|draft| !tenant.details.running || draft.0.code.explain().area != "start");
+        problems.retain(|draft| !tenant.details.running || draft.0.code.area() != Area::Start);
         let starts = examined && problems.is_empty();
         drafts.extend(problems);
         if drafts.is_empty() && examined && tenant.details.label.error.is_some() {
