@@ -317,7 +317,7 @@ codes! {
 
 impl Code {
     /// Whether the code says that something was not checked.
-    pub(crate) fn is_gap(self) -> bool {
+    pub fn is_gap(self) -> bool {
         matches!(self, Self::LayerDiscarded | Self::Unverified)
     }
 }

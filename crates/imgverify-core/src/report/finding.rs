@@ -82,6 +82,9 @@ pub struct Container {
     /// The pod's namespace; for a container with no pod, containerd's namespace.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub namespace: Option<String>,
+    /// The UID of the pod, on a node.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pod_uid: Option<String>,
     /// The start error that CRI recorded.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,

@@ -53,6 +53,7 @@ pub(crate) fn label(namespace: &str, record: &ContainerRecord) -> Container {
         name: label("io.kubernetes.container.name").or(label("nerdctl/name")),
         pod: label("io.kubernetes.pod.name"),
         namespace: label("io.kubernetes.pod.namespace").or(Some(namespace.into())),
+        pod_uid: label("io.kubernetes.pod.uid"),
         error: None,
     }
 }
