@@ -1,5 +1,6 @@
 //! Verifies a bundle: each archive by itself, then names and workloads across all of them.
 
+mod manifests;
 mod names;
 mod starts;
 

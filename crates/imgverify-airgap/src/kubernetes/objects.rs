@@ -1,0 +1,34 @@
+//! The ConfigMaps and Secrets of the input, which pods mount and take variables from.
+
+use std::collections::HashMap;
+
+use serde_json::Value;
+
+/// The kinds that [`Objects`] holds.
+pub const KINDS: [&str; 2] = ["ConfigMap", "Secret"];
+
+/// Objects by kind, namespace and name. They hold secrets, so there is no `Debug`.
+#[derive(Default)]
+pub struct Objects<'a>(HashMap<(&'a str, Option<&'a str>, &'a str), &'a Value>);
+
+impl<'a> Objects<'a> {
+    /// Of two objects with one name the later counts, as with `kubectl apply`.
+    pub fn new(objects: impl IntoIterator<Item = &'a Value>) -> Self {
+        let mut index = HashMap::new();
+        for object in objects {
+            let metadata = &object["metadata"];
+            if let (Some(kind), Some(name)) = (object["kind"].as_str(), metadata["name"].as_str()) {
+                index.insert((kind, metadata["namespace"].as_str(), name), object);
+            }
+        }
+        Self(index)
+    }
+
+    /// The whole object that a pod in `namespace` means by `name`, if the input has it.
+    /// An object with no namespace goes wherever the rest of its chart goes.
+    #[allow(dead_code)]
+    pub fn get(&self, kind: &str, namespace: Option<&str>, name: &str) -> Option<&'a Value> {
+        let exact = self.0.get(&(kind, namespace, name));
+        exact.or_else(|| self.0.get(&(kind, None, name))).copied()
+    }
+}
