@@ -27,6 +27,8 @@ use self::{
 enum Failure {
     #[error(transparent)]
     Engine(#[from] imgverify::Error),
+    #[error("cannot read {}: {source}; check the path and its permissions", path.display())]
+    Read { path: PathBuf, source: io::Error },
     #[error("cannot write {}: {source}; check the folder, its permissions and its free space", path.display())]
     Write { path: PathBuf, source: io::Error },
     #[error("the report would replace {}, which is an input; give --output another file", .0.display())]

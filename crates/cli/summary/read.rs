@@ -7,7 +7,6 @@ use std::{
 };
 
 use imgverify::{Severity, Verdict};
-use imgverify_core::error;
 use serde::Deserialize;
 
 use crate::Failure;
@@ -79,7 +78,7 @@ impl Reports {
         } else {
             std::fs::File::open(path).and_then(|mut file| file.read_to_end(&mut bytes))
         };
-        read.map_err(error::reading(path))?;
+        read.map_err(|source| Failure::Read { path: path.into(), source })?;
         let name = if stdin { "the input".into() } else { path.display().to_string() };
         self.add(&name, &encoding_rs::UTF_8.decode(&bytes).0);
         Ok(())
