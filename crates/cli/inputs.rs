@@ -17,10 +17,7 @@ pub fn options(args: &args::Common) -> Result<Options, Failure> {
     for list in &args.expect {
         options = options.expect(ImageList::read(list)?);
     }
-    Ok(args.allow.iter().fold(options, |options, (code, image)| match image {
-        Some(image) => options.allow_for(*code, image),
-        None => options.allow(*code),
-    }))
+    Ok(args.with_severities(options))
 }
 
 pub fn archives(paths: &[PathBuf]) -> Result<Archive, Failure> {

@@ -3,7 +3,7 @@
 use std::{num::NonZero, path::PathBuf, time::Duration};
 
 use clap::{Args, ValueEnum};
-use imgverify::{Code, Platform};
+use imgverify::{Code, Options, Platform};
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Format {
@@ -24,6 +24,9 @@ pub struct Common {
     /// Report that finding as a note, with no effect on the exit status; repeatable
     #[arg(long, value_name = "CODE[=IMAGE]", value_parser = allowance)]
     pub allow: Vec<(Code, Option<String>)>,
+    /// Report that finding, or every warning, as an error, unless --allow names it; repeatable
+    #[arg(long, value_name = "CODE|warnings", value_parser = denial)]
+    pub deny: Vec<Denial>,
     /// The format of the report [default: text; for watch, json]
     #[arg(long)]
     pub format: Option<Format>,
@@ -39,6 +42,38 @@ pub struct Common {
     /// List every image, path and container
     #[arg(long, short)]
     pub verbose: bool,
+}
+
+impl Common {
+    /// Adds `--allow` and `--deny` to `options`.
+    pub fn with_severities(&self, mut options: Options) -> Options {
+        for (code, image) in &self.allow {
+            options = match image {
+                Some(image) => options.allow_for(*code, image),
+                None => options.allow(*code),
+            };
+        }
+        for denial in &self.deny {
+            options = match denial {
+                Denial::Code(code) => options.deny(*code),
+                Denial::Warnings => options.deny_warnings(),
+            };
+        }
+        options
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Denial {
+    Code(Code),
+    Warnings,
+}
+
+fn denial(text: &str) -> Result<Denial, imgverify::Error> {
+    match text.trim().to_lowercase().as_str() {
+        "warnings" | "warning" => Ok(Denial::Warnings),
+        _ => text.parse().map(Denial::Code),
+    }
 }
 
 fn allowance(text: &str) -> Result<(Code, Option<String>), imgverify::Error> {

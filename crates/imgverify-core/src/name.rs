@@ -1,6 +1,6 @@
 //! Image names, normalised as CRI does before it looks one up.
 
-use std::fmt;
+use std::{collections::BTreeSet, fmt};
 
 use crate::{Code, Digest, report::Draft};
 
@@ -114,6 +114,20 @@ pub fn near_miss<'a>(wanted: &str, present: impl Iterator<Item = &'a str>) -> Op
         Some((rank, name, how))
     };
     present.filter_map(likeness).min().map(|(_, name, how)| format!("{name} ({how})"))
+}
+
+/// The finding for an image that is wanted and is not among the names that are `present`.
+pub fn image_missing(wanted: &str, present: &BTreeSet<String>) -> Draft {
+    let missing = Draft::new(Code::ImageMissing, format!("{wanted} is not present"))
+        .expected(wanted)
+        .symptom("ErrImagePull, on a node that reaches no registry");
+    match near_miss(wanted, present.iter().map(String::as_str)) {
+        Some(near) if present.iter().any(|name| normalise(name) == wanted) => {
+            missing.found(near).fix(format!("name the image {wanted}"))
+        }
+        Some(near) => missing.found(near).fix("add the image, or use the name that is present"),
+        None => missing.fix("add the image"),
+    }
 }
 
 /// The warning, if no pod can ask for an image that is stored under `names`.

@@ -18,6 +18,8 @@ pub struct Options {
     platforms: Vec<Platform>,
     expected: Vec<String>,
     allowed: Vec<(Code, Option<String>)>,
+    denied: Vec<Code>,
+    denies_warnings: bool,
     cancel: Cancel,
     on_progress: Option<Arc<dyn Fn(Progress) + Send + Sync>>,
 }
@@ -60,6 +62,20 @@ impl Options {
         self
     }
 
+    /// Reports `code` as an error, except where it is [allowed](Self::allow).
+    #[must_use]
+    pub fn deny(mut self, code: Code) -> Self {
+        self.denied.push(code);
+        self
+    }
+
+    /// Reports every warning as an error, except where it is [allowed](Self::allow).
+    #[must_use]
+    pub fn deny_warnings(mut self) -> Self {
+        self.denies_warnings = true;
+        self
+    }
+
     /// Calls `callback` as bytes are read, from any working thread.
     #[must_use]
     pub fn on_progress(mut self, callback: impl Fn(Progress) + Send + Sync + 'static) -> Self {
@@ -82,6 +98,8 @@ impl fmt::Debug for Options {
             .field("platforms", &self.platforms)
             .field("expected", &self.expected)
             .field("allowed", &self.allowed)
+            .field("denied", &self.denied)
+            .field("denies_warnings", &self.denies_warnings)
             .finish_non_exhaustive()
     }
 }
@@ -141,6 +159,14 @@ impl Run {
 
     pub(crate) fn allowed(&self) -> &[(Code, Option<String>)] {
         &self.options.allowed
+    }
+
+    pub(crate) fn denied(&self) -> &[Code] {
+        &self.options.denied
+    }
+
+    pub(crate) fn denies_warnings(&self) -> bool {
+        self.options.denies_warnings
     }
 
     /// Announces that `bytes` more are to be read.

@@ -14,11 +14,12 @@ pub(crate) use self::code::Area;
 pub use self::{
     code::{Code, Explanation},
     finding::{Container, Draft, Finding, ImagePath},
-    ledger::{Ledger, image_missing},
+    ledger::Ledger,
     origin::Origin,
     severity::Severity,
 };
 use crate::Digest;
+pub use crate::name::image_missing;
 
 /// The result of verifying archives or a node. With serde it is the JSON report.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -1,0 +1,63 @@
+//! `--allow` and `--deny`: the severities that the user asks for.
+
+use std::collections::BTreeMap;
+
+use crate::{
+    Digest, Run, name,
+    report::{Finding, Image, Severity},
+};
+
+/// Makes an error of a finding that is denied.
+pub fn deny(finding: &mut Finding, run: &Run) {
+    let is_denied_warning = finding.severity == Severity::Warning && run.denies_warnings();
+    if is_denied_warning || run.denied().contains(&finding.code) {
+        finding.severity = Severity::Error;
+    }
+}
+
+/// Makes a note of a finding that is allowed. If it is allowed for only some of its images, those
+/// are taken from it, and come back in a note of their own.
+pub fn allow(
+    finding: &mut Finding,
+    run: &Run,
+    images: &BTreeMap<Digest, Image>,
+) -> Option<Finding> {
+    let mut typed_names = Vec::new();
+    for (_, image) in run.allowed().iter().filter(|(code, _)| *code == finding.code) {
+        let Some(image) = image else {
+            finding.severity = Severity::Note;
+            return None;
+        };
+        typed_names.push(image);
+    }
+    if typed_names.is_empty() {
+        return None;
+    }
+    let allows = |name: &String| typed_names.iter().any(|typed| name::selects(typed, name));
+
+    // An absent image has no id, only the name that was expected.
+    if finding.images.is_empty() {
+        if finding.expected.as_ref().is_some_and(allows) {
+            finding.severity = Severity::Note;
+        }
+        return None;
+    }
+
+    let (allowed, others): (Vec<_>, Vec<_>) = finding.images.iter().partition(|id| {
+        let by_name = images.get(id).is_some_and(|image| image.names.iter().any(allows));
+        by_name || allows(&id.to_string())
+    });
+    if allowed.is_empty() {
+        return None;
+    }
+    if others.is_empty() {
+        finding.severity = Severity::Note;
+        return None;
+    }
+    finding.images = others;
+    let mut note = finding.clone();
+    note.severity = Severity::Note;
+    note.images = allowed;
+    note.containers.clear();
+    Some(note)
+}
