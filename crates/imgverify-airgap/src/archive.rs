@@ -17,17 +17,14 @@ use crate::{
     contents::Contents,
     folder::{self, Found},
     input::Input,
-    verify,
+    inspect::{self, Settings},
 };
 
 /// One or more image archives, to verify before an import or to mend a node from.
 #[derive(Debug, Default)]
 pub struct Archive {
-    pub(crate) found: Found,
-    pub(crate) importer: Importer,
-    pub(crate) checksums: Option<Checksums>,
-    pub(crate) manifests: Vec<Manifests>,
-    pub(crate) subids: Option<u32>,
+    found: Found,
+    settings: Settings,
 }
 
 impl Archive {
@@ -70,27 +67,30 @@ impl Archive {
 
     /// Chooses whose import rules apply. The default is [`Importer::K3s`].
     #[must_use]
-    pub fn importer(self, importer: Importer) -> Self {
-        Self { importer, ..self }
+    pub fn importer(mut self, importer: Importer) -> Self {
+        self.settings.importer = importer;
+        self
     }
 
     /// Compares each file with `checksums`, in the same pass.
     #[must_use]
-    pub fn checksums(self, checksums: Checksums) -> Self {
-        Self { checksums: Some(checksums), ..self }
+    pub fn checksums(mut self, checksums: Checksums) -> Self {
+        self.settings.checksums = Some(checksums);
+        self
     }
 
     /// Adds workloads that must be able to start from these images.
     #[must_use]
     pub fn manifests(mut self, manifests: Manifests) -> Self {
-        self.manifests.push(manifests);
+        self.settings.manifests.push(manifests);
         self
     }
 
     /// Says that the target is rootless, with `count` subordinate ids.
     #[must_use]
-    pub fn subids(self, count: u32) -> Self {
-        Self { subids: Some(count), ..self }
+    pub fn subids(mut self, count: u32) -> Self {
+        self.settings.subids = Some(count);
+        self
     }
 
     /// Reads every file once, and reports on every image.
@@ -98,7 +98,7 @@ impl Archive {
     /// # Errors
     /// If a file cannot be read or is past a limit, or the run is cancelled. Damage is not an error.
     pub fn verify(&self, options: &Options) -> Result<Report> {
-        verify::verify(self, &Run::new(options))
+        inspect::verify(&self.found, &self.settings, &Run::new(options))
     }
 
     /// [`verify`](Self::verify) on a thread of its own, for any async runtime.

@@ -21,6 +21,7 @@ use imgverify_core::{
 use crate::{
     envelope::Envelope,
     input::{Body, Input, Member},
+    verify::Scans,
 };
 
 /// A regular file in an archive. The index may come last, so every file is summarised as if it
@@ -158,6 +159,13 @@ impl Contents {
             None => Ok(Ok(())),
         };
         input.read(run, false, &visit).map(|_| true)
+    }
+}
+
+impl Scans for Contents {
+    fn scan(&self, blob: &Blob) -> (Option<&Scan>, Option<Draft>) {
+        let (file, problem) = self.blob(blob);
+        (file.map(|file| &file.scan), problem)
     }
 }
 

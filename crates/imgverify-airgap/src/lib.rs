@@ -9,9 +9,10 @@ mod folder;
 mod identify;
 mod importer;
 mod input;
+mod inspect;
 mod kubernetes;
 mod outer;
 mod remedy;
-mod verify;
+pub mod verify;
 
 pub use crate::{archive::Archive, importer::Importer, kubernetes::Manifests};

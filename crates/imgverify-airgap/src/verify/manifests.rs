@@ -13,9 +13,9 @@ use crate::kubernetes::{self, PodContainer};
 impl<'a> Bundle<'a> {
     /// Returns, for each offer, the containers that would start from it.
     pub(super) fn check_manifests(&mut self, present: &Present) -> Vec<Vec<&'a PodContainer>> {
-        let names: BTreeSet<_> = present.keys().cloned().collect();
+        let names: BTreeSet<_> = present.keys().chain(&self.unknown_names).cloned().collect();
         let mut uses = vec![Vec::new(); self.offers.len()];
-        for manifests in &self.archive.manifests {
+        for manifests in self.manifests {
             if manifests.containers.is_empty() {
                 let draft = Draft::new(
                     Code::Unverified,
@@ -35,6 +35,9 @@ impl<'a> Bundle<'a> {
             }
             for container in &manifests.containers {
                 let wanted = name::normalise(&container.image);
+                if self.unknown_names.contains(&wanted) {
+                    continue;
+                }
                 let Some(positions) = present.get(&wanted) else {
                     let missing = match container.image.is_empty() {
                         true => Draft::new(Code::ImageMissing, "a container names no image")
@@ -46,7 +49,9 @@ impl<'a> Bundle<'a> {
                 };
                 for position in positions.iter().copied().collect::<BTreeSet<_>>() {
                     uses[position].push(container);
-                    if let Some(draft) = kubernetes::forced_pull(container) {
+                    if !self.pullable
+                        && let Some(draft) = kubernetes::forced_pull(container)
+                    {
                         let image = self.offers[position].image.id;
                         self.ledger
                             .add(draft.containers([container.label.clone()]).images([image]));

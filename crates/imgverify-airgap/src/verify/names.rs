@@ -2,27 +2,19 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use imgverify_core::{
-    Code, Result, Severity, list,
-    name::{self, Reference},
-    report::Draft,
-    text,
-};
+use imgverify_core::{Code, name::Reference, report::Draft, text};
 
 use super::{Bundle, Offer};
-use crate::Importer;
 
 /// By each name that CRI could look up, the positions of the offers that have it.
 pub type Present = BTreeMap<String, Vec<usize>>;
 
 impl Bundle<'_> {
-    pub(super) fn check_names(&mut self) -> Result<Present> {
+    pub(crate) fn check_names(&mut self) -> Present {
         let mut present = Present::new();
         for (position, offer) in self.offers.iter().enumerate() {
-            // k3s adds a record for each repository at the target's digest; ctr does so only with --digests.
-            let target = offer.target.filter(|_| self.archive.importer != Importer::Ctr);
             let pinned = offer.names.iter().filter_map(|name| {
-                Some(format!("{}@{}", Reference::parse(name)?.repository, target?))
+                Some(format!("{}@{}", Reference::parse(name)?.repository, offer.target?))
             });
             for name in
                 offer.names.iter().cloned().chain(pinned).chain([offer.image.id.to_string()])
@@ -35,7 +27,7 @@ impl Bundle<'_> {
             conflict(name, &offers).into_iter().for_each(|draft| self.ledger.add(draft));
         }
 
-        let names: BTreeSet<_> = present.keys().cloned().collect();
+        let names: BTreeSet<_> = present.keys().chain(&self.unknown_names).cloned().collect();
         if self.unindexed.is_empty() {
             self.ledger.check_expected(self.run, &names);
         }
@@ -52,49 +44,7 @@ impl Bundle<'_> {
                     "its index was not reached, so all its images are lost{which}"
                 )));
         }
-        if self.archive.importer == Importer::K3s {
-            self.check_pull_lists(&names)?;
-        }
-        Ok(present)
-    }
-
-    /// k3s pulls every image that a `.txt` file in its folder lists, unless it is present.
-    fn check_pull_lists(&mut self, present: &BTreeSet<String>) -> Result<()> {
-        for path in &self.archive.found.pull_lists {
-            let (file, list) = (path.display(), list::read_text(path)?);
-            let lines =
-                list.lines().map(str::trim).enumerate().filter(|(_, line)| !line.is_empty());
-            let (names, others): (Vec<_>, Vec<_>) =
-                lines.partition(|(_, line)| Reference::parse(line).is_some());
-            let absent: Vec<_> = names
-                .iter()
-                .map(|(_, line)| name::normalise(line))
-                .filter(|name| !present.contains(name))
-                .collect();
-            if !absent.is_empty() {
-                let draft = Draft::new(
-                    Code::PullForced,
-                    format!(
-                        "k3s will try to pull {}, which {file} lists",
-                        text::some_of(absent, 20)
-                    ),
-                );
-                self.ledger.add(
-                    draft
-                        .location(&file)
-                        .fix("add those images, or move the list out of the folder"),
-                );
-            }
-            if !others.is_empty() {
-                let numbers = text::some_of(others.iter().map(|(index, _)| index + 1), 10);
-                let draft = Draft::new(
-                    Code::ArchiveImportRefused,
-                    format!("k3s reads {file} as a list of images, and skips line {numbers}"),
-                );
-                self.ledger.add(draft.severity(Severity::Note).location(file));
-            }
-        }
-        Ok(())
+        present
     }
 }
 

@@ -6,31 +6,24 @@ use imgverify_core::{
     start::{self, Machine, Outcome},
 };
 
-use super::{Bundle, Offer, names::Present};
-use crate::{
-    contents::Contents,
-    input::Input,
-    kubernetes::{Objects, PodContainer},
-};
+use super::{Bundle, Offer, ReadAgain, names::Present};
+use crate::kubernetes::{Objects, PodContainer};
 
 impl Bundle<'_> {
     pub(super) fn check_starts(
         &mut self,
         present: &Present,
-        read: &[(&Input, Contents)],
+        read_again: ReadAgain<'_>,
     ) -> Result<()> {
         let uses = self.check_manifests(present);
-        let objects = Objects::new(self.archive.manifests.iter().flat_map(|each| &each.objects));
+        let objects = Objects::new(self.manifests.iter().flat_map(|each| &each.objects));
         let work: Vec<_> = self.offers.iter().zip(uses).collect();
         let mut passes = 1;
         let findings = loop {
             let findings = parallel::map(self.run, &work, |(offer, containers)| {
                 Ok(self.check_offer(offer, containers, &objects))
             })?;
-            let mut again = false;
-            for (input, contents) in read.iter().filter(|_| passes < start::PASSES) {
-                again |= contents.read_again(input, self.run)?;
-            }
+            let again = passes < start::PASSES && read_again()?;
             passes += 1;
             if !again {
                 break findings;
