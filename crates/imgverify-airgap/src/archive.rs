@@ -1,6 +1,6 @@
 //! The public face of an archive.
 
-use std::{collections::BTreeSet, fs::File, io::Read, path::Path, sync::Mutex};
+use std::{collections::BTreeSet, fs::File, io::Read, path::Path};
 
 use imgverify_core::{
     Options, Report, Result, Run, error,
@@ -15,8 +15,8 @@ use crate::{
     Importer, Manifests,
     catalog::Catalog,
     contents::Contents,
-    folder::{self, Found},
-    input::Input,
+    folder::{self, Found, Role},
+    input::{Input, Place as Member, Reading},
     inspect::{self, Settings},
 };
 
@@ -39,10 +39,11 @@ impl Archive {
         if metadata.is_dir() {
             folder::collect(path, &mut archive.found)?;
         } else if metadata.is_file() && !path.starts_with("/dev") {
-            archive.found.inputs.push((Input::File(path.into()), false));
+            archive.found.inputs.push((Input::File(path.into()), Role::Named));
         } else {
-            archive = Self::from_stream(path.display().to_string(), file);
+            return Ok(Self::from_stream(path.display().to_string(), file));
         }
+        archive.found.given.push(path.display().to_string());
         Ok(archive)
     }
 
@@ -53,13 +54,15 @@ impl Archive {
 
     fn from_stream(name: String, reader: impl Read + Send + 'static) -> Self {
         let mut archive = Self::default();
-        archive.found.inputs.push((Input::Stream(name, Mutex::new(Some(Box::new(reader)))), false));
+        archive.found.given.push(name.clone());
+        archive.found.inputs.push((Input::stream(name, reader), Role::Named));
         archive
     }
 
     /// Adds the files of `other`, to be verified as one bundle under the settings of `self`.
     #[must_use]
     pub fn and(mut self, other: Archive) -> Self {
+        self.found.given.extend(other.found.given);
         self.found.inputs.extend(other.found.inputs);
         self.found.pull_lists.extend(other.found.pull_lists);
         self
@@ -117,18 +120,13 @@ impl Archive {
 
 impl Supply for Archive {
     fn describe(&self) -> String {
-        text::some_of(self.inputs().map(Input::name), 3)
+        text::some_of(&self.found.given, 3)
     }
 
     fn inventory(&self, run: &Run) -> Result<Vec<Held>> {
         let mut held = Vec::new();
         for (number, input) in self.inputs().enumerate() {
-            if input.is_stream() {
-                return Err(error::input(
-                    input.name(),
-                    "an archive to compare against is read twice, so it must be a file",
-                ));
-            }
+            input.make_rereadable(run)?;
             let mut contents = Contents::read(input, run, false)?;
             Catalog::read(input, &mut contents, &[])?;
             for (position, file) in (0..contents.members.len())
@@ -168,13 +166,13 @@ impl Supply for Archive {
             .enumerate()
             .filter(|(number, _)| places.iter().any(|place| place.0 == *number))
         {
-            let visit = |position, _: Pass<'_>, body: &mut dyn Read| match places
-                .contains(&(number, position))
-            {
-                true => receiver((number, position), body).map(Ok),
-                false => Ok(Ok(())),
+            let visit = |Member { position, .. }: Member<'_>, _: Pass<'_>, body: &mut dyn Read| {
+                match places.contains(&(number, position)) {
+                    true => receiver((number, position), body).map(Ok),
+                    false => Ok(Ok(())),
+                }
             };
-            input.read(run, false, &visit)?;
+            input.read(&Reading::new(run, &visit))?;
         }
         Ok(())
     }

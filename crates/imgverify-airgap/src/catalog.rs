@@ -53,10 +53,10 @@ struct Layout {
 /// An element of `manifest.json`.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Saved {
-    config: String,
+pub struct Saved {
+    pub config: String,
     repotags: Vec<String>,
-    layers: Vec<String>,
+    pub layers: Vec<String>,
 }
 
 impl Catalog {

@@ -20,7 +20,7 @@ use imgverify_core::{
 
 use crate::{
     envelope::Envelope,
-    input::{Body, Input, Member},
+    input::{Input, Member, Place, Reading},
     verify::Scans,
 };
 
@@ -48,40 +48,40 @@ pub struct Contents {
 
 impl Contents {
     pub fn read(input: &Input, run: &Run, checksum: bool) -> Result<Self> {
-        let kept = AtomicU64::new(0);
-        let visit = |_, pass: Pass<'_>, body: &mut dyn Read| {
-            let mut bytes = Vec::new();
-            let is_document = match read_start(body, pass.size, &mut bytes) {
-                Ok(is_document) => is_document,
+        let name = input.name();
+        let reader = DocumentReader::new(&name);
+        let visit = |_: Place<'_>, pass: Pass<'_>, body: &mut dyn Read| {
+            let Start { bytes, is_document } = match reader.read_start(body, pass.size)? {
+                Ok(start) => start,
                 Err(error) => return Ok(Err(error)),
             };
-            if is_document {
-                limit::check(
-                    Limit::DocumentsTotal,
-                    kept.fetch_add(pass.size, Ordering::Relaxed) + pass.size,
-                )
-                .map_err(|limit| limit::passed(limit, input.name()))?;
-            }
             let scan = pass.scan(&mut bytes.chain(body), None)?;
             Ok(scan.map(|scan| File { scan, document: is_document.then(|| bytes.into()) }))
         };
-        let (envelope, members) = input.read(run, checksum, &visit)?;
-        let (by_name, by_digest, misnamed, made, absent) = Default::default();
-        let mut contents = Self { envelope, members, by_name, by_digest, misnamed, made, absent };
-        for (position, member) in contents.members.iter().enumerate() {
+        let (envelope, members) = input.read(&Reading { checksum, ..Reading::new(run, &visit) })?;
+        Ok(Self::new(envelope, members))
+    }
+
+    fn new(envelope: Envelope, members: Vec<Member<File>>) -> Self {
+        let mut by_name = HashMap::new();
+        let mut by_digest = HashMap::new();
+        let mut misnamed = HashMap::new();
+        for (position, member) in members.iter().enumerate() {
             let name = path::clean(&member.name);
-            let digest =
-                if let Body::File(file) = &member.body { Some(file.scan.digest) } else { None };
-            contents.by_digest.extend(digest.map(|digest| (digest, position)));
-            contents.misnamed.extend(
-                digest_in_name(&name)
-                    .filter(|named| Some(*named) != digest)
-                    .map(|named| (named, position)),
-            );
-            contents.by_name.insert(name, position);
+            let digest = member.file().map(|file| file.scan.digest);
+            if let Some(digest) = digest {
+                by_digest.insert(digest, position);
+            }
+            if let Some(named) = digest_in_name(&name)
+                && Some(named) != digest
+            {
+                misnamed.insert(named, position);
+            }
+            by_name.insert(name, position);
         }
-        contents.misnamed.retain(|named, _| !contents.by_digest.contains_key(named));
-        Ok(contents)
+        misnamed.retain(|named, _| !by_digest.contains_key(named));
+        let (made, absent) = (HashMap::new(), HashMap::new());
+        Self { envelope, members, by_name, by_digest, misnamed, made, absent }
     }
 
     pub fn member(&self, name: &[u8]) -> Option<&Member<File>> {
@@ -93,7 +93,7 @@ impl Contents {
     }
 
     pub fn file_at(&self, position: usize) -> Option<&File> {
-        if let Body::File(file) = &self.members.get(position)?.body { Some(file) } else { None }
+        self.members.get(position)?.file()
     }
 
     /// The file that is `blob`, and the finding if there is none or its size is not the stated one.
@@ -152,13 +152,14 @@ impl Contents {
         {
             return Ok(false);
         }
-        let visit = |position, pass: Pass<'_>, body: &mut dyn Read| match wanting(position) {
-            Some(earlier) => {
-                Ok(Pass { earlier: Some(earlier), ..pass }.scan(body, None)?.map(drop))
-            }
-            None => Ok(Ok(())),
-        };
-        input.read(run, false, &visit).map(|_| true)
+        let visit =
+            |place: Place<'_>, pass: Pass<'_>, body: &mut dyn Read| match wanting(place.position) {
+                Some(earlier) => {
+                    Ok(Pass { earlier: Some(earlier), ..pass }.scan(body, None)?.map(drop))
+                }
+                None => Ok(Ok(())),
+            };
+        input.read(&Reading::new(run, &visit)).map(|_| true)
     }
 }
 
@@ -192,17 +193,42 @@ impl File {
     }
 }
 
-/// Reads the start of a member into `bytes`, and all of it if it may be an index, manifest or config.
-fn read_start(body: &mut dyn Read, size: u64, bytes: &mut Vec<u8>) -> io::Result<bool> {
-    body.take(64).read_to_end(bytes)?;
-    let start = bytes.trim_ascii_start();
-    let json = matches!(start.first(), None | Some(b'{' | b'[')) || start.starts_with(b"null");
-    // Attestations can be many megabytes each, and nothing looks inside them.
-    let wanted = json && size <= Limit::DocumentSize.value() && !start.starts_with(br#"{"_type""#);
-    if wanted {
-        body.read_to_end(bytes)?;
+/// The first bytes of a member, or all of them if it may be an index, a manifest or a config.
+pub struct Start {
+    pub bytes: Vec<u8>,
+    pub is_document: bool,
+}
+
+/// Tells documents from other members, and bounds their total size in one archive.
+pub struct DocumentReader<'a> {
+    archive: &'a str,
+    total: AtomicU64,
+}
+
+impl<'a> DocumentReader<'a> {
+    pub fn new(archive: &'a str) -> Self {
+        Self { archive, total: AtomicU64::new(0) }
     }
-    Ok(wanted)
+
+    /// The inner error is the input's.
+    pub fn read_start(&self, body: &mut dyn Read, size: u64) -> Result<io::Result<Start>> {
+        let mut bytes = Vec::new();
+        if let Err(error) = body.take(64).read_to_end(&mut bytes) {
+            return Ok(Err(error));
+        }
+        let start = bytes.trim_ascii_start();
+        let is_json =
+            matches!(start.first(), None | Some(b'{' | b'[')) || start.starts_with(b"null");
+        // Attestations can be many megabytes each, and nothing looks inside them.
+        let is_attestation = start.starts_with(br#"{"_type""#);
+        if !is_json || is_attestation || size > Limit::DocumentSize.value() {
+            return Ok(Ok(Start { bytes, is_document: false }));
+        }
+        let total = self.total.fetch_add(size, Ordering::Relaxed) + size;
+        limit::check(Limit::DocumentsTotal, total)
+            .map_err(|limit| limit::passed(limit, self.archive))?;
+        Ok(body.read_to_end(&mut bytes).map(|_| Start { bytes, is_document: true }))
+    }
 }
 
 /// The digest that a blob's name claims for its bytes.

@@ -6,11 +6,23 @@ use imgverify_core::{Digest, Result, error, list};
 
 use crate::{importer, input::Input};
 
-/// What a path holds.
+/// How an input came to be read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// The user named it.
+    Named,
+    /// It lies in a folder, and has the name or the form of an archive.
+    InFolder,
+    /// It lies in a folder, and need not be an archive.
+    Stray,
+}
+
+/// What some paths hold.
 #[derive(Debug, Default)]
 pub struct Found {
-    /// Each input, and whether it only happens to lie in a folder and need not be an archive.
-    pub inputs: Vec<(Input, bool)>,
+    /// The paths and streams, as they were given.
+    pub given: Vec<String>,
+    pub inputs: Vec<(Input, Role)>,
     /// The `.txt` files, which k3s reads as lists of images to pull.
     pub pull_lists: Vec<PathBuf>,
 }
@@ -41,14 +53,14 @@ pub fn collect(folder: &Path, found: &mut Found) -> Result<()> {
         }
         if path.is_dir() {
             if is_unpacked(&path) && (path == folder || !path.is_symlink()) {
-                found.inputs.push((Input::Unpacked(path.clone()), false));
+                found.inputs.push((Input::Unpacked(path.clone()), Role::InFolder));
                 unpacked = Some(path);
             }
         } else if name.ends_with(".txt") && path.is_file() {
             found.pull_lists.push(path);
         } else if name != ".cache.json" && (path.is_file() || !path.exists()) {
-            let stray = importer::stem(&name) == name;
-            found.inputs.push((Input::File(path), stray));
+            let role = if importer::stem(&name) == name { Role::Stray } else { Role::InFolder };
+            found.inputs.push((Input::File(path), role));
         }
     }
     Ok(())

@@ -17,7 +17,7 @@ use crate::{
     catalog::Catalog,
     contents::Contents,
     envelope::{Damage, Envelope},
-    folder::Found,
+    folder::{Found, Role},
     identify, importer,
     input::Input,
     verify::{Bundle, Listed, Present},
@@ -36,8 +36,8 @@ pub fn verify(found: &Found, settings: &Settings, run: &Run) -> Result<Report> {
     let bundle = Bundle::new(run, &settings.manifests, settings.subids);
     let mut inspection = Inspection { settings, run, bundle };
     let mut read = Vec::new();
-    for (input, stray) in &found.inputs {
-        read.push((input, inspection.add_input(input, *stray)?));
+    for (input, role) in &found.inputs {
+        read.push((input, inspection.add_input(input, *role == Role::Stray)?));
     }
     let mut bundle = inspection.bundle;
     let present = bundle.check_names();

@@ -11,7 +11,6 @@ mod importer;
 mod input;
 mod inspect;
 mod kubernetes;
-mod outer;
 mod remedy;
 pub mod verify;
 

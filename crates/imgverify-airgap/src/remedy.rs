@@ -100,7 +100,7 @@ pub fn repack(input: &Input, change: Change<'_>) -> String {
     };
     let unpack = format!("x=$(mktemp -d {file}.XXXXXX) && tar -C {top} -xf {file}");
     match input {
-        Input::Stream(..) => "verify it as a file, to get a command that repacks it".into(),
+        Input::Stream(_) => "verify it as a file, to get a command that repacks it".into(),
         Input::Unpacked(_) => guarded(&target, steps),
         Input::File(_) => guarded(&target, format!("{unpack} && {steps} && rm -r {top}{original}")),
     }

@@ -61,6 +61,11 @@ impl Descriptor {
         self.platform().is_some_and(|own| wanted.iter().all(|host| host.rank(&own).is_none()))
     }
 
+    /// Whether containerd pairs it with a diff ID.
+    pub fn is_layer(&self) -> bool {
+        matches!(self.role(), Role::Layer | Role::PlainLayer)
+    }
+
     pub(crate) fn role(&self) -> Role {
         use oci_spec::image::MediaType::*;
         match self.media_type.as_str().into() {
@@ -111,8 +116,10 @@ pub struct Document {
     pub(crate) media_type: String,
     /// An index's children.
     pub manifests: Vec<Descriptor>,
-    pub(crate) config: Option<Descriptor>,
-    pub(crate) layers: Vec<Descriptor>,
+    /// A manifest's config.
+    pub config: Option<Descriptor>,
+    /// A manifest's layers and other blobs.
+    pub layers: Vec<Descriptor>,
     #[serde(rename = "fslayers")]
     pub(crate) fs_layers: Vec<serde::de::IgnoredAny>,
 }

@@ -27,6 +27,12 @@ pub trait Store {
     fn document(&self, blob: &Blob) -> (Option<Cow<'_, [u8]>>, Option<Draft>);
 }
 
+/// The diff IDs in an image config, or none if it is invalid.
+pub fn diff_ids(config: &[u8]) -> Vec<Digest> {
+    let config: document::ConfigDocument = json::decode(config).unwrap_or_default();
+    config.rootfs.diff_ids.iter().map_while(|text| text.parse().ok()).collect()
+}
+
 /// A blob that an image needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Blob {

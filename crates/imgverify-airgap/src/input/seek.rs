@@ -1,0 +1,155 @@
+//! Reads the members of a folder or a plain tar side by side.
+
+use std::{
+    cmp::Reverse,
+    collections::HashMap,
+    fs::File,
+    io::{self, BufRead, BufReader, Read},
+    os::unix::{ffi::OsStrExt, fs::FileExt},
+    path::{Path, PathBuf},
+};
+
+use imgverify_core::{
+    Limit, Result, error,
+    layer::{
+        Pass,
+        tar::{self, EntryType},
+    },
+    limit, parallel,
+};
+
+use super::member::{Body, Member, Place, Reading, Tally, tar_follows};
+
+/// A part of a file. Several threads can each read their own.
+pub struct Slice<'a> {
+    file: &'a File,
+    offset: u64,
+    end: u64,
+}
+
+impl<'a> Slice<'a> {
+    pub fn new(file: &'a File, offset: u64, size: u64) -> Self {
+        Self { file, offset, end: offset.saturating_add(size) }
+    }
+}
+
+impl Read for Slice<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let left = self.end.saturating_sub(self.offset).min(buffer.len() as u64) as usize;
+        let size = self.file.read_at(&mut buffer[..left], self.offset)?;
+        self.offset += size as u64;
+        Ok(size)
+    }
+}
+
+/// Where a member's bytes are.
+struct Extent<'a> {
+    /// The file that holds them.
+    path: PathBuf,
+    /// That file, if it is open already.
+    open: Option<&'a File>,
+    offset: u64,
+    size: u64,
+}
+
+/// Reads a sound, plain tar. Anything else is left for the streaming reader to describe.
+pub fn read_plain_tar<T: Send>(
+    path: &Path,
+    file: &File,
+    size: u64,
+    reading: &Reading<'_, T>,
+) -> Result<Option<Vec<Member<T>>>> {
+    list_plain_tar(path, file, size).map(|members| visit_all(members, reading)).transpose()
+}
+
+fn list_plain_tar<'a>(path: &Path, file: &'a File, size: u64) -> Option<Vec<Member<Extent<'a>>>> {
+    let mut reader =
+        tar::Reader::new(BufReader::with_capacity(4096, Slice::new(file, 0, size)), size);
+    let (mut members, mut tally) = (Vec::new(), Tally::default());
+    while let Some(header) = reader.next_header().ok()? {
+        if header.sparse || tally.add(&header).is_err() {
+            return None;
+        }
+        let offset = reader.offset();
+        let extent = Extent { path: path.into(), open: Some(file), offset, size: header.size };
+        reader.skip_body(skip).ok()?;
+        let is_file = header.kind == EntryType::Regular;
+        members.push(Member::new(header, is_file.then_some(extent)));
+    }
+    let sound = reader.saw_end_marker() && !tar_follows(&mut reader.into_inner());
+    (sound && !members.is_empty()).then_some(members)
+}
+
+fn skip(input: &mut BufReader<Slice<'_>>, size: u64) -> io::Result<()> {
+    let buffered = size.min(input.buffer().len() as u64);
+    input.consume(buffered as usize);
+    input.get_mut().offset += size - buffered;
+    Ok(())
+}
+
+/// Reads the files of a folder as members. Links are not followed, so nothing outside it is read.
+pub fn read_folder<T: Send>(folder: &Path, reading: &Reading<'_, T>) -> Result<Vec<Member<T>>> {
+    let mut members = Vec::new();
+    for entry in walkdir::WalkDir::new(folder).min_depth(1).max_open(16).sort_by_file_name() {
+        let entry = entry.map_err(error::reading(folder))?;
+        limit::check(Limit::Members, members.len() as u64 + 1)
+            .map_err(|limit| limit::passed(limit, folder.display()))?;
+        let path = entry.path();
+        let body = if entry.file_type().is_file() {
+            let size = entry.metadata().map_err(error::reading(path))?.len();
+            Body::File(Extent { path: path.into(), open: None, offset: 0, size })
+        } else if entry.file_type().is_symlink() {
+            let target = path.read_link().map_err(error::reading(path))?;
+            Body::Symlink(target.as_os_str().as_bytes().into())
+        } else {
+            Body::Other
+        };
+        members.push(Member { name: entry.relative_path().as_os_str().as_bytes().into(), body });
+    }
+    visit_all(members, reading)
+}
+
+/// Visits the largest members first, so that the threads end together.
+fn visit_all<T: Send>(
+    members: Vec<Member<Extent<'_>>>,
+    reading: &Reading<'_, T>,
+) -> Result<Vec<Member<T>>> {
+    let run = reading.run;
+    let mut files = Vec::new();
+    for (position, member) in members.iter().enumerate() {
+        if let Some(extent) = member.file() {
+            files.push((Place { position, name: &member.name }, extent));
+        }
+    }
+    files.sort_by_key(|(_, extent)| Reverse(extent.size));
+    let sizes: Vec<u64> = files.iter().map(|(_, extent)| extent.size).collect();
+    run.plan(sizes.iter().fold(0, |sum, size| size.saturating_add(sum)));
+    let two_threads = parallel::leaves_threads_idle(run, &sizes);
+    let results = parallel::map(run, &files, |(place, extent)| {
+        let opened;
+        let file = match extent.open {
+            Some(file) => file,
+            None => {
+                opened = File::open(&extent.path).map_err(error::reading(&extent.path))?;
+                &opened
+            }
+        };
+        let pass = Pass { two_threads, ..Pass::new(run, extent.size) };
+        let mut body = Slice::new(file, extent.offset, extent.size);
+        let result = (reading.visit)(*place, pass, &mut body)?;
+        Ok((place.position, result.map_err(error::reading(&extent.path))?))
+    })?;
+
+    let mut results: HashMap<usize, T> = results.into_iter().collect();
+    let mut visited = Vec::new();
+    for (position, Member { name, body }) in members.into_iter().enumerate() {
+        let body = match body {
+            Body::File(_) => results.remove(&position).map_or(Body::Other, Body::File),
+            Body::Symlink(target) => Body::Symlink(target),
+            Body::HardLink(target) => Body::HardLink(target),
+            Body::Other => Body::Other,
+        };
+        visited.push(Member { name, body });
+    }
+    Ok(visited)
+}
