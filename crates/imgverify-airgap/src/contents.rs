@@ -13,14 +13,14 @@ use std::{
 use imgverify_core::{
     Code, Digest, Limit, Result, Run,
     image::{Blob, Store},
-    layer::{Pass, Scan},
+    layer::{Listing, Pass, Scan, Wanted},
     limit, path,
     report::Draft,
 };
 
 use crate::{
     envelope::Envelope,
-    input::{Input, Member, Place, Reading},
+    input::{Body, Input, Member, Place, Reading},
     verify::Scans,
 };
 
@@ -138,28 +138,32 @@ impl Contents {
             .filter_map(|(named, position)| Some((*named, self.file_at(*position)?)))
     }
 
-    /// Makes another pass over the layers that the start check needs more of. Says whether it did.
-    pub fn read_again(&self, input: &Input, run: &Run) -> Result<bool> {
-        let wanting = |position| {
-            self.file_at(position)?
-                .scan
-                .listing
-                .as_deref()
-                .ok()
-                .filter(|listing| listing.wants_another_pass())
-        };
-        if input.is_stream() || !(0..self.members.len()).any(|position| wanting(position).is_some())
-        {
-            return Ok(false);
+    /// Makes another pass over the layers that the start check needs more of.
+    pub fn read_again(
+        &self,
+        input: &Input,
+        run: &Run,
+        wanted: &Wanted,
+    ) -> Result<Vec<Arc<Listing>>> {
+        let requests = |position| wanted.of(self.file_at(position)?.scan.diff_id?);
+        let any_wanted = (0..self.members.len()).any(|position| requests(position).is_some());
+        if input.is_stream() || !any_wanted {
+            return Ok(Vec::new());
         }
-        let visit =
-            |place: Place<'_>, pass: Pass<'_>, body: &mut dyn Read| match wanting(place.position) {
-                Some(earlier) => {
-                    Ok(Pass { earlier: Some(earlier), ..pass }.scan(body, None)?.map(drop))
-                }
-                None => Ok(Ok(())),
-            };
-        input.read(&Reading::new(run, &visit)).map(|_| true)
+        let visit = |place: Place<'_>, pass: Pass<'_>, body: &mut dyn Read| match requests(
+            place.position,
+        ) {
+            None => Ok(Ok(None)),
+            requests => {
+                Ok(Pass { requests, ..pass }.scan(body, None)?.map(|scan| scan.listing.ok()))
+            }
+        };
+        let (_, members) = input.read(&Reading::new(run, &visit))?;
+        let listings = members.into_iter().filter_map(|member| match member.body {
+            Body::File(listing) => listing,
+            _ => None,
+        });
+        Ok(listings.collect())
     }
 }
 

@@ -48,12 +48,12 @@ pub fn verify(found: &Found, settings: &Settings, run: &Run) -> Result<Report> {
             }
         }
     }
-    bundle.finish_with(&present, &|| {
-        let mut any = false;
+    bundle.finish_with(&present, &|wanted| {
+        let mut listings = Vec::new();
         for (input, contents) in &read {
-            any |= contents.read_again(input, run)?;
+            listings.extend(contents.read_again(input, run, wanted)?);
         }
-        Ok(any)
+        Ok(listings)
     })
 }
 

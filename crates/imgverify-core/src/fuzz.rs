@@ -5,7 +5,7 @@ use std::io;
 use crate::{
     Options, Platform, Run,
     image::Config,
-    layer::{Pass, program::Program},
+    layer::{Pass, Reread, program::Program},
     node::store::{
         bolt::{Database, Pages},
         records,
@@ -56,9 +56,11 @@ pub fn layer(bytes: &[u8]) -> usize {
         let lower = Tree::apply(None, listing.clone(), *rules).ok().map(Into::into);
         let tree = Tree::apply(lower, listing.clone(), *rules);
         tree.is_ok_and(|tree| {
-            start::judge_image(&config, false, |workload| start::check(&tree, workload, &machine))
-                .problem
-                .is_none()
+            start::judge_image(&config, false, |workload| {
+                start::check(&tree, &Reread::default(), workload, &machine)
+            })
+            .problem
+            .is_none()
         })
     };
     [Rules::Direct, Rules::Mounted, Rules::Rootless].into_iter().filter(starts).count()

@@ -10,7 +10,7 @@ use imgverify_core::{
     Digest, Platform, Report, Result, Run,
     idmap::IdMap,
     image::{Blob, Image},
-    layer::Scan,
+    layer::{Listing, Scan, Wanted},
     report::{Draft, Ledger},
     rootfs::{Forest, Rules, Tree},
 };
@@ -36,8 +36,8 @@ pub struct Listed {
     pub origin: (String, usize),
 }
 
-/// Passes again over each layer whose listing wants that, and says whether there was one.
-pub type ReadAgain<'a> = &'a dyn Fn() -> Result<bool>;
+/// Passes again over each wanted layer that can be reached, and gives the new listings.
+pub type ReadAgain<'a> = &'a dyn Fn(&Wanted) -> Result<Vec<Arc<Listing>>>;
 
 /// An image that the bundle offers.
 struct Offer {

@@ -1,14 +1,109 @@
 //! Keeps what the start check may need from a file, as its bytes stream past.
 
-use std::{borrow::Cow, ops::Range, sync::Arc};
+use std::{
+    borrow::Cow,
+    collections::{BTreeMap, HashMap},
+    ops::Range,
+    sync::Arc,
+};
 
 use super::program::{self, Bytes, Program};
+use crate::{Digest, path};
 
 /// The largest text that the start check reads. containerd caps passwd and group at the same size.
 pub(crate) const TEXT_SIZE: u64 = 10 << 20;
 /// The largest text that is kept before anyone has asked for it.
 const LIKELY_TEXT_SIZE: u64 = 1 << 20;
 const HEAD: u64 = 4096;
+/// How many bytes of script heads, ELF needs and small texts are kept for one layer.
+const BUDGET: usize = 16 << 20;
+
+/// A file of which another pass is to keep more.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Request {
+    /// The diff ID.
+    pub(crate) layer: Digest,
+    pub(crate) entry: u32,
+    /// What to keep besides the usual parts, if the file is too large to keep whole.
+    pub(crate) ranges: Vec<Range<u64>>,
+}
+
+/// What a pass is to keep of one layer besides the usual: byte ranges, by entry.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Requests(BTreeMap<u32, Vec<Range<u64>>>);
+
+impl Requests {
+    pub(super) fn of(&self, entry: u32) -> Option<&[Range<u64>]> {
+        self.0.get(&entry).map(Vec::as_slice)
+    }
+
+    /// Says whether that was new.
+    pub(super) fn add(&mut self, entry: u32, ranges: &[Range<u64>]) -> bool {
+        let mut new = !self.0.contains_key(&entry);
+        let known = self.0.entry(entry).or_default();
+        for range in ranges {
+            if !known.contains(range) {
+                known.push(range.clone());
+                new = true;
+            }
+        }
+        new
+    }
+
+    /// Says whether any of `other` was new.
+    pub(super) fn merge(&mut self, other: &Requests) -> bool {
+        let mut new = false;
+        for (entry, ranges) in &other.0 {
+            new |= self.add(*entry, ranges);
+        }
+        new
+    }
+}
+
+/// What was kept of one layer's files. Equal files share a slot.
+#[derive(Debug, Default)]
+pub(super) struct KeptFiles(Vec<Kept>);
+
+impl KeptFiles {
+    /// The slot of a file of which nothing is known.
+    pub(super) const NOTHING: u32 = u32::MAX;
+
+    pub(super) fn get(&self, slot: u32) -> &Kept {
+        static NOTHING: Kept = Kept::Lacking(Vec::new());
+        self.0.get(slot as usize).unwrap_or(&NOTHING)
+    }
+}
+
+/// Builds [`KeptFiles`] within the budget.
+#[derive(Default)]
+pub(super) struct KeptFilesBuilder {
+    files: KeptFiles,
+    slots: HashMap<Kept, u32>,
+    bytes: usize,
+}
+
+impl KeptFilesBuilder {
+    /// Gives the slot of `kept`. What was `requested` is kept whatever the budget says.
+    pub(super) fn add(&mut self, kept: Kept, requested: bool) -> u32 {
+        if let Some(slot) = self.slots.get(&kept) {
+            return *slot;
+        }
+        if !requested && kept != Kept::Data {
+            if self.bytes + kept.weight() > BUDGET {
+                return KeptFiles::NOTHING;
+            }
+            self.bytes += kept.weight();
+        }
+        let slot = self.files.0.len() as u32;
+        self.files.0.push(kept.clone());
+        self.slots.insert(kept, slot);
+        slot
+    }
+
+    pub(super) fn finish(self) -> KeptFiles {
+        self.files
+    }
+}
 
 /// What is known of a regular file's bytes.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -23,7 +118,7 @@ pub(crate) enum Kept {
 
 impl Kept {
     /// Roughly the memory that it takes.
-    pub(super) fn weight(&self) -> usize {
+    fn weight(&self) -> usize {
         let text = |text: &Vec<u8>| text.len() + 32;
         128 + match self {
             Self::Whole(bytes) => bytes.len(),
@@ -70,11 +165,12 @@ impl Keeper {
     /// Starts a file. `asked` is present if an earlier pass did not keep enough of it.
     pub(super) fn begin(
         &mut self,
-        name: &[u8],
+        path: &[u8],
         mode: u32,
         size: u64,
         asked: Option<&[Range<u64>]>,
     ) {
+        let name = path::split(path).1;
         // The loaders' own files, and glibc's loader itself, which holds its search path.
         let of_loader =
             [&b"ld-"[..], b"ld.so.", b"ld64.so."].iter().any(|start| name.starts_with(start));

@@ -3,24 +3,20 @@
 use std::{
     collections::{BTreeMap, HashMap},
     ops::Range,
-    sync::{Mutex, MutexGuard, PoisonError},
 };
 
 use bstr::ByteSlice;
 
 use super::{
     Fault,
-    keep::Kept,
+    keep::{Kept, KeptFiles, KeptFilesBuilder},
     meta::{self, Kind, Meta},
     tar::{EntryType, Header},
 };
-use crate::{Limit, limit, path};
+use crate::{Digest, Limit, limit, path};
 
 pub(crate) const WHITEOUT_PREFIX: &[u8] = b".wh.";
 pub(crate) const OPAQUE_MARKER: &[u8] = b".wh..wh..opq";
-
-/// How many bytes of script heads, ELF needs and small texts are kept for one layer.
-const KEEP_BUDGET: usize = 16 << 20;
 
 /// What an entry does when it is applied.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,16 +48,9 @@ pub struct Listing {
     text: Vec<u8>,
     parents: Vec<Range<u32>>,
     metas: Vec<Meta>,
-    kept: Vec<Kept>,
-    late: Mutex<Late>,
-}
-
-/// What the start check needed and the first pass did not keep.
-#[derive(Debug, Default)]
-pub(super) struct Late {
-    /// By entry, the byte ranges that a further pass must keep besides the usual ones.
-    pub(super) wanted: BTreeMap<u32, Vec<Range<u64>>>,
-    pub(super) found: HashMap<u32, Kept>,
+    kept: KeptFiles,
+    /// Absent if it was not made from a whole layer.
+    diff_id: Option<Digest>,
 }
 
 /// One entry of a [`Listing`].
@@ -100,9 +89,13 @@ impl Listing {
         self.entries.len() as u32
     }
 
-    /// Whether the start check has asked for bytes that only another pass can give.
-    pub fn wants_another_pass(&self) -> bool {
-        !self.late().wanted.is_empty()
+    /// The diff ID of the layer that it lists.
+    pub fn diff_id(&self) -> Option<Digest> {
+        self.diff_id
+    }
+
+    pub(crate) fn with_diff_id(self, diff_id: Option<Digest>) -> Self {
+        Self { diff_id, ..self }
     }
 
     pub(crate) fn entry(&self, index: u32) -> Entry<'_> {
@@ -124,18 +117,8 @@ impl Listing {
     }
 
     /// What was kept of a regular file's bytes.
-    pub(crate) fn kept(&self, index: u32) -> Kept {
-        let first = || self.kept[self.entries[index as usize].kept as usize].clone();
-        self.late().found.get(&index).cloned().unwrap_or_else(first)
-    }
-
-    /// Asks the next pass to keep more of a file.
-    pub(crate) fn want(&self, index: u32, ranges: Vec<Range<u64>>) {
-        self.late().wanted.insert(index, ranges);
-    }
-
-    pub(super) fn late(&self) -> MutexGuard<'_, Late> {
-        self.late.lock().unwrap_or_else(PoisonError::into_inner)
+    pub(crate) fn kept(&self, index: u32) -> &Kept {
+        self.kept.get(self.entries[index as usize].kept)
     }
 }
 
@@ -144,9 +127,8 @@ impl Listing {
 pub(crate) struct Builder {
     listing: Listing,
     metas: HashMap<Meta, u32>,
-    kept: HashMap<Kept, u32>,
+    kept: KeptFilesBuilder,
     meta_bytes: usize,
-    kept_bytes: usize,
 }
 
 impl Builder {
@@ -220,39 +202,25 @@ impl Builder {
             parent: listing.parents.len() as u32 - 1,
             name: listing.text.len() as u32,
             meta,
-            kept: 0,
+            kept: KeptFiles::NOTHING,
             name_len: entry.name.len() as u16,
             link_len: entry.link.len() as u16,
             action: entry.action,
         });
         listing.text.extend_from_slice(entry.name);
         listing.text.extend_from_slice(entry.link);
-        if listing.kept.is_empty() {
-            listing.kept.extend([Kept::Lacking(Vec::new()), Kept::Data]);
-        }
         Ok(listing.count() - 1)
     }
 
-    /// Records what was kept of the last entry, if the budget allows.
-    pub(super) fn keep(&mut self, kept: Kept) {
-        let listing = &mut self.listing;
-        let index = if kept == Kept::Data {
-            1
-        } else if let Some(index) = self.kept.get(&kept) {
-            *index
-        } else if self.kept_bytes + kept.weight() <= KEEP_BUDGET {
-            self.kept_bytes += kept.weight();
-            listing.kept.push(kept.clone());
-            *self.kept.entry(kept).or_insert(listing.kept.len() as u32 - 1)
-        } else {
-            0
-        };
-        if let Some(last) = listing.entries.last_mut() {
-            last.kept = index;
+    /// Records what was kept of the last entry.
+    pub(super) fn keep(&mut self, kept: Kept, requested: bool) {
+        if let Some(last) = self.listing.entries.last_mut() {
+            last.kept = self.kept.add(kept, requested);
         }
     }
 
     pub(crate) fn finish(mut self) -> Listing {
+        self.listing.kept = self.kept.finish();
         self.listing.entries.shrink_to_fit();
         self.listing.text.shrink_to_fit();
         self.listing

@@ -6,18 +6,23 @@ pub(crate) mod keep;
 pub(crate) mod listing;
 pub(crate) mod meta;
 pub(crate) mod program;
+pub mod reread;
 mod source;
 pub mod tar;
 
 use std::{
-    collections::BTreeMap,
     io::{self, BufRead, BufReader, Read},
-    ops::Range,
     sync::Arc,
 };
 
 use self::{chunks::Chunks, keep::Keeper, listing::Builder, tar::Header};
-pub use self::{codec::Compression, listing::Listing, source::Source};
+pub use self::{
+    codec::Compression,
+    keep::Requests,
+    listing::Listing,
+    reread::{Reread, Wanted},
+    source::Source,
+};
 use crate::{Digest, Limit, Result, Run, digest::Hasher, limit, path};
 
 /// What one pass learned about a blob. The blob need not be a layer at all.
@@ -83,14 +88,14 @@ pub struct Pass<'a> {
     pub two_threads: bool,
     /// Whether reading the blob counts as the run's progress.
     pub metered: bool,
-    /// The result of an earlier pass, whose wishes this one is to fulfil.
-    pub earlier: Option<&'a Listing>,
+    /// The files to keep more of, because a check lacked them after an earlier pass.
+    pub requests: Option<&'a Requests>,
 }
 
 impl<'a> Pass<'a> {
     /// A first, metered pass on one thread.
     pub fn new(run: &'a Run, size: u64) -> Self {
-        Self { run, size, two_threads: false, metered: true, earlier: None }
+        Self { run, size, two_threads: false, metered: true, requests: None }
     }
 
     /// Reads `input` to its end. The inner error is the input's own: a bad layer is a [`Scan`].
@@ -109,11 +114,7 @@ impl<'a> Pass<'a> {
         let compressed = matches!(sniffed, Compression::Gzip | Compression::Zstd);
         source.hasher = compressed.then(Hasher::default);
 
-        let wanted = self
-            .earlier
-            .map(|earlier| std::mem::take(&mut earlier.late().wanted))
-            .unwrap_or_default();
-        let consume = |chunks: Chunks<'_>| self.consume(chunks, compressed, &wanted, bodies);
+        let consume = |chunks: Chunks<'_>| self.consume(chunks, compressed, bodies);
         let pump = |decoder: &mut dyn Read| {
             chunks::pump(self.run, decoder, self.size, self.two_threads, consume)
         };
@@ -148,11 +149,10 @@ impl<'a> Pass<'a> {
         self,
         mut chunks: Chunks<'_>,
         compressed: bool,
-        wanted: &BTreeMap<u32, Vec<Range<u64>>>,
         bodies: Option<&mut dyn Bodies>,
     ) -> (Option<Digest>, u64, Result<Arc<Listing>, Fault>) {
         let reader = tar::Reader::new(&mut chunks, limit::unpacked_size(self.size));
-        let listing = self.list(reader, wanted, bodies);
+        let listing = self.list(reader, bodies);
         let complete = match compressed {
             // What is stored is no bomb, and its digest is needed whatever it holds.
             false => tar::discard(&mut chunks, u64::MAX).map(drop).map_err(Fault::from),
@@ -162,13 +162,16 @@ impl<'a> Pass<'a> {
             },
         };
         let diff_id = (complete.is_ok() && !chunks.broken).then(|| chunks.hasher.finish());
-        (diff_id, chunks.size, listing.and_then(|listing| complete.map(|()| Arc::new(listing))))
+        let listing = match (listing, complete) {
+            (Ok(listing), Ok(())) => Ok(Arc::new(listing.with_diff_id(diff_id))),
+            (Err(fault), _) | (_, Err(fault)) => Err(fault),
+        };
+        (diff_id, chunks.size, listing)
     }
 
     fn list(
         self,
         mut reader: tar::Reader<impl BufRead>,
-        wanted: &BTreeMap<u32, Vec<Range<u64>>>,
         mut bodies: Option<&mut dyn Bodies>,
     ) -> Result<Listing, Fault> {
         let (mut builder, mut keeper) = (Builder::default(), Keeper::default());
@@ -185,8 +188,8 @@ impl<'a> Pass<'a> {
             if header.sparse {
                 self.run.unpack(header.size)?;
             }
-            let asked = wanted.get(&index).map(Vec::as_slice);
-            keeper.begin(path::split(&path).1, header.mode, header.size, asked);
+            let asked = self.requests.and_then(|requests| requests.of(index));
+            keeper.begin(&path, header.mode, header.size, asked);
             bodies.iter_mut().for_each(|bodies| bodies.begin(index, &path, &header));
             while let chunk @ [_, ..] = reader.fill_buf()? {
                 keeper.feed(chunk);
@@ -195,10 +198,7 @@ impl<'a> Pass<'a> {
                 reader.consume(size);
             }
             bodies.iter_mut().for_each(|bodies| bodies.end());
-            match self.earlier.filter(|_| asked.is_some()) {
-                Some(earlier) => drop(earlier.late().found.insert(index, keeper.end())),
-                None => builder.keep(keeper.end()),
-            }
+            builder.keep(keeper.end(), asked.is_some());
         }
         Ok(builder.finish())
     }

@@ -8,11 +8,11 @@ use std::{
     sync::Arc,
 };
 
-use super::view::{Blind, Stat, View};
+use super::view::{Stat, Unreadable, View, Walker};
 use crate::{
     layer::{
-        Listing,
-        keep::{Kept, TEXT_SIZE},
+        Listing, Reread,
+        keep::{Kept, Request, TEXT_SIZE},
         listing::{Action, Entry},
         meta::{IMPLICIT_DIRECTORY, Kind, Meta},
         program::Program,
@@ -141,6 +141,15 @@ impl Tree {
         path::names(path).try_fold(&root, |node, name| node.as_directory()?.get(name)).cloned()
     }
 
+    fn stat_of(&self, path: &[u8]) -> Option<Stat> {
+        let node = self.node(path)?;
+        let link = match node {
+            Node::Leaf { inode, .. } => self.entry(inode).link.to_vec(),
+            Node::Directory(_) => Vec::new(),
+        };
+        Some(Stat { kind: self.kind(&node), meta: self.meta(&node).clone(), link })
+    }
+
     /// This tree, then the one before its last layer, and so on.
     pub(crate) fn history(&self) -> impl Iterator<Item = &Tree> {
         std::iter::successors(Some(self), |tree| tree.parent.as_deref())
@@ -157,41 +166,56 @@ impl Tree {
             }
         }
     }
+}
 
-    /// Gives `read` what was kept of a file. If that is not enough, the next pass will keep more.
-    fn kept<T>(&self, path: &[u8], read: impl FnOnce(&Kept) -> Option<T>) -> Result<T, Blind> {
-        let blind = |why: &str| Blind(format!("{} {why}", path::show(path)));
-        let Some(Node::Leaf { inode, .. }) = self.node(path) else {
-            return Err(blind("is not a file"));
+impl Walker for &Tree {
+    fn stat(&mut self, path: &[u8]) -> Result<Option<Stat>, Unreadable> {
+        Ok(self.stat_of(path))
+    }
+}
+
+/// A tree, with the bytes that further passes kept of its files.
+pub(crate) struct TreeView<'a> {
+    pub(crate) tree: &'a Tree,
+    pub(crate) reread: &'a Reread,
+}
+
+impl TreeView<'_> {
+    /// Gives `read` what was kept of a file. If that is not enough, the error asks for more.
+    fn kept<T>(&self, path: &[u8], read: impl FnOnce(&Kept) -> Option<T>) -> Result<T, Unreadable> {
+        let unreadable = |why: &str| Unreadable::new(format!("{} {why}", path::show(path)));
+        let Some(Node::Leaf { inode, .. }) = self.tree.node(path) else {
+            return Err(unreadable("is not a file"));
         };
-        let listing = &self.layers[usize::from(inode.layer)];
+        let listing = self.reread.latest(&self.tree.layers[usize::from(inode.layer)]);
         let kept = listing.kept(inode.index);
-        read(&kept).ok_or_else(|| match kept {
-            Kept::Program(_) if self.entry(inode).size > TEXT_SIZE => blind("is too large to read"),
-            _ => {
-                listing.want(
-                    inode.index,
-                    if let Kept::Lacking(ranges) = kept { ranges } else { Vec::new() },
-                );
-                blind("must be read a second time, which a stream does not allow")
+        if let Some(value) = read(kept) {
+            return Ok(value);
+        }
+        let ranges = match kept {
+            Kept::Program(_) if self.tree.entry(inode).size > TEXT_SIZE => {
+                return Err(unreadable("is too large to read"));
             }
+            Kept::Lacking(ranges) => ranges.clone(),
+            _ => Vec::new(),
+        };
+        let request =
+            listing.diff_id().map(|layer| Box::new(Request { layer, entry: inode.index, ranges }));
+        Err(Unreadable {
+            request,
+            ..unreadable("must be read a second time, which a stream does not allow")
         })
     }
 }
 
-impl View for Tree {
-    fn stat(&self, path: &[u8]) -> Result<Option<Stat>, Blind> {
-        Ok(self.node(path).map(|node| {
-            let link = match node {
-                Node::Leaf { inode, .. } => self.entry(inode).link.to_vec(),
-                Node::Directory(_) => Vec::new(),
-            };
-            Stat { kind: self.kind(&node), meta: self.meta(&node).clone(), link }
-        }))
+impl View for TreeView<'_> {
+    fn stat(&self, path: &[u8]) -> Result<Option<Stat>, Unreadable> {
+        Ok(self.tree.stat_of(path))
     }
 
-    fn program(&self, path: &[u8]) -> Result<Arc<Program>, Blind> {
-        let executable = self.node(path).is_some_and(|node| self.meta(&node).mode & 0o111 != 0);
+    fn program(&self, path: &[u8]) -> Result<Arc<Program>, Unreadable> {
+        let executable =
+            self.tree.node(path).is_some_and(|node| self.tree.meta(&node).mode & 0o111 != 0);
         self.kept(path, |kept| match kept {
             Kept::Program(program) => Some(program.clone()),
             Kept::Whole(bytes) => Program::read(&&bytes[..], bytes.len() as u64).ok().map(Arc::new),
@@ -201,7 +225,7 @@ impl View for Tree {
         })
     }
 
-    fn text(&self, path: &[u8]) -> Result<Arc<[u8]>, Blind> {
+    fn text(&self, path: &[u8]) -> Result<Arc<[u8]>, Unreadable> {
         self.kept(
             path,
             |kept| if let Kept::Whole(bytes) = kept { Some(bytes.clone()) } else { None },
@@ -209,20 +233,20 @@ impl View for Tree {
     }
 
     fn find(&self, wanted: &[u8]) -> Option<Vec<u8>> {
-        let entries = self.layers.iter().rev().flat_map(|listing| listing.entries());
+        let entries = self.tree.layers.iter().rev().flat_map(|listing| listing.entries());
         let paths =
             entries.filter(|(_, entry)| entry.name == wanted).map(|(_, entry)| entry.path());
         let files = paths.filter_map(|path| {
-            Some((self.node(&path).filter(|node| node.as_directory().is_none())?, path))
+            Some((self.tree.node(&path).filter(|node| node.as_directory().is_none())?, path))
         });
         files
             .take(100)
-            .min_by_key(|(node, _)| self.meta(node).mode & 0o111 == 0)
+            .min_by_key(|(node, _)| self.tree.meta(node).mode & 0o111 == 0)
             .map(|(_, path)| path)
     }
 
     fn deleted_by(&self, path: &[u8]) -> Option<usize> {
-        let had = self.history().find(|tree| tree.node(path).is_some())?;
-        Some(had.layers.len() + 1).filter(|layer| *layer <= self.layers.len())
+        let had = self.tree.history().find(|tree| tree.node(path).is_some())?;
+        Some(had.layers.len() + 1).filter(|layer| *layer <= self.tree.layers.len())
     }
 }

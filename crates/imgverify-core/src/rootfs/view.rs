@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use crate::{
     layer::{
+        keep::Request,
         meta::{Kind, Meta},
         program::Program,
     },
@@ -13,9 +14,19 @@ use crate::{
 /// Linux follows at most this many links in one lookup.
 const LINKS: u32 = 40;
 
-/// Something could not be read, for this reason.
+/// Something could not be read.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Blind(pub(crate) String);
+pub(crate) struct Unreadable {
+    pub(crate) why: String,
+    /// Present if another pass over a layer would give it.
+    pub(crate) request: Option<Box<Request>>,
+}
+
+impl Unreadable {
+    pub(crate) fn new(why: impl Into<String>) -> Self {
+        Self { why: why.into(), request: None }
+    }
+}
 
 #[derive(Clone, Debug)]
 pub(crate) struct Stat {
@@ -27,9 +38,9 @@ pub(crate) struct Stat {
 
 /// The tree built from layers, or the tree on disk. Paths are rooted and free of symlinks.
 pub(crate) trait View {
-    fn stat(&self, path: &[u8]) -> Result<Option<Stat>, Blind>;
-    fn program(&self, path: &[u8]) -> Result<Arc<Program>, Blind>;
-    fn text(&self, path: &[u8]) -> Result<Arc<[u8]>, Blind>;
+    fn stat(&self, path: &[u8]) -> Result<Option<Stat>, Unreadable>;
+    fn program(&self, path: &[u8]) -> Result<Arc<Program>, Unreadable>;
+    fn text(&self, path: &[u8]) -> Result<Arc<[u8]>, Unreadable>;
 
     /// Some other path whose last name is `name`, if looking is cheap.
     fn find(&self, _name: &[u8]) -> Option<Vec<u8>> {
@@ -49,12 +60,12 @@ pub(crate) enum Stop {
     NotADirectory(Vec<u8>),
     Loop(Vec<u8>),
     Unsearchable(Vec<u8>, Stat),
-    Blind(Blind),
+    Unreadable(Unreadable),
 }
 
 /// What a resolver asks about each step.
 pub(crate) trait Walker {
-    fn stat(&mut self, path: &[u8]) -> Result<Option<Stat>, Blind>;
+    fn stat(&mut self, path: &[u8]) -> Result<Option<Stat>, Unreadable>;
 
     fn may_search(&self, _directory: &Stat) -> bool {
         true
@@ -62,7 +73,7 @@ pub(crate) trait Walker {
 }
 
 impl<V: View + ?Sized> Walker for &V {
-    fn stat(&mut self, path: &[u8]) -> Result<Option<Stat>, Blind> {
+    fn stat(&mut self, path: &[u8]) -> Result<Option<Stat>, Unreadable> {
         View::stat(*self, path)
     }
 }
@@ -81,7 +92,7 @@ pub(crate) fn resolve(
         trailing.into_iter().chain(names.rev().map(<[u8]>::to_vec)).collect::<Vec<_>>()
     };
     let stat = |walker: &mut dyn Walker, path: &[u8]| {
-        walker.stat(path).map_err(Stop::Blind)?.ok_or_else(|| Stop::Absent(path.to_vec()))
+        walker.stat(path).map_err(Stop::Unreadable)?.ok_or_else(|| Stop::Absent(path.to_vec()))
     };
     let (mut pending, mut links) = (steps(path), 0);
     let mut current = stat(walker, &here)?;

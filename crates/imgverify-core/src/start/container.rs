@@ -3,13 +3,17 @@
 
 use bstr::ByteSlice;
 
-use super::{Halt, Machine, Workload, access::Credentials};
+use super::{
+    Halt, Machine, Workload,
+    access::Credentials,
+    failure::{Failed, Failure, Reason, Step},
+};
 use crate::{
     Code,
     layer::meta::{IMPLICIT_DIRECTORY, Kind},
     path,
     report::Draft,
-    rootfs::view::{self, Blind, Stat, Stop, View, Walker},
+    rootfs::view::{self, Stat, Stop, Unreadable, View, Walker},
 };
 
 pub(super) struct Container<'a> {
@@ -26,7 +30,7 @@ pub(super) struct Container<'a> {
     /// Every path that was looked at.
     pub(super) touched: Vec<Vec<u8>>,
     /// The way from the command to where the check is now.
-    pub(super) way: Vec<String>,
+    pub(super) way: Vec<Step>,
 }
 
 /// Why a process cannot open a path.
@@ -56,7 +60,7 @@ impl Refusal {
 }
 
 impl Walker for Container<'_> {
-    fn stat(&mut self, path: &[u8]) -> Result<Option<Stat>, Blind> {
+    fn stat(&mut self, path: &[u8]) -> Result<Option<Stat>, Unreadable> {
         let directory =
             || Stat { kind: Kind::Directory, meta: IMPLICIT_DIRECTORY.clone(), link: Vec::new() };
         let mut mounts = self.mounts.iter().rev();
@@ -111,7 +115,7 @@ impl<'a> Container<'a> {
         self.in_volume = false;
         let cwd = self.cwd.clone();
         Ok(match view::resolve(self, &cwd, path) {
-            Err(Stop::Blind(blind)) => return Err(blind.into()),
+            Err(Stop::Unreadable(unreadable)) => return Err(unreadable.into()),
             _ if self.in_volume => Err(Refusal::Volume),
             resolved => resolved.map_err(Refusal::Unresolved),
         })
@@ -136,17 +140,19 @@ impl<'a> Container<'a> {
             .is_ok_and(|(_, stat)| stat.kind == Kind::File)
     }
 
-    pub(super) fn step(&mut self, step: impl AsRef<[u8]>) {
-        let step = step.as_ref().to_str_lossy().into_owned();
+    pub(super) fn step(&mut self, step: Step) {
         if self.way.last() != Some(&step) {
             self.way.push(step);
         }
     }
 
     /// Ends the check with `draft`, whose way ends in `end`.
-    pub(super) fn fail(&self, mut draft: Draft, end: &str) -> Halt {
-        draft.0.way = self.way.iter().cloned().chain([end.into()]).collect();
-        draft.into()
+    pub(super) fn fail(&self, failure: Failure, mut draft: Draft, end: &str) -> Halt {
+        draft.0.way = self.way.iter().map(Step::to_string).collect();
+        if !end.is_empty() {
+            draft.0.way.push(end.into());
+        }
+        Halt::Fails(Box::new(Failed { failure, way: self.way.clone(), draft }))
     }
 
     /// Ends the check because `subject`, which is at `path`, cannot be opened for `verb`.
@@ -179,7 +185,7 @@ impl<'a> Container<'a> {
             path::rooted(&path::join(if path.starts_with(b"/") { b"" } else { &self.cwd }, path));
         let (draft, end) = match refusal {
             Refusal::Volume => return Halt::Volume,
-            Refusal::Unresolved(Stop::Blind(blind)) => return blind.clone().into(),
+            Refusal::Unresolved(Stop::Unreadable(unreadable)) => return unreadable.clone().into(),
             Refusal::Unresolved(Stop::Absent(at) | Stop::NotADirectory(at) | Stop::Loop(at)) => {
                 let cause = match refusal {
                     Refusal::Unresolved(Stop::NotADirectory(_)) => {
@@ -225,7 +231,15 @@ impl<'a> Container<'a> {
                 )
             }
         };
-        self.fail(draft.symptom(symptom), &end)
+        let failure = match refusal {
+            Refusal::Unresolved(Stop::Unsearchable(directory, _)) => {
+                Reason::Unsearchable.of(directory)
+            }
+            Refusal::NotAFile(real, _) => Reason::NotAFile.of(real),
+            Refusal::Forbidden(real, _) => Reason::Forbidden.of(real),
+            _ => Reason::Absent.of(wanted),
+        };
+        self.fail(failure, draft.symptom(symptom), &end)
     }
 
     /// Why the walk to the rooted path `wanted` found nothing `at` some point, if that can be seen.

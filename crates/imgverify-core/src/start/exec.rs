@@ -3,7 +3,7 @@
 use bstr::ByteSlice;
 
 use super::{
-    Capabilities, Halt,
+    Capabilities, Halt, Reason, Step,
     access::{EXECUTE, READ},
     container::{Container, Refusal},
     lookup::Search,
@@ -60,7 +60,7 @@ impl Container<'_> {
             false => format!("exec {}: {errno}", program.as_bstr()),
         };
         let (mut next, mut script) = (program.to_vec(), None);
-        self.step(program);
+        self.step(Step::Program(program.into()));
         for _ in 0..=SCRIPTS {
             let (real, stat) = match self.open(&next, EXECUTE)? {
                 Ok(opened) => opened,
@@ -69,7 +69,7 @@ impl Container<'_> {
                 }
             };
             if real != next {
-                self.step(&real);
+                self.step(Step::Program(real.clone()));
             }
             let file = self.view.program(&real)?;
             if let Some(handler) =
@@ -80,10 +80,10 @@ impl Container<'_> {
                     let Some(elf) = &file.elf else { return Ok(None) };
                     return self.load(&real, &stat, elf, &symptom).map(|()| script);
                 }
-                self.step(format!("binfmt_misc {}", handler.interpreter));
+                self.step(Step::Handler(handler.interpreter.clone().into()));
                 next = handler.interpreter.clone().into();
             } else if let Some((interpreter, argument)) = shebang(&file.head) {
-                self.step([b"#!", interpreter].concat());
+                self.step(Step::Interpreter(interpreter.into()));
                 let path = std::mem::replace(&mut next, interpreter.to_vec());
                 script =
                     Some(Script { path, interpreter: next.clone(), argument: argument.to_vec() });
@@ -107,6 +107,7 @@ impl Container<'_> {
             format!("{} starts a chain of more than {SCRIPTS} scripts", program.as_bstr()),
         );
         Err(self.fail(
+            Reason::Format.of(program),
             draft
                 .symptom(symptom("too many levels of symbolic links"))
                 .fix("name a binary in the #! line"),
@@ -154,7 +155,7 @@ impl Container<'_> {
             ),
         };
         let draft = Draft::new(Code::EntrypointFormat, format!("{} {state}", path::show(real)));
-        self.fail(draft.path(real).symptom(symptom).fix(fix), &state)
+        self.fail(Reason::Format.of(real), draft.path(real).symptom(symptom).fix(fix), &state)
     }
 
     /// Starts an ELF program: its loader, its new credentials, then its libraries.
@@ -177,7 +178,11 @@ impl Container<'_> {
                 Draft::new(Code::EntrypointFormat, format!("{} is cut off", path::show(real)))
                     .cause("its segments reach past the end of the file")
                     .symptom("the process dies at once with SIGSEGV or SIGBUS");
-            return Err(self.fail(draft.path(real).fix("build the image again"), "cut off"));
+            return Err(self.fail(
+                Reason::Format.of(real),
+                draft.path(real).fix("build the image again"),
+                "cut off",
+            ));
         }
         if let Some((name, loader)) = loader {
             self.load_libraries(real, elf, name, &loader, secure)?;
@@ -192,7 +197,7 @@ impl Container<'_> {
         program: &Elf,
         symptom: &dyn Fn(&str) -> String,
     ) -> Result<Vec<u8>, Halt> {
-        self.step([b"loader ", name].concat());
+        self.step(Step::Loader(name.into()));
         let subject = format!("the ELF loader {}", name.as_bstr());
         let real = match self.open(name, EXECUTE)? {
             Ok((real, _)) => real,
@@ -230,6 +235,7 @@ impl Container<'_> {
             format!("{subject} is empty, cut off or for another CPU"),
         );
         Err(self.fail(
+            Reason::Format.of(&real),
             draft.path(&real).symptom(symptom(errno)).fix("build the image again"),
             "unusable",
         ))
@@ -253,12 +259,11 @@ impl Container<'_> {
         let outside = Capabilities(effective.unwrap_or(0) & !bounding.0);
         if outside.0 != 0 {
             let names = crate::text::some_of(outside.names(), 8);
-            let mut draft = Draft::new(Code::EntrypointDenied, format!("{} has the file capability {names}, which the container lacks", path::show(real)))
+            let draft = Draft::new(Code::EntrypointDenied, format!("{} has the file capability {names}, which the container lacks", path::show(real)))
                 .path(real)
                 .symptom(symptom("operation not permitted"))
                 .fix(format!("add {names} to securityContext.capabilities, or remove it from the file with setcap -r"));
-            draft.0.way = self.way.clone();
-            return Err(Halt::FileCapability(draft.into()));
+            return Err(self.fail(Reason::FileCapability.of(real), draft, ""));
         }
         let identity = &mut self.credentials.identity;
         let before = (identity.uid, identity.gid);
@@ -290,7 +295,7 @@ impl Container<'_> {
         }
         // Only the first word is shown: the rest of the line is the file's contents.
         let shown = name.split_str(" ").next().unwrap_or_default().as_bstr();
-        self.step([b"env ", &**shown].concat());
+        self.step(Step::Env(shown.to_vec()));
         let subject = format!("the interpreter {shown:?}");
         let search_path =
             if self.workload.path.is_empty() { "/bin:/usr/bin" } else { &self.workload.path };
@@ -308,7 +313,8 @@ impl Container<'_> {
                 let joined = name
                     .contains(&b' ')
                     .then(|| "env gets the rest of the #! line as one name; use env -S".into());
-                self.fail(draft, "not in PATH").or_cause(|| joined.or(near_miss))
+                self.fail(Reason::NotFound.of(name), draft, "not in PATH")
+                    .or_cause(|| joined.or(near_miss))
             }
         };
         Err(if name.ends_with(b"\r") { crlf(halt) } else { halt })
@@ -325,9 +331,11 @@ impl Container<'_> {
                 Code::EntrypointFormat,
                 format!("the #! line of {path} ends in a carriage return"),
             );
-            return Err(crlf(
-                self.fail(draft.symptom(format!("{interpreter}: illegal option -")), "CRLF"),
-            ));
+            return Err(crlf(self.fail(
+                Reason::Format.of(path),
+                draft.symptom(format!("{interpreter}: illegal option -")),
+                "CRLF",
+            )));
         }
         let Err(refusal) = self.open(path, READ)? else { return Ok(()) };
         let symptom = format!("{interpreter}: can't open '{path}': Permission denied");
@@ -343,13 +351,9 @@ impl Container<'_> {
 }
 
 fn crlf(halt: Halt) -> Halt {
-    match halt {
-        Halt::Fails(draft) => draft
-            .cause("the script has CRLF line ends")
-            .fix("save the script with LF line ends")
-            .into(),
-        other => other,
-    }
+    halt.reword(|draft| {
+        draft.cause("the script has CRLF line ends").fix("save the script with LF line ends")
+    })
 }
 
 /// The interpreter and its one argument, as the kernel's `binfmt_script` splits them.

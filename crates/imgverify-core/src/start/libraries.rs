@@ -5,12 +5,18 @@ use std::{collections::HashMap, sync::Arc};
 use bstr::ByteSlice;
 
 use super::{
-    Halt,
+    Halt, Reason, Step,
     access::READ,
     container::{Container, Refusal},
     ldcache,
 };
-use crate::{Code, layer::program::Elf, path, report::Draft, rootfs::view::Stop};
+use crate::{
+    Code,
+    layer::program::Elf,
+    path,
+    report::Draft,
+    rootfs::view::{Stop, Unreadable},
+};
 
 /// Names that musl's loader answers itself.
 const MUSL_OWN: [&str; 7] =
@@ -259,7 +265,7 @@ impl Container<'_> {
         let (mut refused, mut near_miss, mut volume) = (None, None, false);
         for candidate in loader.candidates(index, name, &self.workload.library_path) {
             if self.touched.len() > PATHS_LOOKED_AT {
-                return Err(Halt::Blind("its libraries take too many look-ups".into()));
+                return Err(Unreadable::new("its libraries take too many look-ups").into());
             }
             let real = match self.open(&candidate, READ)? {
                 Ok((real, _)) => real,
@@ -302,6 +308,7 @@ impl Container<'_> {
             self.retrace(loader, index, name);
             let draft = Draft::new(Code::LibraryMissing, format!("{subject} {state}")).path(&real);
             return Err(self.fail(
+                Reason::Format.of(&real),
                 draft.symptom(symptom(text, "Exec format error")).fix("build the image again"),
                 state,
             ));
@@ -330,7 +337,9 @@ impl Container<'_> {
                 format!("{} exists, outside the loader's search path", found.as_bstr())
             })
         };
-        Err(self.fail(draft, "not found").or_cause(|| near_miss.or_else(outside)))
+        Err(self
+            .fail(Reason::NotFound.of(name), draft, "not found")
+            .or_cause(|| near_miss.or_else(outside)))
     }
 
     /// glibc refuses a library that has symbol versions, but not the one that is required.
@@ -357,7 +366,11 @@ impl Container<'_> {
                         object.path.as_bstr()
                     ))
                     .fix("build on the same distribution release as the image's base");
-                    return Err(self.fail(draft.path(&found), "too old"));
+                    return Err(self.fail(
+                        Reason::Version.of(&found),
+                        draft.path(&found),
+                        "too old",
+                    ));
                 }
             }
         }
@@ -369,7 +382,7 @@ impl Container<'_> {
         let libraries: Vec<_> =
             loader.ancestry(index).filter(|object| object.parent.is_some()).collect();
         for step in libraries.iter().rev().map(|object| path::split(&object.path).1).chain([name]) {
-            self.step([b"needs ", step].concat());
+            self.step(Step::Library(step.into()));
         }
     }
 }

@@ -3,7 +3,7 @@
 use bstr::ByteSlice;
 
 use super::{
-    Halt,
+    Halt, Reason, Step,
     access::EXECUTE,
     container::{Container, Refusal},
 };
@@ -30,9 +30,10 @@ impl Container<'_> {
                 .fix("give an absolute path that is a directory or does not exist")
         };
         if !wanted.starts_with('/') {
-            return Err(
-                invalid("is not absolute".into(), "Cwd must be an absolute path".into()).into()
-            );
+            return Err(Halt::early(
+                Reason::WorkingDirectory.of(wanted),
+                invalid("is not absolute".into(), "Cwd must be an absolute path".into()),
+            ));
         }
         for name in path::names(wanted.as_bytes()) {
             let own = path::rooted(&path::join(&self.cwd, name));
@@ -50,7 +51,7 @@ impl Container<'_> {
                         format!("cannot be created: {at} is {why}"),
                         format!("mkdir {at}: {errno}"),
                     );
-                    return Err(draft.path(&own).into());
+                    return Err(Halt::early(Reason::WorkingDirectory.of(&own), draft.path(&own)));
                 }
             };
         }
@@ -59,7 +60,7 @@ impl Container<'_> {
 
     /// Go's `exec.LookPath`. Gives the path that runc would pass to `execve`.
     pub(super) fn look_path(&mut self, command: &str) -> Result<Vec<u8>, Halt> {
-        self.step(command);
+        self.step(Step::Program(command.into()));
         let subject = format!("the command {command:?}");
         if command.contains('/') {
             let Err(refusal) = self.open(command.as_bytes(), EXECUTE)? else {
@@ -88,6 +89,7 @@ impl Container<'_> {
         match self.search(&self.workload.path, command.as_bytes())? {
             Search::Found(found) if found.starts_with(b"/") => Ok(found),
             Search::Found(_) => Err(self.fail(
+                Reason::RelativePath.of(command),
                 Draft::new(
                     Code::EntrypointNotFound,
                     format!("{subject} is found only through a relative entry of PATH"),
@@ -99,7 +101,7 @@ impl Container<'_> {
                 "relative",
             )),
             Search::Refused(candidate, refusal) => {
-                self.step(&candidate);
+                self.step(Step::Program(candidate.clone()));
                 Err(self.refuse(&subject, &candidate, &refusal, "execute", COMMAND_CODES, symptom))
             }
             Search::Nothing(near_miss) => {
@@ -107,7 +109,10 @@ impl Container<'_> {
                     Draft::new(Code::EntrypointNotFound, format!("{subject} is not in PATH"))
                         .symptom(symptom)
                         .fix("add it to the image, give its full path, or add its folder to PATH");
-                Err(self.fail(draft, "not in PATH").or_cause(|| near_miss).or_unsplit(command))
+                Err(self
+                    .fail(Reason::NotFound.of(command), draft, "not in PATH")
+                    .or_cause(|| near_miss)
+                    .or_unsplit(command))
             }
         }
     }

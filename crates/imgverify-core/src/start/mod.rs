@@ -3,6 +3,7 @@
 mod access;
 mod container;
 mod exec;
+mod failure;
 pub(crate) mod ldcache;
 mod libraries;
 mod lookup;
@@ -10,8 +11,12 @@ mod machine;
 mod user;
 mod workload;
 
-use self::container::Container;
-pub(crate) use self::{access::UNKNOWN_ID, machine::Handler};
+pub(crate) use self::{
+    access::UNKNOWN_ID,
+    failure::{Failure, Reason, Step},
+    machine::Handler,
+};
+use self::{container::Container, failure::Halt};
 pub use self::{
     machine::Machine,
     workload::{Capabilities, Identity, Mount, Overrides, User, Workload},
@@ -19,73 +24,10 @@ pub use self::{
 use crate::{
     Code, Severity,
     image::Config,
+    layer::{Reread, Wanted},
     report::Draft,
-    rootfs::{
-        Tree,
-        view::{Blind, View},
-    },
+    rootfs::{Tree, tree::TreeView, view::View},
 };
-
-/// The most passes over a layer, in the rare case that the first did not keep all that a check needs.
-pub const PASSES: usize = 6;
-
-/// Why a check stopped before the program ran.
-#[derive(Clone, Debug)]
-pub(crate) enum Halt {
-    Fails(Box<Draft>),
-    /// Fails only because the program has a capability that the container lacks.
-    FileCapability(Box<Draft>),
-    /// A volume may supply what is needed.
-    Volume,
-    /// Something could not be read, for this reason.
-    Blind(String),
-}
-
-impl Halt {
-    /// The failure, if it has no cause yet.
-    fn unexplained(&mut self) -> Option<&mut Draft> {
-        match self {
-            Self::Fails(draft) if draft.0.cause.is_none() => Some(draft),
-            _ => None,
-        }
-    }
-
-    fn or_cause(mut self, cause: impl FnOnce() -> Option<String>) -> Self {
-        if let Some(draft) = self.unexplained() {
-            draft.0.cause = cause();
-        }
-        self
-    }
-
-    fn or_explain(mut self, cause: String, fix: String) -> Self {
-        if let Some(draft) = self.unexplained() {
-            (draft.0.cause, draft.0.fix) = (Some(cause), Some(fix));
-        }
-        self
-    }
-
-    fn or_unsplit(self, command: &str) -> Self {
-        let cause = "the command and its arguments are one string, which nothing splits";
-        match command.contains(' ') {
-            true => {
-                self.or_explain(cause.into(), "write each word as its own item of the list".into())
-            }
-            false => self,
-        }
-    }
-}
-
-impl From<Draft> for Halt {
-    fn from(draft: Draft) -> Self {
-        Self::Fails(draft.into())
-    }
-}
-
-impl From<Blind> for Halt {
-    fn from(Blind(why): Blind) -> Self {
-        Self::Blind(why)
-    }
-}
 
 /// What came of checking one workload.
 #[derive(Clone, Debug, Default)]
@@ -96,19 +38,24 @@ pub struct Outcome {
     pub(crate) identity: Option<Identity>,
     /// Every path that was looked at, sorted.
     pub(crate) touched: Vec<Vec<u8>>,
-    pub(crate) file_capability: bool,
+    /// Present if it is known not to start.
+    pub(crate) failure: Option<Failure>,
+    /// The way from the command to the failure.
+    pub(crate) way: Vec<Step>,
+    /// What the check lacked, and another pass over a layer would give.
+    pub wanted: Wanted,
 }
 
 impl Outcome {
     /// Whether the workload is known not to start.
     pub(crate) fn fails(&self) -> bool {
-        self.problem.as_ref().is_some_and(|problem| problem.0.code != Code::Unverified)
+        self.failure.is_some()
     }
 }
 
 /// Checks `workload` on the tree that an image's layers give.
-pub fn check(tree: &Tree, workload: &Workload, machine: &Machine) -> Outcome {
-    check_view(tree, workload, machine)
+pub fn check(tree: &Tree, reread: &Reread, workload: &Workload, machine: &Machine) -> Outcome {
+    check_view(&TreeView { tree, reread }, workload, machine)
 }
 
 pub(crate) fn check_view(view: &dyn View, workload: &Workload, machine: &Machine) -> Outcome {
@@ -116,9 +63,13 @@ pub(crate) fn check_view(view: &dyn View, workload: &Workload, machine: &Machine
     let identity = user::resolve(view, &workload.user, &mut container.touched);
     let result = identity.clone().and_then(|identity| {
         let command = workload.command.as_deref().ok_or_else(|| {
-            Draft::new(Code::CommandUnset, "the image has no command, so its start was not checked")
-                .symptom("no command specified")
-                .fix("give a command in each pod that uses it")
+            let draft = Draft::new(
+                Code::CommandUnset,
+                "the image has no command, so its start was not checked",
+            )
+            .symptom("no command specified")
+            .fix("give a command in each pod that uses it");
+            Halt::early(Reason::CommandUnset.of(""), draft)
         })?;
         container.credentials.capabilities = Capabilities::ALL;
         container.enter_working_dir()?;
@@ -129,15 +80,23 @@ pub(crate) fn check_view(view: &dyn View, workload: &Workload, machine: &Machine
     let mut touched = container.touched;
     touched.sort();
     touched.dedup();
-    let file_capability = matches!(result, Err(Halt::FileCapability(_)));
-    let problem = match result {
-        Ok(()) | Err(Halt::Volume) => None,
-        Err(Halt::Fails(draft) | Halt::FileCapability(draft)) => Some(*draft),
-        Err(Halt::Blind(why)) => {
-            Some(Draft::new(Code::Unverified, format!("the start could not be checked: {why}")))
+    let mut outcome = Outcome { identity: identity.ok(), touched, ..Outcome::default() };
+    match result {
+        Ok(()) | Err(Halt::Volume) => {}
+        Err(Halt::Fails(failed)) => {
+            outcome.problem = Some(failed.draft);
+            outcome.failure = Some(failed.failure);
+            outcome.way = failed.way;
         }
-    };
-    Outcome { problem, identity: identity.ok(), touched, file_capability }
+        Err(Halt::Unreadable(unreadable)) => {
+            let message = format!("the start could not be checked: {}", unreadable.why);
+            outcome.problem = Some(Draft::new(Code::Unverified, message));
+            if let Some(request) = &unreadable.request {
+                outcome.wanted.add(request);
+            }
+        }
+    }
+    outcome
 }
 
 /// Checks an image's own command through `check`, and gives the problem its severity.
@@ -162,9 +121,13 @@ pub fn judge_image(
         }
         return outcome;
     }
+    let wanted = outcome.wanted;
     let mut outcome = check(&workload.with_capabilities(Capabilities::default()));
+    outcome.wanted.merge(&wanted);
+    let file_capability =
+        outcome.failure.as_ref().is_some_and(|failure| failure.reason == Reason::FileCapability);
     if let Some(Draft(problem)) = &mut outcome.problem {
-        problem.severity = if outcome.file_capability { Severity::Note } else { Severity::Warning };
+        problem.severity = if file_capability { Severity::Note } else { Severity::Warning };
         problem.message.insert_str(0, "with all capabilities dropped, ");
     }
     outcome

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Halt, Identity, User};
+use super::{Halt, Identity, Reason, User};
 use crate::{
     Code,
     layer::meta::Kind,
@@ -21,7 +21,7 @@ impl Database {
                 touched.push(real.clone());
                 view.text(&real)?
             }
-            Err(Stop::Blind(blind)) => return Err(blind.into()),
+            Err(Stop::Unreadable(unreadable)) => return Err(unreadable.into()),
             _ => return Ok(Self(None)),
         };
         let split = |line: &str| line.trim().split(':').map(String::from).collect();
@@ -39,12 +39,15 @@ impl Database {
                 Draft::new(Code::UserUnknown, format!("the {noun} {name:?} is not in {path}"))
                     .path(path.as_bytes())
                     .fix(format!("use a numeric id, or add the {noun} to {path}"));
-            Halt::from(match self.0 {
-                Some(_) => draft.symptom(format!("no {noun}s found")),
-                None => draft
-                    .cause(format!("the image has no {path}"))
-                    .symptom(format!("open {path}: no such file or directory")),
-            })
+            Halt::early(
+                Reason::UnknownUser.of(name),
+                match self.0 {
+                    Some(_) => draft.symptom(format!("no {noun}s found")),
+                    None => draft
+                        .cause(format!("the image has no {path}"))
+                        .symptom(format!("open {path}: no such file or directory")),
+                },
+            )
         })
     }
 }
@@ -70,10 +73,12 @@ pub(super) fn resolve(
     let out_of_range =
         |part: &&str| id(part).is_some_and(|id| !(0..=i32::MAX.into()).contains(&id));
     if parts.len() > 2 || parts.iter().any(out_of_range) {
-        return Err(Draft::new(Code::UserUnknown, format!("{spelled:?} is not a valid user"))
-            .symptom(format!("invalid USER value {spelled:?}"))
-            .fix("write user or user:group, with ids below 2147483648")
-            .into());
+        return Err(Halt::early(
+            Reason::UnknownUser.of(spelled),
+            Draft::new(Code::UserUnknown, format!("{spelled:?} is not a valid user"))
+                .symptom(format!("invalid USER value {spelled:?}"))
+                .fix("write user or user:group, with ids below 2147483648"),
+        ));
     }
 
     let passwd = Database::read(view, "/etc/passwd", touched)?;

@@ -15,7 +15,7 @@ use std::{
 use self::process::Process;
 use crate::{
     layer::meta::{IMPLICIT_DIRECTORY, Kind},
-    rootfs::view::{self, Blind, Stat, Stop, Walker},
+    rootfs::view::{self, Stat, Stop, Unreadable, Walker},
 };
 
 /// A view of a root directory: this machine's, a mounted host's, or a process's.
@@ -23,7 +23,7 @@ use crate::{
 pub(crate) struct Host(pub(crate) PathBuf);
 
 impl Walker for &Host {
-    fn stat(&mut self, path: &[u8]) -> Result<Option<Stat>, Blind> {
+    fn stat(&mut self, path: &[u8]) -> Result<Option<Stat>, Unreadable> {
         // The dot makes the top count as a directory, even where it is /proc/PID/root.
         let own = self.naive(if path.is_empty() { b"/." } else { path });
         let (kind, link) = match own.symlink_metadata() {
@@ -32,7 +32,7 @@ impl Walker for &Host {
                 (if found.is_dir() { Kind::Directory } else { Kind::File }, PathBuf::new())
             }
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
-                return Err(Blind(error.to_string()));
+                return Err(Unreadable::new(error.to_string()));
             }
             Err(_) => return Ok(None),
         };
@@ -59,7 +59,7 @@ impl Host {
         let path = path.as_ref().as_os_str().as_bytes();
         match view::resolve(&mut { self }, b"", path) {
             Ok((real, _)) => Some(self.naive(&real)),
-            Err(Stop::Blind(_)) => Some(self.naive(path)),
+            Err(Stop::Unreadable(_)) => Some(self.naive(path)),
             Err(_) => None,
         }
     }

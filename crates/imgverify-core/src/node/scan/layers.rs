@@ -1,12 +1,15 @@
 //! Reads each layer blob once, and compares its bodies with every snapshot that should hold them.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    sync::Arc,
+};
 
 use super::{Origin, Reference, Scan, read_each};
 use crate::{
     Code, Digest, Result,
     image::Blob,
-    layer::{self, Listing, Pass},
+    layer::{self, Listing, Pass, Wanted},
     node::{
         snapshot::{Form, bodies::Comparer},
         store::{content, records::CRI_NAMESPACE},
@@ -247,24 +250,21 @@ impl Scan<'_> {
         Ok(())
     }
 
-    /// Makes another pass over the layers that the start check needs more of. Says whether it did.
-    pub(super) fn read_again(&self) -> Result<bool> {
-        let wanting: Vec<_> = self
-            .references
-            .values()
-            .filter(|reference| reference.listing.wants_another_pass())
-            .collect();
-        let origins: Vec<_> = wanting.iter().map(|reference| reference.origin).collect();
-        let earlier = |position: usize| -> &Listing { &wanting[position].listing };
-        read_each(
+    /// Makes another pass over the layers that the start check needs more of.
+    pub(super) fn read_again(&self, wanted: &Wanted) -> Result<Vec<Arc<Listing>>> {
+        let (layers, origins): (Vec<_>, Vec<_>) = wanted
+            .layers()
+            .filter_map(|diff_id| Some((diff_id, self.references.get(&diff_id)?.origin)))
+            .unzip();
+        let scans = read_each(
             &self.site.root,
             self.spare.supply,
             self.run,
             &origins,
             |position, pass, bytes| {
-                Pass { earlier: Some(earlier(position)), ..pass }.scan(bytes, None)
+                Pass { requests: wanted.of(layers[position]), ..pass }.scan(bytes, None)
             },
         )?;
-        Ok(!wanting.is_empty())
+        Ok(scans.into_iter().filter_map(|scan| scan.ok()?.listing.ok()).collect())
     }
 }

@@ -12,7 +12,7 @@ use crate::{
     },
     node::{disk::Folder, snapshot::Form},
     report::Draft,
-    rootfs::view::{Blind, Stat, View},
+    rootfs::view::{Stat, Unreadable, View},
     start::{Identity, Outcome},
     text,
 };
@@ -21,16 +21,16 @@ use crate::{
 pub(super) struct Shut(pub(super) Stat);
 
 impl View for Shut {
-    fn stat(&self, path: &[u8]) -> Result<Option<Stat>, Blind> {
+    fn stat(&self, path: &[u8]) -> Result<Option<Stat>, Unreadable> {
         Ok(path.is_empty().then(|| self.0.clone()))
     }
 
-    fn program(&self, _: &[u8]) -> Result<Arc<Program>, Blind> {
-        Err(Blind("it is not unpacked".into()))
+    fn program(&self, _: &[u8]) -> Result<Arc<Program>, Unreadable> {
+        Err(Unreadable::new("it is not unpacked"))
     }
 
-    fn text(&self, _: &[u8]) -> Result<Arc<[u8]>, Blind> {
-        Err(Blind("it is not unpacked".into()))
+    fn text(&self, _: &[u8]) -> Result<Arc<[u8]>, Unreadable> {
+        Err(Unreadable::new("it is not unpacked"))
     }
 }
 

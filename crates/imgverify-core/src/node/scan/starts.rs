@@ -1,12 +1,16 @@
 //! Runs the start check on the tree that is on disk and on the tree that the layers give. Where
 //! only the first fails, this node's copy is at fault; where both do, the image is.
 
-use std::collections::HashSet;
+use std::{cell::RefCell, collections::HashSet};
 
 use super::{Claim, Scan, Snapshot, Tenant};
 use crate::{
     Code, Platform, Result, Severity,
-    layer::meta::{IMPLICIT_DIRECTORY, Kind},
+    layer::{
+        Reread, Wanted,
+        meta::{IMPLICIT_DIRECTORY, Kind},
+        reread,
+    },
     node::{disk::Folder, host::checks, snapshot::stack::Stack},
     parallel, path,
     report::{Area, Draft},
@@ -24,6 +28,24 @@ pub(super) fn open_root() -> Stat {
 pub(super) struct Disk {
     snapshotter: usize,
     folders: Vec<Folder>,
+}
+
+/// Runs start checks on trees of layers, and collects what they lack.
+struct TreeChecks<'a> {
+    reread: &'a Reread,
+    wanted: RefCell<Wanted>,
+}
+
+impl<'a> TreeChecks<'a> {
+    fn new(reread: &'a Reread) -> Self {
+        Self { reread, wanted: RefCell::default() }
+    }
+
+    fn check(&self, tree: &Tree, workload: &Workload, machine: &Machine) -> Outcome {
+        let outcome = start::check(tree, self.reread, workload, machine);
+        self.wanted.borrow_mut().merge(&outcome.wanted);
+        outcome
+    }
 }
 
 impl Scan<'_> {
@@ -51,33 +73,33 @@ impl Scan<'_> {
         let tenants: Vec<_> =
             (0..self.tenants.len()).filter(|index| !self.tenants[*index].superseded).collect();
         let instances: Vec<_> = (0..self.instances.len()).collect();
-        for pass in 1.. {
-            let of_tenants =
-                parallel::map(
-                    self.run,
-                    &tenants,
-                    |index| Ok(self.start_tenant(*index, &handlers)),
-                )?;
-            let working = tenants.iter().zip(&of_tenants).filter(|(_, (starts, _))| *starts);
-            let in_use: HashSet<_> = working
-                .filter_map(|(index, _)| {
-                    Some(self.instances[self.tenants[*index].instance?].image.id)
-                })
-                .collect();
-            let of_images = parallel::map(self.run, &instances, |index| {
-                Ok(self.start_image(
-                    *index,
-                    in_use.contains(&self.instances[*index].image.id),
-                    &handlers,
-                ))
+        let check = |reread: &Reread| {
+            let (mut claims, mut wanted) = (Vec::new(), Wanted::default());
+            let of_tenants = parallel::map(self.run, &tenants, |index| {
+                let trees = TreeChecks::new(reread);
+                Ok((self.start_tenant(*index, &handlers, &trees), trees.wanted.take()))
             })?;
-            if pass == start::PASSES || !self.read_again()? {
-                self.claims.extend(
-                    of_tenants.into_iter().map(|(_, claims)| claims).chain(of_images).flatten(),
-                );
-                break;
+            let mut in_use = HashSet::new();
+            for (index, ((starts, found), lacked)) in tenants.iter().zip(of_tenants) {
+                if let (true, Some(instance)) = (starts, self.tenants[*index].instance) {
+                    in_use.insert(self.instances[instance].image.id);
+                }
+                claims.extend(found);
+                wanted.merge(&lacked);
             }
-        }
+            let of_images = parallel::map(self.run, &instances, |index| {
+                let trees = TreeChecks::new(reread);
+                let in_use = in_use.contains(&self.instances[*index].image.id);
+                Ok((self.start_image(*index, in_use, &handlers, &trees), trees.wanted.take()))
+            })?;
+            for (found, lacked) in of_images {
+                claims.extend(found);
+                wanted.merge(&lacked);
+            }
+            Ok((claims, wanted))
+        };
+        let claims = reread::until_complete(check, |wanted| self.read_again(wanted))?;
+        self.claims.extend(claims);
         Ok(())
     }
 
@@ -126,12 +148,18 @@ impl Scan<'_> {
         Stack::new(self.reader(disk.snapshotter), &disk.folders, root)
     }
 
-    fn start_image(&self, index: usize, in_use: bool, handlers: &[Handler]) -> Vec<Claim> {
+    fn start_image(
+        &self,
+        index: usize,
+        in_use: bool,
+        handlers: &[Handler],
+        trees: &TreeChecks<'_>,
+    ) -> Vec<Claim> {
         let instance = &self.instances[index];
         let Some(config) = &instance.image.config else { return Vec::new() };
         let machine = self.machine(Some(index), handlers);
         let on_tree = |tree: &Tree| {
-            start::judge_image(config, in_use, |workload| start::check(tree, workload, &machine))
+            start::judge_image(config, in_use, |workload| trees.check(tree, workload, &machine))
         };
         let own = Workload::new(&config.process, &Default::default());
         let mut drafts = Vec::new();
@@ -148,9 +176,11 @@ impl Scan<'_> {
                 }
                 (None, Some(tree)) => on_tree(tree),
                 // All that can be told is who it runs as.
-                (None, None) => {
-                    Outcome { problem: None, ..start::check(&Tree::default(), &own, &machine) }
-                }
+                (None, None) => Outcome {
+                    problem: None,
+                    failure: None,
+                    ..trees.check(&Tree::default(), &own, &machine)
+                },
             };
             drafts.extend(self.site.idmap.as_ref().and_then(|_| self.idmap.check_user(&outcome)));
             let symptom = |root: Stat| {
@@ -170,7 +200,12 @@ impl Scan<'_> {
     }
 
     /// The claims about one container, and whether it starts.
-    fn start_tenant(&self, index: usize, handlers: &[Handler]) -> (bool, Vec<Claim>) {
+    fn start_tenant(
+        &self,
+        index: usize,
+        handlers: &[Handler],
+        trees: &TreeChecks<'_>,
+    ) -> (bool, Vec<Claim>) {
         let tenant = &self.tenants[index];
         let (Some(workload), Some(snapshotter)) =
             (&tenant.details.workload, self.snapshotter_of(tenant))
@@ -180,7 +215,7 @@ impl Scan<'_> {
         let machine = self.machine(tenant.instance, handlers);
         let tree = tenant.base.and_then(|base| self.true_tree(base));
         let on_tree =
-            || tree.map(|tree| start::judge_workload(start::check(tree, workload, &machine)));
+            || tree.map(|tree| start::judge_workload(trees.check(tree, workload, &machine)));
         let on_disk = |disk: &Disk, root: Stat| {
             start::judge_workload(start::check_view(&self.stack(disk, root), workload, &machine))
         };
@@ -274,7 +309,7 @@ impl Scan<'_> {
             .as_ref()
             .and_then(|outcome| outcome.problem.clone())
             .map(|draft| remark(draft, "the image itself is at fault, not this node's copy"));
-        if of_image.as_ref().is_some_and(|own| own.0.message == problem.0.message) {
+        if on_tree.as_ref().is_some_and(|own| own.failure == on_disk.failure) {
             return of_image.into_iter().collect();
         }
 
@@ -293,10 +328,8 @@ impl Scan<'_> {
             .filter(|(_, difference)| difference.what.is_some() && touched(&difference.path))
             .max_by_key(|(_, difference)| {
                 // The path that the failure names; else a name on its way; else one that it came to; else the deepest.
-                let on_way = problem.0.way.iter().any(|step| {
-                    step.rsplit('/').next().map(str::as_bytes)
-                        == Some(path::split(&difference.path).1)
-                });
+                let name = path::split(&difference.path).1;
+                let on_way = on_disk.way.iter().any(|step| step.file_name() == name);
                 let reached = on_disk.touched.binary_search(&difference.path).is_ok();
                 (Some(&difference.path[..]) == failing, on_way, reached, difference.path.len())
             });

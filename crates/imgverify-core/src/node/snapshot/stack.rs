@@ -20,7 +20,7 @@ use crate::{
     },
     node::disk::{self, Folder},
     path,
-    rootfs::view::{Blind, Stat, View},
+    rootfs::view::{Stat, Unreadable, View},
 };
 
 /// What a path is, and the folders that supply it: one, or for a directory each that it merges.
@@ -74,7 +74,7 @@ impl<'a> Stack<'a> {
         &self,
         path: &[u8],
         read: impl FnOnce(File, u64) -> io::Result<T>,
-    ) -> Result<T, Blind> {
+    ) -> Result<T, Unreadable> {
         let (parent, name) = path::split(path);
         let open = || {
             let folder = self
@@ -83,12 +83,14 @@ impl<'a> Stack<'a> {
                 .ok_or(io::ErrorKind::NotFound)?;
             disk::open_file(self.folders[folder].open(parent)?, name)
         };
-        open().and_then(|(file, inode)| read(file, inode.size)).map_err(|error| blind(path, &error))
+        open()
+            .and_then(|(file, inode)| read(file, inode.size))
+            .map_err(|error| unreadable(path, &error))
     }
 }
 
-fn blind(path: &[u8], error: &io::Error) -> Blind {
-    Blind(format!("{} cannot be read: {error}", path::show(path)))
+fn unreadable(path: &[u8], error: &io::Error) -> Unreadable {
+    Unreadable::new(format!("{} cannot be read: {error}", path::show(path)))
 }
 
 impl Bytes for File {
@@ -101,15 +103,15 @@ impl Bytes for File {
 }
 
 impl View for Stack<'_> {
-    fn stat(&self, path: &[u8]) -> Result<Option<Stat>, Blind> {
-        Ok(self.look_up(path).map_err(|error| blind(path, &error))?.map(|(stat, _)| stat))
+    fn stat(&self, path: &[u8]) -> Result<Option<Stat>, Unreadable> {
+        Ok(self.look_up(path).map_err(|error| unreadable(path, &error))?.map(|(stat, _)| stat))
     }
 
-    fn program(&self, path: &[u8]) -> Result<Arc<Program>, Blind> {
+    fn program(&self, path: &[u8]) -> Result<Arc<Program>, Unreadable> {
         self.read(path, |file, size| Program::read(&file, size).map(Arc::new))
     }
 
-    fn text(&self, path: &[u8]) -> Result<Arc<[u8]>, Blind> {
+    fn text(&self, path: &[u8]) -> Result<Arc<[u8]>, Unreadable> {
         self.read(path, |file, size| {
             let mut bytes = Vec::with_capacity(size.min(TEXT_SIZE) as usize);
             file.take(TEXT_SIZE).read_to_end(&mut bytes)?;

@@ -1,0 +1,153 @@
+//! Why a start fails, as data that can be compared, and the way that led there.
+
+use std::fmt;
+
+use bstr::ByteSlice;
+
+use crate::{path, report::Draft, rootfs::view::Unreadable};
+
+/// What identifies a failure, apart from its wording. Two trees fail alike if these are equal.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Failure {
+    pub(crate) reason: Reason,
+    /// The rooted path that failed, or the name that was searched for.
+    pub(crate) subject: Vec<u8>,
+}
+
+/// What is wrong with the subject of a [`Failure`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Reason {
+    CommandUnset,
+    UnknownUser,
+    WorkingDirectory,
+    /// The path does not exist.
+    Absent,
+    /// No folder of a search path has the name.
+    NotFound,
+    /// Only a relative entry of PATH has the name.
+    RelativePath,
+    /// The user may not enter the directory.
+    Unsearchable,
+    NotAFile,
+    /// The user may not read or execute the file.
+    Forbidden,
+    /// The file's bytes are not what the kernel or the loader can use.
+    Format,
+    /// The program has a file capability that the container lacks.
+    FileCapability,
+    /// The library lacks a symbol version.
+    Version,
+}
+
+impl Reason {
+    pub(super) fn of(self, subject: impl AsRef<[u8]>) -> Failure {
+        Failure { reason: self, subject: subject.as_ref().to_vec() }
+    }
+}
+
+/// One step on the way from the command to the program.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Step {
+    /// A command as it is written, or a file that it resolves to.
+    Program(Vec<u8>),
+    /// The name in a `#!` line.
+    Interpreter(Vec<u8>),
+    /// The name that `env` searches for.
+    Env(Vec<u8>),
+    /// The interpreter of a binfmt_misc handler.
+    Handler(Vec<u8>),
+    Loader(Vec<u8>),
+    Library(Vec<u8>),
+}
+
+impl Step {
+    /// The last name of the file that this step stands for.
+    pub(crate) fn file_name(&self) -> &[u8] {
+        match self {
+            Self::Program(name)
+            | Self::Interpreter(name)
+            | Self::Env(name)
+            | Self::Handler(name)
+            | Self::Loader(name)
+            | Self::Library(name) => path::split(name).1,
+        }
+    }
+}
+
+impl fmt::Display for Step {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Program(name) => write!(f, "{}", name.as_bstr()),
+            Self::Interpreter(name) => write!(f, "#!{}", name.as_bstr()),
+            Self::Env(name) => write!(f, "env {}", name.as_bstr()),
+            Self::Handler(name) => write!(f, "binfmt_misc {}", name.as_bstr()),
+            Self::Loader(name) => write!(f, "loader {}", name.as_bstr()),
+            Self::Library(name) => write!(f, "needs {}", name.as_bstr()),
+        }
+    }
+}
+
+/// A failure with the way to it and its wording.
+#[derive(Clone, Debug)]
+pub(super) struct Failed {
+    pub(super) failure: Failure,
+    pub(super) way: Vec<Step>,
+    pub(super) draft: Draft,
+}
+
+/// Why a check stopped before the program ran.
+#[derive(Clone, Debug)]
+pub(super) enum Halt {
+    Fails(Box<Failed>),
+    /// A volume may supply what is needed.
+    Volume,
+    Unreadable(Unreadable),
+}
+
+impl Halt {
+    /// A failure that comes before the command is looked up.
+    pub(super) fn early(failure: Failure, draft: Draft) -> Self {
+        Self::Fails(Box::new(Failed { failure, way: Vec::new(), draft }))
+    }
+
+    /// Rewords a failure. Any other halt stays as it is.
+    pub(super) fn reword(mut self, change: impl FnOnce(Draft) -> Draft) -> Self {
+        if let Self::Fails(failed) = &mut self {
+            failed.draft = change(failed.draft.clone());
+        }
+        self
+    }
+
+    /// Gives a failure that has no cause yet the one that `cause` finds.
+    pub(super) fn or_cause(self, cause: impl FnOnce() -> Option<String>) -> Self {
+        self.reword(|mut draft| {
+            draft.0.cause = draft.0.cause.or_else(cause);
+            draft
+        })
+    }
+
+    /// Gives a failure that has no cause yet this cause, and the fix for it.
+    pub(super) fn or_explain(self, cause: impl ToString, fix: impl ToString) -> Self {
+        self.reword(|draft| match draft.0.cause {
+            Some(_) => draft,
+            None => draft.cause(cause).fix(fix),
+        })
+    }
+
+    /// Explains the failure of a `command` that has a space in it.
+    pub(super) fn or_unsplit(self, command: &str) -> Self {
+        if !command.contains(' ') {
+            return self;
+        }
+        self.or_explain(
+            "the command and its arguments are one string, which nothing splits",
+            "write each word as its own item of the list",
+        )
+    }
+}
+
+impl From<Unreadable> for Halt {
+    fn from(unreadable: Unreadable) -> Self {
+        Self::Unreadable(unreadable)
+    }
+}
