@@ -47,6 +47,7 @@ pub use imgverify_core::{
         Code, Container, Explanation, Finding, Image, ImagePath, Mode, Origin, Report, Severity,
         Totals, Verdict,
     },
+    source::{BlobKind, LayerSource, Reply, Request, Wanted},
 };
 
 #[cfg(doctest)]

@@ -23,6 +23,7 @@ mod platform;
 pub mod repair;
 pub mod report;
 pub mod rootfs;
+pub mod source;
 pub mod start;
 pub mod supply;
 pub mod text;
