@@ -6,7 +6,7 @@ use crate::{
     Options, Platform, Run,
     image::Config,
     layer::{Pass, Reread, program::Program},
-    node::store::{
+    node::containerd::{
         bolt::{Database, Pages},
         records,
     },

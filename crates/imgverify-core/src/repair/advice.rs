@@ -6,8 +6,8 @@ use super::Advice;
 use crate::{
     Code, Digest, Severity,
     node::{
+        containerd::{container, records::Namespace},
         scan::{Instance, Loss, Scan, Snapshot},
-        store::{container, records::Namespace},
     },
     report::{Area, Container},
     text,
@@ -103,7 +103,7 @@ pub(super) fn no_source(
     if let Some((digest, user)) = blob.zip(users.first()) {
         steps.push(format!(
             "or, with a registry in reach: {} content rm {digest}, and pull {images} again",
-            scan.site.ctr(&user.namespace)
+            scan.containerd.ctr().namespace(&user.namespace)
         ));
     }
     Advice {
@@ -120,7 +120,7 @@ pub(super) fn unpack_again(scan: &Scan<'_>, snapshot: &Snapshot) -> Advice {
         &scan.records.namespaces[&snapshot.namespace],
         &scan.snapshotters[snapshot.snapshotter].name,
     );
-    let ctr = scan.site.ctr(&snapshot.namespace);
+    let ctr = scan.containerd.ctr().namespace(&snapshot.namespace);
     let users: Vec<_> = snapshot.users.iter().map(|index| &scan.instances[*index]).collect();
     let containers: Vec<_> =
         tenants(scan, snapshot).into_iter().map(|(_, container)| container).collect();
@@ -153,7 +153,7 @@ pub(super) fn unpack_again(scan: &Scan<'_>, snapshot: &Snapshot) -> Advice {
         "{ctr} images rm --sync {}",
         words(users.iter().flat_map(|instance| instance.names()))
     ));
-    if !scan.site.node.images.is_empty() {
+    if !scan.settings.images.is_empty() {
         steps.push("only the named images were looked at: run imgverify repair with no name to list all that hold the layer".into());
     }
     steps.push(format!("import or pull again: {}", tags(&users)));
@@ -194,7 +194,7 @@ pub(super) fn for_the_rest(scan: &Scan<'_>) -> Vec<Advice> {
 }
 
 fn start_afresh(scan: &Scan<'_>) -> Vec<String> {
-    let root = &scan.site.root;
+    let root = &scan.containerd.root;
     let outside = scan
         .snapshotters
         .iter()

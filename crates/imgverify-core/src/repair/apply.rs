@@ -26,9 +26,10 @@ use crate::{
     Error, Result, Run, error,
     layer::meta::{Kind, Meta},
     node::{
+        containerd::Containerd,
+        containerd::content,
         disk::{self, Inode},
-        site::Site,
-        store::content,
+        settings::Settings,
     },
     report::Container,
 };
@@ -43,14 +44,19 @@ pub(super) struct Done {
     pub(super) recreate: Vec<Container>,
 }
 
-pub(super) fn apply(site: &Site<'_>, run: &Run, work: &Work) -> Result<Done> {
+pub(super) fn apply(
+    containerd: &Containerd,
+    settings: &Settings,
+    run: &Run,
+    work: &Work,
+) -> Result<Done> {
     // The kernel drops the lock when the process ends, however it ends. containerd never takes it.
-    let lock = File::open(&site.root).map_err(error::reading(&site.root))?;
+    let lock = File::open(&containerd.root).map_err(error::reading(&containerd.root))?;
     fs::flock(&lock, FlockOperation::NonBlockingLockExclusive).map_err(|errno| match errno {
-        Errno::WOULDBLOCK => Error::RepairRunning { root: site.root.clone() },
-        errno => error::writing(&site.root)(errno),
+        Errno::WOULDBLOCK => Error::RepairRunning { root: containerd.root.clone() },
+        errno => error::writing(&containerd.root)(errno),
     })?;
-    let mut quarantine = Quarantine::new(quarantine_folder(site, work)?);
+    let mut quarantine = Quarantine::new(quarantine_folder(containerd, settings, work)?);
     for home in work.homes.iter().filter(|home| home.exists()) {
         Staging::clear(home).map_err(error::writing(home))?;
     }
@@ -62,23 +68,23 @@ pub(super) fn apply(site: &Site<'_>, run: &Run, work: &Work) -> Result<Done> {
         }
     }
     let jobs: Vec<_> = work.snapshots.iter().map(|job| (job, &stagings[&job.home])).collect();
-    stage::bodies(site, run, &jobs)?;
+    stage::bodies(containerd, settings, run, &jobs)?;
     if !work.blobs.is_empty() {
-        let home = site.root.join(content::FOLDER);
+        let home = containerd.root.join(content::FOLDER);
         write::private_directory(&lock, content::FOLDER.as_bytes())
             .map_err(error::writing(&home))?;
         let staging = Staging::new(&home)?;
-        stage::blobs(site, run, &work.blobs, &staging)?;
+        stage::blobs(containerd, settings, run, &work.blobs, &staging)?;
         work.blobs
             .iter()
-            .try_for_each(|job| replace_blob(&site.root, job, &staging, &mut quarantine))?;
+            .try_for_each(|job| replace_blob(&containerd.root, job, &staging, &mut quarantine))?;
     }
 
-    let running = running::among(site, work.snapshots.iter().flat_map(|job| &job.tenants))?;
+    let running = running::among(containerd, work.snapshots.iter().flat_map(|job| &job.tenants))?;
     let mut done = Done::default();
     for (job, staging) in jobs {
         let users = running.of(&job.tenants);
-        if users.is_empty() || site.node.force {
+        if users.is_empty() || settings.force {
             mend::snapshot(run, job, staging, &mut quarantine, &mut done)?;
             done.recreate.extend(users);
         } else {
@@ -92,9 +98,9 @@ pub(super) fn apply(site: &Site<'_>, run: &Run, work: &Work) -> Result<Done> {
     Ok(done)
 }
 
-fn quarantine_folder(site: &Site<'_>, work: &Work) -> Result<PathBuf> {
-    let Some(chosen) = &site.node.quarantine else {
-        return Ok(site.root.join("imgverify-quarantine"));
+fn quarantine_folder(containerd: &Containerd, settings: &Settings, work: &Work) -> Result<PathBuf> {
+    let Some(chosen) = &settings.quarantine else {
+        return Ok(containerd.root.join("imgverify-quarantine"));
     };
     let chosen = std::path::absolute(chosen).map_err(error::writing(chosen))?;
     let inside = |home: &PathBuf| {

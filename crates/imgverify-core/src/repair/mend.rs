@@ -27,11 +27,8 @@ use crate::{
     },
     node::{
         disk::{self, Folder, Inode},
-        snapshot::{
-            Form,
-            difference::Remedy,
-            reader::{FUSE_OPAQUE, FUSE_OPAQUE_WHITEOUT, TRUSTED_OPAQUE, USER_OPAQUE},
-        },
+        snapshot::difference::Remedy,
+        snapshotter::format::{FUSE_OPAQUE, FUSE_OPAQUE_WHITEOUT, TRUSTED_OPAQUE, USER_OPAQUE},
     },
     path,
     report::ImagePath,
@@ -67,7 +64,7 @@ impl Mender<'_> {
             self.start_directory(new.as_bytes()).map_err(error::writing(&self.staging.path))?;
             self.folder = Folder::Below(
                 self.staging.path.clone(),
-                format!("/{new}{}", if job.form.is_layered() { "/fs" } else { "" }).into(),
+                format!("/{new}{}", if job.format.is_layered() { "/fs" } else { "" }).into(),
             );
         }
         for (step, (path, remedy)) in (job.steps.start..).zip(&job.changes) {
@@ -113,7 +110,7 @@ impl Mender<'_> {
             File::open(self.job.home.join("snapshots")).or_else(|_| File::open(&self.job.home))?;
         write::copy_label(snapshots, &top)?;
         let own = |mode| self.on_disk(&Meta { mode, ..IMPLICIT_DIRECTORY.clone() });
-        if !self.job.form.is_layered() {
+        if !self.job.format.is_layered() {
             return write::set_metadata(top, &own(0o755)?);
         }
         write::set_metadata(write::private_directory(&top, b"fs")?, &own(0o755)?)?;
@@ -210,7 +207,7 @@ impl Mender<'_> {
             (Remedy::Restore | Remedy::SetMetadata, None) => return Ok(()),
         }
         // The other form of whiteout would still hide the name.
-        if self.job.form == Form::Fuse {
+        if self.job.format.marks.marker_files {
             self.remove(path, &parent, &[WHITEOUT_PREFIX, name].concat())
         } else {
             Ok(())
@@ -266,7 +263,7 @@ impl Mender<'_> {
             // Before Linux 5.8 a user namespace may not make the device, and fuse-overlayfs has a file for that.
             Err(error)
                 if error.kind() == io::ErrorKind::PermissionDenied
-                    && self.job.form == Form::Fuse =>
+                    && self.job.format.marks.marker_files =>
             {
                 self.failed(path, self.marker(parent, &[WHITEOUT_PREFIX, name].concat()))?;
                 self.remove(path, parent, name)
@@ -295,10 +292,10 @@ impl Mender<'_> {
             b"y",
             XattrFlags::empty(),
         )?;
-        if self.job.form == Form::Fuse {
+        if self.job.format.marks.marker_files {
             self.marker(directory, OPAQUE_MARKER)?;
         }
-        if self.job.form == Form::Fuse && self.job.rebuild {
+        if self.job.format.marks.marker_files && self.job.rebuild {
             // containerd counted these inodes, and without them the snapshot would read as shrunk.
             let meta = self.on_disk(&Meta { mode: 0, ..IMPLICIT_DIRECTORY.clone() })?;
             match write::create_special(
@@ -327,7 +324,7 @@ impl Mender<'_> {
         current.map_or(Ok(()), |inode| {
             self.quarantine.note(parent, path::split(path).1, &inode, &provenance)
         })?;
-        if self.job.form == Form::Fuse {
+        if self.job.format.marks.marker_files {
             self.remove(&path::join(path, OPAQUE_MARKER), &directory, OPAQUE_MARKER)?;
         }
         let cleared = [TRUSTED_OPAQUE, USER_OPAQUE, FUSE_OPAQUE]

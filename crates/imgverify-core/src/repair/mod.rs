@@ -19,7 +19,7 @@ use serde::Serialize;
 use self::plan::Work;
 use crate::{
     Digest, Options, Report, Result,
-    node::Node,
+    node::{Node, scan},
     report::{Container, ImagePath},
 };
 
@@ -126,6 +126,19 @@ pub struct Repair {
     pub report: Report,
 }
 
+impl Node {
+    /// Verifies the node in full, and works out how to mend it. It changes nothing.
+    ///
+    /// # Errors
+    /// As for [`verify`](Self::verify).
+    pub fn plan_repair(&self, options: &Options) -> Result<Plan> {
+        let node = self.clone().quick(false);
+        node.with_containerd(options, |containerd, run| {
+            scan::settled(containerd, &node.settings, run, |scan| Plan::new(scan, options))
+        })
+    }
+}
+
 impl Plan {
     /// The node as it was when the plan was made.
     pub fn report(&self) -> &Report {
@@ -151,7 +164,9 @@ impl Plan {
     /// If another repair is running, a source has changed, or something cannot be written.
     pub fn apply(self) -> Result<Repair> {
         let Self { node, options, work, steps, advice, .. } = self;
-        let done = node.with_site(&options, |site, run| apply::apply(site, run, &work))?;
+        let done = node.with_containerd(&options, |containerd, run| {
+            apply::apply(containerd, &node.settings, run, &work)
+        })?;
         let steps = steps
             .into_iter()
             .enumerate()

@@ -14,13 +14,11 @@ use crate::{
     image::{Blob, Layer},
     layer::meta::Kind,
     node::{
+        containerd::content,
         disk::Folder,
         scan::{Loss, Origin, Scan, Snapshot},
-        snapshot::{
-            Form,
-            difference::{Difference, Remedy},
-        },
-        store::content,
+        snapshot::difference::{Difference, Remedy},
+        snapshotter::Format,
     },
     path,
     report::{Container, ImagePath},
@@ -55,7 +53,7 @@ pub(super) struct SnapshotJob {
     pub(super) home: PathBuf,
     pub(super) id: u64,
     pub(super) folder: Folder,
-    pub(super) form: Form,
+    pub(super) format: &'static Format,
     pub(super) rootless: bool,
     pub(super) idmap: IdMap,
     pub(super) tree: Arc<Tree>,
@@ -97,7 +95,7 @@ impl Plan {
     pub(crate) fn new(scan: Scan<'_>, options: &Options) -> Result<Self> {
         let homes = scan.snapshotters.iter().filter_map(|snapshotter| snapshotter.root.clone());
         let work = Work {
-            homes: homes.chain([scan.site.root.join(content::FOLDER)]).collect(),
+            homes: homes.chain([scan.containerd.root.join(content::FOLDER)]).collect(),
             ..Work::default()
         };
         // These come first, because an import that other advice asks for depends on them.
@@ -116,10 +114,11 @@ impl Plan {
         {
             jobs.extend(planner.job(snapshot)?.map(|job| (snapshot, job)));
         }
-        let running = running::among(scan.site, jobs.iter().flat_map(|(_, job)| &job.tenants))?;
+        let running =
+            running::among(scan.containerd, jobs.iter().flat_map(|(_, job)| &job.tenants))?;
         for (snapshot, job) in jobs {
             match running.of(&job.tenants) {
-                users if users.is_empty() || scan.site.node.force => planner.add(snapshot, job),
+                users if users.is_empty() || scan.settings.force => planner.add(snapshot, job),
                 users => planner.advice.push(advice::in_use(job.layer, &users)),
             }
         }
@@ -127,7 +126,7 @@ impl Plan {
         let mut seen = HashSet::new();
         advice.retain(|advice| seen.insert((advice.problem.clone(), advice.steps.clone())));
         Ok(Self {
-            node: scan.site.node.clone(),
+            node: crate::node::Node { settings: scan.settings.clone() },
             options: options.clone(),
             work,
             steps,
@@ -180,7 +179,7 @@ impl Planner<'_> {
         };
         self.steps.push(Step {
             action: Action::ReplaceBlob,
-            location: content::blob_path(&scan.site.root, digest).display().to_string(),
+            location: content::blob_path(&scan.containerd.root, digest).display().to_string(),
             path: None,
             layer: None,
             source: match source {
@@ -208,8 +207,7 @@ impl Planner<'_> {
         else {
             return Ok(None);
         };
-        let writable = matches!(snapshotter.form, Form::Overlay | Form::Fuse | Form::Native)
-            && snapshot.lost != Some(Loss::Record);
+        let writable = snapshotter.format.writable && snapshot.lost != Some(Loss::Record);
         let place = snapshot.backend.as_ref().filter(|_| writable).and_then(|backend| {
             Some((snapshotter.root.clone()?, backend.id, snapshotter.folder(backend)?))
         });
@@ -231,7 +229,7 @@ impl Planner<'_> {
             .map(|layer| scan.references.get(&layer.diff_id).map(|reference| reference.origin))
             .collect();
         // A full copy is rebuilt from every layer of its chain.
-        let needed = if rebuild && !snapshotter.form.is_layered() {
+        let needed = if rebuild && !snapshotter.format.is_layered() {
             &origins[..]
         } else {
             &origins[origins.len() - 1..]
@@ -260,12 +258,12 @@ impl Planner<'_> {
             .collect();
 
         let (rootless, idmap, tenants) =
-            (scan.site.idmap.is_some(), scan.idmap.clone(), advice::tenants(scan, snapshot));
+            (scan.containerd.idmap.is_some(), scan.idmap.clone(), advice::tenants(scan, snapshot));
         let mut job = SnapshotJob {
             home,
             id,
             folder,
-            form: snapshotter.form,
+            format: snapshotter.format,
             rootless,
             idmap,
             tree,
@@ -348,7 +346,7 @@ fn add_other_names(job: &mut SnapshotJob) {
     let top = job.tree.layers.len().saturating_sub(1);
     job.tree.walk(|parent, name, node| {
         if let Node::Leaf { inode, placed } = node
-            && (usize::from(*placed) == top || !job.form.is_layered())
+            && (usize::from(*placed) == top || !job.format.is_layered())
             && let Some(names) = names.get_mut(inode)
         {
             names.push(path::join(parent, name));

@@ -22,8 +22,9 @@ use crate::{
     error,
     layer::{Bodies, Compression, Source, codec, tar::Header},
     node::{
+        containerd::Containerd,
         scan::{Origin, read_each},
-        site::Site,
+        settings::Settings,
         snapshot::difference::Remedy,
     },
     rootfs::tree::EntryId,
@@ -131,8 +132,8 @@ impl Bodies for Extractor<'_> {
     }
 }
 
-fn changed(site: &Site<'_>, origin: Origin) -> Error {
-    let archive = site.node.against.as_ref().filter(|_| origin.place.is_some());
+fn changed(settings: &Settings, origin: Origin) -> Error {
+    let archive = settings.against.as_ref().filter(|_| origin.place.is_some());
     Error::SourceChanged {
         origin: archive
             .map_or_else(|| format!("the blob {}", origin.digest), |archive| archive.describe()),
@@ -140,7 +141,12 @@ fn changed(site: &Site<'_>, origin: Origin) -> Error {
 }
 
 /// Stages every file that `jobs` restore. Each layer is read once.
-pub(super) fn bodies(site: &Site<'_>, run: &Run, jobs: &[(&SnapshotJob, &Staging)]) -> Result<()> {
+pub(super) fn bodies(
+    containerd: &Containerd,
+    settings: &Settings,
+    run: &Run,
+    jobs: &[(&SnapshotJob, &Staging)],
+) -> Result<()> {
     let mut layers: BTreeMap<Origin, Wanted<'_>> = BTreeMap::new();
     for (job, staging) in jobs {
         let restored = job
@@ -160,8 +166,8 @@ pub(super) fn bodies(site: &Site<'_>, run: &Run, jobs: &[(&SnapshotJob, &Staging
     }
     let (origins, wanted): (Vec<_>, Vec<_>) = layers.into_iter().unzip();
     let results = read_each(
-        &site.root,
-        site.node.against.as_deref(),
+        &containerd.root,
+        settings.against.as_deref(),
         run,
         &origins,
         |position, pass, bytes| {
@@ -179,11 +185,17 @@ pub(super) fn bodies(site: &Site<'_>, run: &Run, jobs: &[(&SnapshotJob, &Staging
         .iter()
         .zip(results)
         .find(|(origin, scan)| !scan.as_ref().is_ok_and(|scan| scan.digest == origin.digest));
-    unproven.map_or(Ok(()), |(origin, _)| Err(changed(site, *origin)))
+    unproven.map_or(Ok(()), |(origin, _)| Err(changed(settings, *origin)))
 }
 
 /// Stages each blob under its hex digest.
-pub(super) fn blobs(site: &Site<'_>, run: &Run, jobs: &[BlobJob], staging: &Staging) -> Result<()> {
+pub(super) fn blobs(
+    containerd: &Containerd,
+    settings: &Settings,
+    run: &Run,
+    jobs: &[BlobJob],
+    staging: &Staging,
+) -> Result<()> {
     let store = |job: &BlobJob, bytes: &mut dyn Read| {
         let mut source = Source::new(bytes, run);
         source.hasher = Some(Hasher::default());
@@ -207,8 +219,12 @@ pub(super) fn blobs(site: &Site<'_>, run: &Run, jobs: &[BlobJob], staging: &Stag
             BlobSource::Copy(origin) => (*origin, false),
             BlobSource::Decompress(origin) => (*origin, true),
         };
-        let results =
-            read_each(&site.root, site.node.against.as_deref(), run, &[origin], |_, _, bytes| {
+        let results = read_each(
+            &containerd.root,
+            settings.against.as_deref(),
+            run,
+            &[origin],
+            |_, _, bytes| {
                 let mut head = Vec::new();
                 let _ = bytes.take(8).read_to_end(&mut head);
                 let mut input = BufReader::new(head.chain(bytes));
@@ -221,9 +237,10 @@ pub(super) fn blobs(site: &Site<'_>, run: &Run, jobs: &[BlobJob], staging: &Stag
                     _ => store(job, &mut input),
                 };
                 proven.map(Ok)
-            })?;
+            },
+        )?;
         if !matches!(results[..], [Ok(true)]) {
-            return Err(changed(site, origin));
+            return Err(changed(settings, origin));
         }
     }
     Ok(())

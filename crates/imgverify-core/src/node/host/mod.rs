@@ -1,8 +1,6 @@
 //! The machine around containerd: its files, its processes and its settings.
 
 pub(crate) mod checks;
-pub(crate) mod config;
-pub(crate) mod discover;
 pub(crate) mod process;
 
 use std::{

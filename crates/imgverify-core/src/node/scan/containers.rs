@@ -7,8 +7,8 @@ use crate::{
     Code, Result, Severity,
     name::{self, Reference},
     node::{
+        containerd::{container::Details, records::Time},
         disk::{self, Folder},
-        store::{container::Details, records::Time},
     },
     report::Draft,
     text,
@@ -36,11 +36,11 @@ impl Scan<'_> {
                     .position(|snapshotter| snapshotter.name == record.snapshotter);
                 if snapshotter.is_none()
                     && !record.snapshot_key.is_empty()
-                    && self.site.node.snapshotter.is_some()
+                    && self.settings.snapshotter.name.is_some()
                 {
                     continue;
                 }
-                let details = Details::read(&self.site.root, name, record);
+                let details = Details::read(&self.containerd.root, name, record);
                 let base = namespace
                     .ancestry(&record.snapshotter, &record.snapshot_key)
                     .find_map(|(key, _)| by_key.get(&(name, snapshotter?, key.into())))
@@ -56,7 +56,7 @@ impl Scan<'_> {
                 };
                 let instance =
                     (0..self.instances.len()).filter_map(likeness).max().map(|(_, index)| index);
-                if instance.is_some() || self.site.node.images.is_empty() {
+                if instance.is_some() || self.settings.images.is_empty() {
                     self.tenants.push(Tenant {
                         namespace: name.clone(),
                         record: record.clone(),
@@ -183,7 +183,7 @@ impl Scan<'_> {
             return Ok(lost("has lost its record"));
         };
         if snapshotter.folder(backend).is_some_and(|folder| {
-            snapshotter.form.is_readable()
+            snapshotter.format.is_readable()
                 && folder.open(b"").is_err_and(|error| disk::is_absence(&error))
         }) {
             return Ok(lost("has lost its directory"));
@@ -208,7 +208,9 @@ impl Scan<'_> {
         });
         let mut found: Vec<_> =
             parents.take(expected.len() + 1).map(|record| record.id.to_string()).collect();
-        if let Some(daemon) = self.site.daemon.as_ref().filter(|_| snapshotter.form.is_layered()) {
+        if let Some(daemon) =
+            self.containerd.daemon.as_ref().filter(|_| snapshotter.format.is_layered())
+        {
             let mounts =
                 match daemon.mounts(&tenant.namespace, &snapshotter.name, &record.snapshot_key)? {
                     Ok(mounts) => mounts,

@@ -11,10 +11,11 @@ use super::Scan;
 use crate::{
     Code, Digest, Severity,
     node::{
+        containerd::Containerd,
+        containerd::{content, records::Records},
         disk,
-        site::Site,
-        snapshot::{Snapshotter, usage},
-        store::{content, records::Records},
+        snapshot::usage,
+        snapshotter::Snapshotter,
     },
     report::Draft,
     text,
@@ -45,13 +46,13 @@ fn leftover(what: String, fix: &'static str, path: PathBuf) -> Option<Stray> {
 impl Scan<'_> {
     pub(super) fn strays(&self, records: &Records) -> BTreeSet<Stray> {
         let mut strays = BTreeSet::new();
-        if !self.site.node.images.is_empty() || !records.health.is_whole() {
+        if !self.settings.images.is_empty() || !records.health.is_whole() {
             return strays;
         }
         for snapshotter in &self.snapshotters {
             self.stray_snapshots(snapshotter, records, &mut strays);
         }
-        let root = &self.site.root;
+        let root = &self.containerd.root;
         let files: HashSet<_> = content::files(root).into_iter().collect();
         let recorded: HashSet<_> =
             records.namespaces.values().flat_map(|namespace| namespace.content.keys()).collect();
@@ -97,7 +98,7 @@ impl Scan<'_> {
             .into_iter()
             .flatten()
             .flatten()
-            .filter(|_| self.site.daemon.is_none());
+            .filter(|_| self.containerd.daemon.is_none());
         strays.extend(
             ingests.filter_map(|entry| leftover("unfinished downloads".into(), WAIT, entry.path())),
         );
@@ -171,11 +172,11 @@ impl Scan<'_> {
         if database.last_id > 0 && !ahead.contains(&database.last_id.saturating_add(1)) {
             ahead.clear();
         }
-        let fix = if snapshotter.form.keeps_unrecorded() { DELETE } else { WAIT };
+        let fix = if snapshotter.format.collects_unrecorded { WAIT } else { DELETE };
         for entry in &entries {
             // A running snapshotter fills a new directory under another name before it numbers it.
             if id(entry).map_or(
-                self.site.daemon.is_none()
+                self.containerd.daemon.is_none()
                     || !entry.file_name().as_encoded_bytes().starts_with(b"new-"),
                 |id| !ids.contains(&id) && !ahead.contains(&id),
             ) {
@@ -206,7 +207,7 @@ fn obstacles(folder: &Path, ids: &BTreeSet<u64>) -> Draft {
         ))
 }
 
-pub(super) fn drafts(site: &Site<'_>, strays: &BTreeSet<Stray>) -> Vec<Draft> {
+pub(super) fn drafts(containerd: &Containerd, strays: &BTreeSet<Stray>) -> Vec<Draft> {
     let (mut drafts, mut leftovers) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
     for stray in strays {
         match stray {
@@ -214,7 +215,7 @@ pub(super) fn drafts(site: &Site<'_>, strays: &BTreeSet<Stray>) -> Vec<Draft> {
             Stray::Snapshot([snapshotter, namespace, key, _]) => drafts.push(
                 Draft::new(Code::SnapshotMissing, format!("the {snapshotter} snapshot {key} has lost its directory or its record"))
                     .cause("no image that was checked has it, but containerd would use it for the next one that has its layer")
-                    .fix(format!("{} snapshots --snapshotter {} rm {}", site.ctr(namespace), text::shell(snapshotter), text::shell(key))),
+                    .fix(format!("{} snapshots --snapshotter {} rm {}", containerd.ctr().namespace(namespace), text::shell(snapshotter), text::shell(key))),
             ),
             Stray::Obstacles(folder, ids) => drafts.push(obstacles(folder, ids)),
             Stray::Blob(namespace, digest) => drafts.push(
@@ -222,7 +223,7 @@ pub(super) fn drafts(site: &Site<'_>, strays: &BTreeSet<Stray>) -> Vec<Draft> {
                     .severity(Severity::Warning)
                     .blob(*digest)
                     .cause("no image that was checked needs it, but a pull would not fetch it again")
-                    .fix(format!("{} content rm {digest}", site.ctr(namespace))),
+                    .fix(format!("{} content rm {digest}", containerd.ctr().namespace(namespace))),
             ),
         }
     }

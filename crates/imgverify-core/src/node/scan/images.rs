@@ -7,7 +7,7 @@ use crate::{
     Code, Error, Platform, Result,
     image::{self, Image},
     name,
-    node::store::{
+    node::containerd::{
         content::Content,
         records::{CRI_NAMESPACE, ImageRecord},
     },
@@ -73,7 +73,7 @@ impl Scan<'_> {
     ) -> Result<Vec<Image>> {
         let (namespace, whole) =
             (&self.records.namespaces[namespace], self.records.health.is_whole());
-        let content = Content { root: &self.site.root, namespace, whole, spare: self.spare };
+        let content = Content { root: &self.containerd.root, namespace, whole, spare: self.spare };
         records
             .first()
             .map_or(Ok(Vec::new()), |record| image::resolve(&content, &record.target, platforms))
@@ -82,7 +82,7 @@ impl Scan<'_> {
     /// The platforms to check for. A disk from another machine is judged by what was unpacked on it.
     fn platforms(&self, groups: &[Group]) -> Result<Vec<Platform>> {
         let host = vec![Platform::host()];
-        if !self.run.platforms().is_empty() || self.site.sees_host() {
+        if !self.run.platforms().is_empty() || self.containerd.sees_host() {
             return Ok(Some(self.run.platforms().to_vec())
                 .filter(|given| !given.is_empty())
                 .unwrap_or(host));
@@ -112,7 +112,7 @@ impl Scan<'_> {
     /// The groups that the user named, or all of them.
     fn select(&self, groups: Vec<Group>, platforms: &[Platform]) -> Result<Vec<Group>> {
         let mut chosen = BTreeSet::new();
-        for typed in &self.site.node.images {
+        for typed in &self.settings.images {
             let hex = typed.strip_prefix("sha256:").unwrap_or(typed);
             let is_id = hex.len() >= 12 && hex.bytes().all(|byte| byte.is_ascii_hexdigit());
             let mut found = false;
@@ -142,7 +142,7 @@ impl Scan<'_> {
                 });
             }
         }
-        let all = self.site.node.images.is_empty();
+        let all = self.settings.images.is_empty();
         Ok(groups
             .into_iter()
             .enumerate()

@@ -11,8 +11,9 @@ use crate::{
     image::Blob,
     layer::{self, Listing, Pass, Wanted},
     node::{
-        snapshot::{Form, bodies::Comparer},
-        store::{content, records::CRI_NAMESPACE},
+        containerd::{content, records::CRI_NAMESPACE},
+        snapshot::bodies::Comparer,
+        snapshotter::Storage,
     },
     report::Draft,
 };
@@ -34,13 +35,13 @@ impl Scan<'_> {
         }
         // A wrong size needs no hash to prove it.
         blobs.retain(|_, (blob, users)| {
-            let problem = match content::open(&self.site.root, blob.digest) {
-                Ok((_, size)) => content::mismatch(&self.site.root, blob, size, None),
-                Err(error) => Some(content::unreadable(&self.site.root, blob, &error)),
+            let problem = match content::open(&self.containerd.root, blob.digest) {
+                Ok((_, size)) => content::mismatch(&self.containerd.root, blob, size, None),
+                Err(error) => Some(content::unreadable(&self.containerd.root, blob, &error)),
             };
             problem.map(|problem| self.blob_problem(blob, problem, users)).is_none()
         });
-        if self.site.node.quick {
+        if self.settings.quick {
             return Ok(());
         }
 
@@ -59,13 +60,13 @@ impl Scan<'_> {
         let mut sound = HashMap::new();
         for ((blob, users), result) in blobs.values().zip(results) {
             match result.map(|scan| {
-                (content::mismatch(&self.site.root, blob, scan.size, Some(scan.digest)), scan)
+                (content::mismatch(&self.containerd.root, blob, scan.size, Some(scan.digest)), scan)
             }) {
                 Ok((None, scan)) => drop(sound.insert(blob.digest, scan)),
                 Ok((Some(problem), _)) => self.blob_problem(blob, problem, users),
                 Err(error) => self.blob_problem(
                     blob,
-                    content::unreadable(&self.site.root, blob, &error),
+                    content::unreadable(&self.containerd.root, blob, &error),
                     users,
                 ),
             }
@@ -96,19 +97,21 @@ impl Scan<'_> {
         let content = &self.records.namespaces[&instance.namespace].content;
         let recorded = |blob: &Blob| {
             content.contains_key(&blob.digest)
-                || (!whole && content::blob_path(&self.site.root, blob.digest).exists())
+                || (!whole && content::blob_path(&self.containerd.root, blob.digest).exists())
         };
         // A pod uses CRI's snapshotter, whichever others have the layer.
-        let for_pods =
-            instance.namespace == CRI_NAMESPACE && self.site.config.cri_snapshotter().is_some();
+        let for_pods = instance.namespace == CRI_NAMESPACE
+            && self.containerd.config.cri_snapshotter().is_some();
         let usable = if for_pods {
             &instance.chains[..instance.chains.len().min(1)]
         } else {
             &instance.chains
         };
         let unpacked = usable.iter().map(Vec::len).max().unwrap_or(0);
-        let lazy =
-            self.snapshotters.first().is_some_and(|snapshotter| snapshotter.form == Form::Lazy);
+        let lazy = self
+            .snapshotters
+            .first()
+            .is_some_and(|snapshotter| snapshotter.format.storage == Storage::Remote);
 
         let needed =
             instance.image.blobs().skip(unpacked).filter(|blob| whole && !lazy && !recorded(blob));
@@ -127,7 +130,7 @@ impl Scan<'_> {
         for (index, snapshot) in
             self.snapshots.iter().enumerate().filter(|(_, snapshot)| snapshot.files.is_some())
         {
-            let layered = self.snapshotters[snapshot.snapshotter].form.is_layered();
+            let layered = self.snapshotters[snapshot.snapshotter].format.is_layered();
             let held = snapshot.layers.iter().rev().take(if layered { 1 } else { usize::MAX });
             for diff_id in held.map(|layer| layer.diff_id).collect::<BTreeSet<_>>() {
                 targets.entry(diff_id).or_default().push(index);
@@ -141,7 +144,7 @@ impl Scan<'_> {
         };
         let origins: Vec<_> = jobs.iter().map(|(origin, _)| *origin).collect();
         let results = read_each(
-            &self.site.root,
+            &self.containerd.root,
             self.spare.supply,
             self.run,
             &origins,
@@ -199,7 +202,7 @@ impl Scan<'_> {
         for (digest, diff_id) in labelled.chain(scanned).filter(|(digest, diff_id)| {
             lacking.contains(diff_id) && !self.damaged_blobs.contains_key(digest)
         }) {
-            let size = content::open(&self.site.root, digest).map(|(_, size)| size);
+            let size = content::open(&self.containerd.root, digest).map(|(_, size)| size);
             candidates.entry(diff_id).or_default().extend(size.map(|size| Origin {
                 digest,
                 size,
@@ -228,7 +231,7 @@ impl Scan<'_> {
 
     /// With records out of reach, a blob's name is all that says what it should hold.
     fn hash_all_blobs(&mut self, done: &BTreeSet<Digest>) -> Result<()> {
-        let root = &self.site.root;
+        let root = &self.containerd.root;
         let files = content::files(root)
             .into_iter()
             .filter(|digest| !done.contains(digest) && !self.damaged_blobs.contains_key(digest));
@@ -257,7 +260,7 @@ impl Scan<'_> {
             .filter_map(|diff_id| Some((diff_id, self.references.get(&diff_id)?.origin)))
             .unzip();
         let scans = read_each(
-            &self.site.root,
+            &self.containerd.root,
             self.spare.supply,
             self.run,
             &origins,

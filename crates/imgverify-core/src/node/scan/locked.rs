@@ -10,7 +10,7 @@ use crate::{
         meta::{ACCESS_ACL, AclEntry, DEFAULT_ACL},
         program::Program,
     },
-    node::{disk::Folder, snapshot::Form},
+    node::{disk::Folder, snapshotter::ContainerRoot},
     report::Draft,
     rootfs::view::{Stat, Unreadable, View},
     start::{Identity, Outcome},
@@ -48,7 +48,7 @@ impl Scan<'_> {
     /// The root that a new container of this snapshotter would get, and why, if that is not the usual one.
     fn next_root(&self, index: usize) -> Option<(Stat, Draft)> {
         let snapshotter = &self.snapshotters[index];
-        if !snapshotter.form.is_layered() && snapshotter.form != Form::Erofs {
+        if snapshotter.format.container_root != ContainerRoot::NewDirectory {
             return None;
         }
         let mut root = open_root();
@@ -78,7 +78,7 @@ impl Scan<'_> {
             return Some((root, locked(cause, fix)));
         }
 
-        let unit = self.site.layout.map_or("containerd", |layout| layout.unit);
+        let unit = self.containerd.layout.map_or("containerd", |layout| layout.unit);
         let (maker, unit) = if snapshotter.proxy {
             (format!("the {} snapshotter", snapshotter.name), "snapshotter's")
         } else {
@@ -87,7 +87,7 @@ impl Scan<'_> {
         let fix =
             format!("set UMask=0022 in the {unit} unit and restart it; no re-import is needed");
         let cause = match snapshotter
-            .maker
+            .process
             .as_ref()
             .and_then(|process| Some((process.pid, process.umask()?)))
         {
@@ -130,9 +130,9 @@ impl Scan<'_> {
                     .filter(|(root, _)| shuts_out_others(root))
                     .map(|(_, draft)| draft.severity(Severity::Warning)),
             );
-            if self.site.daemon.is_some()
-                && snapshotter.form.is_layered()
-                && snapshotter.maker.as_ref().and_then(|maker| maker.umask()).is_none()
+            if self.containerd.daemon.is_some()
+                && snapshotter.format.is_layered()
+                && snapshotter.process.as_ref().and_then(|maker| maker.umask()).is_none()
             {
                 let draft = Draft::new(
                     Code::Unverified,
@@ -157,9 +157,9 @@ impl Scan<'_> {
     ) -> Option<Draft> {
         let snapshotter = top.map_or(0, |top| self.snapshots[top].snapshotter);
         let files = top.and_then(|top| self.snapshots[top].files.as_ref());
-        let (root, draft) = match self.snapshotters.get(snapshotter)?.form {
+        let (root, draft) = match self.snapshotters.get(snapshotter)?.format.container_root {
             // A copy starts with the root of the snapshot that it copies.
-            Form::Native | Form::Btrfs => {
+            ContainerRoot::Copied => {
                 let (root, path) =
                     (self.reader(snapshotter).top(files?).ok()?, files?.locate(b"")?);
                 let cause = format!(

@@ -23,16 +23,17 @@ pub(crate) use self::{
     sources::{Origin, Spare, read_each},
 };
 use super::{
-    disk::Folder,
-    site::Site,
-    snapshot::{
-        Snapshotter, bodies::Compared, difference::Difference, reader::Reader, views::Lease,
-    },
-    store::{
+    banner,
+    containerd::Containerd,
+    containerd::{
         container::Details,
         content,
         records::{BackendRecord, ContainerRecord, ImageRecord, Records},
     },
+    disk::Folder,
+    settings::Settings,
+    snapshot::{bodies::Compared, difference::Difference, reader::Reader, views::Lease},
+    snapshotter::{self, Snapshotter},
 };
 use crate::{
     Digest, Report, Result, Run,
@@ -142,7 +143,8 @@ impl Claim {
 }
 
 pub(crate) struct Scan<'a> {
-    pub(crate) site: &'a Site<'a>,
+    pub(crate) containerd: &'a Containerd,
+    pub(crate) settings: &'a Settings,
     pub(crate) run: &'a Run,
     pub(crate) spare: &'a Spare<'a>,
     ledger: Ledger,
@@ -164,17 +166,24 @@ pub(crate) struct Scan<'a> {
 }
 
 impl<'a> Scan<'a> {
-    fn new(site: &'a Site<'a>, run: &'a Run, spare: &'a Spare<'a>) -> Result<Self> {
+    fn new(
+        containerd: &'a Containerd,
+        settings: &'a Settings,
+        run: &'a Run,
+        spare: &'a Spare<'a>,
+    ) -> Result<Self> {
         let ledger = Ledger::default();
-        let mut records = site.records()?;
-        let namespaces = site.namespaces(&records)?;
-        let snapshotters = site.snapshotters(&records, &namespaces)?;
-        site.add_backends(&mut records, &snapshotters)?;
-        let idmap = site.idmap.clone().unwrap_or_else(IdMap::identity);
+        let mut records = containerd.records()?;
+        let namespaces = namespaces(settings, &records)?;
+        let snapshotters =
+            snapshotter::find(containerd, &settings.snapshotter, &records, &namespaces)?;
+        snapshotter::read_databases(&mut records, &snapshotters)?;
+        let idmap = containerd.idmap.clone().unwrap_or_else(IdMap::identity);
         let (instances, snapshots, tenants, references, damaged_blobs, claims, views) =
             Default::default();
         let mut scan = Self {
-            site,
+            containerd,
+            settings,
             run,
             spare,
             ledger,
@@ -207,8 +216,8 @@ impl<'a> Scan<'a> {
 
     pub(crate) fn reader(&self, snapshotter: usize) -> Reader<'_> {
         Reader {
-            form: self.snapshotters[snapshotter].form,
-            rootless: self.site.idmap.is_some(),
+            format: self.snapshotters[snapshotter].format,
+            rootless: self.containerd.idmap.is_some(),
             idmap: &self.idmap,
         }
     }
@@ -222,16 +231,10 @@ impl<'a> Scan<'a> {
     }
 
     pub(crate) fn report(mut self) -> Report {
-        let (node, mut ledger) = (self.site.node, std::mem::take(&mut self.ledger));
-        let host_name =
-            || self.site.host.read("/etc/hostname").filter(|_| node.host_root.is_some());
-        let host_name = || {
-            host_name()
-                .unwrap_or_else(|| rustix::system::uname().nodename().to_string_lossy().into())
-        };
-        ledger.node = Some(node.name.clone().unwrap_or_else(|| host_name().trim().into()));
-        ledger.mode = if node.quick { Mode::Quick } else { Mode::Full };
-        ledger.sources = self.site.describe(&self.snapshotters, &self.namespaces);
+        let mut ledger = std::mem::take(&mut self.ledger);
+        ledger.node = Some(banner::node_name(self.containerd, self.settings));
+        ledger.mode = if self.settings.quick { Mode::Quick } else { Mode::Full };
+        ledger.sources = banner::sources(self.containerd, &self.snapshotters, &self.namespaces);
 
         let present = || self.instances.iter().filter(|instance| !instance.gone);
         for instance in present() {
@@ -264,7 +267,12 @@ impl<'a> Scan<'a> {
                 .filter(|instance| !instance.gone);
             let containers =
                 tenants.iter().map(|index| &self.tenants[*index]).filter(|tenant| !tenant.gone);
-            let ctr = || images.clone().next().map(|instance| self.site.ctr(&instance.namespace));
+            let ctr = || {
+                images
+                    .clone()
+                    .next()
+                    .map(|instance| self.containerd.ctr().namespace(&instance.namespace))
+            };
             let draft = content::with_ctr(draft, ctr)
                 .images(images.map(|instance| instance.image.id))
                 .containers(containers.map(|tenant| tenant.details.label.clone()));
@@ -289,4 +297,18 @@ impl<'a> Scan<'a> {
         }
         ledger.finish(self.run)
     }
+}
+
+/// The namespaces to check.
+fn namespaces(settings: &Settings, records: &Records) -> Result<BTreeSet<String>> {
+    let mut known: Vec<_> = records.namespaces.keys().cloned().collect();
+    for name in &settings.namespaces {
+        if !known.contains(name) && records.health.is_whole() {
+            return Err(crate::Error::Unknown { kind: "namespace", name: name.clone(), known });
+        }
+    }
+    if !settings.namespaces.is_empty() {
+        known.retain(|name| settings.namespaces.contains(name));
+    }
+    Ok(known.into_iter().collect())
 }

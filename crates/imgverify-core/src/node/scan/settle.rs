@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     Code, Result, Run, Severity,
-    node::{site::Site, store::records::Records},
+    node::{containerd::Containerd, containerd::records::Records, settings::Settings, snapshotter},
     report::Draft,
 };
 
@@ -22,14 +22,15 @@ const ATTEMPTS: usize = 3;
 
 /// Scans the node, and gives `finish` the scan.
 pub(crate) fn settled<T>(
-    site: &Site<'_>,
+    containerd: &Containerd,
+    settings: &Settings,
     run: &Run,
     finish: impl FnOnce(Scan<'_>) -> Result<T>,
 ) -> Result<T> {
-    let spare = Spare::new(site.node.against.as_deref(), run);
+    let spare = Spare::new(settings.against.as_deref(), run);
     let mut attempt = 1;
     loop {
-        let mut scan = Scan::new(site, run, &spare)?;
+        let mut scan = Scan::new(containerd, settings, run, &spare)?;
         let moved = scan.settle()?;
         if moved.is_empty() || attempt == ATTEMPTS {
             scan.give_up_on(&moved);
@@ -73,13 +74,13 @@ impl Scan<'_> {
         }
 
         let mut now = self.confirm(&mut strays)?;
-        if self.site.daemon.is_some()
+        if self.containerd.daemon.is_some()
             && strays.iter().any(|stray| matches!(stray, Stray::Obstacles(..)))
         {
             std::thread::sleep(SLOW_COMMIT);
             now = self.confirm(&mut strays)?;
         }
-        cross::drafts(self.site, &strays).into_iter().for_each(|draft| self.claim(draft, []));
+        cross::drafts(self.containerd, &strays).into_iter().for_each(|draft| self.claim(draft, []));
         for instance in &mut self.instances {
             let current = now
                 .namespaces
@@ -105,8 +106,8 @@ impl Scan<'_> {
 
     /// Reads the records again, and keeps the `strays` that are still there.
     fn confirm(&self, strays: &mut BTreeSet<Stray>) -> Result<Records> {
-        let mut now = self.site.records()?;
-        self.site.add_backends(&mut now, &self.snapshotters)?;
+        let mut now = self.containerd.records()?;
+        snapshotter::read_databases(&mut now, &self.snapshotters)?;
         *strays = &*strays & &self.strays(&now);
         Ok(now)
     }

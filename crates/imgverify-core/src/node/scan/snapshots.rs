@@ -5,10 +5,7 @@ use std::{collections::HashMap, path::Path};
 use super::{Loss, Scan, Snapshot};
 use crate::{
     Code, Result,
-    node::{
-        disk,
-        snapshot::{Form, views},
-    },
+    node::{disk, snapshot::views, snapshotter::Storage},
     report::Draft,
 };
 
@@ -70,20 +67,20 @@ impl Scan<'_> {
                 self.claim(problem, users);
             }
         }
-        if self.site.node.mount_views { self.mount_views() } else { Ok(()) }
+        if self.settings.mount_views { self.mount_views() } else { Ok(()) }
     }
 
     /// Finds a snapshot's directory, or says why its files cannot be read.
     fn locate(&mut self, index: usize) -> Result<(), Box<Draft>> {
         let snapshot = &self.snapshots[index];
         let snapshotter = &self.snapshotters[snapshot.snapshotter];
-        let (name, form) = (&snapshotter.name, snapshotter.form);
+        let (name, form) = (&snapshotter.name, snapshotter.format);
         let gap = |why: &str, fix: &str| {
             Draft::new(Code::Unverified, format!("the {name} snapshots were not checked: {why}"))
                 .fix(fix)
                 .into()
         };
-        let viewed = self.site.node.mount_views && self.site.daemon.is_some();
+        let viewed = self.settings.mount_views && self.containerd.daemon.is_some();
         let unreadable = || {
             if viewed {
                 Ok(())
@@ -95,12 +92,12 @@ impl Scan<'_> {
             }
         };
         let Some(database) = self.records.backends.get(name) else {
-            return match form {
-                Form::Lazy => Err(gap(
+            return match form.storage {
+                Storage::Remote => Err(gap(
                     "reading them could start a download",
                     "accept that with --allow unverified",
                 )),
-                Form::Other => unreadable(),
+                Storage::Unknown => unreadable(),
                 _ => Err(gap("their folder was not found", "give it with --snapshotter-root")),
             };
         };
@@ -138,13 +135,15 @@ impl Scan<'_> {
             ),
             Some(backend) => {
                 let Some(folder) = snapshotter.folder(backend) else { return unreadable() };
-                let opened = folder.open(b"").and_then(|top| match form {
-                    Form::Erofs => Ok(disk::open_file(top, b"layer.erofs")?.1.size > 0),
+                let opened = folder.open(b"").and_then(|top| match form.storage {
+                    Storage::ImageFile(file) => {
+                        Ok(disk::open_file(top, file.as_bytes())?.1.size > 0)
+                    }
                     _ => Ok(true),
                 });
                 let location = folder.locate(b"").unwrap_or_default();
                 match opened {
-                    Ok(true) if form == Form::Erofs => return unreadable(),
+                    Ok(true) if form.needs_view() => return unreadable(),
                     Ok(true) => {
                         self.snapshots[index].files = Some(folder);
                         return Ok(());
@@ -157,7 +156,7 @@ impl Scan<'_> {
                         .location(location)
                         .into());
                     }
-                    _ if form == Form::Erofs => {
+                    _ if form.needs_view() => {
                         (Loss::Record, lost("its layer.erofs").location(location).fix(by_hand))
                     }
                     _ => (
@@ -176,8 +175,8 @@ impl Scan<'_> {
 
     /// A view shows a whole tree, so one for each image's top snapshot covers all that a container sees.
     fn mount_views(&mut self) -> Result<()> {
-        let site = self.site;
-        let Some(daemon) = &site.daemon else { return Ok(()) };
+        let containerd = self.containerd;
+        let Some(daemon) = &containerd.daemon else { return Ok(()) };
         let mut tops: Vec<_> = self.instances.iter().flat_map(|instance| instance.tops()).collect();
         tops.sort_unstable();
         tops.dedup();
@@ -185,12 +184,12 @@ impl Scan<'_> {
             self.run.proceed()?;
             let snapshot = &self.snapshots[top];
             let snapshotter = &self.snapshotters[snapshot.snapshotter];
-            if !matches!(snapshotter.form, Form::Erofs | Form::Other)
+            if !snapshotter.format.needs_view()
                 || self.ancestry(top).any(|snapshot| snapshot.lost.is_some())
             {
                 continue;
             }
-            let reach = |path: &Path| site.reach(site.process.as_ref(), path);
+            let reach = |path: &Path| containerd.reach(containerd.process.as_ref(), path);
             match views::mount_view(
                 daemon,
                 [&snapshot.namespace, &snapshotter.name, &snapshot.key()],

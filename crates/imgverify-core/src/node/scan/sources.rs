@@ -11,7 +11,7 @@ use std::{
 use crate::{
     Digest, Error, Result, Run,
     layer::Pass,
-    node::store::content,
+    node::containerd::content,
     parallel,
     supply::{Held, Place, Supply},
 };

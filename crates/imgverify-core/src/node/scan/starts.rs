@@ -50,8 +50,8 @@ impl<'a> TreeChecks<'a> {
 
 impl Scan<'_> {
     pub(super) fn check_starts(&mut self) -> Result<()> {
-        let handlers = if self.site.sees_host() {
-            checks::binfmt_handlers(&self.site.host)
+        let handlers = if self.containerd.sees_host() {
+            checks::binfmt_handlers(&self.containerd.host)
         } else {
             Vec::new()
         };
@@ -124,7 +124,7 @@ impl Scan<'_> {
     /// The snapshots whose files a container on `top` would see.
     fn visible(&self, top: usize) -> impl Iterator<Item = &Snapshot> {
         self.ancestry(top).take(
-            if self.snapshotters[self.snapshots[top].snapshotter].form.is_layered() {
+            if self.snapshotters[self.snapshots[top].snapshotter].format.is_layered() {
                 usize::MAX
             } else {
                 1
@@ -182,7 +182,9 @@ impl Scan<'_> {
                     ..trees.check(&Tree::default(), &own, &machine)
                 },
             };
-            drafts.extend(self.site.idmap.as_ref().and_then(|_| self.idmap.check_user(&outcome)));
+            drafts.extend(
+                self.containerd.idmap.as_ref().and_then(|_| self.idmap.check_user(&outcome)),
+            );
             let symptom = |root: Stat| {
                 let dropped = own.clone().with_capabilities(Default::default());
                 match &disk {
@@ -263,7 +265,7 @@ impl Scan<'_> {
     /// A container's tree with its own layer, and without it.
     fn disks_of(&self, tenant: &Tenant, snapshotter: usize) -> (Option<Disk>, Option<Disk>) {
         let of_image = || tenant.base.and_then(|base| self.disk(base));
-        let form = self.snapshotters[snapshotter].form;
+        let form = self.snapshotters[snapshotter].format;
         // Under a pod's own user namespace, its snapshots have shifted owners.
         let Some(mut folders) =
             self.folders_of(tenant).filter(|_| form.is_readable() && !tenant.details.remapped)

@@ -4,10 +4,9 @@ use super::Scan;
 use crate::{
     Code, Severity, name,
     node::{
+        containerd::records::{CRI_NAMESPACE, Health},
         host::checks,
-        site,
-        snapshot::Form,
-        store::records::{CRI_NAMESPACE, Health},
+        snapshotter,
     },
     report::{self, Draft},
     text,
@@ -45,11 +44,11 @@ impl Scan<'_> {
         self.check_choice().into_iter().for_each(|draft| self.claim(draft, everything.clone()));
 
         let mut drafts: Vec<_> = self.check_sandbox_image().into_iter().collect();
-        if self.site.sees_host() {
-            let (host, root) = (&self.site.host, &self.site.root);
+        if self.containerd.sees_host() {
+            let (host, root) = (&self.containerd.host, &self.containerd.root);
             drafts.extend(self.check_selinux());
             drafts.extend(
-                checks::cgroup_controllers(host, self.site.idmap.as_ref().map(|_| &**root))
+                checks::cgroup_controllers(host, self.containerd.idmap.as_ref().map(|_| &**root))
                     .filter(|_| self.runs_kubernetes()),
             );
             drafts.extend(checks::disk_low(root));
@@ -58,7 +57,7 @@ impl Scan<'_> {
                 drafts.extend(checks::disk_low(folder));
                 drafts.extend(
                     checks::backing_filesystem(folder)
-                        .filter(|_| snapshotter.form == Form::Overlay),
+                        .filter(|_| snapshotter.format.kernel_overlay),
                 );
             }
         }
@@ -68,8 +67,8 @@ impl Scan<'_> {
     /// A run must not pass because it was pointed at a snapshotter that nothing uses.
     fn check_choice(&self) -> Option<Draft> {
         let (chosen, counts) = (
-            self.site.node.snapshotter.as_deref()?,
-            site::snapshot_counts(&self.records, &self.namespaces),
+            self.settings.snapshotter.name.as_deref()?,
+            snapshotter::snapshot_counts(&self.records, &self.namespaces),
         );
         let others = text::some_of(counts.keys(), 8);
         (!counts.is_empty() && !counts.contains_key(chosen)).then(|| {
@@ -83,7 +82,7 @@ impl Scan<'_> {
 
     fn runs_kubernetes(&self) -> bool {
         self.records.namespaces.contains_key(CRI_NAMESPACE)
-            || self.site.layout.is_some_and(|layout| layout.kubernetes)
+            || self.containerd.layout.is_some_and(|layout| layout.kubernetes)
     }
 
     /// The sandbox image, if CRI is in use. Its plugin also runs on hosts that never see a pod.
@@ -98,9 +97,9 @@ impl Scan<'_> {
                     .is_some_and(|kind| kind.contains(wanted))
             })
         };
-        let enabled = self.site.daemon.is_none()
-            || self.site.about.plugin("io.containerd.grpc.v1", "cri").is_some();
-        let configured = self.site.config.sandbox_image().filter(|_| self.runs_kubernetes());
+        let enabled = self.containerd.daemon.is_none()
+            || self.containerd.about.plugin("io.containerd.grpc.v1", "cri").is_some();
+        let configured = self.containerd.config.sandbox_image().filter(|_| self.runs_kubernetes());
         let observed = || {
             kind("sandbox")
                 .max_by_key(|record| record.created)
@@ -109,10 +108,10 @@ impl Scan<'_> {
         };
         let default = || {
             let in_use = kind("").next().is_some()
-                || (cri.is_some() && self.site.host.find("/var/lib/kubelet").is_some());
+                || (cri.is_some() && self.containerd.host.find("/var/lib/kubelet").is_some());
             let tag = DEFAULT_PAUSE
                 .iter()
-                .find(|(version, _)| self.site.about.version.starts_with(version) && in_use)?
+                .find(|(version, _)| self.containerd.about.version.starts_with(version) && in_use)?
                 .1;
             Some(format!("registry.k8s.io/pause:{tag}"))
         };
@@ -136,8 +135,8 @@ impl Scan<'_> {
     }
 
     fn check_sandbox_image(&self) -> Option<Draft> {
-        let asked = self.site.node.images.is_empty()
-            && (self.site.node.namespaces.is_empty() || self.namespaces.contains(CRI_NAMESPACE));
+        let asked = self.settings.images.is_empty()
+            && (self.settings.namespaces.is_empty() || self.namespaces.contains(CRI_NAMESPACE));
         let (wanted, present) = (
             self.sandbox_image().filter(|_| asked && self.records.health.is_whole())?,
             self.names_in(Some(CRI_NAMESPACE)),
@@ -156,8 +155,8 @@ impl Scan<'_> {
     fn check_selinux(&self) -> Option<Draft> {
         let folders = self.snapshots.iter().filter_map(|snapshot| snapshot.files.as_ref());
         let mut folders = folders
-            .filter(|_| self.site.idmap.is_none())
-            .take(if checks::selinux_enforcing(&self.site.host) { usize::MAX } else { 0 });
+            .filter(|_| self.containerd.idmap.is_none())
+            .take(if checks::selinux_enforcing(&self.containerd.host) { usize::MAX } else { 0 });
         let (folder, found) = folders
             .find_map(|folder| Some((folder.locate(b"")?, checks::wrong_selinux_type(folder)?)))?;
         Some(
@@ -173,7 +172,7 @@ impl Scan<'_> {
             )
             .fix(format!(
                 "install the k3s-selinux or container-selinux policy, then restorecon -R {}",
-                text::shell(self.site.root.display())
+                text::shell(self.containerd.root.display())
             )),
         )
     }

@@ -13,7 +13,6 @@ use crate::{
     node::{
         host::process::Process,
         snapshot::{
-            Form,
             bodies::{Comparer, Places, Verdict},
             compare::{Comparison, Outcome, Unsettled},
         },
@@ -46,7 +45,7 @@ impl Scan<'_> {
                     &*self.references.get(&snapshot.layers.last()?.diff_id)?.listing,
                 ))
             });
-            self.idmap.learn(listed, &self.site.host);
+            self.idmap.learn(listed, &self.containerd.host);
         }
         self.build_trees();
         let blind = self.check_sight();
@@ -77,7 +76,7 @@ impl Scan<'_> {
         let bodies =
             |layer: u16| snapshot.bodies.get(&snapshot.layers.get(usize::from(layer))?.diff_id);
         let reader = self.reader(snapshot.snapshotter);
-        let blind = blind && reader.form == Form::Overlay;
+        let blind = blind && reader.format.marks.need_sys_admin(reader.rootless);
         Comparison {
             reader,
             folder: snapshot.files.as_ref(),
@@ -105,11 +104,11 @@ impl Scan<'_> {
             self.snapshots[index].tree = self.build_tree(&self.snapshots[index]).map(Arc::new);
         }
 
-        let rootless = self.site.idmap.is_some();
+        let rootless = self.containerd.idmap.is_some();
         let mut forest = Forest::new(
             self.snapshotters
                 .first()
-                .map_or(Rules::Direct, |snapshotter| snapshotter.form.rules(rootless)),
+                .map_or(Rules::Direct, |snapshotter| snapshotter.format.rules(rootless)),
         );
         for index in 0..self.instances.len() {
             let (instance, mut problems) = (&self.instances[index], Vec::new());
@@ -142,8 +141,10 @@ impl Scan<'_> {
         let apply = |listing, rules| Tree::apply(parent.clone(), listing, rules).ok();
         match self.references.get(&snapshot.layers.last()?.diff_id) {
             // The snapshot exists, so if the usual way of unpacking refuses the layer, it went the other way.
-            Some(reference) => apply(reference.listing.clone(), reader.form.rules(reader.rootless))
-                .or_else(|| apply(reference.listing.clone(), Rules::Mounted)),
+            Some(reference) => {
+                apply(reference.listing.clone(), reader.format.rules(reader.rootless))
+                    .or_else(|| apply(reference.listing.clone(), Rules::Mounted))
+            }
             None => apply(reader.stand_in(snapshot.files.as_ref()?).ok()?.into(), Rules::Mounted),
         }
     }
@@ -152,11 +153,11 @@ impl Scan<'_> {
     fn check_sight(&mut self) -> bool {
         let admin = rustix::thread::capabilities(None)
             .is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_ADMIN));
-        if self.site.idmap.is_some() || (admin && Process::own().id_maps().is_none()) {
+        if self.containerd.idmap.is_some() || (admin && Process::own().id_maps().is_none()) {
             return false;
         }
         let upper = |snapshot: &&Snapshot| {
-            self.snapshotters[snapshot.snapshotter].form == Form::Overlay
+            self.snapshotters[snapshot.snapshotter].format.marks.need_sys_admin(false)
                 && snapshot.parent.is_some()
                 && snapshot.files.is_some()
         };
@@ -199,7 +200,7 @@ impl Scan<'_> {
         }
         let (origins, jobs): (Vec<_>, Vec<_>) = by_layer.into_iter().unzip();
         let results = read_each(
-            &self.site.root,
+            &self.containerd.root,
             self.spare.supply,
             self.run,
             &origins,

@@ -27,7 +27,7 @@ impl Scan<'_> {
             let snapshot = &self.snapshots[*index];
             let gap = self
                 .coverage_gap(*index)
-                .filter(|_| !self.site.node.quick && snapshot.files.is_some());
+                .filter(|_| !self.settings.quick && snapshot.files.is_some());
             let users = snapshot.users.clone();
             shrunk.into_iter().chain(gap).for_each(|draft| self.claim(draft, users.clone()));
         }

@@ -9,7 +9,6 @@ use std::{io, os::fd::OwnedFd, sync::Arc};
 use bstr::ByteSlice;
 
 use super::{
-    Form,
     bodies::{Compared, Verdict},
     difference::{self, Change, Difference, Remedy, What},
     reader::{Found, Reader, Slot},
@@ -106,7 +105,7 @@ impl<'a> Comparison<'a> {
             .tree
             .parent
             .as_deref()
-            .filter(|_| self.reader.form.is_layered())
+            .filter(|_| self.reader.format.is_layered())
             .map(|parent| &*parent.root);
         let top = self.folder.and_then(|folder| self.reader.top(folder).ok());
         let inherits_acl = top.is_some_and(|top| top.meta.xattr(DEFAULT_ACL).is_some());
@@ -130,12 +129,12 @@ impl<'a> Comparison<'a> {
     }
 
     fn rules(&self) -> Rules {
-        self.reader.form.rules(self.reader.rootless)
+        self.reader.format.rules(self.reader.rootless)
     }
 
     /// A full copy holds the files of every layer, and each is laid at the door of its own.
     fn layer_of(&self, expected: Option<&Node>) -> u16 {
-        expected.filter(|_| !self.reader.form.is_layered()).map_or(self.top_layer(), Node::layer)
+        expected.filter(|_| !self.reader.format.is_layered()).map_or(self.top_layer(), Node::layer)
     }
 
     fn top_layer(&self) -> u16 {
@@ -160,7 +159,7 @@ impl<'a> Walk<'a, '_> {
         let (it, layer) = (self.it, self.it.layer_of(expected));
         // In a full copy, what a stand-in says of a discarded layer is no evidence against this one.
         let grounded = match expected {
-            _ if it.reader.form.is_layered() => true,
+            _ if it.reader.format.is_layered() => true,
             Some(_) => it.referenced[usize::from(layer)],
             None => matches!(what, What::Unreadable(_)) || it.referenced.iter().all(|known| *known),
         };
@@ -231,7 +230,7 @@ impl<'a> Walk<'a, '_> {
         let (tree, path) = (self.it.tree, path::join(&level.path, name));
         // To an overlay, a layer's own 0:0 device is a whiteout.
         let real = |node: &&Node| match node {
-            Node::Leaf { inode, .. } if self.it.reader.form.is_layered() => {
+            Node::Leaf { inode, .. } if self.it.reader.format.is_layered() => {
                 tree.kind(node) != Kind::CharDevice || tree.entry(*inode).size != 0
             }
             _ => true,
@@ -332,8 +331,6 @@ impl<'a> Walk<'a, '_> {
         // Whether this layer starts the directory afresh, with nothing from below.
         let fresh = directory.layer == it.top_layer() && directory.below.is_none();
         let opaque = found.is_some_and(|found| found.opaque || (it.blind && fresh));
-        let marks = it.reader.form == Form::Fuse
-            || (it.reader.form == Form::Overlay && it.rules() == Rules::Direct);
         let mut unmarked = parent.unmarked && lower.is_some();
         if opaque && fresh {
             lower = None;
@@ -341,13 +338,11 @@ impl<'a> Walk<'a, '_> {
             hidden = Some("an opaque mark that no layer has hides it");
             self.prepare(&path, Remedy::ClearOpaque);
         } else if fresh
-            && marks
             && !unmarked
             && it.top_layer() > 0
-            && (lower.is_some() != (it.reader.form == Form::Fuse))
+            && it.reader.format.marks.marks_fresh_directory(it.reader.rootless, lower.is_some())
             && (found.is_none() || lower.is_some())
         {
-            // Rootful overlayfs marks a directory that hides another, and fuse-overlayfs one that is new.
             unmarked = lower.is_some();
             self.prepare(&path, Remedy::SetOpaque);
         }
@@ -473,10 +468,9 @@ impl<'a> Walk<'a, '_> {
         let implicit = expected
             .as_directory()
             .filter(|directory| directory.entry.is_none_or(|entry| entry.layer != directory.layer));
-        // fuse-overlayfs copies a directory up with mkdir, which drops setuid and setgid.
         let copied_up =
             Meta { mode: tree.meta(expected).mode & !0o6000, ..tree.meta(expected).clone() };
-        if implicit.is_some() && self.it.reader.form == Form::Fuse {
+        if implicit.is_some() && self.it.reader.format.copy_up_drops_set_id {
             change(&copied_up)?;
         }
         let unlisted = |directory: &&Arc<Directory>| {
@@ -491,8 +485,8 @@ impl<'a> Walk<'a, '_> {
             IMPLICIT_DIRECTORY.clone(),
             Meta { gid: parent.gid, ..IMPLICIT_DIRECTORY.clone() },
         ];
-        if self.it.reader.form == Form::Erofs {
-            allowed.push(Meta { mode: 0o1777, ..IMPLICIT_DIRECTORY.clone() });
+        for &mode in self.it.reader.format.implicit_directory_modes {
+            allowed.push(Meta { mode, ..IMPLICIT_DIRECTORY.clone() });
         }
         let lower_trees = tree.history().filter(|lower| {
             self.it.rules() == Rules::Direct && lower.layers.len() <= usize::from(directory.layer)

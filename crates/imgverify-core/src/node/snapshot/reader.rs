@@ -2,7 +2,6 @@
 
 use std::{fs::File, io, os::fd::AsFd};
 
-use super::Form;
 use crate::{
     idmap::IdMap,
     layer::{
@@ -10,16 +9,13 @@ use crate::{
         listing::{Action, Builder, Entry, OPAQUE_MARKER, WHITEOUT_PREFIX},
         meta::{IMPLICIT_DIRECTORY, Kind},
     },
-    node::disk::{self, Folder, Inode, Xattrs},
+    node::{
+        disk::{self, Folder, Inode, Xattrs},
+        snapshotter::{Format, format::FUSE_OPAQUE_WHITEOUT},
+    },
     path,
     rootfs::view::Stat,
 };
-
-pub(crate) const TRUSTED_OPAQUE: &[u8] = b"trusted.overlay.opaque";
-pub(crate) const USER_OPAQUE: &[u8] = b"user.overlay.opaque";
-pub(crate) const FUSE_OPAQUE: &[u8] = b"user.fuseoverlayfs.opaque";
-/// A whiteout that fuse-overlayfs leaves in some opaque directories. It has no effect.
-pub(crate) const FUSE_OPAQUE_WHITEOUT: &[u8] = b".wh..opq";
 
 /// What one snapshot's directory holds under a name.
 pub(crate) enum Slot {
@@ -39,7 +35,7 @@ pub(crate) struct Found {
 
 #[derive(Clone, Copy)]
 pub(crate) struct Reader<'a> {
-    pub(crate) form: Form,
+    pub(crate) format: &'static Format,
     pub(crate) rootless: bool,
     pub(crate) idmap: &'a IdMap,
 }
@@ -47,22 +43,25 @@ pub(crate) struct Reader<'a> {
 impl Reader<'_> {
     /// The name that an entry on disk stands for: fuse-overlayfs hides `X` with a file `.wh.X`.
     pub(crate) fn meaning<'n>(&self, name: &'n [u8]) -> &'n [u8] {
-        name.strip_prefix(WHITEOUT_PREFIX).filter(|_| self.form == Form::Fuse).unwrap_or(name)
+        match name.strip_prefix(WHITEOUT_PREFIX) {
+            Some(hidden) if self.format.marks.marker_files => hidden,
+            _ => name,
+        }
     }
 
     /// Whether a name is part of the opaque mark of fuse-overlayfs.
     pub(crate) fn is_marker(&self, name: &[u8]) -> bool {
-        self.form == Form::Fuse && (name == OPAQUE_MARKER || name == FUSE_OPAQUE_WHITEOUT)
+        self.format.marks.marker_files && (name == OPAQUE_MARKER || name == FUSE_OPAQUE_WHITEOUT)
     }
 
     pub(crate) fn slot(&self, directory: impl AsFd, name: &[u8]) -> io::Result<Slot> {
-        if self.form == Form::Fuse
+        if self.format.marks.marker_files
             && Inode::at(&directory, &[WHITEOUT_PREFIX, name].concat())?.is_some()
         {
             return Ok(Slot::Whiteout);
         }
         Ok(match Inode::at(directory, name)? {
-            Some(inode) if inode.is_whiteout() && self.form.is_layered() => Slot::Whiteout,
+            Some(inode) if inode.is_whiteout() && self.format.is_layered() => Slot::Whiteout,
             inode => inode.map_or(Slot::Empty, Slot::Taken),
         })
     }
@@ -104,15 +103,12 @@ impl Reader<'_> {
     }
 
     fn is_opaque(&self, directory: &File, xattrs: &Xattrs) -> io::Result<bool> {
-        let marks: &[&[u8]] = match self.form {
-            Form::Overlay if self.rootless => &[USER_OPAQUE, TRUSTED_OPAQUE],
-            Form::Overlay => &[TRUSTED_OPAQUE],
-            Form::Fuse => &[TRUSTED_OPAQUE, USER_OPAQUE, FUSE_OPAQUE],
-            _ => &[],
-        };
+        let marks = self.format.marks.opaque_xattrs(self.rootless);
         match marks.iter().find_map(|mark| xattrs.iter().find(|(name, _)| name == mark)) {
             Some((_, value)) => Ok(value == b"y"),
-            None => Ok(self.form == Form::Fuse && Inode::at(directory, OPAQUE_MARKER)?.is_some()),
+            None => {
+                Ok(self.format.marks.marker_files && Inode::at(directory, OPAQUE_MARKER)?.is_some())
+            }
         }
     }
 
@@ -120,7 +116,7 @@ impl Reader<'_> {
     pub(crate) fn stand_in(&self, folder: &Folder) -> io::Result<Listing> {
         let mut builder = Builder::default();
         let mut add = |entry: Entry<'_>| builder.add(entry).map(drop).map_err(io::Error::other);
-        let mut pending = vec![(Vec::new(), !self.form.is_layered())];
+        let mut pending = vec![(Vec::new(), !self.format.is_layered())];
         while let Some((parent, opaque)) = pending.pop() {
             let marker = Entry {
                 action: Action::Opaque,

@@ -36,7 +36,7 @@ pub(crate) struct Stack<'a> {
 impl<'a> Stack<'a> {
     /// `root` is what the container's `/` is like, which no layer decides.
     pub(crate) fn new(reader: Reader<'a>, folders: &'a [Folder], root: Stat) -> Self {
-        let merged = if reader.form.is_layered() { folders.len() } else { folders.len().min(1) };
+        let merged = if reader.format.is_layered() { folders.len() } else { folders.len().min(1) };
         Self {
             reader,
             folders,

@@ -21,8 +21,8 @@ use rustix::{
 use crate::{
     Code, Result,
     node::{
+        containerd::{api::Mount, daemon::Daemon},
         disk::Folder,
-        store::{Daemon, Mount},
     },
     parallel,
     report::Draft,

@@ -14,7 +14,7 @@ use containerd_client::{
 use tonic::{Request, Response, Status, transport::Channel};
 
 use super::{
-    Introspection, Mount, Plugin,
+    api::{Introspection, Mount, Plugin},
     records::{CRI_METADATA, ContainerRecord, ImageRecord, Namespace, Time, UNCOMPRESSED_LABEL},
 };
 use crate::{Error, Result, image::Descriptor, parallel};

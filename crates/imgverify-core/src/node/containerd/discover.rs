@@ -5,12 +5,15 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::{
-    Host,
-    config::Config,
-    process::{self, Process},
+use super::{config::Config, content};
+use crate::{
+    Error, Result,
+    node::host::{
+        Host,
+        process::{self, Process},
+    },
+    text,
 };
-use crate::{Error, Result, node::store::content, text};
 
 /// Where a distribution keeps containerd. A root that starts with `~/` is in a user's home.
 #[derive(Debug)]

@@ -2,7 +2,10 @@
 
 use std::{collections::BTreeMap, io, path::Path};
 
-use super::{Introspection, Mount, records::Namespace};
+use super::{
+    api::{Introspection, Mount},
+    records::Namespace,
+};
 use crate::{Error, Result};
 
 pub(crate) enum Daemon {}

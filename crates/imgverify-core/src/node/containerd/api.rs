@@ -1,15 +1,6 @@
-//! containerd's store: its records, from the daemon or from its databases, and its blobs.
-
-pub(crate) mod bolt;
-pub(crate) mod container;
-pub(crate) mod content;
-#[cfg_attr(not(feature = "grpc"), path = "no_daemon.rs")]
-mod daemon;
-pub(crate) mod records;
+//! What a daemon answers, in types that need no gRPC.
 
 use std::collections::HashMap;
-
-pub(crate) use self::daemon::Daemon;
 
 /// What a daemon says about itself.
 #[derive(Clone, Debug, Default)]

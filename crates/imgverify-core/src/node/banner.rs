@@ -1,0 +1,57 @@
+//! What was checked, in words, for the top of a report.
+
+use std::collections::BTreeSet;
+
+use super::{
+    containerd::{Containerd, discover::Target},
+    settings::Settings,
+    snapshotter::Snapshotter,
+};
+use crate::text;
+
+/// The name of the node.
+pub(super) fn node_name(containerd: &Containerd, settings: &Settings) -> String {
+    if let Some(name) = &settings.name {
+        return name.clone();
+    }
+    if containerd.location.host_root.is_some()
+        && let Some(name) = containerd.host.read("/etc/hostname")
+    {
+        return name.trim().into();
+    }
+    rustix::system::uname().nodename().to_string_lossy().into()
+}
+
+/// One line for the runtime, and one for where it is.
+pub(super) fn sources(
+    containerd: &Containerd,
+    snapshotters: &[Snapshotter],
+    namespaces: &BTreeSet<String>,
+) -> Vec<String> {
+    let names: Vec<_> = snapshotters.iter().map(|snapshotter| &*snapshotter.name).collect();
+    let mut parts = vec![runtime(containerd), names.join(" and ")];
+    if !namespaces.is_empty() {
+        let plural = if namespaces.len() > 1 { "s" } else { "" };
+        parts.push(format!("namespace{plural} {}", text::some_of(namespaces, 8)));
+    }
+    let root = containerd.root.display();
+    let place = match &containerd.location.target {
+        Target::Socket(address) => format!("socket {}, root {root}", address.display()),
+        Target::Root(_) => format!("root {root}"),
+    };
+    vec![parts.join(", "), place]
+}
+
+fn runtime(containerd: &Containerd) -> String {
+    let is_rootless = containerd.idmap.is_some();
+    let rootless = if is_rootless { " (rootless)" } else { "" };
+    let runtime = match containerd.daemon {
+        Some(_) => format!("containerd {}", containerd.about.version),
+        None => "containerd store, read with no daemon".into(),
+    };
+    match containerd.layout.map(|layout| layout.name) {
+        Some("containerd") if is_rootless => format!("nerdctl{rootless}, {runtime}"),
+        Some("containerd") | None => format!("{runtime}{rootless}"),
+        Some(distribution) => format!("{distribution}{rootless}, {runtime}"),
+    }
+}

@@ -1,0 +1,17 @@
+//! All that knows containerd's own formats: where it is, its config, its API, its databases and
+//! its content store.
+
+pub(crate) mod api;
+pub(crate) mod bolt;
+pub(crate) mod config;
+pub(crate) mod container;
+pub(crate) mod content;
+pub(crate) mod ctr;
+#[cfg_attr(not(feature = "grpc"), path = "no_daemon.rs")]
+pub(crate) mod daemon;
+pub(crate) mod discover;
+mod open;
+pub(crate) mod records;
+pub(crate) mod tasks;
+
+pub(crate) use self::open::{Containerd, Location, META_DB, probe};

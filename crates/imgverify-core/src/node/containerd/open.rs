@@ -1,0 +1,202 @@
+//! One containerd as this process can reach it: its daemon, if that runs, and its root.
+
+use std::{
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+};
+
+use super::{
+    api::Introspection,
+    config::Config,
+    content,
+    ctr::Ctr,
+    daemon::Daemon,
+    discover::{self, Layout, Target},
+    records::Records,
+};
+use crate::{
+    Error, Result, error,
+    idmap::{Extent, IdMap, Ids},
+    node::host::{
+        Host,
+        process::{self, Process},
+    },
+};
+
+pub(crate) const META_DB: &str = "io.containerd.metadata.v1.bolt/meta.db";
+
+/// Where a containerd is to be found.
+#[derive(Clone, Debug)]
+pub(crate) struct Location {
+    pub(crate) target: Target,
+    /// Whether it was found on the host, and not named by the user.
+    pub(crate) discovered: bool,
+    pub(crate) host_root: Option<PathBuf>,
+}
+
+pub(crate) struct Containerd {
+    pub(crate) location: Location,
+    pub(crate) host: Host,
+    pub(crate) daemon: Option<Daemon>,
+    pub(crate) process: Option<Process>,
+    /// Empty if there is no daemon.
+    pub(crate) about: Introspection,
+    /// Its root, as this process finds it.
+    pub(crate) root: PathBuf,
+    pub(crate) layout: Option<&'static Layout>,
+    pub(crate) config: Config,
+    /// Present if the daemon is rootless.
+    pub(crate) idmap: Option<IdMap>,
+}
+
+impl Containerd {
+    pub(crate) fn open(location: &Location) -> Result<Self> {
+        let host = Host::new(location.host_root.as_deref());
+        host.0.read_dir().map_err(error::reading(&host.0))?;
+        let mut containerd = Self {
+            location: location.clone(),
+            host,
+            daemon: None,
+            process: None,
+            about: Introspection::default(),
+            root: PathBuf::new(),
+            layout: None,
+            config: Config::default(),
+            idmap: None,
+        };
+        let own_root = match &location.target {
+            Target::Root(root) => {
+                containerd.root = root.clone();
+                std::path::absolute(root).map_err(error::reading(root))?
+            }
+            Target::Socket(address) => containerd.connect(address)?,
+        };
+        containerd.root.read_dir().map_err(error::reading(&containerd.root))?;
+        containerd.layout = Layout::of_root(&own_root);
+        containerd.config = containerd.read_config(&own_root);
+        containerd.idmap = containerd.find_idmap();
+        Ok(containerd)
+    }
+
+    /// Returns the root as the daemon names it.
+    fn connect(&mut self, address: &Path) -> Result<PathBuf> {
+        let daemon = Daemon::connect(address)?;
+        self.about = daemon.introspect()?;
+        self.daemon = Some(daemon);
+        self.process = discover::process_of(&self.host, address);
+        let content_root = self.about.export("io.containerd.content.v1", "content", "root");
+        let Some(root) = content_root.map(Path::new).and_then(Path::parent) else {
+            return Err(Error::Daemon {
+                address: address.into(),
+                call: "Plugins",
+                message: "it has no local content store".into(),
+            });
+        };
+        let root = root.to_path_buf();
+        self.root = self.reach(self.process.as_ref(), &root).unwrap_or(root.clone());
+        Ok(root)
+    }
+
+    /// The config that the daemon's command line names, or else its distribution's usual one.
+    fn read_config(&self, own_root: &Path) -> Config {
+        if let Some(process) = &self.process
+            && let Some(config) = discover::config_of(process, &self.host)
+        {
+            return config;
+        }
+        let Some(layout) = self.layout else { return Config::default() };
+        let file = layout.config_file(own_root);
+        // A file beside the store travels with it, and any other belongs to the host.
+        let beside_store = own_root.parent().is_some_and(|parent| file.starts_with(parent));
+        if self.daemon.is_none() && beside_store {
+            Config::read(&file, |path| Some(path.into()))
+        } else if self.sees_host() {
+            Config::read(&file, |path| self.reach(self.process.as_ref(), path))
+        } else {
+            Config::default()
+        }
+    }
+
+    /// Whether the host's /proc, /sys and /etc belong to this store.
+    pub(crate) fn sees_host(&self) -> bool {
+        self.daemon.is_some() || self.location.host_root.is_some() || self.location.discovered
+    }
+
+    /// Where this process finds what `process` calls `path`.
+    pub(crate) fn reach(&self, process: Option<&Process>, path: &Path) -> Option<PathBuf> {
+        let own = Host::new(None);
+        let in_own_proc = |process: &Process| process.folder.starts_with("/proc");
+        if process.is_some_and(|process| in_own_proc(process) && process.view().is_some()) {
+            return discover::reach(&own, process, path);
+        }
+        match discover::reach(&self.host, process, path) {
+            None if self.daemon.is_some() => own.find(path),
+            found => found,
+        }
+    }
+
+    fn find_idmap(&self) -> Option<IdMap> {
+        if let Some((users, groups)) = Process::own().id_maps() {
+            let (users, groups) = (users.seen_from_inside(), groups.seen_from_inside());
+            return Some(IdMap { users, groups, complete: true });
+        }
+        if let Some(process) = &self.process {
+            let (users, groups) = process.id_maps()?;
+            return Some(IdMap { users, groups, complete: true });
+        }
+        // With no process to ask, the owner of the store is the namespace's root.
+        let owner = self.root.join(content::FOLDER).metadata().ok()?;
+        if owner.uid() == 0 {
+            return None;
+        }
+        let root = |outside| Ids(vec![Extent { inside: 0, outside, count: 1 }]);
+        Some(IdMap { users: root(owner.uid()), groups: root(owner.gid()), complete: false })
+    }
+
+    /// Reads meta.db, and asks a running daemon for the records that it serves.
+    pub(crate) fn records(&self) -> Result<Records> {
+        let file = self.root.join(META_DB);
+        let stored = Records::read(&file)?;
+        let Some(daemon) = &self.daemon else { return Ok(stored) };
+        // containerd panics when it comes to a damaged page, so it is not asked to look.
+        if !stored.health.is_whole() {
+            return Ok(stored);
+        }
+        drop(stored);
+        let live = daemon.namespaces()?;
+        // Snapshots are read last, as they are created before the containers that use them.
+        let mut records = Records::read(&file)?;
+        for (name, mut namespace) in live {
+            let stored = records.namespaces.remove(&name).unwrap_or_default();
+            namespace.snapshots = stored.snapshots;
+            namespace.leases = stored.leases;
+            records.namespaces.insert(name, namespace);
+        }
+        Ok(records)
+    }
+
+    /// How to run `ctr` against this containerd, on the host.
+    pub(crate) fn ctr(&self) -> Ctr {
+        let Target::Socket(address) = &self.location.target else { return Ctr::default() };
+        let on_host = match address.strip_prefix(&self.host.0) {
+            Ok(inside) => Path::new("/").join(inside),
+            Err(_) => address.clone(),
+        };
+        Ctr { address: Some(on_host) }
+    }
+
+    /// The daemon's state folder, as this process finds it.
+    pub(crate) fn state(&self) -> Option<PathBuf> {
+        let flag = self.process.as_ref().and_then(|process| process.path_flag(&["state"]));
+        let configured = self.config.state().or(self.layout.map(|layout| layout.state));
+        self.reach(self.process.as_ref(), &flag.or(configured.map(PathBuf::from))?)
+    }
+}
+
+/// Checks that `address` takes a connection, so that a wrong one is reported plainly.
+pub(crate) fn probe(address: &Path) -> Result<()> {
+    match process::connect(address) {
+        Ok(_) => Ok(()),
+        Err(source) => Err(Error::Connect { address: address.into(), source }),
+    }
+}

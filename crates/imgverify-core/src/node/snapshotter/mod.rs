@@ -1,0 +1,18 @@
+//! Snapshotters: one file for each kind, and how those of a node are found.
+
+mod btrfs;
+mod erofs;
+mod find;
+pub(crate) mod format;
+mod fuse_overlayfs;
+mod kinds;
+mod native;
+mod other;
+mod overlayfs;
+mod remote;
+
+pub(crate) use self::{
+    find::{Choice, find, read_databases, snapshot_counts},
+    format::{ContainerRoot, Format, Storage},
+    kinds::Snapshotter,
+};
