@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 use testkit::{
     Archive, Image, Layer, Setup,
     archive::{INDEX, MANIFEST, Member, named, save},
+    docker::{Containerd, Docker, Store},
     image::{architecture, digest, gzip, zstd},
     programs::tiny_base,
 };
@@ -328,3 +329,43 @@ fn what_real_producers_write_is_clean() {
     airgap(node.folder().join("crane-layout"), &[]).finds(&[]);
     airgap(node.folder().join("xz.tar"), &["--importer", "ctr"]).finds(&[REFUSED]);
 }
+
+fn what_docker_saves_is_clean(store: Store) {
+    let (node, [app, sibling, _]) = (Setup::new("overlayfs").start(), crate::faults::images());
+    let docker = Docker::start(&node, store, Containerd::OfTheNode);
+    docker.load(&[&app, &sibling]);
+    docker.docker(&["tag", &app.name, "short:1"]).success();
+    let path = node.folder().join("saved.tar");
+    let save = |names: &[&str]| {
+        docker.docker(&[&["save", "-o", path.to_str().unwrap()], names].concat()).success();
+    };
+
+    save(&[&app.name, &sibling.name, "short:1"]);
+    node.import_file(&path, &[]).success();
+    let mut imported: Vec<_> =
+        node.ctr(&["images", "ls", "-q"]).stdout.lines().map(Value::from).collect();
+    imported.sort_by_key(Value::to_string);
+    for importer in ["k3s", "ctr"] {
+        let report = airgap(&path, &["--importer", importer]).finds(&[]).json();
+        let images = report["images"].as_array().unwrap().iter();
+        let mut names: Vec<_> =
+            images.flat_map(|image| image["names"].as_array().unwrap().clone()).collect();
+        names.sort_by_key(Value::to_string);
+        assert_eq!((names.len(), &names), (3, &imported));
+    }
+
+    let mut damaged = std::fs::read(&path).unwrap();
+    let text = damaged.windows(8).position(|bytes| bytes == b"diff_ids").unwrap();
+    damaged[text] ^= 1;
+    airgap(testkit::archive::save(node.folder(), "damaged.tar", damaged), &[])
+        .finds(&["blob-corrupt"]);
+
+    let id = docker.docker(&["images", "-q", &sibling.name]).success().stdout;
+    save(&[id.trim()]);
+    airgap(&path, &[]).finds(&["warning:image-name-unreachable"]);
+}
+
+root_tests!(what_docker_saves_is_clean {
+    from_its_own_store: Store::Classic;
+    from_containerds_store: Store::Containerd;
+});

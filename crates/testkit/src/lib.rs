@@ -2,6 +2,7 @@
 
 pub mod archive;
 mod cri;
+pub mod docker;
 pub mod image;
 pub mod layer;
 pub mod node;
