@@ -50,6 +50,17 @@ pub use imgverify_core::{
     source::{BlobKind, LayerSource, Reply, Request, Wanted},
 };
 
+/// For programs that print reports. Text in a finding can come from an image, so pass it through
+/// [`printable`](text::printable) on its way to a terminal or a log.
+///
+/// ```
+/// assert_eq!(imgverify::text::printable("a\nb"), r"a\nb");
+/// assert_eq!(imgverify::text::count(9412, "file"), "9,412 files");
+/// ```
+pub mod text {
+    pub use imgverify_core::text::{count, grouped, printable, size, some_of};
+}
+
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
 struct Readme;

@@ -8,7 +8,7 @@ use std::{
 };
 
 use imgverify::Verdict;
-use imgverify_core::text;
+use imgverify::text;
 
 use crate::{
     COULD_NOT_RUN, Failure,

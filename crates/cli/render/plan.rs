@@ -1,7 +1,7 @@
 //! Plans and repairs, as text.
 
+use imgverify::text::{self, count};
 use imgverify::{Advice, Plan, Repair, Step};
-use imgverify_core::text::{self, count};
 
 use super::{
     style::{BOLD, PLAIN, paint},

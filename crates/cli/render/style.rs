@@ -1,8 +1,8 @@
 //! Colour and columns. Text from an image passes through here, and comes out as plain text.
 
 use clap::builder::styling::{AnsiColor, Style};
+use imgverify::text::printable;
 use imgverify::{Severity, Verdict};
-use imgverify_core::text::printable;
 
 pub const PLAIN: Style = Style::new();
 pub const BOLD: Style = Style::new().bold();

@@ -2,8 +2,8 @@
 
 use std::{collections::HashMap, fmt::Write};
 
+use imgverify::text::{self, count};
 use imgverify::{Code, Container, Digest, Finding, Image, Mode, Report, Severity};
-use imgverify_core::text::{self, count};
 
 use super::{
     Outcome, plan,
