@@ -5,6 +5,8 @@
 //! [`start`] check and the node's checks read those trees; and [`report`] collects the findings.
 //! Only [`repair`] writes.
 
+#[allow(dead_code)]
+mod cache;
 pub mod digest;
 pub mod error;
 #[doc(hidden)]

@@ -1,0 +1,138 @@
+//! The cache's private folder. Every file is reached from its descriptor, so that whoever can
+//! write to the folders above it cannot redirect a write.
+
+use std::{
+    fs::{DirBuilder, File},
+    hash::{BuildHasher, RandomState},
+    io,
+    os::{
+        fd::OwnedFd,
+        unix::fs::{DirBuilderExt, MetadataExt},
+    },
+    path::Path,
+    time::{Duration, SystemTime},
+};
+
+use rustix::{
+    fs::{self, AtFlags, FlockOperation, Mode, OFlags, Timespec, Timestamps},
+    io::Errno,
+};
+
+use crate::{Result, error};
+
+/// The folder of this format's files. A later format gets another, so that releases can share a cache.
+pub(super) const VERSION: &str = "v1";
+/// How the name of a file starts while it is written.
+pub(super) const PARTIAL: &str = "partial-";
+
+const DIRECTORY: OFlags = OFlags::DIRECTORY.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
+
+#[derive(Debug)]
+pub(super) struct Folder(File);
+
+impl Folder {
+    /// Opens the folder of this format in the cache `path`, and makes both if they are absent.
+    pub(super) fn open(path: &Path) -> Result<Self> {
+        let path = path.join(VERSION);
+        let made = DirBuilder::new().recursive(true).mode(0o700).create(&path);
+        made.map_err(error::writing(&path))?;
+        let folder = fs::open(&path, DIRECTORY, Mode::empty()).map_err(error::reading(&path))?;
+        let folder = File::from(folder);
+        let metadata = folder.metadata().map_err(error::reading(&path))?;
+
+        // Whoever can write an entry decides what counts as intact.
+        let user = rustix::process::geteuid().as_raw();
+        if metadata.uid() != user && metadata.uid() != 0 {
+            let problem = format!(
+                "this cache belongs to uid {}; if you trust it, take it over with chown -R",
+                metadata.uid()
+            );
+            return Err(error::input(path.display(), problem));
+        }
+        if metadata.mode() & 0o022 != 0 {
+            let problem =
+                "other users can write to this cache; if you trust it, run chmod -R go= on it";
+            return Err(error::input(path.display(), problem));
+        }
+        if metadata.mode() & 0o055 != 0 {
+            // It was copied without its modes. On a read-only mount it stays as it is.
+            let _ = fs::fchmod(&folder, Mode::RWXU);
+        }
+        Ok(Self(folder))
+    }
+
+    /// Opens the regular file `name`.
+    pub(super) fn open_file(&self, name: &str) -> io::Result<File> {
+        let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        let file = File::from(fs::openat(&self.0, name, flags, Mode::empty())?);
+        if !file.metadata()?.is_file() {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
+        Ok(file)
+    }
+
+    /// Lets `write` fill a new file, and then gives that the name `name`.
+    pub(super) fn replace(
+        &self,
+        name: &str,
+        write: impl FnOnce(&File) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let partial = format!("{PARTIAL}{:016x}", RandomState::new().hash_one(name));
+        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+        let file = File::from(fs::openat(&self.0, &partial, flags, Mode::RUSR | Mode::WUSR)?);
+        let replaced = write(&file).and_then(|()| Ok(self.rename(&partial, name)?));
+        if replaced.is_err() {
+            self.remove(&partial);
+        }
+        replaced
+    }
+
+    fn rename(&self, from: &str, to: &str) -> Result<(), Errno> {
+        match fs::renameat(&self.0, from, &self.0, to) {
+            Err(Errno::ISDIR) => {
+                fs::unlinkat(&self.0, to, AtFlags::REMOVEDIR)?;
+                fs::renameat(&self.0, from, &self.0, to)
+            }
+            renamed => renamed,
+        }
+    }
+
+    /// Each name, with the time at which its file was last written, touched or copied here.
+    pub(super) fn list(&self) -> io::Result<Vec<(String, SystemTime)>> {
+        let mut files = Vec::new();
+        for entry in fs::Dir::read_from(&self.0)? {
+            let name = entry?.file_name().to_string_lossy().into_owned();
+            // Another run may have removed it.
+            let Ok(stat) = fs::statat(&self.0, &name, AtFlags::SYMLINK_NOFOLLOW) else { continue };
+            let seconds = Duration::from_secs(u64::try_from(stat.st_ctime).unwrap_or(0));
+            if let Some(changed) = SystemTime::UNIX_EPOCH.checked_add(seconds) {
+                files.push((name, changed));
+            }
+        }
+        Ok(files)
+    }
+
+    /// Marks `name` as used now. Where that fails, pruning cannot remove it either.
+    pub(super) fn touch(&self, name: &str) {
+        let now = Timespec { tv_sec: 0, tv_nsec: fs::UTIME_NOW };
+        let times = Timestamps { last_access: now, last_modification: now };
+        let _ = fs::utimensat(&self.0, name, &times, AtFlags::SYMLINK_NOFOLLOW);
+    }
+
+    /// Removes `name`, unless another run was faster or the cache is read-only.
+    pub(super) fn remove(&self, name: &str) {
+        let _ = fs::unlinkat(&self.0, name, AtFlags::empty());
+    }
+
+    /// One call for all the new files: an fsync for each takes minutes on a slow disk.
+    pub(super) fn sync(&self) -> io::Result<()> {
+        Ok(fs::syncfs(&self.0)?)
+    }
+
+    /// Keeps other runs from taking this lock until the result is dropped.
+    pub(super) fn lock(&self) -> io::Result<OwnedFd> {
+        let lock = fs::openat(&self.0, ".", DIRECTORY, Mode::empty())?;
+        rustix::io::retry_on_intr(|| fs::flock(&lock, FlockOperation::LockExclusive))?;
+        Ok(lock)
+    }
+}
