@@ -22,6 +22,8 @@ mod options;
 pub mod parallel;
 pub mod path;
 mod platform;
+#[allow(dead_code)]
+mod reading;
 pub mod repair;
 pub mod report;
 pub mod rootfs;

@@ -1,0 +1,100 @@
+//! Which pages of a file are not in the page cache, so that they can be dropped again after a read.
+
+use std::{collections::VecDeque, fs::File, num::NonZero, ops::Range, os::fd::AsRawFd, ptr};
+
+use nix::libc;
+use rustix::fs::{self, Advice};
+
+/// How much is mapped at once. It fits any 32-bit address space.
+const MAPPING: u64 = 64 << 20;
+/// Pages are dropped in aligned steps of this size: the kernel keeps a large folio that is only partly named.
+const STEP: u64 = 8 << 20;
+
+/// The parts of a file that were not cached, in order.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) struct Uncached(VecDeque<Range<u64>>);
+
+impl Uncached {
+    /// Looks at `range`. It must do so before the first read, which makes the kernel read ahead.
+    ///
+    /// Pages that the kernel does not tell of count as cached, and are left alone.
+    pub(super) fn of(file: &File, range: Range<u64>) -> Self {
+        let page = page_size() as u64;
+        let mut parts: VecDeque<Range<u64>> = VecDeque::new();
+        let mut offset = range.start - range.start % page;
+        while offset < range.end {
+            let size = (range.end - offset).min(MAPPING);
+            let Some(pages) = cached_pages(file, offset, size as usize) else { break };
+            for state in pages {
+                if state & 1 == 0 {
+                    match parts.back_mut() {
+                        Some(last) if last.end == offset => last.end += page,
+                        _ => parts.push_back(offset..offset + page),
+                    }
+                }
+                offset += page;
+            }
+        }
+        Self(parts)
+    }
+
+    /// Drops what has been read on the way to `position`, so that a huge file displaces nothing.
+    pub(super) fn drop_behind(&mut self, file: &File, position: u64) {
+        self.drop_before(file, position - position % STEP);
+    }
+
+    pub(super) fn drop_all(&mut self, file: &File) {
+        self.drop_before(file, u64::MAX);
+    }
+
+    fn drop_before(&mut self, file: &File, limit: u64) {
+        while let Some(part) = self.0.front_mut()
+            && part.start < limit
+        {
+            let end = part.end.min(limit);
+            // It is only advice, and what was read is right either way.
+            let _ = fs::fadvise(file, part.start, NonZero::new(end - part.start), Advice::DontNeed);
+            part.start = end;
+            if part.is_empty() {
+                self.0.pop_front();
+            }
+        }
+    }
+
+    #[cfg(test)]
+    pub(super) fn ranges(&self) -> Vec<Range<u64>> {
+        self.0.iter().cloned().collect()
+    }
+}
+
+#[allow(unsafe_code, reason = "a call into libc")]
+fn page_size() -> usize {
+    // SAFETY: sysconf takes no pointer, and Linux always knows this value.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
+/// A byte for each page of `size` bytes from `offset`, whose lowest bit says that it is cached.
+#[allow(unsafe_code, reason = "mincore takes a mapping, and has no safe wrapper")]
+fn cached_pages(file: &File, offset: u64, size: usize) -> Option<Vec<u8>> {
+    let mut pages = vec![0; size.div_ceil(page_size())];
+    let (descriptor, offset) = (file.as_raw_fd(), offset.try_into().ok()?);
+    // SAFETY: the kernel chooses the address, so no memory of ours is replaced. The mapping can be
+    // neither read nor written, and is gone before the block ends. `pages` has a byte for each page.
+    let status = unsafe {
+        let address = libc::mmap64(
+            ptr::null_mut(),
+            size,
+            libc::PROT_NONE,
+            libc::MAP_SHARED,
+            descriptor,
+            offset,
+        );
+        if address == libc::MAP_FAILED {
+            return None;
+        }
+        let status = libc::mincore(address, size, pages.as_mut_ptr());
+        libc::munmap(address, size);
+        status
+    };
+    (status == 0).then_some(pages)
+}
