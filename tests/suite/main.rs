@@ -4,6 +4,7 @@
 //! `scripts/test` installs what they need and runs them all.
 
 mod archives;
+mod cache;
 mod damage;
 mod faults;
 mod fleet;

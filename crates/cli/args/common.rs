@@ -27,6 +27,9 @@ pub struct Common {
     /// Report that finding, or every warning, as an error, unless --allow names it; repeatable
     #[arg(long, value_name = "CODE|warnings", value_parser = denial)]
     pub deny: Vec<Denial>,
+    /// Keep each verified layer's file list here, with a hash of each file, for later scans of a node
+    #[arg(long, value_name = "DIR")]
+    pub cache: Option<PathBuf>,
     /// The format of the report [default: text; for watch, json]
     #[arg(long)]
     pub format: Option<Format>,

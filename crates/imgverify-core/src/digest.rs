@@ -29,6 +29,14 @@ impl Digest {
         hex::decode_to_slice(hex, &mut bytes).ok().map(|()| Self(bytes))
     }
 
+    pub(crate) fn from_bytes(bytes: [u8; 32]) -> Self {
+        Self(bytes)
+    }
+
+    pub(crate) fn as_bytes(&self) -> &[u8; 32] {
+        &self.0
+    }
+
     /// The 64 hex digits, with no prefix.
     pub fn hex(&self) -> String {
         hex::encode(self.0)

@@ -1,15 +1,27 @@
 //! What every kind of run can be told.
 
 use std::{
+    collections::HashSet,
     fmt,
+    num::NonZero,
+    path::PathBuf,
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicU64, Ordering},
     },
     thread,
+    time::{Duration, Instant},
 };
 
-use crate::{Code, Error, ImageList, Limit, Platform, Result, limit};
+use crate::{
+    Code, Digest, Error, ImageList, Limit, Platform, Result,
+    cache::Cache,
+    limit,
+    reading::{RateLimit, Reading},
+};
+
+/// The longest that a rate limit sleeps before it looks whether the run was cancelled.
+const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 
 /// Settings that archives and nodes share. The default checks everything, for this machine.
 #[derive(Clone, Default)]
@@ -20,6 +32,7 @@ pub struct Options {
     allowed: Vec<(Code, Option<String>)>,
     denied: Vec<Code>,
     denies_warnings: bool,
+    cache: Option<PathBuf>,
     cancel: Cancel,
     on_progress: Option<Arc<dyn Fn(Progress) + Send + Sync>>,
 }
@@ -76,6 +89,17 @@ impl Options {
         self
     }
 
+    /// Keeps each verified layer's file list in `folder`, with a hash of each file. A later scan of
+    /// a node compares its snapshots with that, and needs neither the layer nor the network.
+    ///
+    /// The folder is made if it is absent. Several runs may use it at once, and it may be copied
+    /// to other machines. It guards against accidents: whoever can write to it can hide damage.
+    #[must_use]
+    pub fn cache(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.cache = Some(folder.into());
+        self
+    }
+
     /// Calls `callback` as bytes are read, from any working thread.
     #[must_use]
     pub fn on_progress(mut self, callback: impl Fn(Progress) + Send + Sync + 'static) -> Self {
@@ -100,6 +124,7 @@ impl fmt::Debug for Options {
             .field("allowed", &self.allowed)
             .field("denied", &self.denied)
             .field("denies_warnings", &self.denies_warnings)
+            .field("cache", &self.cache)
             .finish_non_exhaustive()
     }
 }
@@ -136,6 +161,9 @@ pub struct Run {
     unpacked: AtomicU64,
     /// Whether `unpacked` has passed its limit.
     exploded: AtomicBool,
+    cache: Option<Cache>,
+    reading: Reading,
+    rate_limit: Option<RateLimit>,
 }
 
 impl Run {
@@ -143,8 +171,61 @@ impl Run {
     pub fn new(options: &Options) -> Self {
         let cpus = || thread::available_parallelism().map_or(1, usize::from);
         let jobs = options.jobs.unwrap_or_else(cpus);
-        let (done, total, unpacked, exploded) = Default::default();
-        Self { options: options.clone(), jobs, done, total, unpacked, exploded }
+        Self {
+            options: options.clone(),
+            jobs,
+            done: AtomicU64::new(0),
+            total: AtomicU64::new(0),
+            unpacked: AtomicU64::new(0),
+            exploded: AtomicBool::new(false),
+            cache: options.cache.as_deref().map(Cache::new),
+            reading: Reading::default(),
+            rate_limit: None,
+        }
+    }
+
+    /// Starts a run on a node, which goes on if its cache cannot be written.
+    #[allow(dead_code)]
+    pub(crate) fn on_node(
+        options: &Options,
+        direct: bool,
+        rate: Option<NonZero<u64>>,
+    ) -> Result<Self> {
+        let cache = options.cache.as_deref().map(|folder| Cache::new(folder).best_effort());
+        if let Some(cache) = &cache {
+            cache.open()?;
+        }
+        let rate_limit = rate.map(|rate| RateLimit::new(rate, Instant::now()));
+        Ok(Self { cache, reading: Reading::new(direct), rate_limit, ..Self::new(options) })
+    }
+
+    pub(crate) fn cache(&self) -> Option<&Cache> {
+        self.cache.as_ref()
+    }
+
+    /// Prunes the cache, if there is one, and puts it on the disk. `in_use` has the diff IDs and
+    /// blob digests whose entries must stay.
+    pub fn finish_cache(&self, in_use: &HashSet<Digest>) -> Result<()> {
+        let Some(cache) = &self.cache else { return Ok(()) };
+        cache.prune(in_use)?;
+        cache.sync()
+    }
+
+    /// How a node's files are read.
+    #[allow(dead_code)]
+    pub(crate) fn reading(&self) -> &Reading {
+        &self.reading
+    }
+
+    /// Waits until `bytes` that were just read are within the rate limit, or the run is cancelled.
+    pub(crate) fn throttle(&self, bytes: u64) {
+        let Some(limit) = &self.rate_limit else { return };
+        let due = limit.charge(bytes, Instant::now());
+        while let Some(left) = due.checked_duration_since(Instant::now())
+            && self.proceed().is_ok()
+        {
+            thread::sleep(left.min(LONGEST_SLEEP));
+        }
     }
 
     /// The platforms that were asked for, if any.
@@ -174,8 +255,9 @@ impl Run {
         self.total.fetch_add(bytes, Ordering::Relaxed);
     }
 
-    /// Records that `bytes` were read.
+    /// Records that `bytes` were read, and keeps to the rate limit.
     pub fn advance(&self, bytes: u64) {
+        self.throttle(bytes);
         let done = self.done.fetch_add(bytes, Ordering::Relaxed).saturating_add(bytes);
         if let Some(callback) = &self.options.on_progress {
             let total = self.total.load(Ordering::Relaxed);

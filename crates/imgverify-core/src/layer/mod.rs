@@ -1,5 +1,7 @@
 //! The one pass over a layer: its digests, its file list, and what the start check needs.
 
+#[allow(dead_code)]
+pub(crate) mod cached;
 mod chunks;
 pub mod codec;
 pub(crate) mod keep;
@@ -15,7 +17,13 @@ use std::{
     sync::Arc,
 };
 
-use self::{chunks::Chunks, keep::Keeper, listing::Builder, tar::Header};
+use self::{
+    cached::{CachedBlob, CachedLayer, FileHasher},
+    chunks::Chunks,
+    keep::Keeper,
+    listing::Builder,
+    tar::Header,
+};
 pub use self::{
     codec::Compression,
     keep::Requests,
@@ -77,6 +85,15 @@ pub trait Bodies: Send {
     fn end(&mut self);
 }
 
+/// What the uncompressed stream gave.
+struct Unpacked {
+    diff_id: Option<Digest>,
+    size: u64,
+    listing: Result<Arc<Listing>, Fault>,
+    /// Present if the run has a cache.
+    hasher: Option<FileHasher>,
+}
+
 /// How to make one pass.
 #[derive(Clone, Copy)]
 pub struct Pass<'a> {
@@ -99,6 +116,8 @@ impl<'a> Pass<'a> {
     }
 
     /// Reads `input` to its end. The inner error is the input's own: a bad layer is a [`Scan`].
+    ///
+    /// If the run has a cache, a sound layer is added to it.
     pub fn scan(
         self,
         input: &mut dyn Read,
@@ -119,7 +138,7 @@ impl<'a> Pass<'a> {
             chunks::pump(self.run, decoder, self.size, self.two_threads, consume)
         };
         let buffer = self.size.clamp(512, 128 << 10) as usize;
-        let (diff_id, unpacked_size, listing) = match sniffed {
+        let Unpacked { diff_id, size: unpacked_size, listing, hasher } = match sniffed {
             Compression::Gzip => {
                 pump(&mut codec::gzip(BufReader::with_capacity(buffer, &mut source)))
             }
@@ -137,12 +156,33 @@ impl<'a> Pass<'a> {
             )),
             _ => fault,
         });
-        Ok(stored.and_then(|digest| {
-            // A plain layer's digest and diff ID are one hash.
-            let digest = digest.or(diff_id).ok_or(io::ErrorKind::UnexpectedEof)?;
-            let compression = if compressed { sniffed } else { Compression::None };
-            Ok(Scan { digest, size: source.size, compression, diff_id, unpacked_size, listing })
-        }))
+        // A plain layer's digest and diff ID are one hash.
+        let digest = match stored.map(|digest| digest.or(diff_id)) {
+            Ok(Some(digest)) => digest,
+            Ok(None) => return Ok(Err(io::ErrorKind::UnexpectedEof.into())),
+            Err(error) => return Ok(Err(error)),
+        };
+        let compression = if compressed { sniffed } else { Compression::None };
+        let scan = Scan { digest, size: source.size, compression, diff_id, unpacked_size, listing };
+        if let Some(hasher) = hasher {
+            self.add_to_cache(&scan, hasher)?;
+        }
+        Ok(Ok(scan))
+    }
+
+    fn add_to_cache(self, scan: &Scan, hasher: FileHasher) -> Result<()> {
+        let (Some(cache), Some(diff_id), Ok(listing)) =
+            (self.run.cache(), scan.diff_id, &scan.listing)
+        else {
+            return Ok(());
+        };
+        let layer = CachedLayer {
+            listing: listing.clone(),
+            hashes: hasher.finish(),
+            unpacked_size: scan.unpacked_size,
+        };
+        layer.store(cache, diff_id)?;
+        CachedBlob { compression: scan.compression, diff_id }.store(cache, scan.digest)
     }
 
     fn consume(
@@ -150,29 +190,33 @@ impl<'a> Pass<'a> {
         mut chunks: Chunks<'_>,
         compressed: bool,
         bodies: Option<&mut dyn Bodies>,
-    ) -> (Option<Digest>, u64, Result<Arc<Listing>, Fault>) {
+    ) -> Unpacked {
+        // A pass with requests repeats one that has filled the cache.
+        let fills_cache = self.run.cache().is_some() && self.requests.is_none();
+        let mut hasher = fills_cache.then(FileHasher::default);
         let reader = tar::Reader::new(&mut chunks, limit::unpacked_size(self.size));
-        let listing = self.list(reader, bodies);
-        let complete = match compressed {
+        let listing = self.list(reader, bodies, hasher.as_mut());
+        let complete = if !compressed {
             // What is stored is no bomb, and its digest is needed whatever it holds.
-            false => tar::discard(&mut chunks, u64::MAX).map(drop).map_err(Fault::from),
-            true => match &listing {
-                Err(Fault::Limit(limit)) => Err(Fault::Limit(*limit)),
-                _ => tar::drain(&mut chunks).map_err(Fault::from),
-            },
+            tar::discard(&mut chunks, u64::MAX).map(drop).map_err(Fault::from)
+        } else if let Err(Fault::Limit(limit)) = &listing {
+            Err(Fault::Limit(*limit))
+        } else {
+            tar::drain(&mut chunks).map_err(Fault::from)
         };
         let diff_id = (complete.is_ok() && !chunks.broken).then(|| chunks.hasher.finish());
         let listing = match (listing, complete) {
             (Ok(listing), Ok(())) => Ok(Arc::new(listing.with_diff_id(diff_id))),
             (Err(fault), _) | (_, Err(fault)) => Err(fault),
         };
-        (diff_id, chunks.size, listing)
+        Unpacked { diff_id, size: chunks.size, listing, hasher }
     }
 
     fn list(
         self,
         mut reader: tar::Reader<impl BufRead>,
         mut bodies: Option<&mut dyn Bodies>,
+        mut hasher: Option<&mut FileHasher>,
     ) -> Result<Listing, Fault> {
         let (mut builder, mut keeper) = (Builder::default(), Keeper::default());
         while let Some(header) = reader.next_header()? {
@@ -190,14 +234,26 @@ impl<'a> Pass<'a> {
             }
             let asked = self.requests.and_then(|requests| requests.of(index));
             keeper.begin(&path, header.mode, header.size, asked);
-            bodies.iter_mut().for_each(|bodies| bodies.begin(index, &path, &header));
+            if let Some(bodies) = &mut bodies {
+                bodies.begin(index, &path, &header);
+            }
             while let chunk @ [_, ..] = reader.fill_buf()? {
                 keeper.feed(chunk);
-                bodies.iter_mut().for_each(|bodies| bodies.chunk(chunk));
+                if let Some(bodies) = &mut bodies {
+                    bodies.chunk(chunk);
+                }
+                if let Some(hasher) = &mut hasher {
+                    hasher.update(chunk);
+                }
                 let size = chunk.len();
                 reader.consume(size);
             }
-            bodies.iter_mut().for_each(|bodies| bodies.end());
+            if let Some(bodies) = &mut bodies {
+                bodies.end();
+            }
+            if let Some(hasher) = &mut hasher {
+                hasher.end(index);
+            }
             builder.keep(keeper.end(), asked.is_some());
         }
         Ok(builder.finish())
