@@ -3,12 +3,12 @@
 use std::{collections::BTreeSet, fs::File, io::Read, path::Path};
 
 use imgverify_core::{
-    Options, Report, Result, Run, error,
+    Digest, Options, Report, Result, Run, error,
     layer::Pass,
     list::Checksums,
     parallel,
+    source::{LayerSource, Request},
     supply::{Held, Place, Receiver, Supply},
-    text,
 };
 
 use crate::{
@@ -18,6 +18,7 @@ use crate::{
     folder::{self, Found, Role},
     input::{Input, Place as Member, Reading},
     inspect::{self, Settings},
+    source::{self, Indexes},
 };
 
 /// One or more image archives, to verify before an import or to mend a node from.
@@ -25,6 +26,7 @@ use crate::{
 pub struct Archive {
     found: Found,
     settings: Settings,
+    indexes: Indexes,
 }
 
 impl Archive {
@@ -118,9 +120,25 @@ impl Archive {
     }
 }
 
+/// A stream is first copied to a temporary file, since a source can be asked several times.
+/// In a folder, a file that cannot be read is passed over.
+impl LayerSource for Archive {
+    fn describe(&self) -> String {
+        source::describe(&self.found)
+    }
+
+    fn fetch(&self, request: &Request<'_>) -> Result<()> {
+        source::fetch(&self.found, &self.indexes, request)
+    }
+
+    fn diff_ids(&self, run: &Run) -> Result<Vec<Digest>> {
+        source::diff_ids(&self.found, &self.indexes, run)
+    }
+}
+
 impl Supply for Archive {
     fn describe(&self) -> String {
-        text::some_of(&self.found.given, 3)
+        source::describe(&self.found)
     }
 
     fn inventory(&self, run: &Run) -> Result<Vec<Held>> {
@@ -153,7 +171,7 @@ impl Supply for Archive {
         }
         if held.is_empty() {
             return Err(error::input(
-                self.describe(),
+                source::describe(&self.found),
                 "this holds no image; `imgverify airgap` says what it is",
             ));
         }

@@ -12,6 +12,7 @@ mod input;
 mod inspect;
 mod kubernetes;
 mod remedy;
+mod source;
 pub mod verify;
 
 pub use crate::{archive::Archive, importer::Importer, kubernetes::Manifests};
