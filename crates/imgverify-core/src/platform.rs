@@ -72,6 +72,16 @@ impl Platform {
         Some(u32::from(major.parse::<u8>().ok()?) * 10 + u32::from(minor.parse::<u8>().ok()?))
     }
 
+    /// The operating system, such as `linux`.
+    pub fn os(&self) -> &str {
+        &self.os
+    }
+
+    /// The architecture by Go's name, such as `arm64`, without its variant.
+    pub fn architecture(&self) -> &str {
+        &self.architecture
+    }
+
     /// Whether its operating system is Linux, the only one whose starts can be checked.
     pub fn is_linux(&self) -> bool {
         self.os == "linux"
