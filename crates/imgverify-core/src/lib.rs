@@ -7,6 +7,7 @@
 
 #[allow(dead_code)]
 mod cache;
+pub mod command;
 pub mod digest;
 pub mod error;
 #[doc(hidden)]
