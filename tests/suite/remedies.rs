@@ -1,12 +1,13 @@
 //! The commands that `airgap` offers, pasted into a shell.
 
-use std::{fs, path::Path, process::Command};
+use std::{ffi::OsString, fs, os::unix::ffi::OsStringExt, path::Path, process::Command};
 
 use testkit::{Archive, Ran, archive::save, image::gzip};
 
 use crate::{
     airgap,
     archives::{folder, image},
+    imgverify,
 };
 
 fn tar(name: &str) -> Vec<u8> {
@@ -66,4 +67,33 @@ fn of_two_fixes_with_one_target_the_second_waits() {
     assert_eq!(paste_fixes(folder.path(), ""), [true, false]);
     assert_eq!(paste_fixes(folder.path(), ""), [true]);
     assert_eq!(airgap(folder.path(), &[]).finds(&[]).json()["totals"]["images"], 2);
+}
+
+#[test]
+#[ignore = "needs xz and zstd: run scripts/test"]
+fn fixes_work_for_any_file_name() {
+    let scratch = folder();
+    xz(&tar("xz"), scratch.path(), "a.tar.xz");
+    let packed = fs::read(scratch.path().join("a.tar.xz")).unwrap();
+    for stem in [&b"-rf"[..], b"two\nlines\n", b"caf\xe9", b"host:it's $(a)"] {
+        let folder = folder();
+        let name = |ending: &str| OsString::from_vec([stem, ending.as_bytes()].concat());
+        let nested = Archive::oci(&[&image("nested")]).prefixed("-top\n/").tar();
+        let bare = Archive::oci(&[&image("bare")]).without("oci-layout").tar();
+        let files = [
+            (name("1.tar"), gzip(&tar("misnamed"))),
+            (name("2.tar.xz"), packed.clone()),
+            (name("3.tar"), nested),
+            (name("4.tar"), bare),
+        ];
+        for (name, bytes) in files {
+            fs::write(folder.path().join(&name), bytes).unwrap();
+            // The text report is what people copy from.
+            let report = Ran::of(imgverify().args(["airgap", "--"]).arg(name).current_dir(&folder));
+            let report = report.exits(1).stdout;
+            let fix = &report[report.find("test ! -e").unwrap()..].lines().next().unwrap();
+            Ran::of(Command::new("bash").args(["-c", fix]).current_dir(&folder)).success();
+        }
+        assert_eq!(airgap(folder.path(), &[]).finds(&[]).json()["totals"]["images"], 4);
+    }
 }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use imgverify_core::{Digest, Result, error, list};
 
-use crate::{importer, input::Input};
+use crate::{input::Input, suffix};
 
 /// How an input came to be read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,8 +46,10 @@ pub fn collect(folder: &Path, found: &mut Found) -> Result<()> {
         if let Some(top) = unpacked.as_deref().filter(|top| path.starts_with(top)) {
             // The archive that was unpacked here often lies beside its own members.
             let member =
-                Digest::from_hex(importer::stem(&name)).is_some() || path.parent() != Some(top);
-            if member || importer::suffix_of(&name).is_none() || path.is_symlink() {
+                Digest::from_hex(suffix::stem(Path::new(&*name)).as_os_str().as_encoded_bytes())
+                    .is_some()
+                    || path.parent() != Some(top);
+            if member || suffix::compression(name.as_bytes()).is_none() || path.is_symlink() {
                 continue;
             }
         }
@@ -59,7 +61,7 @@ pub fn collect(folder: &Path, found: &mut Found) -> Result<()> {
         } else if name.ends_with(".txt") && path.is_file() {
             found.pull_lists.push(path);
         } else if name != ".cache.json" && (path.is_file() || !path.exists()) {
-            let role = if importer::stem(&name) == name { Role::Stray } else { Role::InFolder };
+            let role = if suffix::stem(&path) == path { Role::Stray } else { Role::InFolder };
             found.inputs.push((Input::File(path), role));
         }
     }

@@ -4,9 +4,9 @@ use imgverify_core::{Code, Digest, layer::Compression, path, report::Draft, text
 
 use crate::{
     contents::Contents,
-    importer,
-    input::{self, Body, Input},
+    input::{self, Input},
     remedy::{self, Change},
+    suffix,
 };
 
 const DOWNLOAD_AGAIN: &str =
@@ -77,57 +77,53 @@ fn not_tar(head: &[u8]) -> (String, &'static str) {
 }
 
 /// Whether a part of `file` is named after a digest, as layers and configs are.
-fn is_blob(file: &str) -> bool {
-    file.split(['/', '.', ':']).any(|part| Digest::from_hex(part).is_some())
+fn is_blob(file: &[u8]) -> bool {
+    file.split(|byte| b"/.:".contains(byte)).any(|part| Digest::from_hex(part).is_some())
 }
 
+/// What a tar that lists no image is, and what to do about it.
 fn wrong_tar(input: &Input, contents: &Contents) -> (String, String) {
-    let files = contents.members.iter().filter(|member| matches!(member.body, Body::File(_)));
-    let files: Vec<String> =
-        files.map(|member| String::from_utf8_lossy(&path::clean(&member.name)).into()).collect();
+    const SYSTEM_PATHS: [&str; 7] =
+        [".dockerenv", "etc/passwd", "etc/os-release", "usr/bin", "bin", "proc", "etc/hostname"];
+    let files = contents.members.iter().filter(|member| member.file().is_some());
+    let files: Vec<Vec<u8>> = files.map(|member| path::clean(&member.name)).collect();
     let has = |name: &str| contents.member(name.as_bytes()).is_some();
+
+    let has_programs =
+        files.iter().any(|file| file.starts_with(b"bin/") || file.starts_with(b"usr/"));
+    if has_programs || SYSTEM_PATHS.into_iter().any(has) {
+        let what = "a root filesystem, as docker export writes, or a single layer";
+        return (what.into(), "use docker save, which keeps the image's config and name".into());
+    }
     let nested = files.iter().filter_map(|file| {
-        file.strip_suffix("/oci-layout").or(file.strip_suffix("/manifest.json"))
+        file.strip_suffix(b"/oci-layout").or(file.strip_suffix(b"/manifest.json"))
     });
+    if let Some(folder) = nested.min_by_key(|folder| folder.len()) {
+        let all = files.iter().all(|file| path::within(file, folder));
+        let what = format!("one inside an extra top folder, {}/", String::from_utf8_lossy(folder));
+        return (what, remedy::repack(input, Change::Enter { folder, all }));
+    }
     let archives: Vec<_> = files
         .iter()
-        .filter(|file| importer::suffix_of(file).is_some() && !file.ends_with("layer.tar"))
+        .filter(|file| suffix::compression(file).is_some() && !file.ends_with(b"layer.tar"))
+        .map(|file| String::from_utf8_lossy(file))
         .collect();
-    let system =
-        [".dockerenv", "etc/passwd", "etc/os-release", "usr/bin", "bin", "proc", "etc/hostname"];
-
-    if system.into_iter().any(has)
-        || files.iter().any(|file| file.starts_with("bin/") || file.starts_with("usr/"))
-    {
-        (
-            "a root filesystem, as docker export writes, or a single layer".into(),
-            "use docker save, which keeps the image's config and name".into(),
-        )
-    } else if let Some(folder) = nested.min_by_key(|folder| folder.len()) {
-        let all = files.iter().all(|file| path::within(file.as_bytes(), folder.as_bytes()));
-        let fix = remedy::repack(input, Change::Enter { folder, all });
-        (format!("one inside an extra top folder, {folder}/"), fix)
-    } else if has("manifest.json") || has("index.json") {
-        ("a tar whose index lists no image".into(), SAVE_AGAIN.into())
+    let (what, fix) = if has("manifest.json") || has("index.json") {
+        ("a tar whose index lists no image", SAVE_AGAIN)
     } else if has("oci-layout") {
-        ("an OCI layout with no index.json".into(), SAVE_AGAIN.into())
+        ("an OCI layout with no index.json", SAVE_AGAIN)
     } else if has("repositories") {
-        (
-            "in the format of Docker before 1.10, with no manifest.json".into(),
-            "load it into Docker, and save it again".into(),
-        )
+        let what = "in the format of Docker before 1.10, with no manifest.json";
+        (what, "load it into Docker, and save it again")
     } else if files.iter().any(|file| is_blob(file)) {
-        (
-            "the first part of one, as a download leaves that stops in a file of its full size"
-                .into(),
-            DOWNLOAD_AGAIN.into(),
-        )
+        let what =
+            "the first part of one, as a download leaves that stops in a file of its full size";
+        (what, DOWNLOAD_AGAIN)
     } else if !archives.is_empty() {
-        (
-            format!("a tar of other archives: {}", text::some_of(archives, 3)),
-            "unpack it, and use the archives inside".into(),
-        )
+        let what = format!("a tar of other archives: {}", text::some_of(archives, 3));
+        return (what, "unpack it, and use the archives inside".into());
     } else {
-        ("a tar with neither manifest.json nor oci-layout".into(), SAVE_AGAIN.into())
-    }
+        ("a tar with neither manifest.json nor oci-layout", SAVE_AGAIN)
+    };
+    (what.into(), fix.into())
 }

@@ -4,19 +4,7 @@ use std::{path::Path, str::FromStr};
 
 use imgverify_core::{Code, Error, Severity, error, layer::Compression, report::Draft, text};
 
-use crate::{envelope::Envelope, input::Input, remedy};
-
-/// k3s picks its decoder by these suffixes alone. The first for each compression is the usual one.
-const SUFFIXES: [(&str, Compression); 8] = [
-    (".tar", Compression::None),
-    (".tar.gz", Compression::Gzip),
-    (".tgz", Compression::Gzip),
-    (".tar.bz2", Compression::Bzip2),
-    (".tbz", Compression::Bzip2),
-    (".tar.lz4", Compression::Lz4),
-    (".tar.zst", Compression::Zstd),
-    (".tzst", Compression::Zstd),
-];
+use crate::{envelope::Envelope, input::Input, remedy, suffix};
 
 /// The zstd window that k3s allows.
 const K3S_WINDOW: u64 = 32 << 20;
@@ -47,23 +35,6 @@ impl FromStr for Importer {
     }
 }
 
-/// The compression that k3s expects of a file called `name`, if it would read it at all.
-pub fn suffix_of(name: &str) -> Option<Compression> {
-    SUFFIXES.iter().find(|(suffix, _)| name.ends_with(suffix)).map(|(_, compression)| *compression)
-}
-
-/// `name` without any suffix of a tar or a compression.
-pub fn stem(mut name: &str) -> &str {
-    const ENDINGS: [&str; 12] =
-        ["tar", "gz", "gzip", "tgz", "bz2", "tbz", "lz4", "zst", "zstd", "tzst", "xz", "txz"];
-    while let Some((start, _)) =
-        name.rsplit_once('.').filter(|(_, end)| ENDINGS.contains(&&*end.to_lowercase()))
-    {
-        name = start;
-    }
-    name
-}
-
 /// Why `importer` would reject or skip `input`, whatever is inside it.
 pub fn refusal(importer: Importer, input: &Input, envelope: &Envelope) -> Option<Draft> {
     let (name, actual) = (input.name(), envelope.compression);
@@ -79,7 +50,7 @@ pub fn refusal(importer: Importer, input: &Input, envelope: &Envelope) -> Option
                 refused(format!(
                     "{name} holds an unpacked archive, and an importer takes only packed ones"
                 ))
-                .fix(remedy::pack(&name))
+                .fix(remedy::pack(folder))
             });
     }
     match importer {
@@ -98,10 +69,10 @@ pub fn refusal(importer: Importer, input: &Input, envelope: &Envelope) -> Option
         }),
         Importer::K3s => {
             let recompress = || remedy::recompress(input, actual);
-            let usual = SUFFIXES.iter().find(|(_, compression)| *compression == actual);
+            let usual = suffix::usual(actual).zip(input.path());
             let rename =
-                || usual.map_or_else(recompress, |(suffix, _)| remedy::rename(&name, suffix));
-            match suffix_of(&name) {
+                || usual.map_or_else(recompress, |(suffix, file)| remedy::rename(file, suffix));
+            match suffix::compression(name.as_bytes()) {
                 _ if envelope.largest_window > K3S_WINDOW => Some(
                     refused(format!(
                         "{name} has a zstd window of {}, and k3s allows 32 MiB",
@@ -113,7 +84,7 @@ pub fn refusal(importer: Importer, input: &Input, envelope: &Envelope) -> Option
                 _ if input.is_stream() => None,
                 None => Some(
                     refused(format!("k3s skips {name}, because of its suffix"))
-                        .expected(text::some_of(SUFFIXES.map(|(suffix, _)| suffix), 8))
+                        .expected(text::some_of(suffix::K3S.map(|(suffix, _)| suffix), 8))
                         .symptom("none: the images are just not there")
                         .fix(rename()),
                 ),

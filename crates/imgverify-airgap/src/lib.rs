@@ -13,6 +13,7 @@ mod inspect;
 mod kubernetes;
 mod remedy;
 mod source;
+mod suffix;
 pub mod verify;
 
 pub use crate::{archive::Archive, importer::Importer, kubernetes::Manifests};

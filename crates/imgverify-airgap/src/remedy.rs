@@ -1,71 +1,106 @@
 //! The shell commands that mend an archive's form. None writes over another file, and the
 //! original goes only after each step has succeeded.
 
-use std::path::Path;
+use std::{
+    ffi::OsStr,
+    os::unix::ffi::OsStrExt,
+    path::{Path, PathBuf},
+};
 
-use imgverify_core::{layer::Compression, text::shell};
+use imgverify_core::{command::Command, layer::Compression};
 
-use crate::{importer::stem, input::Input};
+use crate::{input::Input, suffix};
 
-/// `stem` and `suffix` as a name that no file has yet, quoted.
-fn free_name(stem: &str, suffix: &str) -> String {
-    let numbered = (2..100).map(|number| format!("{stem}-{number}{suffix}"));
-    let plain = format!("{stem}{suffix}");
-    let free = |name: &String| Path::new(name).symlink_metadata().is_err();
-    shell([plain.clone()].into_iter().chain(numbered).find(free).unwrap_or(plain))
+/// `stem` and `suffix` as a name that no file has yet.
+fn free_name(stem: &Path, suffix: &str) -> PathBuf {
+    let with = |ending: &str| {
+        let mut name = stem.as_os_str().to_owned();
+        name.push(ending);
+        PathBuf::from(name)
+    };
+    let numbered = (2..100).map(|number| with(&format!("-{number}{suffix}")));
+    let mut names = [with(suffix)].into_iter().chain(numbered);
+    names.find(|name| name.symlink_metadata().is_err()).unwrap_or_else(|| with(suffix))
 }
 
-/// Runs `steps` only while `target` is free: another fix may have taken it since.
-fn guarded(target: &str, steps: String) -> String {
-    format!("test ! -e {target} && {steps}")
+/// Succeeds only while `target` is free: another fix may have taken it since.
+fn if_free(target: &Path) -> Command {
+    Command::new("test ! -e").path(target)
 }
 
-fn decoder(compression: Compression) -> String {
-    match compression {
-        Compression::Zstd => "zstd --long=31".into(),
-        other => other.to_string(),
-    }
+fn decoder(compression: Compression) -> Command {
+    Command::new(match compression {
+        Compression::None => "cat",
+        Compression::Gzip => "gzip",
+        Compression::Zstd => "zstd --long=31",
+        Compression::Bzip2 => "bzip2",
+        Compression::Lz4 => "lz4",
+        Compression::Xz => "xz",
+    })
 }
 
-pub fn rename(name: &str, suffix: &str) -> String {
-    let target = free_name(stem(name), suffix);
-    guarded(&target, format!("mv {} {target}", shell(name)))
+/// Decompresses `file` to standard output, once it has proved whole. A pipeline would hide that failure.
+fn tested_and_decoded(file: &Path, compression: Compression) -> Command {
+    let run = |option| decoder(compression).literal(option).path_after("<", file);
+    run("-t").and(run("-dc"))
+}
+
+pub fn rename(file: &Path, suffix: &str) -> String {
+    let target = free_name(suffix::stem(file), suffix);
+    if_free(&target).and(Command::new("mv").path(file).path(&target)).to_string()
 }
 
 /// Makes it a zstd file that k3s reads.
 pub fn recompress(input: &Input, compression: Compression) -> String {
-    if input.is_stream() {
-        return "compress it with zstd --long=25".into();
-    }
-    let (name, decoder) = (input.name(), decoder(compression));
-    let file = shell(&name);
-    // A pipeline hides the failure of its first program, so that is tried alone first.
-    let steps = format!("{decoder} -t <{file} && {decoder} -dc <{file} | zstd --long=25 -o");
-    if name.ends_with(".tar.zst") {
-        let target = free_name(&name, ".new");
-        guarded(&target, format!("{steps} {target} && mv {target} {file}"))
-    } else {
-        let target = free_name(stem(&name), ".tar.zst");
-        guarded(&target, format!("{steps} {target} && rm {file}"))
-    }
+    let Some(file) = input.path() else { return "compress it with zstd --long=25".into() };
+    let in_place = file.as_os_str().as_bytes().ends_with(b".tar.zst");
+    let target =
+        if in_place { free_name(file, ".new") } else { free_name(suffix::stem(file), ".tar.zst") };
+    let last = if in_place { Command::new("mv").path(&target) } else { Command::new("rm") };
+    let compress = Command::new("zstd --long=25 -o").path(&target);
+    let convert = tested_and_decoded(file, compression).pipe(compress);
+    if_free(&target).and(convert).and(last.path(file)).to_string()
 }
 
 pub fn import_decompressed(input: &Input, compression: Compression) -> String {
-    let (decoder, import) = (decoder(compression), "ctr -n k8s.io images import -");
-    match input.is_stream() {
-        true => format!("pipe it through {decoder} -dc | {import}"),
-        false => format!("{decoder} -dc <{} | {import}", shell(input.name())),
+    let decode = decoder(compression).literal("-dc");
+    let import = Command::new("ctr -n k8s.io images import -");
+    match input.path() {
+        Some(file) => decode.path_after("<", file).pipe(import).to_string(),
+        None => format!("pipe it through {}", decode.pipe(import)),
     }
 }
 
-/// Packs `folder`, which is quoted. The `--` keeps a member's name from being read as an option.
-fn tar(folder: &str, target: &str) -> String {
-    format!("tar -C {folder} -cf {target} -- $(ls -A {folder})")
+/// A file or folder in an unpacked archive: in the user's folder, or else in the temporary `$x`.
+#[derive(Clone, Copy)]
+struct Inside<'a> {
+    folder: Option<&'a Path>,
+    member: Option<&'a [u8]>,
 }
 
-pub fn pack(folder: &str) -> String {
-    let target = free_name("images", ".tar");
-    guarded(&target, tar(&shell(folder), &target))
+impl Inside<'_> {
+    fn after(self, command: Command) -> Command {
+        match (self.folder, self.member) {
+            (Some(folder), None) => command.path(folder),
+            (Some(folder), Some(member)) => {
+                let path = [folder.as_os_str().as_bytes(), member].join(&b'/');
+                command.path(OsStr::from_bytes(&path))
+            }
+            (None, None) => command.literal(r#""$x""#),
+            (None, Some(member)) => command.path_after(r#""$x"/"#, OsStr::from_bytes(member)),
+        }
+    }
+
+    /// Packs it. The `--` keeps a member's name from being read as an option.
+    fn pack(self, target: &Path) -> Command {
+        let tar = self.after(Command::new("tar -C")).literal("-cf").path(target);
+        self.after(tar.literal("-- $(ls -A")).suffix(")")
+    }
+}
+
+pub fn pack(folder: &Path) -> String {
+    let target = free_name(Path::new("images"), ".tar");
+    if_free(&target).and(Inside { folder: Some(folder), member: None }.pack(&target)).to_string()
 }
 
 /// What [`repack`] changes.
@@ -75,33 +110,35 @@ pub enum Change<'a> {
     WriteLayout,
     /// Leaves out all but what is in `folder`. The original stays, unless that is `all` of it.
     Enter {
-        folder: &'a str,
+        folder: &'a [u8],
         all: bool,
     },
 }
 
 pub fn repack(input: &Input, change: Change<'_>) -> String {
-    let file = shell(input.name());
-    let top = if matches!(input, Input::Unpacked(_)) { &file } else { r#""$x""# };
-    // Removed first, because it may be a link to anywhere.
-    let remove = format!("rm -f {top}/oci-layout");
-    let target = free_name(stem(&input.name()), "-fixed.tar");
+    let Some(file) = input.path() else {
+        return "verify it as a file, to get a command that repacks it".into();
+    };
+    let target = free_name(suffix::stem(file), "-fixed.tar");
+    let unpacked = matches!(input, Input::Unpacked(_));
+    let top = Inside { folder: unpacked.then_some(file), member: None };
+    let layout = Inside { member: Some(b"oci-layout"), ..top };
+    // Removed before it is written, because it may be a link to anywhere.
+    let remove_layout = layout.after(Command::new("rm -f"));
+    let write_layout = layout.after(Command::new(r#"echo '{"imageLayoutVersion":"1.0.0"}' >"#));
     let steps = match change {
-        Change::RemoveLayout => format!("{remove} && {}", tar(top, &target)),
-        Change::WriteLayout => format!(
-            r#"{remove} && echo '{{"imageLayoutVersion":"1.0.0"}}' >{top}/oci-layout && {}"#,
-            tar(top, &target)
-        ),
-        Change::Enter { folder, .. } => tar(&format!("{top}/{}", shell(folder)), &target),
+        Change::RemoveLayout => remove_layout.and(top.pack(&target)),
+        Change::WriteLayout => remove_layout.and(write_layout).and(top.pack(&target)),
+        Change::Enter { folder, .. } => Inside { member: Some(folder), ..top }.pack(&target),
     };
-    let original = match change {
-        Change::Enter { all: false, .. } => String::new(),
-        _ => format!(" {file}"),
-    };
-    let unpack = format!("x=$(mktemp -d {file}.XXXXXX) && tar -C {top} -xf {file}");
-    match input {
-        Input::Stream(_) => "verify it as a file, to get a command that repacks it".into(),
-        Input::Unpacked(_) => guarded(&target, steps),
-        Input::File(_) => guarded(&target, format!("{unpack} && {steps} && rm -r {top}{original}")),
+    if unpacked {
+        return if_free(&target).and(steps).to_string();
     }
+    let make_folder = Command::new("x=$(mktemp -d").path(file).suffix(".XXXXXX)");
+    let unpack = Command::new(r#"tar -C "$x" -xf"#).path(file);
+    let mut clean_up = Command::new(r#"rm -r "$x""#);
+    if !matches!(change, Change::Enter { all: false, .. }) {
+        clean_up = clean_up.path(file);
+    }
+    if_free(&target).and(make_folder).and(unpack).and(steps).and(clean_up).to_string()
 }
