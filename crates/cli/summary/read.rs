@@ -6,7 +6,7 @@ use std::{
     path::Path,
 };
 
-use imgverify::{Severity, Verdict};
+use imgverify::{Code, Origin, Severity, Verdict};
 use serde::Deserialize;
 
 use crate::Failure;
@@ -24,12 +24,21 @@ pub struct NodeReport {
     /// Whether `finished` was dropped for lying in the future.
     #[serde(skip)]
     pub future: bool,
+    /// Whether this is the short form that `watch --recap` prints.
+    #[serde(default)]
+    recap: bool,
     pub mode: Option<String>,
     pub error: Option<String>,
     #[serde(default)]
     pub images: Vec<Image>,
     #[serde(default)]
     pub findings: Vec<Finding>,
+    totals: Option<Totals>,
+}
+
+#[derive(Deserialize)]
+struct Totals {
+    images: Option<u64>,
 }
 
 #[derive(Deserialize)]
@@ -44,6 +53,7 @@ pub struct Image {
 pub struct Finding {
     pub code: String,
     pub severity: Severity,
+    origin: Option<String>,
     #[serde(default)]
     pub message: String,
     pub omitted: Option<u64>,
@@ -58,67 +68,119 @@ impl NodeReport {
             _ => Verdict::Incomplete,
         }
     }
+
+    /// A recap has the number of images, but not their list.
+    pub fn image_count(&self) -> u64 {
+        let total = self.totals.as_ref().and_then(|totals| totals.images);
+        total.unwrap_or(self.images.len() as u64)
+    }
+
+    /// Whether this report, which comes later in the input, replaces `known`.
+    fn replaces(&self, known: &Self) -> bool {
+        // A report with no time is as new as its place in the input says.
+        if self.finished.is_none() {
+            return true;
+        }
+        if self.recap {
+            return self.finished > known.finished;
+        }
+        self.finished >= known.finished
+    }
+}
+
+impl Finding {
+    /// Reports of release 0.1.0 have no origins, so there the code decides.
+    pub fn origin(&self) -> Option<Origin> {
+        match &self.origin {
+            Some(origin) => origin.parse().ok(),
+            None => self.code.parse::<Code>().ok()?.usual_origin(),
+        }
+    }
+
+    /// Whether it says that something was not checked.
+    pub fn is_gap(&self) -> bool {
+        self.code.parse().is_ok_and(Code::is_gap)
+    }
+}
+
+/// A line that holds part of a report.
+pub struct Fragment {
+    /// The file and the line number.
+    place: String,
+    /// The prefix that `kubectl logs --prefix` gave it.
+    pod: Option<String>,
+}
+
+impl std::fmt::Display for Fragment {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match &self.pod {
+            Some(pod) => write!(f, "{} ({pod})", self.place),
+            None => f.write_str(&self.place),
+        }
+    }
 }
 
 #[derive(Default)]
 pub struct Reports {
     pub newest: BTreeMap<String, NodeReport>,
-    /// The places of lines that start like a report and cannot be read. A node may be missing for that.
-    pub broken: Vec<String>,
+    /// Reports that cannot be read, and that no later one makes up for. A node may be missing for that.
+    pub broken: Vec<Fragment>,
     /// The places of other lines, such as those of standard error, which kubectl logs mixes in.
     pub foreign: Vec<String>,
 }
 
 impl Reports {
     pub fn read(&mut self, path: &Path) -> Result<(), Failure> {
-        let mut bytes = Vec::new();
-        let stdin = path == Path::new("-");
-        let read = if stdin {
-            io::stdin().read_to_end(&mut bytes)
+        let (name, read) = if path == Path::new("-") {
+            let mut bytes = Vec::new();
+            ("the input".into(), io::stdin().read_to_end(&mut bytes).map(|_| bytes))
         } else {
-            std::fs::File::open(path).and_then(|mut file| file.read_to_end(&mut bytes))
+            (path.display().to_string(), std::fs::read(path))
         };
-        read.map_err(|source| Failure::Read { path: path.into(), source })?;
-        let name = if stdin { "the input".into() } else { path.display().to_string() };
+        let bytes = read.map_err(|source| Failure::Read { path: path.into(), source })?;
         self.add(&name, &encoding_rs::UTF_8.decode(&bytes).0);
         Ok(())
     }
 
-    fn add(&mut self, file: &str, mut text: &str) {
+    /// Adds the reports in `text`. Those that name no node are filed under their pod, or `source`.
+    pub fn add(&mut self, source: &str, mut text: &str) {
         let mut number = 1;
-        while !text.is_empty() {
-            let line = text.split_inclusive('\n').next().unwrap_or(text);
-            // A report may follow a prefix or a time, and may have been spread over lines by jq.
-            let parsed = line.find('{').and_then(|start| {
-                let mut values =
-                    serde_json::Deserializer::from_str(&text[start..]).into_iter::<NodeReport>();
-                Some((
-                    values.next()?.ok().filter(|report| report.schema == 1)?,
-                    start,
-                    start + values.byte_offset(),
-                ))
-            });
-            let used = match parsed {
-                Some((report, start, end)) => {
-                    let pod = line[..start]
-                        .split_once('[')
-                        .and_then(|(_, rest)| rest.split_once(']'))
-                        .map(|(pod, _)| pod);
-                    self.keep(pod.unwrap_or(file), report);
-                    end
+        // Whether the last line that was not foreign text held a fragment.
+        let mut after_fragment = false;
+        while let Some(line) = text.split_inclusive('\n').next() {
+            let pod = pod_prefix(line);
+            let mut used = line.len();
+            let place = format!("{source} line {number}");
+            if let Some((report, end)) = report_at(text, line) {
+                if after_fragment {
+                    self.drop_superseded_fragment(pod, &report);
                 }
-                None => {
-                    let is_report = line.contains(r#"{""#)
-                        || line.contains(r#""schema""#)
-                        || line.contains(r#""totals""#);
-                    let places = if is_report { &mut self.broken } else { &mut self.foreign };
-                    places
-                        .extend((!line.trim().is_empty()).then(|| format!("{file} line {number}")));
-                    line.len()
-                }
-            };
+                self.keep(pod.unwrap_or(source), report);
+                after_fragment = false;
+                used = end;
+            } else if looks_like_report(line) {
+                self.broken.push(Fragment { place, pod: pod.map(String::from) });
+                after_fragment = true;
+            } else if !line.trim().is_empty() {
+                self.foreign.push(place);
+            }
             number += text[..used].matches('\n').count();
             text = &text[used..];
+        }
+    }
+
+    /// The runtime stores a long line as many, and `kubectl logs --tail` counts those, so a log can
+    /// begin in the middle of a report. Nothing is lost if the same pod reports again.
+    fn drop_superseded_fragment(&mut self, pod: Option<&str>, next: &NodeReport) {
+        match pod {
+            Some(pod) => {
+                while self.broken.pop_if(|last| last.pod.as_deref() == Some(pod)).is_some() {}
+            }
+            // Without a prefix, only a recap is sure to come from the pod of the line before it.
+            None if next.recap => {
+                self.broken.pop_if(|last| last.pod.is_none());
+            }
+            None => {}
         }
     }
 
@@ -127,13 +189,29 @@ impl Reports {
         // Otherwise one report from a wrong clock would hide all that follow it.
         let latest = jiff::Timestamp::now() + CLOCK_SLACK;
         report.future = report.finished.take_if(|finished| *finished > latest).is_some();
-        // A report with no time is taken to be as new as its place in the input says.
-        if self
-            .newest
-            .get(&node)
-            .is_none_or(|known| report.finished.is_none() || known.finished <= report.finished)
-        {
+        if self.newest.get(&node).is_none_or(|known| report.replaces(known)) {
             self.newest.insert(node, report);
         }
     }
+}
+
+/// The `pod/NAME/CONTAINER` of a line that starts with it in brackets.
+fn pod_prefix(line: &str) -> Option<&str> {
+    let (pod, _) = line.trim_start().strip_prefix('[')?.split_once("] ")?;
+    if pod.contains(['{', '"']) { None } else { Some(pod) }
+}
+
+/// The report that starts in `line`, the first line of `text`, and the offset of its end.
+/// It may follow a prefix or a time, and jq may have spread it over many lines.
+fn report_at(text: &str, line: &str) -> Option<(NodeReport, usize)> {
+    let start = line.find('{')?;
+    let mut values = serde_json::Deserializer::from_str(&text[start..]).into_iter::<NodeReport>();
+    let report = values.next()?.ok()?;
+    (report.schema == 1).then(|| (report, start + values.byte_offset()))
+}
+
+fn looks_like_report(line: &str) -> bool {
+    let has_field = [r#"{""#, r#""schema""#, r#""totals""#].iter().any(|part| line.contains(part));
+    // A cut can leave as little as the closing brace.
+    has_field || line.trim_end().ends_with('}')
 }

@@ -1,0 +1,113 @@
+//! The judgement of one node.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use imgverify::text;
+use imgverify::{Origin, Severity, Verdict};
+
+use super::read::{Finding, NodeReport};
+
+pub struct Row<'a> {
+    pub node: &'a str,
+    /// Absent if the node sent none.
+    pub report: Option<&'a NodeReport>,
+    pub age: Option<Duration>,
+    pub verdict: Verdict,
+    /// The codes of the worst findings that count, or why the report cannot be trusted.
+    pub reason: String,
+}
+
+impl<'a> Row<'a> {
+    /// With no `origins`, every finding counts.
+    pub fn judge(
+        node: &'a str,
+        report: &'a NodeReport,
+        max_age: Option<Duration>,
+        origins: &[Origin],
+    ) -> Self {
+        let age = report.finished.map(|finished| {
+            jiff::Timestamp::now().duration_since(finished).try_into().unwrap_or_default()
+        });
+        let stale = max_age.is_some_and(|most| age.is_none_or(|age| age > most));
+        let counted: Vec<_> =
+            report.findings.iter().filter(|finding| counts(finding, origins)).collect();
+        let verdict = if stale {
+            Verdict::Incomplete
+        } else if origins.is_empty() || report.findings.is_empty() {
+            report.verdict()
+        } else {
+            counted.iter().map(|finding| verdict_of(finding)).max().unwrap_or(Verdict::Ok)
+        };
+        Self { node, report: Some(report), age, verdict, reason: reason(report, &counted, stale) }
+    }
+
+    /// A node of the cluster that has no report.
+    pub fn silent(node: &'a str, why: &str) -> Self {
+        let reason = format!("sent no report: {why}");
+        Self { node, report: None, age: None, verdict: Verdict::Incomplete, reason }
+    }
+
+    pub fn findings(&self) -> &'a [Finding] {
+        self.report.map_or(&[], |report| &report.findings)
+    }
+
+    /// The number of findings of any origin, with those that the report left out.
+    pub fn count(&self, severity: Severity) -> u64 {
+        let mut sum = 0u64;
+        for finding in self.findings() {
+            if finding.severity == severity {
+                sum = sum.saturating_add(1).saturating_add(finding.omitted.unwrap_or(0));
+            }
+        }
+        sum
+    }
+}
+
+fn counts(finding: &Finding, origins: &[Origin]) -> bool {
+    if origins.is_empty() {
+        return true;
+    }
+    match finding.origin() {
+        Some(origin) => origins.contains(&origin),
+        // What was not checked could hide a fault of any origin.
+        None => finding.is_gap(),
+    }
+}
+
+/// A gap stays a gap even if `--deny` made it an error: it does not show who is at fault.
+fn verdict_of(finding: &Finding) -> Verdict {
+    match finding.severity {
+        Severity::Note => Verdict::Ok,
+        _ if finding.is_gap() => Verdict::Incomplete,
+        Severity::Warning => Verdict::Ok,
+        Severity::Error => Verdict::Failed,
+    }
+}
+
+fn reason(report: &NodeReport, counted: &[&Finding], stale: bool) -> String {
+    let found = match &report.error {
+        Some(error) => format!("could not run: {error}"),
+        None => text::some_of(worst_codes(counted), 3),
+    };
+    let doubt = if report.future {
+        "report from the future, check the clock"
+    } else if stale {
+        "report too old"
+    } else if found.is_empty() && report.mode.as_deref() == Some("quick") {
+        "quick scan only"
+    } else {
+        return found;
+    };
+    if found.is_empty() { doubt.into() } else { format!("{doubt}; it had {found}") }
+}
+
+fn worst_codes<'a>(findings: &[&'a Finding]) -> BTreeSet<&'a str> {
+    let worst = findings.iter().map(|finding| finding.severity).max();
+    let mut codes = BTreeSet::new();
+    for finding in findings {
+        if Some(finding.severity) == worst && finding.severity > Severity::Note {
+            codes.insert(finding.code.as_str());
+        }
+    }
+    codes
+}
