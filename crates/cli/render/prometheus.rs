@@ -6,32 +6,40 @@ use std::{
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
-use imgverify::{Code, Report, Severity, Verdict};
+use imgverify::{Code, Origin, Report, Severity, Verdict};
 
 #[derive(Clone, Default)]
 pub struct Metrics {
     images: HashMap<Verdict, u64>,
     findings: HashMap<(Code, Severity), u64>,
+    errors: HashMap<Option<Origin>, u64>,
     finished: Option<SystemTime>,
     duration: Duration,
     success: bool,
+    /// When `watch` last looked between its full scans.
+    looked: Option<SystemTime>,
+    /// Present with `watch --repair`.
+    pub repairs: Option<Repairs>,
+}
+
+/// What `watch --repair` has done since it started.
+#[derive(Clone, Default)]
+pub struct Repairs {
+    /// Repairs that changed something.
+    pub done: u64,
+    /// Repairs that ended with an error.
+    pub failed: u64,
+    pub steps: u64,
+    /// Whether the last repair stopped because a file that was mended has gone bad again.
+    pub damaged_again: bool,
+    /// Whether the last repair stopped because the quarantine has no room.
+    pub quarantine_full: bool,
 }
 
 impl Metrics {
     pub fn of(report: &Report) -> Self {
-        let mut metrics = Self {
-            finished: Some(report.finished()),
-            duration: report.duration(),
-            success: true,
-            ..Self::default()
-        };
-        for image in report.images() {
-            *metrics.images.entry(image.status).or_default() += 1;
-        }
-        for finding in report.findings() {
-            *metrics.findings.entry((finding.code, finding.severity)).or_default() +=
-                1 + finding.omitted.unwrap_or(0);
-        }
+        let mut metrics = Self::default();
+        metrics.record_scan(report);
         metrics
     }
 
@@ -39,50 +47,115 @@ impl Metrics {
     pub fn failed(self, duration: Duration) -> Self {
         Self { finished: Some(SystemTime::now()), duration, success: false, ..self }
     }
+
+    pub fn record_scan(&mut self, report: &Report) {
+        self.count(report);
+        self.finished = Some(report.finished());
+        self.duration = report.duration();
+    }
+
+    /// A look renews the counts. The time of the last full scan stays, so that it can grow stale.
+    pub fn record_look(&mut self, report: &Report) {
+        self.count(report);
+        self.looked = Some(report.finished());
+    }
+
+    pub fn record_failed_look(&mut self) {
+        self.success = false;
+    }
+
+    fn count(&mut self, report: &Report) {
+        self.success = true;
+        self.images.clear();
+        self.findings.clear();
+        self.errors.clear();
+        for image in report.images() {
+            *self.images.entry(image.status).or_default() += 1;
+        }
+        for finding in report.findings() {
+            let number = 1 + finding.omitted.unwrap_or(0);
+            *self.findings.entry((finding.code, finding.severity)).or_default() += number;
+            if finding.severity == Severity::Error {
+                *self.errors.entry(finding.origin).or_default() += number;
+            }
+        }
+    }
+
+    fn write_counts(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        header(f, "images", "gauge", "Images by status in the last scan.")?;
+        for status in [Verdict::Ok, Verdict::Failed, Verdict::Incomplete] {
+            let number = self.images.get(&status).unwrap_or(&0);
+            writeln!(f, r#"imgverify_images{{status="{status}"}} {number}"#)?;
+        }
+        header(f, "findings", "gauge", "Findings by code and severity in the last scan.")?;
+        for code in Code::ALL {
+            for severity in [Severity::Error, Severity::Warning, Severity::Note] {
+                let number = self.findings.get(&(*code, severity)).unwrap_or(&0);
+                let labels = format!(r#"code="{code}",severity="{severity}""#);
+                writeln!(f, "imgverify_findings{{{labels}}} {number}")?;
+            }
+        }
+        header(f, "errors", "gauge", "Errors in the last scan, by who is at fault.")?;
+        for origin in Origin::ALL.map(Some).into_iter().chain([None]) {
+            let number = self.errors.get(&origin).unwrap_or(&0);
+            let origin = origin.map_or("unknown", Origin::as_str);
+            writeln!(f, r#"imgverify_errors{{origin="{origin}"}} {number}"#)?;
+        }
+        Ok(())
+    }
 }
 
 impl fmt::Display for Metrics {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut gauge = |name: &str, help: &str, samples: &[(String, f64)]| {
-            writeln!(f, "# HELP imgverify_{name} {help}\n# TYPE imgverify_{name} gauge")?;
-            samples
-                .iter()
-                .try_for_each(|(labels, value)| writeln!(f, "imgverify_{name}{labels} {value}"))
-        };
-        let number = |count: Option<&u64>| count.copied().unwrap_or(0) as f64;
-        let images = [Verdict::Ok, Verdict::Failed, Verdict::Incomplete]
-            .map(|status| (format!(r#"{{status="{status}"}}"#), number(self.images.get(&status))));
-        gauge("images", "Images by status in the last scan.", &images)?;
-        let kinds = Code::ALL.iter().flat_map(|code| {
-            [Severity::Error, Severity::Warning, Severity::Note].map(|severity| (*code, severity))
-        });
-        let findings = kinds.map(|(code, severity)| {
-            (
-                format!(r#"{{code="{code}",severity="{severity}"}}"#),
-                number(self.findings.get(&(code, severity))),
-            )
-        });
-        gauge(
-            "findings",
-            "Findings by code and severity in the last scan.",
-            &findings.collect::<Vec<_>>(),
-        )?;
-        let finished =
-            self.finished.and_then(|time| time.duration_since(UNIX_EPOCH).ok()).unwrap_or_default();
-        gauge(
-            "last_run_timestamp_seconds",
-            "When the last scan ended, or 0 before the first.",
-            &[(String::new(), finished.as_secs() as f64)],
-        )?;
-        gauge(
-            "run_duration_seconds",
-            "How long the last scan took.",
-            &[(String::new(), self.duration.as_millis() as f64 / 1000.0)],
-        )?;
-        gauge(
-            "run_success",
-            "Whether the last scan could run, whatever it found.",
-            &[(String::new(), u8::from(self.success).into())],
-        )
+        self.write_counts(f)?;
+        if let Some(repairs) = &self.repairs {
+            repairs.fmt(f)?;
+        }
+        if let Some(looked) = self.looked {
+            let help = "When the last look between full scans ended.";
+            gauge(f, "last_look_timestamp_seconds", help, unix_seconds(looked))?;
+        }
+        let help = "When the last scan ended, or 0 before the first.";
+        gauge(f, "last_run_timestamp_seconds", help, self.finished.map_or(0, unix_seconds))?;
+        let seconds = self.duration.as_millis() as f64 / 1000.0;
+        gauge(f, "run_duration_seconds", "How long the last scan took.", seconds)?;
+        let help = "Whether the last scan could run, whatever it found.";
+        gauge(f, "run_success", help, u8::from(self.success))
     }
+}
+
+impl fmt::Display for Repairs {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        header(f, "repairs_total", "counter", "Unattended repairs, by their result.")?;
+        writeln!(f, r#"imgverify_repairs_total{{result="done"}} {}"#, self.done)?;
+        writeln!(f, r#"imgverify_repairs_total{{result="failed"}} {}"#, self.failed)?;
+        header(f, "repair_steps_total", "counter", "Files and blobs that repairs have changed.")?;
+        writeln!(f, "imgverify_repair_steps_total {}", self.steps)?;
+        header(f, "repair_stopped", "gauge", "Whether a safeguard keeps repairs from running.")?;
+        for (reason, stopped) in
+            [("damaged-again", self.damaged_again), ("quarantine-full", self.quarantine_full)]
+        {
+            writeln!(f, r#"imgverify_repair_stopped{{reason="{reason}"}} {}"#, u8::from(stopped))?;
+        }
+        Ok(())
+    }
+}
+
+fn header(f: &mut fmt::Formatter<'_>, name: &str, kind: &str, help: &str) -> fmt::Result {
+    writeln!(f, "# HELP imgverify_{name} {help}\n# TYPE imgverify_{name} {kind}")
+}
+
+/// A gauge with no labels.
+fn gauge(
+    f: &mut fmt::Formatter<'_>,
+    name: &str,
+    help: &str,
+    value: impl fmt::Display,
+) -> fmt::Result {
+    header(f, name, "gauge", help)?;
+    writeln!(f, "imgverify_{name} {value}")
+}
+
+fn unix_seconds(time: SystemTime) -> u64 {
+    time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
 }
