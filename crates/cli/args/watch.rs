@@ -5,13 +5,14 @@ use std::{
     time::Duration,
 };
 
-use clap::Args;
+use clap::{Args, ValueEnum};
 
 use super::{common::duration, node::Node};
 
 pub const EXAMPLES: &str = "\
 Examples:
   imgverify watch --every 6h --listen :9847
+  imgverify watch --cache /var/cache/imgverify --fetch --repair
   imgverify watch --host-root /host --format prometheus --output /textfile/imgverify.prom";
 
 #[derive(Args)]
@@ -19,22 +20,46 @@ pub struct Watch {
     /// The time between scans, such as 30m or 6h, give or take a tenth
     #[arg(long, value_name = "DURATION", default_value = "6h", value_parser = duration)]
     pub every: Duration,
+    /// With --cache, the time between looks for new or damaged layers and failed containers
+    #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = duration)]
+    pub look_every: Duration,
     /// Serve /metrics and /healthz here, such as :9847 or 127.0.0.1:9847
     #[arg(long, value_name = "ADDRESS", value_parser = socket_address)]
     pub listen: Option<SocketAddr>,
-    /// Be the child process that makes one scan
+    /// Mend what can be mended without --force
+    #[arg(long)]
+    pub repair: bool,
+    /// Put each finding on the pods that it affects, as a Kubernetes Event
+    #[arg(long)]
+    pub events: bool,
+    /// Follow each report in the log with a short form, which outlasts --tail and log rotation
+    #[arg(long)]
+    pub recap: bool,
+    /// Make every mount below --host-root read-only, for this process alone. It needs SYS_ADMIN
+    #[arg(long, requires = "host_root", conflicts_with = "repair")]
+    pub read_only_host: bool,
+    /// Be the child process that does this once
     #[arg(long, hide = true)]
-    pub child: bool,
+    pub child: Option<Task>,
     #[command(flatten)]
     pub node: Node,
 }
 
+/// What a child process of `watch` does.
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Task {
+    /// Verifies everything.
+    Scan,
+    /// Verifies what the cache does not record as intact.
+    Look,
+    /// Mends what a scan or a look has found.
+    Repair,
+}
+
 fn socket_address(text: &str) -> Result<SocketAddr, &'static str> {
-    let any = text
-        .trim_start_matches(':')
-        .parse()
-        .ok()
-        .map(|port: u16| (Ipv4Addr::UNSPECIFIED, port).into());
-    any.or_else(|| text.to_socket_addrs().ok()?.next())
-        .ok_or("write an address and a port, such as :9847 or 127.0.0.1:9847")
+    if let Ok(port) = text.trim_start_matches(':').parse::<u16>() {
+        return Ok((Ipv4Addr::UNSPECIFIED, port).into());
+    }
+    let first = text.to_socket_addrs().ok().and_then(|mut addresses| addresses.next());
+    first.ok_or("write an address and a port, such as :9847 or 127.0.0.1:9847")
 }

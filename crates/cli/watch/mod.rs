@@ -1,152 +1,233 @@
-//! `watch`: scans again and again.
-//!
-//! Each scan is a child process. It finds the daemon anew and may enter its namespace, which
-//! cannot be left again, and all its memory goes when it ends.
+//! `watch`: scans again and again, and with a cache looks for what is new in between.
 
+mod api_server;
+mod child;
+mod events;
+mod host_mount;
+mod log;
+mod recap;
+mod repairs;
 mod server;
 
 use std::{
-    io::{self, Read},
-    process::{Child, Command, Stdio},
-    sync::{
-        Arc, Mutex, PoisonError,
-        atomic::{AtomicBool, Ordering},
-    },
-    thread,
+    collections::BTreeSet,
+    io,
+    sync::{Arc, Mutex, PoisonError},
     time::{Duration, Instant},
 };
 
-use imgverify::{Report, Verdict};
-use serde::Deserialize;
+use imgverify::{Finding, Report};
+use signal_hook::consts::{SIGINT, SIGTERM};
 
+pub use self::{api_server::ApiError, child::perform};
+use self::{events::Events, host_mount::HostMount, log::Log, repairs::Repairs};
 use crate::{
     Failure,
-    args::{self, Format},
-    inputs, node,
-    output::{self, Output},
-    render::{Outcome, prometheus::Metrics},
+    args::{self, Task},
+    inputs, output,
+    render::prometheus::Metrics,
+    stop::Stop,
 };
 
-/// How soon a signal is noticed.
-const POLL: Duration = Duration::from_millis(100);
 /// The wait after a scan that could not run, as when containerd is still starting.
 const RETRY: Duration = Duration::from_secs(60);
-/// A scan that takes longer than this is stuck, perhaps on a dead mount.
-const LONGEST_SCAN: Duration = Duration::from_secs(6 * 3600);
+/// A look reads every damaged layer again. After a long one, the pause is this many times as long.
+const PAUSE_PER_LOOK: u32 = 2;
+/// After a repair that failed, this many looks pass before the next.
+const LOOKS_PER_RETRY: u32 = 10;
 
-/// What a child prints when it could not run.
-#[derive(Deserialize)]
-struct ErrorLine {
-    error: String,
+struct Watcher<'a> {
+    args: &'a args::Watch,
+    stop: Stop,
+    log: Log,
+    metrics: Metrics,
+    /// The copy of the metrics that the server gives out.
+    served: Arc<Mutex<Metrics>>,
+    host_mount: Option<HostMount>,
+    events: Option<Events>,
+    repairs: Option<Repairs>,
+    /// The last report in the log, unless a failure has followed it.
+    logged: Option<Report>,
 }
 
 pub fn run(args: &args::Watch) -> Result<(), Failure> {
-    // A bad --expect file would fail every scan in the same way.
-    inputs::options(&args.node.common)?;
-    let stop = Arc::new(AtomicBool::new(false));
-    for signal in [signal_hook::consts::SIGTERM, signal_hook::consts::SIGINT] {
-        signal_hook::flag::register(signal, stop.clone())?;
-    }
-    let metrics = Arc::new(Mutex::new(Metrics::default()));
-    if let Some(address) = args.listen {
-        let bound = server::start(address, metrics.clone())
-            .map_err(|source| Failure::Listen { address, source })?;
-        if address.port() == 0 {
-            output::warn(format!("serving /metrics on {bound}"));
-        }
-    }
-    // With --output the chosen format goes to the file, and the log still gets its line.
-    let log = args.node.common.output.as_ref().map(|_| Output::json(&args.node));
-    let outputs: Vec<_> = [Output::new(&args.node.common, Format::Json, Some(&args.node))]
-        .into_iter()
-        .chain(log)
-        .collect();
-
-    loop {
+    let mut watcher = Watcher::start(args)?;
+    let has_cache = false;
+    let mut next_scan = Instant::now();
+    while !watcher.stop.requested() {
         let started = Instant::now();
-        let result = scan(&stop).unwrap_or_else(|error| Err(Failure::Child(error).to_string()));
-        if stop.load(Ordering::Relaxed) {
-            return Ok(());
+        let task = if started >= next_scan { Task::Scan } else { Task::Look };
+        let could_run = watcher.check(task);
+        if task == Task::Scan {
+            let pause = if could_run { args.every } else { args.every.min(RETRY) };
+            next_scan = Instant::now() + jittered(pause);
         }
-        let mut current = metrics.lock().unwrap_or_else(PoisonError::into_inner);
-        *current =
-            result.as_ref().map_or_else(|_| current.clone().failed(started.elapsed()), Metrics::of);
-        drop(current);
-        for output in &outputs {
-            let written = result.as_ref().map_or_else(
-                |message| output.write_failure(message),
-                |report| output.write(Outcome::Report(report)).map(drop),
-            );
-            written.unwrap_or_else(output::warn);
+        // Looks must not cover up a full scan that cannot run.
+        let may_look = has_cache && (could_run || task == Task::Look);
+        let mut wake = next_scan;
+        if may_look {
+            let mut pause = jittered(args.look_every);
+            if task == Task::Look {
+                pause = pause.max(started.elapsed() * PAUSE_PER_LOOK);
+            }
+            wake = wake.min(Instant::now() + pause);
         }
+        watcher.sleep_until(wake);
+    }
+    Ok(())
+}
 
-        // The jitter keeps the nodes of a fleet from reading their disks in step.
-        let pause = if result.is_ok() { args.every } else { args.every.min(RETRY) }
-            .mul_f64(0.9 + fastrand::f64() / 5.0);
-        let paused = Instant::now();
-        while paused.elapsed() < pause {
-            thread::sleep(POLL.min(pause));
-            if stop.load(Ordering::Relaxed) {
-                return Ok(());
+/// The jitter keeps the nodes of a fleet from reading their disks in step.
+fn jittered(pause: Duration) -> Duration {
+    pause.mul_f64(0.9 + fastrand::f64() / 5.0)
+}
+
+impl<'a> Watcher<'a> {
+    fn start(args: &'a args::Watch) -> Result<Self, Failure> {
+        // A bad --expect file would fail every scan in the same way.
+        inputs::options(&args.node.common)?;
+        let mut host_mount = None;
+        if args.read_only_host
+            && let Some(folder) = &args.node.host_root
+        {
+            host_mount = HostMount::isolate(folder).map_err(warn_writable).ok();
+        }
+        let mut watcher = Self {
+            args,
+            stop: Stop::on(&[SIGTERM, SIGINT])?,
+            log: Log::new(args),
+            metrics: Metrics::default(),
+            served: Arc::default(),
+            host_mount,
+            events: args.events.then(Events::in_cluster).transpose().map_err(Failure::Events)?,
+            repairs: args.repair.then(Repairs::default),
+            logged: None,
+        };
+        watcher.serve_metrics();
+        if let Some(address) = args.listen {
+            let bound = server::start(address, watcher.served.clone())
+                .map_err(|source| Failure::Listen { address, source })?;
+            if address.port() == 0 {
+                output::warn(format!("serving /metrics on {bound}"));
+            }
+        }
+        Ok(watcher)
+    }
+
+    /// Makes one scan or look, publishes it, and repairs what it found. Says whether it could run.
+    fn check(&mut self, task: Task) -> bool {
+        if let Some(Err(error)) = self.host_mount.as_ref().map(HostMount::make_read_only) {
+            warn_writable(error);
+            self.host_mount = None;
+        }
+        let started = Instant::now();
+        let result = child::run(task, &self.stop);
+        if self.stop.requested() {
+            return false;
+        }
+        let answer = match result {
+            Ok(answer) => answer,
+            Err(message) => {
+                match task {
+                    Task::Scan => self.metrics = self.metrics.clone().failed(started.elapsed()),
+                    _ => self.metrics.record_failed_look(),
+                }
+                self.serve_metrics();
+                self.log.failure(&message, &self.metrics);
+                self.logged = None;
+                return false;
+            }
+        };
+
+        let report = &answer.report;
+        match task {
+            Task::Scan => self.metrics.record_scan(report),
+            _ => self.metrics.record_look(report),
+        }
+        let pause = self.args.look_every * LOOKS_PER_RETRY;
+        let repair_is_due = self.repairs.as_mut().is_some_and(|state| state.is_due(report, pause));
+        self.publish(&answer, task == Task::Scan);
+        if repair_is_due {
+            self.repair(report);
+        }
+        true
+    }
+
+    fn repair(&mut self, before: &Report) {
+        let Some(repairs) = &mut self.repairs else { return };
+        match child::run(Task::Repair, &self.stop) {
+            Ok(answer) => {
+                let is_news = repairs.record(&answer);
+                self.metrics.record_look(&answer.report);
+                self.publish(&answer, is_news);
+                if let Some(events) = &mut self.events
+                    && let Err(error) = events.publish_repair(before, &answer.report, &self.stop)
+                {
+                    self.log.warn(format!("cannot write an Event: {error}"));
+                }
+            }
+            Err(message) => {
+                repairs.record_failure();
+                self.log.warn(format!("the repair failed: {message}"));
+                self.serve_metrics();
+                self.log.renew_metrics(&self.metrics);
             }
         }
     }
-}
 
-/// Runs this program again, as the child. The inner error says why the scan could not run.
-fn scan(stop: &AtomicBool) -> io::Result<Result<Report, String>> {
-    let mut words = std::env::args_os().skip(1);
-    // This path outlives an upgrade that replaces the program's file.
-    let mut command = Command::new("/proc/self/exe");
-    std::os::unix::process::CommandExt::arg0(&mut command, "imgverify");
-    command
-        .args(words.next())
-        .arg("--child")
-        .args(words)
-        .stdin(Stdio::null())
-        .stdout(Stdio::piped());
-    let mut child = command.spawn()?;
-    let mut pipe = child.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?;
-    let reader = thread::Builder::new().spawn(move || {
-        let mut line = Vec::new();
-        pipe.read_to_end(&mut line).map(|_| line)
-    })?;
-    let Some(status) = wait(&mut child, stop)? else {
-        return Ok(Err("the scan took too long, and was ended".into()));
-    };
-    let line = reader.join().map_err(|_| io::ErrorKind::BrokenPipe)??;
-    Ok(serde_json::from_slice(&line).map_err(|_| {
-        match serde_json::from_slice::<ErrorLine>(&line) {
-            Ok(line) => line.error,
-            Err(_) => format!("the scan ended with {status}, and no report"),
+    /// A report that says nothing new stays out of the log, unless `always_log` is set.
+    fn publish(&mut self, answer: &child::Answer, always_log: bool) {
+        self.serve_metrics();
+        let repeats = self.logged.as_ref().is_some_and(|last| same_state(last, &answer.report));
+        if repeats && !always_log {
+            self.log.renew_metrics(&self.metrics);
+        } else {
+            self.log.report(answer, &self.metrics);
+            self.logged = Some(answer.report.clone());
         }
-    }))
-}
-
-/// Waits for the child, or kills it.
-fn wait(child: &mut Child, stop: &AtomicBool) -> io::Result<Option<std::process::ExitStatus>> {
-    let started = Instant::now();
-    while !stop.load(Ordering::Relaxed) && started.elapsed() < LONGEST_SCAN {
-        if let Some(status) = child.try_wait()? {
-            return Ok(Some(status));
+        if let Some(events) = &mut self.events
+            && let Err(error) = events.publish(&answer.report, &self.stop)
+        {
+            self.log.warn(format!("cannot write an Event: {error}"));
         }
-        thread::sleep(POLL / 5);
     }
-    child.kill()?;
-    child.wait().map(|_| None)
+
+    fn serve_metrics(&mut self) {
+        self.metrics.repairs = self.repairs.as_ref().map(|repairs| repairs.metrics.clone());
+        *self.served.lock().unwrap_or_else(PoisonError::into_inner) = self.metrics.clone();
+    }
+
+    fn sleep_until(&mut self, wake: Instant) {
+        if let Some(due) = self.log.recap_due()
+            && due < wake
+        {
+            self.stop.sleep(due.saturating_duration_since(Instant::now()));
+            self.log.print_recap();
+        }
+        self.stop.sleep(wake.saturating_duration_since(Instant::now()));
+    }
 }
 
-/// The child: one scan, at a priority that leaves the workloads alone.
-pub fn scan_once(args: &args::Watch, output: &Output) -> Result<Verdict, Failure> {
-    const PROCESS: libc::c_long = 1;
-    // The lowest level of the best-effort class. The idle class could starve a scan for ever.
-    const LOWEST: libc::c_long = 2 << 13 | 7;
-    rustix::process::setpriority_process(None, 19).map_err(io::Error::from)?;
-    #[allow(unsafe_code)]
-    // SAFETY: ioprio_set has no wrapper. It takes three integers and touches no memory.
-    // If it is refused, the kernel derives the same level from the nice value.
-    unsafe {
-        libc::syscall(libc::SYS_ioprio_set, PROCESS, 0 as libc::c_long, LOWEST)
-    };
-    node::run(&args.node, output)
+/// Scans write nothing to the host, so they go on without this guard.
+fn warn_writable(error: io::Error) {
+    output::warn(format!(
+        "cannot make the mounts below --host-root read-only: {error}; \
+         that needs SYS_ADMIN, Linux 5.12, and a --host-root that is a mount point"
+    ));
+}
+
+/// Whether two reports have the same images, findings and pods. Messages and container ids are
+/// left out: free space and the restarts of a crash loop change them all the time.
+fn same_state(one: &Report, other: &Report) -> bool {
+    fn subjects(report: &Report) -> Vec<impl Ord> {
+        let mut subjects: Vec<_> = report.findings().iter().map(subject).collect();
+        subjects.sort();
+        subjects
+    }
+    fn subject(finding: &Finding) -> impl Ord {
+        let Finding { code, severity, origin, layer, blob, path, images, omitted, .. } = finding;
+        let pods: BTreeSet<_> = finding.containers.iter().map(ToString::to_string).collect();
+        (code.as_str(), severity, origin, layer, blob, path, images, omitted, pods)
+    }
+    one.images() == other.images() && subjects(one) == subjects(other)
 }

@@ -1,0 +1,39 @@
+//! Signals that ask a long-running command to stop, so that it can clean up first.
+
+use std::{
+    ffi::c_int,
+    io,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    thread,
+    time::{Duration, Instant},
+};
+
+/// How soon a signal is noticed.
+pub const POLL: Duration = Duration::from_millis(25);
+
+pub struct Stop(Arc<AtomicBool>);
+
+impl Stop {
+    pub fn on(signals: &[c_int]) -> io::Result<Self> {
+        let flag = Arc::new(AtomicBool::new(false));
+        for signal in signals {
+            signal_hook::flag::register(*signal, flag.clone())?;
+        }
+        Ok(Self(flag))
+    }
+
+    pub fn requested(&self) -> bool {
+        self.0.load(Ordering::Relaxed)
+    }
+
+    /// Sleeps for `duration`, or until a signal comes.
+    pub fn sleep(&self, duration: Duration) {
+        let started = Instant::now();
+        while !self.requested() && started.elapsed() < duration {
+            thread::sleep(duration.saturating_sub(started.elapsed()).min(POLL * 4));
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! Each scan and each repair is a child process. It finds the daemon anew and may enter its
+//! namespace, which cannot be left again, and all its memory goes when it ends.
+
+use std::{
+    io::{self, Read},
+    os::unix::process::CommandExt,
+    process::{Child, Command, ExitStatus, Stdio},
+    thread,
+    time::{Duration, Instant},
+};
+
+use clap::ValueEnum;
+use imgverify::{Report, Verdict};
+use rustix::process::{Pid, Signal};
+use serde::Deserialize;
+
+use crate::{
+    Failure,
+    args::{self, Task},
+    inputs, node,
+    output::Output,
+    render::Outcome,
+    stop::{POLL, Stop},
+};
+
+/// A child that takes longer than this is stuck, perhaps on a dead mount.
+const LONGEST_RUN: Duration = Duration::from_secs(6 * 3600);
+/// The time that a repair gets to stop and to say what it did. Kubernetes allows a pod 30 s.
+const GRACE: Duration = Duration::from_secs(20);
+
+/// What a child printed.
+pub struct Answer {
+    pub report: Report,
+    /// The report as JSON, with what a repair did.
+    pub line: String,
+}
+
+/// What a child prints when it could not run.
+#[derive(Deserialize)]
+struct ErrorLine {
+    error: String,
+}
+
+/// Runs this program again, to do `task`. The error says why that could not be done.
+pub fn run(task: Task, stop: &Stop) -> Result<Answer, String> {
+    let (status, line) = collect(task, stop).map_err(|error| Failure::Child(error).to_string())?;
+    if let Ok(report) = serde_json::from_str(&line) {
+        return Ok(Answer { report, line });
+    }
+    Err(match (serde_json::from_str::<ErrorLine>(&line), status) {
+        (Ok(line), _) => line.error,
+        (Err(_), Some(status)) => format!("the scan ended with {status}, and no report"),
+        (Err(_), None) => "the scan took too long, and was ended".into(),
+    })
+}
+
+/// Gives the child's output, and its status unless it had to be ended.
+fn collect(task: Task, stop: &Stop) -> io::Result<(Option<ExitStatus>, String)> {
+    let name = task.to_possible_value().ok_or(io::ErrorKind::InvalidInput)?;
+    let mut words = std::env::args_os().skip(1);
+    // This path outlives an upgrade that replaces the program's file.
+    let mut child = Command::new("/proc/self/exe")
+        .arg0("imgverify")
+        .args(words.next())
+        .args(["--child", name.get_name()])
+        .args(words)
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        .spawn()?;
+    let mut pipe = child.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?;
+    let reader = thread::Builder::new().spawn(move || {
+        let mut line = Vec::new();
+        pipe.read_to_end(&mut line).map(|_| line)
+    })?;
+
+    let status = wait(&mut child, LONGEST_RUN, || stop.requested())?;
+    if status.is_none() {
+        if task == Task::Repair {
+            rustix::process::kill_process(Pid::from_child(&child), Signal::TERM)?;
+            wait(&mut child, GRACE, || false)?;
+        }
+        child.kill()?;
+        child.wait()?;
+    }
+    let line = reader.join().map_err(|_| io::ErrorKind::BrokenPipe)??;
+    Ok((status, String::from_utf8_lossy(&line).into_owned()))
+}
+
+fn wait(
+    child: &mut Child,
+    longest: Duration,
+    give_up: impl Fn() -> bool,
+) -> io::Result<Option<ExitStatus>> {
+    let started = Instant::now();
+    while !give_up() && started.elapsed() < longest {
+        if let Some(status) = child.try_wait()? {
+            return Ok(Some(status));
+        }
+        thread::sleep(POLL);
+    }
+    Ok(None)
+}
+
+/// The child's side.
+pub fn perform(task: Task, args: &args::Watch, output: &Output) -> Result<Verdict, Failure> {
+    lower_priority()?;
+    let options = inputs::options(&args.node.common)?;
+    let node = node::open(&args.node)?;
+    match task {
+        Task::Scan | Task::Look => output.write(Outcome::Report(&node.verify(&options)?)),
+        Task::Repair => output.write(Outcome::Repair(&node.plan_repair(&options)?.apply()?)),
+    }
+}
+
+/// Leaves the CPU and the disk to the workloads.
+fn lower_priority() -> io::Result<()> {
+    const PROCESS: libc::c_long = 1;
+    // The lowest level of the best-effort class. The idle class could starve a scan for ever.
+    const LOWEST: libc::c_long = 2 << 13 | 7;
+    rustix::process::setpriority_process(None, 19)?;
+    #[allow(unsafe_code)]
+    // SAFETY: ioprio_set has no wrapper. It takes three integers and touches no memory.
+    // If it is refused, the kernel derives the same level from the nice value.
+    unsafe {
+        libc::syscall(libc::SYS_ioprio_set, PROCESS, 0 as libc::c_long, LOWEST)
+    };
+    Ok(())
+}
