@@ -1,0 +1,203 @@
+//! The temporary pod in which the plugin runs imgverify on a node.
+
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+
+use super::{
+    daemonset::{self, NAME},
+    error::PluginError,
+    kubectl::{Kubectl, Right, TIMEOUT, list_at, text_at},
+};
+use crate::{args, output};
+
+const IMAGE: &str = concat!("localhost/imgverify:", env!("CARGO_PKG_VERSION"));
+const LABEL: &str = "imgverify-helper";
+/// After this many seconds the kubelet ends a pod whose plugin was killed.
+const LIFETIME: u32 = 6 * 3600;
+const START_POLL: Duration = Duration::from_millis(300);
+/// The reasons for waiting that mean that a start has failed.
+const START_FAILURES: [&str; 6] = [
+    "ErrImagePull",
+    "ImagePullBackOff",
+    "ErrImageNeverPull",
+    "InvalidImageName",
+    "CreateContainerError",
+    "CreateContainerConfigError",
+];
+/// The reasons for both lists are in docs/fleet.md, and the chart has the same.
+const READ_CAPABILITIES: [&str; 2] = ["DAC_READ_SEARCH", "SYS_ADMIN"];
+const WRITE_CAPABILITIES: [&str; 6] =
+    ["CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "MKNOD", "SETFCAP"];
+
+/// The pod is deleted when this is dropped.
+pub struct Helper<'a> {
+    kubectl: &'a Kubectl,
+    pub namespace: String,
+    pub name: String,
+}
+
+/// Chooses the namespace for helpers, and checks that the user can make, use and delete one there.
+pub fn prepare(
+    kubectl: &Kubectl,
+    args: &args::Plugin,
+    daemon: Option<&Value>,
+) -> Result<String, PluginError> {
+    // Both are likely to admit a pod that mounts the host.
+    let usual = daemon.map_or("kube-system", |pod| text_at(pod, "/metadata/namespace"));
+    let namespace = args.helper_namespace.as_deref().unwrap_or(usual);
+    for (verb, resource) in [("create", "pods"), ("delete", "pods"), ("create", "pods/exec")] {
+        kubectl.require(Right { verb, resource, namespace: Some(namespace) })?;
+    }
+    // A plugin that was killed has left its pod. If this fails, the next run tries again.
+    let ours = format!("--selector=app={LABEL}");
+    let ended = "--field-selector=status.phase!=Running,status.phase!=Pending";
+    kubectl.call(
+        Some(namespace),
+        &["delete", "pods", &ours, ended, "--wait=false", TIMEOUT],
+        "",
+    )?;
+    Ok(namespace.into())
+}
+
+impl<'a> Helper<'a> {
+    /// Starts a pod on `node`, like the DaemonSet's pod `daemon` if there is one.
+    pub fn start(
+        kubectl: &'a Kubectl,
+        args: &args::Plugin,
+        namespace: &str,
+        node: &str,
+        daemon: Option<&Value>,
+    ) -> Result<Self, PluginError> {
+        let name = format!("{LABEL}-{:08x}", fastrand::u32(..));
+        let pod = json!({
+            "apiVersion": "v1",
+            "kind": "Pod",
+            "metadata": {"name": name, "labels": {"app": LABEL}},
+            "spec": spec(args, node, daemon),
+        });
+        // This comes first, as a call that fails may still have created the pod.
+        let helper = Self { kubectl, namespace: namespace.into(), name };
+        let words = ["create", "--filename=-", "--validate=false", TIMEOUT];
+        let created = kubectl.call_to_the_end(namespace, &words, &pod.to_string())?;
+        if !created.success {
+            return Err(PluginError::Kubectl(created.complaint()));
+        }
+        match helper.wait_for_start(args.start_timeout)? {
+            None => Ok(helper),
+            Some(reason) => {
+                let image = text_at(&pod, "/spec/containers/0/image").into();
+                Err(PluginError::HelperFailed { node: node.into(), image, reason })
+            }
+        }
+    }
+
+    /// Gives the reason if the pod does not start.
+    fn wait_for_start(&self, timeout: Duration) -> Result<Option<String>, PluginError> {
+        let started = Instant::now();
+        let get = Right { verb: "get", resource: "pods", namespace: Some(&self.namespace) };
+        while started.elapsed() < timeout {
+            let pod = self.kubectl.get(get, &[&self.name])?;
+            if daemonset::is_running(&pod) {
+                return Ok(None);
+            }
+            if let Some(reason) = start_failure(&pod) {
+                return Ok(Some(reason));
+            }
+            self.kubectl.stop.sleep(START_POLL);
+        }
+        Ok(Some(format!("it has not started in {} s", timeout.as_secs())))
+    }
+}
+
+impl Drop for Helper<'_> {
+    fn drop(&mut self) {
+        // With --force the object goes at once, even if the node is down. The kubelet then ends the container.
+        let words = ["delete", "pod", &self.name, "--force", "--ignore-not-found", TIMEOUT];
+        let deleted = self.kubectl.call_to_the_end(&self.namespace, &words, "");
+        if !deleted.is_ok_and(|reply| reply.success) {
+            let Self { namespace, name, .. } = self;
+            output::warn(format!("a pod may be left: kubectl delete pod -n {namespace} {name}"));
+        }
+    }
+}
+
+fn start_failure(pod: &Value) -> Option<String> {
+    let describe = |state: &Value| {
+        let parts = [text_at(state, "/reason"), text_at(state, "/message")];
+        parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(": ")
+    };
+    let state = &pod["status"]["containerStatuses"][0]["state"];
+    if START_FAILURES.contains(&text_at(state, "/waiting/reason")) {
+        Some(describe(&state["waiting"]))
+    } else if state["terminated"].is_object() {
+        Some(describe(&state["terminated"]))
+    } else if pod["status"]["phase"] == "Failed" {
+        Some(describe(&pod["status"]))
+    } else {
+        None
+    }
+}
+
+fn spec(args: &args::Plugin, node: &str, daemon: Option<&Value>) -> Value {
+    let mut capabilities = READ_CAPABILITIES.to_vec();
+    if args.repair {
+        capabilities.extend(WRITE_CAPABILITIES);
+    }
+    let mut container = json!({
+        "name": NAME,
+        "image": IMAGE,
+        "imagePullPolicy": "IfNotPresent",
+        "args": ["idle"],
+        "env": [{"name": "NODE_NAME", "value": node}],
+        "securityContext": {
+            "runAsUser": 0,
+            "readOnlyRootFilesystem": true,
+            "seLinuxOptions": {"type": "spc_t"},
+            "seccompProfile": {"type": "RuntimeDefault"},
+            "capabilities": {"drop": ["ALL"], "add": capabilities},
+        },
+    });
+    let mut spec = json!({
+        "nodeName": node,
+        "restartPolicy": "Never",
+        "activeDeadlineSeconds": LIFETIME,
+        "automountServiceAccountToken": false,
+        "enableServiceLinks": false,
+        // It needs no working CNI, and reaches registries as the node does.
+        "hostNetwork": true,
+        "tolerations": [{"operator": "Exists"}],
+    });
+    let mut volumes = vec![json!({"name": "host", "hostPath": {"path": "/", "type": "Directory"}})];
+    let mut mounts = vec![json!({
+        "name": "host",
+        "mountPath": "/host",
+        "readOnly": !args.repair,
+        "mountPropagation": "HostToContainer",
+    })];
+
+    if let Some(pod) = daemon
+        && let Some(model) = daemonset::container(pod)
+    {
+        for field in ["image", "imagePullPolicy", "env", "envFrom"] {
+            container[field] = model[field].clone();
+        }
+        spec["imagePullSecrets"] = pod["spec"]["imagePullSecrets"].clone();
+        // The cache and the pull secrets. The service account's token is a projected volume.
+        for volume in list_at(pod, "/spec/volumes") {
+            if text_at(volume, "/hostPath/path") == "/" || volume["projected"].is_object() {
+                continue;
+            }
+            volumes.push(volume.clone());
+            let all = list_at(model, "/volumeMounts").iter();
+            mounts.extend(all.filter(|mount| mount["name"] == volume["name"]).cloned());
+        }
+    }
+    if let Some(image) = &args.image {
+        container["image"] = json!(image);
+    }
+    container["volumeMounts"] = json!(mounts);
+    spec["volumes"] = json!(volumes);
+    spec["containers"] = json!([container]);
+    spec
+}

@@ -1,0 +1,84 @@
+//! Runs imgverify in a pod on a node, through `kubectl exec`.
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::{
+    daemonset::{self, NAME},
+    error::PluginError,
+    kubectl::{Kubectl, Right},
+};
+use crate::args;
+
+pub struct Remote<'a> {
+    pub kubectl: &'a Kubectl,
+    pub node: &'a str,
+    /// The pod in which imgverify runs.
+    pub namespace: &'a str,
+    pub pod: &'a str,
+    /// What every command gets.
+    pub arguments: Vec<String>,
+    /// A Docker config.json. It travels on standard input, so that no object or log holds it.
+    pub credentials: Option<String>,
+}
+
+/// What tells a report from the line of a run that could not take place.
+#[derive(Deserialize)]
+struct Line {
+    error: Option<String>,
+}
+
+/// The DaemonSet's arguments, as far as the user's do not replace them, and then the user's.
+pub fn arguments(args: &args::Plugin, daemon: Option<&Value>) -> Vec<String> {
+    let mut words = match daemon {
+        Some(pod) => daemonset::node_arguments(pod),
+        None => vec!["--host-root=/host".into()],
+    };
+    if args.fetch || args.repair {
+        words.retain(|word| word != "--fetch");
+        words.push("--fetch".into());
+    }
+    if args.no_fetch {
+        words.retain(|word| !FETCH_FLAGS.contains(&flag_of(word)));
+    }
+    words.retain(|word| !args.node_arguments.iter().any(|own| flag_of(own) == flag_of(word)));
+    words.extend(args.node_arguments.iter().cloned());
+    words
+}
+
+const FETCH_FLAGS: [&str; 5] =
+    ["--fetch", "--hosts-dir", "--registries", "--auth-file", "--plain-http"];
+
+fn flag_of(word: &str) -> &str {
+    word.split_once('=').map_or(word, |(flag, _)| flag)
+}
+
+impl Remote<'_> {
+    /// Runs `imgverify COMMAND`, and gives its JSON report.
+    pub fn run(&self, command: &[&str]) -> Result<String, PluginError> {
+        let mut words = vec!["exec", self.pod, "--container", NAME];
+        if self.credentials.is_some() {
+            words.push("--stdin");
+        }
+        words.extend(["--", "imgverify"]);
+        words.extend(command);
+        words.push("--format=json");
+        if self.credentials.is_some() {
+            words.push("--auth-file=/dev/stdin");
+        }
+        words.extend(self.arguments.iter().map(String::as_str));
+
+        let namespace = Some(self.namespace);
+        let input = self.credentials.as_deref().unwrap_or_default();
+        let reply = self.kubectl.call(namespace, &words, input)?;
+        let message = match serde_json::from_str(&reply.stdout) {
+            Ok(Line { error: None }) => return Ok(reply.stdout),
+            Ok(Line { error: Some(message) }) => message,
+            Err(_) => {
+                self.kubectl.require(Right { verb: "create", resource: "pods/exec", namespace })?;
+                reply.complaint()
+            }
+        };
+        Err(PluginError::OnNode { node: self.node.into(), message })
+    }
+}
