@@ -6,9 +6,11 @@ mod generate;
 mod inputs;
 mod node;
 mod output;
+mod plugin;
 mod progress;
 mod render;
 mod repair;
+mod stop;
 mod summary;
 mod watch;
 
@@ -35,6 +37,10 @@ enum Failure {
     Overwrite(PathBuf),
     #[error("cannot listen on {address}: {source}; choose another address with --listen")]
     Listen { address: std::net::SocketAddr, source: io::Error },
+    #[error("cannot use --events: {0}")]
+    Events(watch::ApiError),
+    #[error(transparent)]
+    Plugin(#[from] plugin::PluginError),
     #[error("cannot run a scan: {0}")]
     Child(#[from] io::Error),
     #[error(
@@ -59,6 +65,10 @@ fn status(verdict: Verdict) -> u8 {
 }
 
 fn main() -> ExitCode {
+    if plugin::is_invoked() {
+        let args = args::Plugin::parse();
+        return finish(&Output::default(), || plugin::run(&args));
+    }
     let cli = Cli::try_parse().unwrap_or_else(|error| {
         let words: Vec<_> = std::env::args_os().collect();
         let json = words.iter().any(|word| word == "--format=json")
@@ -82,9 +92,13 @@ fn main() -> ExitCode {
         Command::Watch(watch) => Output::json(&watch.node),
         _ => Output::default(),
     };
+    finish(&output, || run(&cli.command, &output))
+}
+
+/// Does `work`, and gives the exit status.
+fn finish(output: &Output, work: impl FnOnce() -> Result<Verdict, Failure>) -> ExitCode {
     // Exit 1 can make a remedy system replace a node, so no fault of ours may look like a finding.
-    let result = panic::catch_unwind(panic::AssertUnwindSafe(|| run(&cli.command, &output)))
-        .unwrap_or(Err(Failure::Panic));
+    let result = panic::catch_unwind(panic::AssertUnwindSafe(work)).unwrap_or(Err(Failure::Panic));
     result.map_or_else(|failure| output.fail(&failure), status).into()
 }
 
@@ -93,8 +107,10 @@ fn run(command: &Command, output: &Output) -> Result<Verdict, Failure> {
         Command::Airgap(args) => return airgap::run(args, output),
         Command::Node(args) => return node::run(args, output),
         Command::Repair(args) => return repair::run(args, output),
-        Command::Watch(args) if args.child => return watch::scan_once(args, output),
-        Command::Watch(args) => watch::run(args),
+        Command::Watch(args) => match args.child {
+            Some(task) => return watch::perform(task, args, output),
+            None => watch::run(args),
+        },
         Command::Summary(args) => return summary::run(args),
         Command::Explain { code } => {
             output::print(&code.map_or_else(render::explain::list, render::explain::one))
@@ -104,6 +120,7 @@ fn run(command: &Command, output: &Output) -> Result<Verdict, Failure> {
             clap_complete::generate(*shell, &mut Cli::command(), "imgverify", &mut script);
             output::print(&String::from_utf8_lossy(&script))
         }
+        Command::Idle => plugin::idle(),
         Command::Generate { what, folder } => generate::run(*what, folder),
     }
     .map(|()| Verdict::Ok)

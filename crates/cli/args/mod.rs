@@ -3,6 +3,7 @@
 mod airgap;
 mod common;
 mod node;
+mod plugin;
 mod repair;
 mod summary;
 mod watch;
@@ -16,9 +17,10 @@ pub use self::{
     airgap::Airgap,
     common::{Common, Format},
     node::Node,
+    plugin::Plugin,
     repair::Repair,
     summary::Summary,
-    watch::Watch,
+    watch::{Task, Watch},
 };
 
 const OVERVIEW: &str = "\
@@ -72,6 +74,9 @@ pub enum Command {
     /// Write the man pages, or the generated pages of docs/
     #[command(hide = true)]
     Generate { what: Generated, folder: PathBuf },
+    /// Wait for a signal, as the temporary pod of the kubectl plugin does
+    #[command(hide = true)]
+    Idle,
 }
 
 impl Command {

@@ -1,0 +1,138 @@
+//! `kubectl imgverify` with no pod: the table of all nodes.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::mpsc,
+    thread,
+};
+
+use imgverify::Verdict;
+use imgverify::text::count;
+use serde_json::Value;
+
+use super::{
+    daemonset::{self, NAME},
+    error::PluginError,
+    helper::{self, Helper},
+    kubectl::{Kubectl, Right, TIMEOUT, list_at, text_at},
+    remote::{self, Remote},
+};
+use crate::{
+    Failure, args, output,
+    summary::{self, Reports},
+};
+
+/// Nodes that are asked at once.
+const PARALLEL: usize = 16;
+/// Enough for a whole report of 300 KiB. A larger one is known by its recap.
+const TAIL: &str = "--tail=20";
+
+/// The reports of one node, or why there is none.
+type Answer = Result<String, String>;
+
+pub fn run(kubectl: &Kubectl, args: &args::Plugin) -> Result<Verdict, Failure> {
+    let list = Right { verb: "list", resource: "nodes", namespace: None };
+    let nodes = kubectl.get(list, &["--selector=kubernetes.io/os=linux"])?;
+    let nodes = list_at(&nodes, "/items");
+    let daemons = daemonset::pods(kubectl, None)?;
+
+    let mut reports = Reports::default();
+    let mut silent = BTreeMap::new();
+    let receive = |node: &Value, answer: Answer| {
+        let name = text_at(node, "/metadata/name");
+        let known = reports.newest.len();
+        if let Ok(log) = &answer {
+            reports.add(name, log);
+        }
+        if reports.newest.len() == known {
+            let why =
+                answer.err().unwrap_or("its log has none; the first scan may be running".into());
+            silent.insert(name.to_owned(), why);
+        }
+    };
+    if let Some(first) = daemons.first() {
+        let namespace = Some(text_at(first, "/metadata/namespace"));
+        kubectl.require(Right { verb: "get", resource: "pods/log", namespace })?;
+        let by_node: HashMap<_, _> =
+            daemons.iter().map(|pod| (text_at(pod, "/spec/nodeName"), pod)).collect();
+        ask_each(kubectl, nodes, |node| read_log(kubectl, by_node.get(node).copied()), receive);
+    } else {
+        let namespace = helper::prepare(kubectl, args, None)?;
+        let number = count(nodes.len(), "node");
+        output::warn(format!("there is no DaemonSet, so scanning {number} from temporary pods"));
+        let ask =
+            |node: &str| scan(kubectl, args, &namespace, node).map_err(|error| error.to_string());
+        ask_each(kubectl, nodes, ask, receive);
+    }
+    if kubectl.stop.requested() {
+        return Err(PluginError::Interrupted.into());
+    }
+    summary::show(&reports, &silent, &args::Summary { verbose: args.verbose, ..Default::default() })
+}
+
+/// Calls `ask` for each node whose kubelet answers, several at once, and `receive` for every node.
+fn ask_each(
+    kubectl: &Kubectl,
+    nodes: &[Value],
+    ask: impl Fn(&str) -> Answer + Sync,
+    mut receive: impl FnMut(&Value, Answer),
+) {
+    let (sender, answers) = mpsc::sync_channel(PARALLEL);
+    thread::scope(|scope| {
+        for share in nodes.chunks(nodes.len().div_ceil(PARALLEL).max(1)) {
+            let (sender, ask) = (sender.clone(), &ask);
+            scope.spawn(move || {
+                for node in share {
+                    let answer = if kubectl.stop.requested() {
+                        return;
+                    } else if kubelet_answers(node) {
+                        ask(text_at(node, "/metadata/name"))
+                    } else {
+                        Err("the node is not ready".into())
+                    };
+                    let _ = sender.send((node, answer));
+                }
+            });
+        }
+        drop(sender);
+        for (node, answer) in answers {
+            receive(node, answer);
+        }
+    });
+}
+
+/// A kubelet that has stopped reporting has the status `Unknown`, and would not answer. One that
+/// says `False`, as for a missing CNI, still serves logs.
+fn kubelet_answers(node: &Value) -> bool {
+    let conditions = list_at(node, "/status/conditions");
+    conditions
+        .iter()
+        .any(|condition| condition["type"] == "Ready" && condition["status"] != "Unknown")
+}
+
+fn read_log(kubectl: &Kubectl, pod: Option<&Value>) -> Answer {
+    let pod = pod.ok_or("it has no imgverify pod")?;
+    // An older report in the log of a pod that has stopped says nothing of the node now.
+    if !daemonset::is_running(pod) {
+        return Err(format!("its pod {} is not running", text_at(pod, "/metadata/name")));
+    }
+    let name = text_at(pod, "/metadata/name");
+    let words = ["logs", name, "--container", NAME, "--prefix", TAIL, TIMEOUT];
+    match kubectl.call(Some(text_at(pod, "/metadata/namespace")), &words, "") {
+        Ok(reply) if reply.success => Ok(reply.stdout),
+        Ok(reply) => Err(reply.complaint()),
+        Err(error) => Err(error.to_string()),
+    }
+}
+
+fn scan(
+    kubectl: &Kubectl,
+    args: &args::Plugin,
+    namespace: &str,
+    node: &str,
+) -> Result<String, PluginError> {
+    let helper = Helper::start(kubectl, args, namespace, node, None)?;
+    let arguments = remote::arguments(args, None);
+    Remote { kubectl, node, namespace, pod: &helper.name, arguments, credentials: None }
+        .run(&["node"])
+}

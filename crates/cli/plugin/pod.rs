@@ -1,0 +1,261 @@
+//! `kubectl imgverify POD`: verifies one pod on its node, and repairs it.
+
+use std::{
+    collections::BTreeSet,
+    io::{self, Write},
+    sync::mpsc::{self, RecvTimeoutError},
+    thread,
+};
+
+use imgverify::text::{self, count};
+use imgverify::{Container, Origin, Report, Severity, Verdict};
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+
+use super::{
+    daemonset,
+    error::PluginError,
+    helper::{self, Helper},
+    kubectl::{Kubectl, Right, TIMEOUT, list_at, text_at},
+    remote::{self, Remote},
+};
+use crate::{
+    Failure, args, output,
+    render::{
+        self, Outcome,
+        style::{BOLD, PLAIN, paint},
+        text::Detail,
+    },
+    stop::{POLL, Stop},
+};
+
+/// Steps and pods that are listed, without `--verbose`.
+const LISTED: usize = 20;
+
+/// What the JSON of `repair` has beside the report: `plan`, or with `--apply`, `repair`.
+#[derive(Deserialize)]
+struct RepairLine {
+    #[serde(alias = "plan")]
+    repair: Changes,
+}
+
+#[derive(Deserialize)]
+struct Changes {
+    steps: Vec<Step>,
+    advice: Vec<Advice>,
+    quarantine: Option<String>,
+    #[serde(default)]
+    recreate: Vec<Container>,
+}
+
+#[derive(Deserialize)]
+struct Step {
+    action: String,
+    location: String,
+    path: Option<String>,
+    #[serde(default)]
+    containers: Vec<Container>,
+}
+
+#[derive(Deserialize)]
+struct Advice {
+    problem: String,
+    steps: Vec<String>,
+}
+
+pub fn run(kubectl: &Kubectl, args: &args::Plugin, typed: &str) -> Result<Verdict, Failure> {
+    let (namespace, name) = match typed.split_once('/') {
+        Some(("pod" | "pods" | "po", name)) => (args.namespace.as_deref(), name),
+        Some((namespace, name)) => (Some(namespace), name),
+        None => (args.namespace.as_deref(), typed),
+    };
+    let pod = kubectl.get(Right { verb: "get", resource: "pods", namespace }, &["--", name])?;
+    let namespace = text_at(&pod, "/metadata/namespace");
+    let full_name = format!("{namespace}/{name}");
+    let node = text_at(&pod, "/spec/nodeName");
+    if node.is_empty() {
+        return Err(PluginError::Unscheduled(full_name).into());
+    }
+
+    let daemons = match daemonset::pods(kubectl, Some(node)) {
+        Err(PluginError::Forbidden(_)) => Vec::new(),
+        found => found?,
+    };
+    let daemon = daemons.iter().max_by_key(|pod| daemonset::is_running(pod));
+    // The DaemonSet's pod starts at once, but it cannot write.
+    let needs_own_pod = args.repair || args.image.is_some() || args.helper_namespace.is_some();
+    let helper;
+    let (runner_namespace, runner) = match daemon {
+        Some(pod) if daemonset::is_running(pod) && !needs_own_pod => {
+            (text_at(pod, "/metadata/namespace"), text_at(pod, "/metadata/name"))
+        }
+        _ => {
+            let namespace = helper::prepare(kubectl, args, daemon)?;
+            helper = Helper::start(kubectl, args, &namespace, node, daemon)?;
+            (helper.namespace.as_str(), helper.name.as_str())
+        }
+    };
+    let mut arguments = remote::arguments(args, daemon);
+    let fetches = arguments.iter().any(|word| word == "--fetch");
+    let credentials = if fetches { pull_secrets(kubectl, &pod)? } else { None };
+    arguments.push(format!("--pod={full_name}"));
+    let remote =
+        Remote { kubectl, node, namespace: runner_namespace, pod: runner, arguments, credentials };
+
+    output::print(&line(BOLD, format!("Pod {full_name}, on the node {node}")))?;
+    if args.repair {
+        return repair(&remote, args);
+    }
+    let report = print_report(&remote.run(&["node"])?, args)?;
+    let damaged = report
+        .findings()
+        .iter()
+        .any(|finding| finding.severity == Severity::Error && finding.origin == Some(Origin::Node));
+    let discarded =
+        report.findings().iter().any(|finding| finding.code == imgverify::Code::LayerDiscarded);
+    if damaged {
+        let hint = "The node is at fault. Add --repair to see how it can be mended.";
+        output::print(&line(BOLD, hint))?;
+    } else if discarded && !fetches {
+        output::print(&line(BOLD, "Add --fetch to compare with the layers in the registry."))?;
+    }
+    Ok(report.verdict())
+}
+
+fn repair(remote: &Remote<'_>, args: &args::Plugin) -> Result<Verdict, Failure> {
+    let mut command = vec!["repair"];
+    if args.force {
+        command.push("--force");
+    }
+    let planned = remote.run(&command)?;
+    let before = print_report(&planned, args)?;
+    let plan = changes(&planned)?;
+    output::print(&format!("\n{}", describe_plan(&plan, args)))?;
+    if plan.steps.is_empty() {
+        return Ok(before.verdict());
+    }
+    if !args.yes && !confirmed(remote.node, &remote.kubectl.stop)? {
+        output::print("Nothing was changed.\n")?;
+        return Ok(before.verdict());
+    }
+
+    command.push("--apply");
+    let applied = remote.run(&command).inspect_err(|_| {
+        output::warn("the repair may be half done, which leaves the node no worse; run it again");
+    })?;
+    let done = changes(&applied)?;
+    output::print(&describe_repair(&done, &plan))?;
+    let after = print_report(&applied, args)?;
+    if after.verdict() != Verdict::Failed {
+        output::print("A pod that crash-loops runs at its next restart, within five minutes.\n")?;
+    }
+    Ok(after.verdict())
+}
+
+fn changes(json: &str) -> Result<Changes, PluginError> {
+    Ok(serde_json::from_str::<RepairLine>(json)?.repair)
+}
+
+fn line(style: clap::builder::styling::Style, text: impl ToString) -> String {
+    paint(style, text) + "\n"
+}
+
+fn print_report(json: &str, args: &args::Plugin) -> Result<Report, Failure> {
+    let report = serde_json::from_str(json).map_err(PluginError::Output)?;
+    let detail = if args.verbose { Detail::Verbose } else { Detail::Plain };
+    output::print(&render::text::outcome(Outcome::Report(&report), detail))?;
+    Ok(report)
+}
+
+fn describe_plan(plan: &Changes, args: &args::Plugin) -> String {
+    let most = if args.verbose { usize::MAX } else { LISTED };
+    let mut out = match plan.steps.len() {
+        0 => line(BOLD, "There is nothing that a repair would change."),
+        steps => line(BOLD, format!("Plan: {}", count(steps, "step"))),
+    };
+    for step in plan.steps.iter().take(most) {
+        let subject = step.path.as_ref().unwrap_or(&step.location);
+        out += &line(PLAIN, format!("  {:16} {subject}", step.action));
+    }
+    if plan.steps.len() > most {
+        out += &format!("  and {} more; --verbose lists them\n", plan.steps.len() - most);
+    }
+    let touched: BTreeSet<_> =
+        plan.steps.iter().flat_map(|step| &step.containers).map(ToString::to_string).collect();
+    if !touched.is_empty() {
+        out += &line(PLAIN, format!("These layers lie under {}", text::some_of(touched, most)));
+    }
+    for advice in &plan.advice {
+        out += &describe_advice(advice);
+    }
+    out
+}
+
+fn describe_repair(done: &Changes, plan: &Changes) -> String {
+    let steps = count(done.steps.len(), "step");
+    let mut out = line(BOLD, format!("Carried out {steps}, and verified again."));
+    if let Some(folder) = &done.quarantine {
+        out += &line(PLAIN, format!("What was displaced is in {folder}"));
+    }
+    if !done.recreate.is_empty() {
+        let running = text::some_of(&done.recreate, usize::MAX);
+        out += &line(PLAIN, format!("These keep the old bytes until they restart: {running}"));
+    }
+    for advice in &done.advice {
+        if !plan.advice.iter().any(|shown| shown.problem == advice.problem) {
+            out += &describe_advice(advice);
+        }
+    }
+    out + "\n"
+}
+
+fn describe_advice(advice: &Advice) -> String {
+    let mut out = format!("{} {}", paint(BOLD, "By hand:"), line(PLAIN, &advice.problem));
+    for (number, step) in (1..).zip(&advice.steps) {
+        out += &line(PLAIN, format!("  {number}. {step}"));
+    }
+    out
+}
+
+/// Asks on standard error. Anything but a yes, and the end of the input, is a no.
+fn confirmed(node: &str, stop: &Stop) -> Result<bool, PluginError> {
+    let _ = write!(io::stderr(), "Carry it out on {}? [y/N] ", text::printable(node));
+    // A read cannot be interrupted, so it gets a thread.
+    let (sender, answers) = mpsc::channel();
+    thread::Builder::new().spawn(move || sender.send(io::stdin().lines().next()))?;
+    while !stop.requested() {
+        match answers.recv_timeout(POLL) {
+            Ok(Some(Ok(answer))) => {
+                return Ok(matches!(&*answer.trim().to_lowercase(), "y" | "yes"));
+            }
+            Err(RecvTimeoutError::Timeout) => {}
+            Ok(_) | Err(RecvTimeoutError::Disconnected) => return Ok(false),
+        }
+    }
+    Err(PluginError::Interrupted)
+}
+
+/// The pod's `imagePullSecrets` as one Docker config.json. The kubelet keeps no copy on the node.
+fn pull_secrets(kubectl: &Kubectl, pod: &Value) -> Result<Option<String>, PluginError> {
+    const DECODED: &str =
+        r#"--output=go-template={{index .data ".dockerconfigjson" | base64decode}}"#;
+    let namespace = text_at(pod, "/metadata/namespace");
+    let mut auths = Map::new();
+    for secret in list_at(pod, "/spec/imagePullSecrets") {
+        let name = text_at(secret, "/name");
+        let reply =
+            kubectl.call(Some(namespace), &["get", "secret", DECODED, TIMEOUT, "--", name], "")?;
+        let config: Value = serde_json::from_str(&reply.stdout).unwrap_or_default();
+        let Some(entries) = config["auths"].as_object() else {
+            // kubectl's complaint about a template quotes the whole secret.
+            output::warn(format!(
+                "cannot read the pull secret {namespace}/{name}; going on without it"
+            ));
+            continue;
+        };
+        for (host, entry) in entries {
+            auths.entry(host).or_insert_with(|| entry.clone());
+        }
+    }
+    if auths.is_empty() { Ok(None) } else { Ok(Some(json!({"auths": auths}).to_string())) }
+}
