@@ -35,7 +35,11 @@ impl ApiServer {
             host = format!("[{host}]");
         }
         let url = format!("https://{host}:{}", variable("KUBERNETES_SERVICE_PORT")?);
-        // This fails only if the provider is installed already.
+        // This fails only if a provider is installed already.
+        #[allow(
+            deprecated,
+            reason = "ring lacks post-quantum key exchange, which no API server demands"
+        )]
         let _ = rustls::crypto::ring::default_provider().install_default();
         let client = Client::builder()
             .tls_certs_only(Certificate::from_pem_bundle(account_file("ca.crt")?.as_bytes())?)
