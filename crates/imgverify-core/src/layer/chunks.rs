@@ -13,8 +13,17 @@ const CHUNK: usize = 256 << 10;
 /// How far the decoder may run ahead. It evens out runs of small files.
 const CHUNKS_AHEAD: usize = 32;
 
-/// A buffer and how much of it is filled.
-type Chunk = (Vec<u8>, usize);
+#[derive(Default)]
+struct Chunk {
+    buffer: Vec<u8>,
+    filled: usize,
+}
+
+impl Chunk {
+    fn bytes(&self) -> &[u8] {
+        &self.buffer[..self.filled]
+    }
+}
 
 /// Reads chunks as they are supplied, and hashes each one whole.
 pub(super) struct Chunks<'a> {
@@ -43,14 +52,14 @@ impl<'a> Chunks<'a> {
 
 impl BufRead for Chunks<'_> {
     fn fill_buf(&mut self) -> io::Result<&[u8]> {
-        if self.position == self.chunk.1 && !self.broken {
+        if self.position == self.chunk.filled && !self.broken {
             self.position = 0;
-            let (spent, _) = std::mem::take(&mut self.chunk);
+            let spent = std::mem::take(&mut self.chunk).buffer;
             self.chunk = (self.supply)(spent).inspect_err(|_| self.broken = true)?;
-            self.hasher.update(&self.chunk.0[..self.chunk.1]);
-            self.size += self.chunk.1 as u64;
+            self.hasher.update(self.chunk.bytes());
+            self.size += self.chunk.filled as u64;
         }
-        Ok(&self.chunk.0[self.position..self.chunk.1])
+        Ok(&self.chunk.bytes()[self.position..])
     }
 
     fn consume(&mut self, size: usize) {
@@ -76,7 +85,7 @@ fn fill(run: &Run, input: &mut dyn Read, mut buffer: Vec<u8>, size: usize) -> io
         }
     }
     run.unpack(filled as u64).map_err(io::Error::other)?;
-    Ok((buffer, filled))
+    Ok(Chunk { buffer, filled })
 }
 
 /// Gives `consume` the bytes of `input`, of which there are at least about `size_hint`. With
@@ -104,7 +113,7 @@ pub(super) fn pump<T: Send>(
         let consumer = consumer.map_err(parallel::internal)?;
         loop {
             let chunk = fill(run, input, spent.try_recv().unwrap_or_default(), size);
-            let last = !matches!(chunk, Ok((_, filled)) if filled == size);
+            let last = !chunk.as_ref().is_ok_and(|chunk| chunk.filled == size);
             if send_full.send(chunk).is_err() || last {
                 break;
             }
