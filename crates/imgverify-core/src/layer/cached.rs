@@ -227,3 +227,82 @@ impl CachedBlob {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use ::tar::{EntryType, Header};
+
+    use super::*;
+    use crate::{Options, Run, layer::Pass};
+
+    /// A layer with every kind of entry.
+    fn layer() -> Vec<u8> {
+        let mut tar = ::tar::Builder::new(Vec::new());
+        let entries = [
+            ("etc", EntryType::Directory, ""),
+            ("etc/empty", EntryType::Regular, ""),
+            ("etc/motd", EntryType::Regular, "hello"),
+            ("etc/twin", EntryType::Link, "etc/motd"),
+            ("etc/.wh.gone", EntryType::Regular, ""),
+            ("var/.wh..wh..opq", EntryType::Regular, ""),
+            ("link", EntryType::Symlink, "etc"),
+            ("dev/null", EntryType::Char, ""),
+            ("dev/sda", EntryType::Block, ""),
+            ("dev/pipe", EntryType::Fifo, ""),
+        ];
+        for (number, (path, kind, text)) in (0..).zip(entries) {
+            let body = if kind == EntryType::Regular { text } else { "" };
+            let mut header = Header::new_ustar();
+            header.set_entry_type(kind);
+            header.set_size(body.len() as u64);
+            header.set_mode(0o4750);
+            header.set_uid(u64::from(number / 3) * 70_000);
+            header.set_gid(5);
+            header.set_mtime(0);
+            header.set_device_major(number).unwrap();
+            header.set_device_minor(3).unwrap();
+            if body != text {
+                header.set_link_name(text).unwrap();
+            }
+            if !body.is_empty() {
+                tar.append_pax_extensions([("SCHILY.xattr.user.note", &b"a\0b"[..])]).unwrap();
+            }
+            tar.append_data(&mut header, path, body.as_bytes()).unwrap();
+        }
+        tar.into_inner().unwrap()
+    }
+
+    fn entries(listing: &Listing) -> Vec<String> {
+        listing.entries().map(|entry| format!("{entry:?}")).collect()
+    }
+
+    #[test]
+    fn a_pass_stores_what_it_listed_in_the_promised_format() {
+        let (folder, tar) = (tempfile::tempdir().unwrap(), layer());
+        let run = Run::new(&Options::default().cache(folder.path()));
+        let scan = Pass::new(&run, tar.len() as u64).scan(&mut &tar[..], None).unwrap().unwrap();
+        let (cache, diff_id) = (run.cache().unwrap(), Digest::of(&tar));
+
+        let cached = CachedLayer::load(cache, diff_id).unwrap().found().unwrap();
+        assert_eq!(cached.listing.count(), 10);
+        assert_eq!(entries(&cached.listing), entries(&scan.listing.unwrap()));
+        assert_eq!(cached.unpacked_size, tar.len() as u64);
+        assert_eq!(cached.hashes.0, [(2, *blake3::hash(b"hello").as_bytes())]);
+
+        // Users carry these files between releases. Another encoding needs another folder than v1.
+        let file = std::fs::read(cache.locate(Key::Layer(diff_id))).unwrap();
+        let fields = &file[..file.len() - blake3::OUT_LEN];
+        assert_eq!(Digest::of(fields).short(), "sha256:2921b9eae63b");
+    }
+
+    #[test]
+    fn a_layer_that_is_cut_short_is_not_stored() {
+        let (folder, tar) = (tempfile::tempdir().unwrap(), layer());
+        let run = Run::new(&Options::default().cache(folder.path()));
+        let cut = &tar[..700];
+        let scan = Pass::new(&run, 700).scan(&mut { cut }, None).unwrap().unwrap();
+        assert!(scan.listing.is_err());
+        let cached = CachedLayer::load(run.cache().unwrap(), Digest::of(cut)).unwrap();
+        assert!(matches!(cached, Lookup::Absent));
+    }
+}
