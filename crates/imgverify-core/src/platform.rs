@@ -13,16 +13,35 @@ pub struct Platform {
 }
 
 impl Platform {
-    /// The platform of this machine.
+    /// The platform of this machine, as a containerd built like this program would see it. A
+    /// 32-bit program on a 64-bit kernel gets the 32-bit platform.
     pub fn host() -> Self {
-        let uname = rustix::system::uname();
-        match &*uname.machine().to_string_lossy() {
+        let kernel = Self::kernel();
+        if cfg!(target_pointer_width = "32") { kernel.in_32_bits() } else { kernel }
+    }
+
+    /// The platform of the running kernel.
+    pub(crate) fn kernel() -> Self {
+        Self::of_machine(&rustix::system::uname().machine().to_string_lossy())
+    }
+
+    fn of_machine(machine: &str) -> Self {
+        match machine {
             "armv5tel" | "armv5tejl" => Self::new("linux", "arm", "v5"),
             "armv6l" => Self::new("linux", "arm", "v6"),
             "armv7l" => Self::new("linux", "arm", "v7"),
             "armv8l" => Self::new("linux", "arm", "v8"),
             "loongarch64" => Self::new("linux", "loong64", ""),
             machine => Self::new("linux", machine, ""),
+        }
+    }
+
+    /// What a 32-bit containerd on this platform calls its own. The variant is still the CPU's.
+    pub(crate) fn in_32_bits(&self) -> Self {
+        match self.architecture.as_str() {
+            "amd64" => Self::new(&self.os, "386", ""),
+            "arm64" => Self::new(&self.os, "arm", "v8"),
+            _ => self.clone(),
         }
     }
 
@@ -139,6 +158,19 @@ mod tests {
             ("linux/arm/v6", "linux/arm", false),
         ] {
             assert_eq!(rank(host, image).is_some(), runs, "{image} on {host}");
+        }
+    }
+
+    #[test]
+    fn a_32_bit_system_keeps_the_variant_of_its_cpu() {
+        for (machine, expected) in [
+            ("aarch64", "linux/arm/v8"),
+            ("armv7l", "linux/arm/v7"),
+            ("armv6l", "linux/arm/v6"),
+            ("x86_64", "linux/386"),
+            ("riscv64", "linux/riscv64"),
+        ] {
+            assert_eq!(Platform::of_machine(machine).in_32_bits().to_string(), expected);
         }
     }
 

@@ -2,6 +2,8 @@
 
 use std::collections::HashMap;
 
+use crate::Platform;
+
 /// What a daemon says about itself.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Introspection {
@@ -15,6 +17,7 @@ pub(crate) struct Plugin {
     pub(crate) kind: String,
     pub(crate) id: String,
     pub(crate) exports: HashMap<String, String>,
+    pub(crate) platforms: Vec<Platform>,
 }
 
 /// One mount of a snapshot, with paths as the daemon sees them.
@@ -28,6 +31,11 @@ pub(crate) struct Mount {
 impl Introspection {
     pub(crate) fn plugin(&self, kind: &str, id: &str) -> Option<&Plugin> {
         self.plugins.iter().find(|plugin| plugin.kind == kind && plugin.id == id)
+    }
+
+    /// The platform that the daemon was built for. Its walking differ states it, whatever the config.
+    pub(crate) fn platform(&self) -> Option<&Platform> {
+        self.plugin("io.containerd.differ.v1", "walking")?.platforms.first()
     }
 
     pub(crate) fn export(&self, kind: &str, id: &str, name: &str) -> Option<&str> {

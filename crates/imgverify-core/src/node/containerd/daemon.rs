@@ -17,7 +17,7 @@ use super::{
     api::{Introspection, Mount, Plugin},
     records::{CRI_METADATA, ContainerRecord, ImageRecord, Namespace, Time, UNCOMPRESSED_LABEL},
 };
-use crate::{Error, Result, image::Descriptor, parallel};
+use crate::{Error, Platform, Result, image::Descriptor, parallel};
 
 /// A healthy daemon answers each of these calls in milliseconds.
 const TIMEOUT: Duration = Duration::from_secs(15);
@@ -54,6 +54,12 @@ fn mounts(mounts: Vec<types::Mount>) -> Vec<Mount> {
         .into_iter()
         .map(|mount| Mount { kind: mount.r#type, source: mount.source, options: mount.options })
         .collect()
+}
+
+fn plugin(plugin: api::Plugin) -> Plugin {
+    let platform = |own: &types::Platform| Platform::new(&own.os, &own.architecture, &own.variant);
+    let platforms = plugin.platforms.iter().map(platform).collect();
+    Plugin { kind: plugin.r#type, id: plugin.id, exports: plugin.exports, platforms }
 }
 
 impl Daemon {
@@ -102,9 +108,7 @@ impl Daemon {
         let mut client = client!(self, api::introspection_client::IntrospectionClient<_>);
         let plugins = self.call("Plugins", client.plugins(api::PluginsRequest::default()))?.plugins;
         let working = plugins.into_iter().filter(|plugin| plugin.init_err.is_none());
-        let plugins = working
-            .map(|plugin| Plugin { kind: plugin.r#type, id: plugin.id, exports: plugin.exports })
-            .collect();
+        let plugins = working.map(plugin).collect();
         Ok(Introspection { version: version.trim_start_matches('v').into(), plugins })
     }
 
