@@ -1,105 +1,367 @@
-//! The few settings of containerd's config.toml that matter here.
+//! The few settings of containerd's config.toml that matter here, read as each release reads them.
+//!
+//! The files are merged into one table with the keys of config version 3. A key that the daemon
+//! would ignore does not reach those.
 
-use std::path::{Path, PathBuf};
+use std::{
+    collections::VecDeque,
+    path::{Path, PathBuf},
+};
 
 use toml::{Table, Value};
 
-/// The CRI plugin's names in config versions 3 and later, 2, and 1.
-const CRI_PLUGINS: [&str; 3] = ["io.containerd.cri.v1.images", "io.containerd.grpc.v1.cri", "cri"];
-/// A bound on files that import each other.
-const FILES: usize = 64;
+use crate::node::host;
 
-/// The main file and those that it imports. Later ones win.
+/// CRI's one section up to config version 2, and the two that version 3 moves its keys to.
+const CRI: &str = "io.containerd.grpc.v1.cri";
+const CRI_IMAGES: &str = "io.containerd.cri.v1.images";
+const CRI_RUNTIME: &str = "io.containerd.cri.v1.runtime";
+/// A bound on the files of one config.
+const MOST_FILES: usize = 256;
+
+/// Turns the daemon's paths into this process's.
+pub(crate) type Find<'a> = &'a dyn Fn(&Path) -> Option<PathBuf>;
+
+/// A release of containerd: its major, minor and patch numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Release(pub(crate) u32, pub(crate) u32, pub(crate) u32);
+
+impl Release {
+    /// What is assumed with no evidence. A config version above 2 corrects it.
+    pub(crate) const ASSUMED: Self = Self(1, 7, u32::MAX);
+
+    /// Reads a daemon's version, such as `1.7.23-k3s2`.
+    pub(crate) fn parse(version: &str) -> Option<Self> {
+        let mut numbers = version.split(|letter: char| !letter.is_ascii_digit());
+        let mut next = || numbers.next()?.parse().ok();
+        Some(Self(next()?, next()?, next()?))
+    }
+
+    /// The oldest release that the plugins' folders in a stopped daemon's root allow.
+    pub(crate) fn of_store(root: &Path) -> Self {
+        let has_sandbox_controller = root.join("io.containerd.sandbox.controller.v1.shim").exists();
+        if has_sandbox_controller { Self(2, 0, 0) } else { Self::ASSUMED }
+    }
+
+    /// Whether a relative import with a `*` starts at the importing file, as other imports do.
+    fn globs_beside_file(self) -> bool {
+        self >= Self(1, 7, 16) || (Self(1, 6, 29)..Self(1, 7, 0)).contains(&self)
+    }
+
+    /// The sandbox image that CRI uses unless its config names one.
+    pub(crate) fn default_sandbox_image(self) -> Option<String> {
+        let tag = match (self.0, self.1) {
+            (1, 6) => "3.6",
+            (1, 7) => "3.8",
+            (2, 0 | 1) => "3.10",
+            (2, 2) => "3.10.1",
+            (2, 3) => "3.10.2",
+            _ => return None,
+        };
+        Some(format!("registry.k8s.io/pause:{tag}"))
+    }
+}
+
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Config(Vec<Table>);
+pub(crate) struct Config {
+    /// The main file and those that it imports, as they are written.
+    files: Vec<Table>,
+    /// What the daemon makes of them.
+    merged: Table,
+}
 
 impl Config {
-    /// Reads the file that the daemon calls `path`. `find` turns its paths into this process's.
-    pub(crate) fn read(path: &Path, find: impl Fn(&Path) -> Option<PathBuf>) -> Self {
-        let (mut config, mut pending) = (Self::default(), vec![path.to_path_buf()]);
-        while let Some(path) = pending.pop().filter(|_| config.0.len() < FILES) {
-            let text = find(&path)
-                .filter(|file| file.is_file())
-                .and_then(|file| std::fs::read_to_string(file).ok());
-            let Some(table) = text.and_then(|text| text.parse::<Table>().ok()) else { continue };
-            for import in table
-                .get("imports")
-                .and_then(Value::as_array)
-                .into_iter()
-                .flatten()
-                .rev()
-                .filter_map(Value::as_str)
-            {
-                pending.extend(
-                    matches(&path.with_file_name("").join(import), &find).into_iter().rev(),
-                );
+    /// Reads the file that a daemon of `release` calls `path`, and its imports.
+    pub(crate) fn read(path: &Path, release: Release, find: Find<'_>) -> Self {
+        let mut files = Vec::new();
+        let mut seen = Vec::new();
+        let mut pending = VecDeque::from([path.to_path_buf()]);
+        while let Some(path) = pending.pop_front() {
+            if seen.contains(&path) || seen.len() == MOST_FILES {
+                continue;
             }
-            config.0.push(table);
+            if let Some(text) = find(&path).and_then(|file| host::read_text(&file))
+                && let Ok(file) = text.parse::<Table>()
+            {
+                pending.extend(imports(&path, &file, release, find));
+                files.push(file);
+            }
+            seen.push(path);
         }
-        config
-    }
-
-    fn get(&self, keys: &[&str]) -> Option<&str> {
-        let (first, rest) = keys.split_first()?;
-        let value = |table| {
-            rest.iter().try_fold(Table::get(table, *first)?, |value, key| value.get(key))?.as_str()
+        let merged = match files.first().and_then(version) {
+            Some(4..) => merge_as_2_3(&files),
+            _ if release >= Release(2, 3, 0) => merge_as_2_3(&files),
+            Some(3) => merge_as_2_0(&files),
+            _ if release >= Release(2, 0, 0) => merge_as_2_0(&files),
+            _ => merge_as_1_x(&files),
         };
-        self.0.iter().rev().filter_map(value).find(|text| !text.is_empty())
+        Self { files, merged }
     }
 
-    fn cri(&self, keys: &[&str]) -> Option<&str> {
-        CRI_PLUGINS.iter().find_map(|plugin| self.get(&[&["plugins", plugin], keys].concat()))
+    /// Whether the main file could be read.
+    pub(crate) fn is_known(&self) -> bool {
+        !self.files.is_empty()
     }
 
     pub(crate) fn root(&self) -> Option<&str> {
-        self.get(&["root"])
+        text(&self.merged, &["root"])
     }
 
     pub(crate) fn state(&self) -> Option<&str> {
-        self.get(&["state"])
+        text(&self.merged, &["state"])
     }
 
     pub(crate) fn address(&self) -> Option<&str> {
-        self.get(&["grpc", "address"]).or(self.get(&[
-            "plugins",
-            "io.containerd.server.v1.grpc",
-            "address",
-        ]))
+        text(&self.merged, &["plugins", "io.containerd.server.v1.grpc", "address"])
+            .or(text(&self.merged, &["grpc", "address"]))
+    }
+
+    /// Whether `disabled_plugins` names CRI.
+    pub(crate) fn disables_cri(&self) -> bool {
+        let lists = self.files.iter().filter_map(|file| file.get("disabled_plugins")?.as_array());
+        lists.flatten().any(|name| matches!(name.as_str(), Some("cri" | CRI | CRI_IMAGES)))
+    }
+
+    /// A key of CRI's image service, by its path in config version 3.
+    pub(crate) fn cri_images(&self, keys: &[&str]) -> Option<&Value> {
+        get(get(&self.merged, &["plugins", CRI_IMAGES])?.as_table()?, keys)
     }
 
     pub(crate) fn sandbox_image(&self) -> Option<&str> {
-        self.cri(&["pinned_images", "sandbox"]).or(self.cri(&["sandbox_image"]))
+        text(&self.merged, &["plugins", CRI_IMAGES, "pinned_images", "sandbox"])
     }
 
+    /// A sandbox image that a file names to no effect.
+    pub(crate) fn ignored_sandbox_image(&self) -> Option<&str> {
+        let written = self.written(&["sandbox_image"], &["pinned_images", "sandbox"]);
+        written.into_iter().rfind(|name| Some(*name) != self.sandbox_image())
+    }
+
+    /// CRI's snapshotter, if any file speaks of it. An ignored key leaves the default.
     pub(crate) fn cri_snapshotter(&self) -> Option<&str> {
-        self.cri(&["snapshotter"]).or(self.cri(&["containerd", "snapshotter"]))
+        if let Some(name) = self.cri_images(&["snapshotter"]).and_then(Value::as_str)
+            && !name.is_empty()
+        {
+            return Some(name);
+        }
+        let written = self.written(&["containerd", "snapshotter"], &["snapshotter"]);
+        if written.is_empty() { None } else { Some("overlayfs") }
+    }
+
+    /// Whether CRI gives containers SELinux labels.
+    pub(crate) fn enable_selinux(&self) -> bool {
+        get(&self.merged, &["plugins", CRI_RUNTIME, "enable_selinux"]) == Some(&true.into())
     }
 
     pub(crate) fn snapshotter_root(&self, name: &str) -> Option<&str> {
-        self.get(&["plugins", &format!("io.containerd.snapshotter.v1.{name}"), "root_path"])
+        let plugin = format!("io.containerd.snapshotter.v1.{name}");
+        text(&self.merged, &["plugins", &plugin, "root_path"])
     }
 
     pub(crate) fn proxy_address(&self, name: &str) -> Option<&str> {
-        self.get(&["proxy_plugins", name, "address"])
+        text(&self.merged, &["proxy_plugins", name, "address"])
+    }
+
+    /// Every value that any file gives a setting of CRI, under its old keys or its new ones.
+    fn written(&self, old: &[&str], new: &[&str]) -> Vec<&str> {
+        let mut values = Vec::new();
+        for file in &self.files {
+            for section in ["cri", CRI, CRI_IMAGES] {
+                for keys in [old, new] {
+                    values.extend(text(file, &[&["plugins", section], keys].concat()));
+                }
+            }
+        }
+        values
     }
 }
 
-/// The files that an import names. Its last name may hold one `*`.
-fn matches(pattern: &Path, find: impl Fn(&Path) -> Option<PathBuf>) -> Vec<PathBuf> {
-    let name = pattern.file_name().unwrap_or_default().to_string_lossy();
-    let Some((start, end)) = name.split_once('*') else { return vec![pattern.into()] };
-    let entries = pattern
-        .parent()
-        .and_then(find)
-        .and_then(|folder| folder.read_dir().ok())
-        .into_iter()
-        .flatten()
-        .flatten();
-    let names = entries.filter_map(|entry| entry.file_name().into_string().ok());
-    let mut files: Vec<_> = names
-        .filter(|name| name.starts_with(start) && name.ends_with(end))
-        .map(|name| pattern.with_file_name(name))
-        .collect();
-    files.sort();
-    files
+/// Up to 1.7 a file replaces each plugin's section whole. The last `version` that is given decides
+/// whether sections go by their short names or their full ones.
+fn merge_as_1_x(files: &[Table]) -> Table {
+    let mut merged = Table::new();
+    for file in files {
+        merge_file(&mut merged, file);
+        if let Some(Value::Table(sections)) = file.get("plugins") {
+            table(&mut merged, "plugins").extend(sections.clone());
+        }
+    }
+    let has_short_names = version(&merged).unwrap_or(1) == 1;
+    let plugins = table(&mut merged, "plugins");
+    plugins.retain(|name, _| name.contains('.') != has_short_names);
+    plugins.retain(|name, _| name != CRI_IMAGES && name != CRI_RUNTIME);
+    expand_names(plugins);
+    migrate_cri(plugins, true);
+    merged
 }
+
+/// From 2.0 to 2.2 files are merged key by key, and CRI's old keys count only if the last `version`
+/// is 2. A file of version 1 takes on the version so far, which starts at 3.
+fn merge_as_2_0(files: &[Table]) -> Table {
+    let mut merged = Table::new();
+    let mut last_version = 3;
+    for file in files {
+        let mut file = file.clone();
+        match version(&file) {
+            None | Some(1) => expand_names(table(&mut file, "plugins")),
+            Some(version) => last_version = version,
+        }
+        merge_file(&mut merged, &file);
+    }
+    if last_version < 3 {
+        migrate_cri(table(&mut merged, "plugins"), false);
+    }
+    merged
+}
+
+/// From 2.3 each file is brought to version 4 by itself, and then merged key by key.
+fn merge_as_2_3(files: &[Table]) -> Table {
+    let mut merged = Table::new();
+    for file in files {
+        let mut file = file.clone();
+        let version = version(&file).unwrap_or(1);
+        if version == 1 {
+            expand_names(table(&mut file, "plugins"));
+        }
+        if version < 4 {
+            migrate_cri(table(&mut file, "plugins"), false);
+        }
+        merge_file(&mut merged, &file);
+    }
+    merged
+}
+
+/// Gives the sections of config version 1 their full names.
+fn expand_names(plugins: &mut Table) {
+    for (name, section) in std::mem::take(plugins) {
+        let full = match name.as_str() {
+            "cri" => CRI.into(),
+            "btrfs" | "devmapper" | "native" | "overlayfs" | "zfs" => {
+                format!("io.containerd.snapshotter.v1.{name}")
+            }
+            _ => name,
+        };
+        plugins.insert(full, section);
+    }
+}
+
+/// Copies CRI's old keys to their places in version 3. The image service's replace any new ones.
+fn migrate_cri(plugins: &mut Table, is_1_x: bool) {
+    let Some(Value::Table(old)) = plugins.remove(CRI) else { return };
+    let images = table(plugins, CRI_IMAGES);
+    if let Some(name) = old.get("sandbox_image") {
+        table(images, "pinned_images").insert("sandbox".into(), name.clone());
+    }
+    if let Some(registry) = old.get("registry") {
+        images.insert("registry".into(), registry.clone());
+    }
+    // The migration of containerd 2 returns early from a section that lists no runtimes.
+    if is_1_x || get(&old, &["containerd", "runtimes"]).is_some() {
+        for key in ["snapshotter", "discard_unpacked_layers"] {
+            if let Some(value) = get(&old, &["containerd", key]) {
+                images.insert(key.into(), value.clone());
+            }
+        }
+    }
+    if let Some(enabled) = old.get("enable_selinux") {
+        table(plugins, CRI_RUNTIME).entry("enable_selinux").or_insert(enabled.clone());
+    }
+}
+
+fn merge_file(merged: &mut Table, file: &Table) {
+    for (key, value) in file {
+        match (key.as_str(), value) {
+            ("plugins", Value::Table(plugins)) => merge_keys(table(merged, key), plugins),
+            // An empty string leaves one of the daemon's own settings as it was.
+            (_, Value::String(text)) if text.is_empty() => {}
+            ("grpc", Value::Table(settings)) => merge_file(table(merged, key), settings),
+            (_, Value::Table(entries)) => table(merged, key).extend(entries.clone()),
+            _ => drop(merged.insert(key.clone(), value.clone())),
+        }
+    }
+}
+
+fn merge_keys(merged: &mut Table, later: &Table) {
+    for (key, value) in later {
+        match value {
+            Value::Table(inner) => merge_keys(table(merged, key), inner),
+            _ => drop(merged.insert(key.clone(), value.clone())),
+        }
+    }
+}
+
+fn version(file: &Table) -> Option<i64> {
+    file.get("version")?.as_integer().filter(|version| *version > 0)
+}
+
+/// The table at `key`, which is made if there is none.
+fn table<'a>(parent: &'a mut Table, key: &str) -> &'a mut Table {
+    let value = parent.entry(key).or_insert(Table::new().into());
+    if !value.is_table() {
+        *value = Table::new().into();
+    }
+    let Value::Table(inner) = value else { unreachable!("it was just made a table") };
+    inner
+}
+
+fn get<'a>(table: &'a Table, keys: &[&str]) -> Option<&'a Value> {
+    let (first, rest) = keys.split_first()?;
+    let mut value = table.get(*first)?;
+    for key in rest {
+        value = value.get(key)?;
+    }
+    Some(value)
+}
+
+fn text<'a>(table: &'a Table, keys: &[&str]) -> Option<&'a str> {
+    get(table, keys)?.as_str().filter(|text| !text.is_empty())
+}
+
+/// The files that `file`, which lies at `path`, imports.
+fn imports(path: &Path, file: &Table, release: Release, find: Find<'_>) -> Vec<PathBuf> {
+    let Some(Value::Array(imports)) = file.get("imports") else { return Vec::new() };
+    let mut paths = Vec::new();
+    for import in imports.iter().filter_map(Value::as_str) {
+        let beside_file = path.with_file_name("").join(import);
+        if !import.contains('*') {
+            paths.push(beside_file);
+        } else if release.globs_beside_file() {
+            paths.extend(glob(&beside_file, find));
+        } else {
+            // It starts at the daemon's working directory, which for a service is the root.
+            paths.extend(glob(&Path::new("/").join(import), find));
+        }
+    }
+    paths
+}
+
+/// The paths that match `pattern`, sorted. Each folder is looked up as the daemon would.
+fn glob(pattern: &Path, find: Find<'_>) -> Vec<PathBuf> {
+    let mut paths = vec![PathBuf::new()];
+    for name in pattern {
+        let text = name.to_string_lossy();
+        if !text.contains(['*', '?', '[']) {
+            paths.iter_mut().for_each(|path| path.push(name));
+            continue;
+        }
+        // Go spells a negated class with ^.
+        let Ok(name) = glob::Pattern::new(&text.replace("[^", "[!")) else { return Vec::new() };
+        let mut matches = Vec::new();
+        for folder in &paths {
+            let Some(Ok(entries)) = find(folder).map(|folder| folder.read_dir()) else { continue };
+            for entry in entries.flatten() {
+                if name.matches(&entry.file_name().to_string_lossy()) {
+                    matches.push(folder.join(entry.file_name()));
+                }
+            }
+        }
+        matches.sort();
+        matches.truncate(MOST_FILES);
+        paths = matches;
+    }
+    paths
+}
+
+#[cfg(test)]
+#[path = "config_tests.rs"]
+mod tests;

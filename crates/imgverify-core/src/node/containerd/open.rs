@@ -1,17 +1,18 @@
 //! One containerd as this process can reach it: its daemon, if that runs, and its root.
 
 use std::{
+    io,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
 use super::{
     api::Introspection,
-    config::Config,
+    config::{Config, Release},
     content,
     ctr::Ctr,
     daemon::Daemon,
-    discover::{self, Layout, Target},
+    discover::{self, Target},
     records::Records,
 };
 use crate::{
@@ -19,11 +20,12 @@ use crate::{
     idmap::{Extent, IdMap, Ids},
     node::host::{
         Host,
+        layout::{Layout, STOCK_CONFIG},
         process::{self, Process},
     },
 };
 
-pub(crate) const META_DB: &str = "io.containerd.metadata.v1.bolt/meta.db";
+pub(crate) use super::discover::META_DB;
 
 /// Where a containerd is to be found.
 #[derive(Clone, Debug)]
@@ -47,6 +49,8 @@ pub(crate) struct Containerd {
     pub(crate) config: Config,
     /// Present if the daemon is rootless.
     pub(crate) idmap: Option<IdMap>,
+    /// The unprivileged user whose daemon or store this is, if this process is the host's root.
+    unprivileged_owner: Option<u32>,
 }
 
 impl Containerd {
@@ -63,6 +67,7 @@ impl Containerd {
             layout: None,
             config: Config::default(),
             idmap: None,
+            unprivileged_owner: None,
         };
         let own_root = match &location.target {
             Target::Root(root) => {
@@ -72,7 +77,17 @@ impl Containerd {
             Target::Socket(address) => containerd.connect(address)?,
         };
         containerd.root.read_dir().map_err(error::reading(&containerd.root))?;
-        containerd.layout = Layout::of_root(&own_root);
+        containerd.unprivileged_owner = containerd.find_unprivileged_owner();
+        if !containerd.may_read(&containerd.root) {
+            let reason = "the unprivileged user whose daemon names this root does not own it";
+            let source = io::Error::new(io::ErrorKind::PermissionDenied, reason);
+            return Err(Error::Read { path: containerd.root, source });
+        }
+        containerd.layout = if containerd.sees_host() {
+            discover::layout_of(&containerd.host, &own_root, &containerd.root)
+        } else {
+            Layout::of_root(&own_root, &containerd.root)
+        };
         containerd.config = containerd.read_config(&own_root);
         containerd.idmap = containerd.find_idmap();
         Ok(containerd)
@@ -97,24 +112,53 @@ impl Containerd {
         Ok(root)
     }
 
+    /// The daemon's release, if it runs and gives one.
+    pub(crate) fn release(&self) -> Option<Release> {
+        Release::parse(&self.about.version)
+    }
+
     /// The config that the daemon's command line names, or else its distribution's usual one.
     fn read_config(&self, own_root: &Path) -> Config {
-        if let Some(process) = &self.process
-            && let Some(config) = discover::config_of(process, &self.host)
-        {
-            return config;
+        let named = self.process.as_ref().and_then(discover::config_flag);
+        let file = match (named, self.layout) {
+            (Some(file), _) => file,
+            (None, Some(layout)) => layout.config_file(own_root),
+            (None, None) if self.process.is_some() || self.location.discovered => {
+                STOCK_CONFIG.into()
+            }
+            (None, None) => return Config::default(),
+        };
+        // A file beside a stopped store travels with it, and any other belongs to the host.
+        let store_folder = own_root.parent().filter(|parent| file.starts_with(parent));
+        let find = |path: &Path| {
+            let found = match store_folder {
+                Some(folder) if self.daemon.is_none() && path.starts_with(folder) => path.into(),
+                _ if self.sees_host() => self.reach(self.process.as_ref(), path)?,
+                _ => return None,
+            };
+            let is_public = found.metadata().ok()?.mode() & 0o004 != 0;
+            (is_public || self.may_read(&found)).then_some(found)
+        };
+        let release = self.release().unwrap_or_else(|| Release::of_store(&self.root));
+        Config::read(&file, release, &find)
+    }
+
+    fn find_unprivileged_owner(&self) -> Option<u32> {
+        if !rustix::process::geteuid().is_root() || Process::own().id_maps().is_some() {
+            return None;
         }
-        let Some(layout) = self.layout else { return Config::default() };
-        let file = layout.config_file(own_root);
-        // A file beside the store travels with it, and any other belongs to the host.
-        let beside_store = own_root.parent().is_some_and(|parent| file.starts_with(parent));
-        if self.daemon.is_none() && beside_store {
-            Config::read(&file, |path| Some(path.into()))
-        } else if self.sees_host() {
-            Config::read(&file, |path| self.reach(self.process.as_ref(), path))
-        } else {
-            Config::default()
-        }
+        let owner = match &self.location.target {
+            Target::Socket(address) => process::listening_user(address)?,
+            Target::Root(root) => root.metadata().ok()?.uid(),
+        };
+        (owner != 0).then_some(owner)
+    }
+
+    /// Whether a path that the daemon or its config names may be read. An unprivileged user must
+    /// not lead root into what is not theirs.
+    pub(crate) fn may_read(&self, path: &Path) -> bool {
+        let Some(owner) = self.unprivileged_owner else { return true };
+        path.metadata().is_ok_and(|found| found.uid() == owner)
     }
 
     /// Whether the host's /proc, /sys and /etc belong to this store.

@@ -6,9 +6,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use rustix::net;
 
-use super::Host;
+use super::root::Host;
 use crate::idmap::Ids;
 
 #[derive(Clone, Debug)]
@@ -26,10 +27,39 @@ pub(crate) fn connect(socket: &Path) -> io::Result<UnixStream> {
     Ok(stream.into())
 }
 
+/// The user whose process listens on `socket`.
+pub(crate) fn listening_user(socket: &Path) -> Option<u32> {
+    Some(getsockopt(&connect(socket).ok()?, PeerCredentials).ok()?.uid())
+}
+
 /// Whether two paths lead to the same file.
 pub(crate) fn same_file(one: &Path, other: &Path) -> bool {
-    let identity = |path: &Path| path.metadata().ok().map(|found| (found.dev(), found.ino()));
-    identity(one).is_some_and(|one| Some(one) == identity(other))
+    match (one.metadata(), other.metadata()) {
+        (Ok(one), Ok(other)) => one.dev() == other.dev() && one.ino() == other.ino(),
+        _ => false,
+    }
+}
+
+/// The last value of a flag that has any of `names`, written with one dash or two, and with `=` or
+/// without.
+pub(crate) fn flag(arguments: &[String], names: &[&str]) -> Option<String> {
+    for (index, word) in arguments.iter().enumerate().rev() {
+        let Some(flag) = word.strip_prefix('-') else { continue };
+        let flag = flag.trim_start_matches('-');
+        match flag.split_once('=') {
+            Some((name, value)) if names.contains(&name) => return Some(value.into()),
+            None if names.contains(&flag) => return arguments.get(index + 1).cloned(),
+            _ => {}
+        }
+    }
+    None
+}
+
+impl Host {
+    pub(crate) fn processes(&self) -> impl Iterator<Item = Process> {
+        let pid = |path: PathBuf| path.file_name()?.to_str()?.parse().ok();
+        self.list("/proc").into_iter().filter_map(pid).map(|pid| Process::new(&self.0, pid))
+    }
 }
 
 impl Process {
@@ -44,18 +74,23 @@ impl Process {
     /// The process that listens on `socket`, if it is in this pid namespace.
     pub(crate) fn serving(socket: &Path) -> Option<Self> {
         // Not rustix: its type for this cannot hold the pid 0 of a peer in another pid namespace.
-        let peer = nix::sys::socket::getsockopt(
-            &connect(socket).ok()?,
-            nix::sys::socket::sockopt::PeerCredentials,
-        )
-        .ok()?;
-        let process = Self::new(Path::new("/"), peer.pid().try_into().ok().filter(|pid| *pid > 0)?);
+        let peer = getsockopt(&connect(socket).ok()?, PeerCredentials).ok()?;
+        let process = Self::new(Path::new("/"), peer.pid().try_into().ok()?);
         // With socket activation the peer is systemd.
-        (process.folder.exists() && process.name() != "systemd").then_some(process)
+        if process.pid == 0 || !process.folder.exists() || process.name() == "systemd" {
+            return None;
+        }
+        Some(process)
     }
 
     fn read(&self, file: &str) -> Option<String> {
-        fs::read(self.folder.join(file)).ok().map(|bytes| String::from_utf8_lossy(&bytes).into())
+        let bytes = fs::read(self.folder.join(file)).ok()?;
+        Some(String::from_utf8_lossy(&bytes).into())
+    }
+
+    fn status(&self, field: &str) -> Option<String> {
+        let status = self.read("status")?;
+        Some(status.lines().find_map(|line| line.strip_prefix(field))?.trim().into())
     }
 
     pub(crate) fn arguments(&self) -> Vec<String> {
@@ -65,46 +100,32 @@ impl Process {
     }
 
     pub(crate) fn name(&self) -> String {
-        self.arguments()
-            .first()
-            .and_then(|program| program.rsplit('/').next())
-            .unwrap_or_default()
-            .into()
-    }
-
-    /// The value of a flag that has any of `names`, written with one dash or two, and with `=` or without.
-    pub(crate) fn flag(&self, names: &[&str]) -> Option<String> {
-        let arguments = self.arguments();
-        arguments.iter().enumerate().rev().find_map(|(index, word)| {
-            let flag = word.strip_prefix('-')?.trim_start_matches('-');
-            match flag.split_once('=') {
-                Some((name, value)) => names.contains(&name).then(|| value.into()),
-                None => arguments.get(index + 1).filter(|_| names.contains(&flag)).cloned(),
-            }
-        })
+        let program = self.arguments().into_iter().next().unwrap_or_default();
+        program.rsplit('/').next().unwrap_or_default().into()
     }
 
     /// A flag's value as a path in the process's view.
     pub(crate) fn path_flag(&self, names: &[&str]) -> Option<PathBuf> {
-        let value = self.flag(names)?;
-        Some(
-            self.folder
-                .join("cwd")
-                .read_link()
-                .unwrap_or("/".into())
-                .join(value.trim_start_matches("unix://")),
-        )
+        let value = flag(&self.arguments(), names)?;
+        let working_directory = self.folder.join("cwd").read_link().unwrap_or("/".into());
+        Some(working_directory.join(value.trim_start_matches("unix://")))
     }
 
     pub(crate) fn umask(&self) -> Option<u32> {
-        let status = self.read("status")?;
-        u32::from_str_radix(status.lines().find_map(|line| line.strip_prefix("Umask:"))?.trim(), 8)
-            .ok()
+        u32::from_str_radix(&self.status("Umask:")?, 8).ok()
+    }
+
+    /// Whether it has a pid namespace and a root directory of its own, like a node of kind or k3d.
+    /// Rootless k3s has only the first.
+    pub(crate) fn is_in_container(&self, host: &Host) -> bool {
+        let pids = self.status("NSpid:").unwrap_or_default();
+        pids.split_whitespace().count() > 1 && !same_file(&self.folder.join("root"), &host.0)
     }
 
     /// Its root directory, if this process may look through it.
     pub(crate) fn view(&self) -> Option<Host> {
-        Some(self.folder.join("root")).filter(|root| root.is_dir()).map(Host)
+        let root = self.folder.join("root");
+        root.is_dir().then_some(Host(root))
     }
 
     /// What it has open, as it names those files.
@@ -117,21 +138,24 @@ impl Process {
     pub(crate) fn listening(&self) -> Vec<PathBuf> {
         const LISTENING: &str = "00010000";
         let open: Vec<_> = self.open_files().collect();
-        let socket = |line: &str| match line.split_whitespace().collect::<Vec<_>>()[..] {
-            [_, _, _, LISTENING, _, _, inode, path]
-                if open.contains(&format!("socket:[{inode}]").into()) =>
+        let mut paths = Vec::new();
+        for line in self.read("net/unix").unwrap_or_default().lines() {
+            let fields: Vec<_> = line.split_whitespace().collect();
+            if let [_, _, _, LISTENING, _, _, inode, path] = fields[..]
+                && open.contains(&format!("socket:[{inode}]").into())
             {
-                Some(path.into())
+                paths.push(path.into());
             }
-            _ => None,
-        };
-        self.read("net/unix").unwrap_or_default().lines().filter_map(socket).collect()
+        }
+        paths
     }
 
     /// Its user and group mappings, unless it is in the initial user namespace.
     pub(crate) fn id_maps(&self) -> Option<(Ids, Ids)> {
-        let (users, groups) =
-            (Ids::parse(&self.read("uid_map")?), Ids::parse(&self.read("gid_map")?));
-        (users != Ids::identity() && !users.0.is_empty()).then_some((users, groups))
+        let users = Ids::parse(&self.read("uid_map")?);
+        if users == Ids::identity() || users.0.is_empty() {
+            return None;
+        }
+        Some((users, Ids::parse(&self.read("gid_map")?)))
     }
 }

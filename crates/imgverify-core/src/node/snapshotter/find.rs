@@ -183,6 +183,7 @@ fn candidate_roots(containerd: &Containerd, snapshotter: &Snapshotter) -> Vec<Pa
     roots.push(containerd.root.join(format!("{PLUGIN}.{name}")));
     // Rootless nerdctl and kind keep a proxy's data here.
     roots.push(containerd.root.with_file_name(format!("containerd-{name}")));
+    roots.retain(|root| containerd.may_read(root));
     roots
 }
 

@@ -1,0 +1,179 @@
+//! Where each distribution keeps containerd.
+
+use std::path::{Path, PathBuf};
+
+use super::{data_dirs, root::Host};
+
+/// The places of one distribution.
+#[derive(Debug)]
+pub(crate) struct Layout {
+    pub(crate) name: &'static str,
+    /// The systemd unit whose umask containerd inherits.
+    pub(crate) unit: &'static str,
+    pub(crate) socket: &'static str,
+    /// Its usual data directory. One that starts with `~/` is in a user's home.
+    data_dir: &'static str,
+    /// Containerd's root, relative to the data directory.
+    root: &'static str,
+    /// The data directories that the host's settings name in place of the usual one.
+    other_data_dirs: fn(&Host) -> Vec<PathBuf>,
+    pub(crate) state: &'static str,
+    /// Absolute, or relative to the root's parent.
+    config: &'static str,
+    /// Whether it exists only to run Kubernetes.
+    pub(crate) kubernetes: bool,
+}
+
+const K3S: Layout = Layout {
+    name: "k3s",
+    unit: "k3s or k3s-agent",
+    socket: "/run/k3s/containerd/containerd.sock",
+    data_dir: "/var/lib/rancher/k3s",
+    root: "agent/containerd",
+    other_data_dirs: |host| data_dirs::rancher(host, "k3s"),
+    state: "/run/k3s/containerd",
+    config: "etc/containerd/config.toml",
+    kubernetes: true,
+};
+
+const ROOTLESS_K3S: Layout = Layout {
+    unit: "k3s-rootless",
+    data_dir: "~/.rancher/k3s",
+    other_data_dirs: |_| Vec::new(),
+    ..K3S
+};
+
+const RKE2: Layout = Layout {
+    name: "rke2",
+    unit: "rke2-server or rke2-agent",
+    data_dir: "/var/lib/rancher/rke2",
+    other_data_dirs: |host| data_dirs::rancher(host, "rke2"),
+    ..K3S
+};
+
+const K0S: Layout = Layout {
+    name: "k0s",
+    unit: "k0sworker or k0scontroller",
+    socket: "/run/k0s/containerd.sock",
+    data_dir: "/var/lib/k0s",
+    root: "containerd",
+    other_data_dirs: data_dirs::k0s,
+    state: "/run/k0s/containerd",
+    config: "/etc/k0s/containerd.toml",
+    kubernetes: true,
+};
+
+const MICROK8S: Layout = Layout {
+    name: "MicroK8s",
+    unit: "snap.microk8s.daemon-containerd",
+    socket: "/var/snap/microk8s/common/run/containerd.sock",
+    data_dir: "/var/snap/microk8s/common/var/lib",
+    root: "containerd",
+    other_data_dirs: data_dirs::microk8s,
+    state: "/var/snap/microk8s/common/run/containerd",
+    config: "/var/snap/microk8s/current/args/containerd.toml",
+    kubernetes: true,
+};
+
+/// The containerd that dockerd starts where the system has none.
+pub(crate) const DOCKER: Layout = Layout {
+    name: "Docker",
+    unit: "docker",
+    socket: "/var/run/docker/containerd/containerd.sock",
+    data_dir: "/var/lib/docker",
+    root: "containerd/daemon",
+    other_data_dirs: data_dirs::docker,
+    state: "/var/run/docker/containerd/daemon",
+    config: "/var/run/docker/containerd/containerd.toml",
+    kubernetes: false,
+};
+
+const NERDCTL: Layout = Layout {
+    name: "nerdctl",
+    data_dir: "~/.local/share",
+    config: "../../.config/containerd/config.toml",
+    ..STOCK
+};
+
+pub(crate) const STOCK: Layout = Layout {
+    name: "containerd",
+    unit: "containerd",
+    socket: "/run/containerd/containerd.sock",
+    data_dir: "/var/lib",
+    root: "containerd",
+    other_data_dirs: |_| Vec::new(),
+    state: "/run/containerd",
+    config: STOCK_CONFIG,
+    kubernetes: false,
+};
+
+/// What containerd reads when it is given no `--config`.
+pub(crate) const STOCK_CONFIG: &str = "/etc/containerd/config.toml";
+
+/// MicroK8s comes before the stock layout, whose root its own ends with.
+pub(crate) static LAYOUTS: [Layout; 8] =
+    [K3S, ROOTLESS_K3S, RKE2, K0S, MICROK8S, DOCKER, NERDCTL, STOCK];
+
+impl Layout {
+    /// The distribution that keeps its store at `root`, which may be on a mounted disk. `found` is
+    /// where this process finds that folder.
+    pub(crate) fn of_root(root: &Path, found: &Path) -> Option<&'static Self> {
+        for layout in &LAYOUTS {
+            let usual = Path::new(layout.data_dir.trim_start_matches(['~', '/'])).join(layout.root);
+            if root.ends_with(usual) {
+                return Some(layout);
+            }
+        }
+        // In another data directory, each is known by the files that it keeps beside the root.
+        let beside = |name: &str| found.join("..").join(name).exists();
+        if root.ends_with(K3S.root) {
+            return Some(if beside("rke2controller.kubeconfig") { &RKE2 } else { &K3S });
+        }
+        if root.ends_with(DOCKER.root) {
+            return Some(&DOCKER);
+        }
+        if root.ends_with(K0S.root) && beside("kubelet.conf") && beside("bin/kubelet") {
+            return Some(&K0S);
+        }
+        None
+    }
+
+    /// The distribution whose settings on `host` put a store at `found`.
+    pub(crate) fn of_configured_root(host: &Host, found: &Path) -> Option<&'static Self> {
+        let is_found = |root: PathBuf| host.find(root).is_some_and(|root| root == found);
+        LAYOUTS.iter().find(|layout| {
+            let data_dirs = (layout.other_data_dirs)(host);
+            data_dirs.iter().any(|folder| is_found(folder.join(layout.root)))
+        })
+    }
+
+    pub(crate) fn config_file(&self, root: &Path) -> PathBuf {
+        root.with_file_name("").join(self.config)
+    }
+
+    /// The folder of archives that the distribution imports when it starts.
+    pub(crate) fn images_folder(&self, root: &Path) -> Option<PathBuf> {
+        let imports = [K3S.name, RKE2.name, K0S.name].contains(&self.name);
+        imports.then(|| root.with_file_name("images"))
+    }
+
+    /// Where it may keep its data on `host`. Settings that name another place rule the usual one
+    /// out, as a store that was left there is not in use.
+    pub(crate) fn data_dirs(&self, host: &Host) -> Vec<PathBuf> {
+        let Some(below_home) = self.data_dir.strip_prefix("~/") else {
+            let others = (self.other_data_dirs)(host);
+            return if others.is_empty() { vec![self.data_dir.into()] } else { others };
+        };
+        let mut homes = host.list("/home");
+        if host.0 == Path::new("/") {
+            homes.extend(std::env::home_dir());
+        }
+        homes.push("/root".into());
+        homes.iter().map(|home| home.join(below_home)).collect()
+    }
+
+    /// Where it may keep containerd's root on `host`.
+    pub(crate) fn roots(&self, host: &Host) -> Vec<PathBuf> {
+        self.data_dirs(host).iter().map(|folder| folder.join(self.root)).collect()
+    }
+}

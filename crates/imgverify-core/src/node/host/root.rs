@@ -1,0 +1,92 @@
+//! The files below a root directory that may not be this process's own.
+
+use std::{
+    ffi::OsStr,
+    fs::File,
+    io::{self, Read},
+    os::unix::ffi::{OsStrExt, OsStringExt},
+    path::{Path, PathBuf},
+};
+
+use rustix::fs::{Mode, OFlags};
+
+use crate::{
+    layer::meta::{IMPLICIT_DIRECTORY, Kind},
+    rootfs::view::{self, Stat, Stop, Unreadable, Walker},
+};
+
+/// No file of settings comes near this size.
+const MOST_TEXT: u64 = 16 << 20;
+
+/// A view of a root directory: this machine's, a mounted host's, or a process's.
+#[derive(Clone, Debug)]
+pub(crate) struct Host(pub(crate) PathBuf);
+
+impl Walker for &Host {
+    fn stat(&mut self, path: &[u8]) -> Result<Option<Stat>, Unreadable> {
+        // The dot makes the top count as a directory, even where it is /proc/PID/root.
+        let own = self.join(if path.is_empty() { b"/." } else { path });
+        let (kind, link) = match own.symlink_metadata() {
+            Ok(found) if found.is_symlink() => (Kind::Symlink, own.read_link().unwrap_or_default()),
+            Ok(found) if found.is_dir() => (Kind::Directory, PathBuf::new()),
+            Ok(_) => (Kind::File, PathBuf::new()),
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                return Err(Unreadable::new(error.to_string()));
+            }
+            Err(_) => return Ok(None),
+        };
+        let link = link.into_os_string().into_vec();
+        Ok(Some(Stat { kind, meta: IMPLICIT_DIRECTORY.clone(), link }))
+    }
+}
+
+impl Host {
+    pub(crate) fn new(root: Option<&Path>) -> Self {
+        Self(root.unwrap_or(Path::new("/")).into())
+    }
+
+    fn join(&self, path: &[u8]) -> PathBuf {
+        self.0.join(OsStr::from_bytes(path.strip_prefix(b"/").unwrap_or(path)))
+    }
+
+    /// Where this process finds the host's `path`, whose absolute links start at the host's root.
+    /// `None` if it does not exist; a path that may not be looked at is given as it is.
+    pub(crate) fn find(&self, path: impl AsRef<Path>) -> Option<PathBuf> {
+        let path = path.as_ref().as_os_str().as_bytes();
+        let mut walker = self;
+        match view::resolve(&mut walker, b"", path) {
+            Ok((real, _)) => Some(self.join(&real)),
+            Err(Stop::Unreadable(_)) => Some(self.join(path)),
+            Err(_) => None,
+        }
+    }
+
+    pub(crate) fn read(&self, path: impl AsRef<Path>) -> Option<String> {
+        read_text(&self.find(path)?)
+    }
+
+    /// The entries of a folder, as paths of the host, sorted.
+    pub(crate) fn list(&self, folder: impl AsRef<Path>) -> Vec<PathBuf> {
+        let folder = folder.as_ref();
+        let Some(Ok(entries)) = self.find(folder).map(|path| path.read_dir()) else {
+            return Vec::new();
+        };
+        let mut paths: Vec<_> =
+            entries.flatten().map(|entry| folder.join(entry.file_name())).collect();
+        paths.sort();
+        paths
+    }
+}
+
+/// The text of a regular file of settings, without a byte order mark.
+pub(crate) fn read_text(path: &Path) -> Option<String> {
+    if !path.is_file() {
+        return None;
+    }
+    // A FIFO may have taken its place since.
+    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+    let file = File::from(rustix::fs::open(path, flags, Mode::empty()).ok()?);
+    let mut bytes = Vec::new();
+    file.take(MOST_TEXT).read_to_end(&mut bytes).ok()?;
+    Some(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').into())
+}
