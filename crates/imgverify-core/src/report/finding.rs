@@ -42,9 +42,12 @@ pub struct Finding {
     /// The absolute path in the image.
     #[serde(flatten)]
     pub path: Option<ImagePath>,
-    /// The archive, or the file or folder on the node.
+    /// The archive, the Kubernetes manifest, or the file or folder on the node.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub location: Option<String>,
+    /// The line in `location`, if that is a Kubernetes manifest.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub line: Option<u64>,
     /// The way from the command to the point of failure.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub way: Vec<String>,
@@ -65,7 +68,7 @@ pub struct Finding {
     pub omitted: Option<u64>,
 }
 
-/// A container on a node, or in a Kubernetes manifest.
+/// A container on a node; or a container or another use of an image in a Kubernetes manifest.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
@@ -88,19 +91,36 @@ pub struct Container {
     /// The start error that CRI recorded.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
+    /// For a manifest, the kind of the object that `pod` names, such as `Deployment`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kind: Option<String>,
+    /// For a manifest, the file.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub file: Option<String>,
+    /// The line in `file` that names the image.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub line: Option<u64>,
 }
 
 impl fmt::Display for Container {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let namespace = self.namespace.as_ref().map(|name| format!("{name}/")).unwrap_or_default();
-        match (&self.pod, &self.name) {
-            (Some(pod), Some(name)) => write!(f, "pod {namespace}{pod} ({name})"),
-            (Some(pod), None) => write!(f, "pod {namespace}{pod}"),
-            (None, name) => {
-                let name = name.as_deref().or(self.id.as_deref()).unwrap_or_default();
-                write!(f, "container {namespace}{name}")
+        if self.pod.is_none() && self.kind.is_none() {
+            let name = self.name.as_deref().or(self.id.as_deref()).unwrap_or_default();
+            write!(f, "container {namespace}{name}")?;
+        } else {
+            f.write_str(self.kind.as_deref().unwrap_or("pod"))?;
+            if let Some(pod) = &self.pod {
+                write!(f, " {namespace}{pod}")?;
+            }
+            if let Some(name) = &self.name {
+                write!(f, " ({name})")?;
             }
         }
+        if let (Some(file), Some(line)) = (&self.file, self.line) {
+            write!(f, " at {file}:{line}")?;
+        }
+        Ok(())
     }
 }
 
@@ -181,6 +201,7 @@ impl Draft {
             blob: None,
             path: None,
             location: None,
+            line: None,
             way: Vec::new(),
             expected: None,
             found: None,
@@ -191,6 +212,12 @@ impl Draft {
     }
 
     text_setters!(cause, location, expected, found, symptom, fix);
+
+    /// Sets the line in the location.
+    pub fn line(mut self, line: u64) -> Self {
+        self.0.line = Some(line);
+        self
+    }
 
     /// Sets the severity.
     pub fn severity(mut self, severity: Severity) -> Self {

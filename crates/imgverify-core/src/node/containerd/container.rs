@@ -54,7 +54,7 @@ pub(crate) fn label(namespace: &str, record: &ContainerRecord) -> Container {
         pod: label("io.kubernetes.pod.name"),
         namespace: label("io.kubernetes.pod.namespace").or(Some(namespace.into())),
         pod_uid: label("io.kubernetes.pod.uid"),
-        error: None,
+        ..Container::default()
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::{
     Digest, Run, name,
-    report::{Finding, Image, Severity},
+    report::{Container, Finding, Image, Severity},
 };
 
 /// Makes an error of a finding that is denied.
@@ -35,9 +35,18 @@ pub fn allow(
     }
     let allows = |name: &String| typed_names.iter().any(|typed| name::selects(typed, name));
 
-    // An absent image has no id, only the name that was expected.
+    // An absent image has no id, only the name that was expected. A chart that could not be
+    // looked into has only the name of its object.
     if finding.images.is_empty() {
-        if finding.expected.as_ref().is_some_and(allows) {
+        let is_named = |object: &Container| {
+            object.kind.is_some()
+                && typed_names.iter().any(|name| object.pod.as_ref() == Some(name))
+        };
+        let objects_are_named =
+            !finding.containers.is_empty() && finding.containers.iter().all(is_named);
+        if finding.expected.as_ref().is_some_and(allows)
+            || (finding.code.is_gap() && objects_are_named)
+        {
             finding.severity = Severity::Note;
         }
         return None;
