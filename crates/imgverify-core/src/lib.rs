@@ -2,7 +2,7 @@
 //!
 //! Data flows one way. A source (an archive, or a [`node`]) supplies blobs; [`image`] walks their
 //! documents; [`layer`] makes one pass over each layer; [`rootfs`] merges the file lists; the
-//! [`start`] check and the node's checks read those trees; and [`report`] collects the findings.
+//! [`start`] check and the node's checks read those trees; and [`ledger`] collects the findings.
 //! Only [`repair`] writes.
 
 #[allow(dead_code)]
@@ -15,6 +15,7 @@ pub mod fuzz;
 pub mod idmap;
 pub mod image;
 pub mod layer;
+pub mod ledger;
 pub mod limit;
 pub mod list;
 pub mod name;

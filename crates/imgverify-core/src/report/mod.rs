@@ -2,7 +2,6 @@
 
 mod code;
 mod finding;
-mod ledger;
 mod origin;
 mod severity;
 
@@ -14,36 +13,35 @@ pub(crate) use self::code::Area;
 pub use self::{
     code::{Code, Explanation},
     finding::{Container, Draft, Finding, ImagePath},
-    ledger::Ledger,
     origin::Origin,
     severity::Severity,
 };
 use crate::Digest;
-pub use crate::name::image_missing;
+pub use crate::{ledger::Ledger, name::image_missing};
 
 /// The result of verifying archives or a node. With serde it is the JSON report.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Report {
     /// The version of this format. Fields may be added without a change to it.
-    schema: u32,
-    verdict: Verdict,
-    mode: Mode,
+    pub(crate) schema: u32,
+    pub(crate) verdict: Verdict,
+    pub(crate) mode: Mode,
     /// The node's name. Archives have none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    node: Option<String>,
+    pub(crate) node: Option<String>,
     /// When the run ended, in RFC 3339.
     #[cfg_attr(feature = "schema", schemars(with = "String"))]
-    finished: jiff::Timestamp,
+    pub(crate) finished: jiff::Timestamp,
     /// How long the run took.
     #[serde(default)]
-    duration_ms: u64,
+    pub(crate) duration_ms: u64,
     /// What was checked, in words: each archive, or the node's runtime and store.
     #[serde(default)]
-    sources: Vec<String>,
-    images: Vec<Image>,
-    findings: Vec<Finding>,
-    totals: Totals,
+    pub(crate) sources: Vec<String>,
+    pub(crate) images: Vec<Image>,
+    pub(crate) findings: Vec<Finding>,
+    pub(crate) totals: Totals,
 }
 
 impl Report {
@@ -55,6 +53,14 @@ impl Report {
     /// Whether everything asked for was checked, with no error.
     pub fn is_ok(&self) -> bool {
         self.verdict == Verdict::Ok
+    }
+
+    /// Whether every byte was compared and found right. An intact image may still fail to start.
+    /// A finding counts here even if it was allowed.
+    pub fn is_intact(&self) -> bool {
+        self.mode == Mode::Full
+            && !self.images.is_empty()
+            && !self.findings.iter().any(doubts_bytes)
     }
 
     /// Whether layers were read.
@@ -95,6 +101,23 @@ impl Report {
     /// How much was checked.
     pub fn totals(&self) -> &Totals {
         &self.totals
+    }
+}
+
+/// Whether a finding means that some bytes of an image are wrong or were not compared.
+fn doubts_bytes(finding: &Finding) -> bool {
+    let is_note = finding.severity == Severity::Note;
+    match finding.code {
+        Code::Leftover | Code::ArchiveImportRefused | Code::PlatformMissing => false,
+        // A stray file beside the archives.
+        Code::ArchiveNotImage if is_note => false,
+        // What is unknown is how a container starts, or what a manifest asks for.
+        Code::Unverified if finding.origin == Some(Origin::Workload) => false,
+        Code::Unverified if is_note && !finding.containers.is_empty() => false,
+        code => match code.area() {
+            Area::Archive | Area::Content | Area::Snapshot | Area::Coverage => true,
+            Area::Names | Area::Start | Area::Container | Area::Host => false,
+        },
     }
 }
 
