@@ -1,0 +1,71 @@
+//! The findings for what in the manifests could not be looked into.
+
+use imgverify_core::{
+    Code, Severity,
+    report::{Container, Draft, Origin},
+};
+
+use super::repeats::{Loss, Repeat};
+
+const RENDER: &str = "render it first, as with helm template or kubectl kustomize";
+
+fn gap(message: impl Into<String>) -> Draft {
+    Draft::new(Code::Unverified, message).origin(Origin::Workload)
+}
+
+pub fn no_container(source: &str) -> Draft {
+    gap(format!("{source} has no container, so no workload was checked"))
+        .location(source)
+        .fix("give rendered manifests, as helm template or kubectl kustomize writes them")
+}
+
+pub fn template(file: &str, line: u64) -> Draft {
+    gap(format!("{file} is an unrendered template, so its images were not checked"))
+        .location(file)
+        .line(line)
+        .fix(RENDER)
+}
+
+pub fn kustomization(file: &str, line: u64) -> Draft {
+    gap(format!("{file} is a kustomization, and the images that it sets or adds were not checked"))
+        .location(file)
+        .line(line)
+        .fix("give the output of kubectl kustomize instead")
+}
+
+pub fn placeholder(user: Container) -> Draft {
+    gap("an image is named by a template's placeholder or a variable, so it was not checked")
+        .containers([user])
+        .fix(format!("{RENDER}; if the cluster fills it in, list the image with --expect"))
+}
+
+pub fn installer(object: Container) -> Draft {
+    let kind = object.kind.as_deref().unwrap_or_default();
+    let name = object.pod.as_deref().unwrap_or_default();
+    gap(format!(
+        "{kind} {name} installs objects that are not here, so their images were not checked"
+    ))
+    .fix("render what it installs, give that too, and add --allow unverified=NAME for it")
+    .containers([object])
+}
+
+pub fn repeated_key(file: &str, repeat: &Repeat) -> Draft {
+    let Repeat { key, first_line, line, loss } = repeat;
+    let repeats = format!("{file}:{line} repeats the key {key:?}");
+    let draft = match loss {
+        Loss::Object => gap(format!("{repeats}, so kubectl drops the object at line {first_line}"))
+            .cause("two objects are joined without a separator; both were checked")
+            .fix("put a line with --- between them; in a list, start each with a dash"),
+        Loss::Image => gap(format!("{repeats}, so the value at line {first_line} was not checked"))
+            .cause("kubectl keeps only the last value, and the dropped one may name an image")
+            .fix("remove one of them; if they are two items of a list, start each with a dash"),
+        Loss::Setting => gap(format!("{repeats}, so kubectl drops the value at line {first_line}"))
+            .severity(Severity::Note)
+            .fix("remove one of them"),
+    };
+    draft.location(file).line(*line)
+}
+
+pub fn is_warning(gap: &Draft) -> bool {
+    gap.0.severity == Severity::Warning
+}
