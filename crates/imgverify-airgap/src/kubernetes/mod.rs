@@ -1,44 +1,45 @@
-//! The containers in rendered Kubernetes manifests, and what kubelet makes of them.
+//! The images that rendered Kubernetes manifests ask for, and what kubelet makes of their pods.
+//!
+//! `yaml` parses a file and `repeats` resolves its repeated keys. `search` then walks the objects,
+//! and asks `references` about each value that is not a container's image.
 
+mod gaps;
+mod kinds;
 mod objects;
+mod placement;
 mod pod;
 mod pull;
+mod references;
+mod repeats;
+mod search;
+mod template;
 mod value;
+mod yaml;
 
 use std::{
-    collections::HashSet,
+    collections::{BTreeSet, HashSet},
     fmt,
     path::{Path, PathBuf},
-    sync::Arc,
 };
 
-use imgverify_core::{Result, error, list, report::Container, text};
+use imgverify_core::{
+    Limit, Platform, Result, error, limit, list, name, report::Draft, text::count,
+};
 use serde_json::Value;
 
-use self::value::{containers_of, items, scalar};
-pub use self::{objects::Objects, pod::PodContainer, pull::forced_pull};
+use self::search::{Found, Search};
+pub use self::{
+    objects::Objects, placement::admits, pod::PodContainer, pull::ForcedPull, references::Named,
+    search::ImageUse,
+};
 
-/// In these every container needs an image. A custom resource may hold a patch that has none.
-const WORKLOAD_KINDS: [&str; 8] = [
-    "Pod",
-    "Deployment",
-    "DaemonSet",
-    "StatefulSet",
-    "ReplicaSet",
-    "ReplicationController",
-    "Job",
-    "CronJob",
-];
-
-/// The workloads in Kubernetes YAML or JSON.
+/// The workloads in Kubernetes YAML or JSON, and the other images that it names.
 #[derive(Clone)]
 pub struct Manifests {
     pub(crate) source: String,
-    pub(crate) containers: Vec<PodContainer>,
-    /// The images that pods mount as volumes.
-    pub(crate) volumes: Vec<(Container, String)>,
     /// The ConfigMaps and Secrets.
     pub(crate) objects: Vec<Value>,
+    found: Found,
 }
 
 impl fmt::Debug for Manifests {
@@ -50,111 +51,151 @@ impl fmt::Debug for Manifests {
 
 impl Manifests {
     /// Reads a file, or every `.yaml`, `.yml` and `.json` file below a folder. Any object that
-    /// holds a pod template counts, in Lists and custom resources too.
+    /// holds a pod template counts, in Lists and custom resources too. A template that was not
+    /// rendered becomes a finding of the run.
     ///
     /// # Errors
     /// If a file cannot be read or is not YAML.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
         let top = path.as_ref();
-        let source = top.display().to_string();
-        let mut manifests =
-            Self { source, containers: Vec::new(), volumes: Vec::new(), objects: Vec::new() };
-        match top.is_dir() {
-            true => manifests.add_folder(top, &mut HashSet::new()),
-            false => manifests.add_file(top),
+        let mut found = Found::default();
+        if top.is_dir() {
+            add_folder(top, &mut HashSet::new(), &mut found)?;
+        } else {
+            add_file(top, &mut found)?;
         }
-        .map(|()| manifests)
+        Ok(Self::new(top.display().to_string(), found))
     }
 
-    /// Follows each link to a folder once, so that a loop of them ends.
-    fn add_folder(&mut self, top: &Path, seen: &mut HashSet<PathBuf>) -> Result<()> {
-        if !seen.insert(top.canonicalize().map_err(error::reading(top))?) {
-            return Ok(());
+    /// Parses YAML or JSON from memory. Findings give `name` as its file.
+    ///
+    /// # Errors
+    /// If the text is not YAML, or is past [`Limit::DocumentSize`].
+    pub fn parse(name: &str, text: &str) -> Result<Self> {
+        limit::check(Limit::DocumentSize, text.len() as u64)
+            .map_err(|limit| limit::passed(limit, name))?;
+        let mut found = Found::default();
+        add_text(name, text.trim_start_matches('\u{feff}'), &mut found)?;
+        Ok(Self::new(name.into(), found))
+    }
+
+    fn new(source: String, mut found: Found) -> Self {
+        let names_no_image = found.containers.is_empty() && found.other_uses.is_empty();
+        let is_explained = found.helm_tests > 0 || found.gaps.iter().any(gaps::is_warning);
+        if names_no_image && !is_explained {
+            found.gaps.push(gaps::no_container(&source));
         }
-        for entry in walkdir::WalkDir::new(top).min_depth(1).max_depth(1).sort_by_file_name() {
-            let path = entry.map_err(error::reading(top))?.into_path();
-            let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
-            if path.is_dir() {
-                self.add_folder(&path, seen)?;
-            } else if ["yaml", "yml", "json"].iter().any(|known| extension == *known)
-                && (path.is_file() || !path.exists())
-            {
-                self.add_file(&path)?;
+        Self { source, objects: std::mem::take(&mut found.objects), found }
+    }
+
+    /// The images that a cluster with nodes of `platforms` would ask for, sorted and normalised as
+    /// CRI does. A repository whose tag an operator chooses is left out.
+    pub fn images(&self, platforms: &[Platform]) -> Vec<String> {
+        let mut images = BTreeSet::new();
+        for container in self.containers(platforms) {
+            if !container.image.is_empty() {
+                images.insert(name::normalise(&container.image));
             }
         }
-        Ok(())
+        for other in self.other_uses(platforms) {
+            if let Named::Exact(name) = &other.image {
+                images.insert(name.clone());
+            }
+        }
+        images.into_iter().collect()
     }
 
-    fn add_file(&mut self, path: &Path) -> Result<()> {
-        let yaml = list::read_text(path)?;
-        let options = serde_saphyr::options! {
-            // kubectl accepts a repeated key, and Helm charts do produce them.
-            duplicate_keys: serde_saphyr::options::DuplicateKeyPolicy::LastWins,
-            budget: serde_saphyr::budget! { max_documents: 100_000, max_nodes: 5_000_000, max_events: 10_000_000, max_depth: 128, enforce_alias_anchor_ratio: false, },
-            // A commit hash such as 123e456 is a string to kubectl.
-            non_finite_float_policy: serde_saphyr::options::NonFiniteFloatPolicy::AsString,
-        };
-        // JSON objects in a row, as jq writes them, are no YAML, and kubectl takes them.
-        let json: Result<Vec<Value>, _> =
-            serde_json::Deserializer::from_str(&yaml).into_iter().collect();
-        let documents = json
-            .or_else(|_| serde_saphyr::from_multiple_with_options(&yaml, options))
-            .map_err(|error| {
-                let line =
-                    error.location().map(|at| format!(", line {}", at.line())).unwrap_or_default();
-                let advice = if yaml.contains("{{") {
-                    "if it is a template, render it first"
-                } else {
-                    "correct it"
-                };
-                let why = text::without_values(&error.without_snippet().to_string());
-                error::input(
-                    format!("{}{line}", path.display()),
-                    format!("not valid YAML ({why}); {advice}"),
-                )
-            })?;
-        documents.iter().for_each(|document| self.add_value(document, document));
-        Ok(())
+    /// The containers of the pods that can run on one of `platforms`.
+    pub(crate) fn containers(&self, platforms: &[Platform]) -> Vec<&PodContainer> {
+        self.found.containers.iter().filter(|each| admits_any(&each.pod, platforms)).collect()
     }
 
-    /// Finds pod specs at any depth. `owner` is the nearest object that has a kind.
-    fn add_value(&mut self, value: &Value, owner: &Value) {
-        let owner =
-            if value["kind"].is_string() && value["metadata"].is_object() { value } else { owner };
-        if objects::KINDS.iter().any(|kind| value["kind"] == *kind) && value["metadata"].is_object()
-        {
-            self.objects.push(value.clone());
-            return;
+    pub(crate) fn other_uses(&self, platforms: &[Platform]) -> Vec<&ImageUse> {
+        self.found.other_uses.iter().filter(|each| admits_any(&each.placement, platforms)).collect()
+    }
+
+    /// The findings for what could not be looked into.
+    pub(crate) fn gaps(&self) -> &[Draft] {
+        &self.found.gaps
+    }
+
+    /// What is checked and what is left out, for the head of the report.
+    pub(crate) fn describe(&self, platforms: &[Platform]) -> String {
+        let containers = self.containers(platforms).len();
+        let mut parts = vec![count(containers, "container")];
+        parts.push(count(self.images(platforms).len(), "image"));
+        let elsewhere = self.found.containers.len() - containers;
+        if elsewhere > 0 {
+            parts.push(format!("without {} for other platforms", count(elsewhere, "container")));
         }
-        let built_in = WORKLOAD_KINDS.iter().any(|kind| owner["kind"] == *kind);
-        // A policy holds patterns where a workload holds images.
-        let is_image =
-            |image: &Value| scalar(image).is_some_and(|image| !image.contains(['*', '?', '|']));
-        let containers =
-            || containers_of(value).filter(|container| built_in || is_image(&container["image"]));
-        if containers().next().is_some() {
-            let pod = Arc::new(value.clone());
-            self.containers.extend(containers().map(|container| {
-                PodContainer::new(label(owner, container), pod.clone(), container, built_in)
-            }));
-            self.volumes.extend(items(&value["volumes"]).iter().filter_map(|volume| {
-                Some((label(owner, volume), scalar(&volume["image"]["reference"])?))
-            }));
-        } else if let Some(fields) =
-            value.as_object().filter(|_| value["kind"] != "CustomResourceDefinition")
-        {
-            fields.values().for_each(|child| self.add_value(child, owner));
-        } else {
-            items(value).iter().for_each(|child| self.add_value(child, owner));
+        if self.found.helm_tests > 0 {
+            parts.push(format!("without {}", count(self.found.helm_tests, "Helm test object")));
         }
+        format!("{}: Kubernetes manifests, {}", self.source, parts.join(", "))
     }
 }
 
-/// Names a container or a volume of the pod that `owner` makes.
-fn label(owner: &Value, part: &Value) -> Container {
-    let mut label = Container::default();
-    label.name = scalar(&part["name"]);
-    label.pod = scalar(&owner["metadata"]["name"]).or(scalar(&owner["metadata"]["generateName"]));
-    label.namespace = scalar(&owner["metadata"]["namespace"]);
-    label
+/// With no platform, this machine's is meant.
+fn admits_any(pod: &Value, platforms: &[Platform]) -> bool {
+    match platforms {
+        [] => admits(pod, &Platform::host()),
+        _ => platforms.iter().any(|platform| admits(pod, platform)),
+    }
+}
+
+/// Follows each link to a folder once, so that a loop of them ends.
+fn add_folder(top: &Path, seen: &mut HashSet<PathBuf>, found: &mut Found) -> Result<()> {
+    if !seen.insert(top.canonicalize().map_err(error::reading(top))?) {
+        return Ok(());
+    }
+    for entry in walkdir::WalkDir::new(top).min_depth(1).max_depth(1).sort_by_file_name() {
+        let path = entry.map_err(error::reading(top))?.into_path();
+        let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
+        let is_manifest = ["yaml", "yml", "json"].iter().any(|known| extension == *known);
+        // A dangling link is an error, and a FIFO would never end.
+        let is_special = path.exists() && !path.is_file();
+        if path.is_dir() {
+            add_folder(&path, seen, found)?;
+        } else if is_manifest && !is_special {
+            add_file(&path, found)?;
+        }
+    }
+    Ok(())
+}
+
+fn add_file(path: &Path, found: &mut Found) -> Result<()> {
+    add_text(&path.display().to_string(), &list::read_text(path)?, found)
+}
+
+fn add_text(file: &str, text: &str, found: &mut Found) -> Result<()> {
+    let mut documents = match yaml::parse(text) {
+        Ok(documents) => documents,
+        Err(error) => {
+            let action = error.line.and_then(|line| template::first_action(text, line));
+            let Some(line) = action else { return Err(not_yaml(file, text, &error)) };
+            found.gaps.push(gaps::template(file, line));
+            return Ok(());
+        }
+    };
+    let mut repeated = Vec::new();
+    for document in &mut documents {
+        repeats::resolve(document, &mut repeated);
+    }
+    found.gaps.extend(repeated.iter().map(|repeat| gaps::repeated_key(file, repeat)));
+
+    let mut search = Search::new(file, text, found);
+    for document in &documents {
+        search.document(document);
+    }
+    Ok(())
+}
+
+fn not_yaml(file: &str, text: &str, error: &yaml::SyntaxError) -> imgverify_core::Error {
+    let place = match error.line {
+        Some(line) => format!("{file}, line {line}"),
+        None => file.into(),
+    };
+    let advice =
+        if text.contains("{{") { "if it is a template, render it first" } else { "correct it" };
+    error::input(place, format!("not valid YAML ({}); {advice}", error.reason))
 }

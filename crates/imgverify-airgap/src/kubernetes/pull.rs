@@ -1,26 +1,45 @@
 //! When kubelet pulls an image although the node has it.
 
-use imgverify_core::{Code, name::Reference, report::Draft};
+use imgverify_core::{Code, report::Draft};
 
-use super::pod::PodContainer;
+/// The policy that makes kubelet ask the registry.
+#[derive(Clone, Copy)]
+pub struct ForcedPull {
+    /// The field that holds the policy.
+    field: &'static str,
+    /// Whether the field is unset, so that the tag decides.
+    by_default: bool,
+}
 
-/// The warning, if kubelet would pull the image although it is present.
-pub fn forced_pull(container: &PodContainer) -> Option<Draft> {
-    let latest = Reference::parse(&container.image)
-        .is_some_and(|name| name.tag.as_deref() == Some("latest"));
-    let cause = match container.spec["imagePullPolicy"].as_str().unwrap_or_default() {
-        "Always" => "imagePullPolicy is Always",
-        "" if latest => "imagePullPolicy defaults to Always for the tag latest",
-        _ => return None,
-    };
-    let draft = Draft::new(
-        Code::PullForced,
-        format!("kubelet will pull {} although it is present", container.image),
-    );
-    Some(
-        draft
+impl ForcedPull {
+    /// Whether `image` is always pulled, when `field` of a container or volume says `policy`.
+    pub fn of(image: &str, field: &'static str, policy: Option<&str>) -> Option<Self> {
+        match policy.unwrap_or_default() {
+            "Always" => Some(Self { field, by_default: false }),
+            "" if has_tag_latest(image) => Some(Self { field, by_default: true }),
+            _ => None,
+        }
+    }
+
+    pub fn warning(self, image: &str) -> Draft {
+        let field = self.field;
+        let cause = if self.by_default {
+            format!("{field} defaults to Always for the tag latest")
+        } else {
+            format!("{field} is Always")
+        };
+        Draft::new(Code::PullForced, format!("kubelet will pull {image} although it is present"))
             .cause(cause)
             .symptom("ErrImagePull, on a node that reaches no registry")
-            .fix("set imagePullPolicy: IfNotPresent"),
-    )
+            .fix(format!("set {field}: IfNotPresent"))
+    }
+}
+
+/// The API server looks at the tag even beside a digest. With neither, the tag is `latest`.
+fn has_tag_latest(image: &str) -> bool {
+    let last = image.rsplit('/').next().unwrap_or_default();
+    match last.split_once('@') {
+        Some((name, _)) => name.ends_with(":latest"),
+        None => last.ends_with(":latest") || !last.contains(':'),
+    }
 }

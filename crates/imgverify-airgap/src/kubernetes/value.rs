@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-const CONTAINER_LISTS: [&str; 3] = ["initContainers", "containers", "ephemeralContainers"];
+pub const CONTAINER_LISTS: [&str; 3] = ["initContainers", "containers", "ephemeralContainers"];
 
 /// Every container of a pod spec.
 pub fn containers_of(pod: &Value) -> impl Iterator<Item = &Value> {
