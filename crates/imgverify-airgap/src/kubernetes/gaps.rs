@@ -1,11 +1,11 @@
 //! The findings for what in the manifests could not be looked into.
 
 use imgverify_core::{
-    Code, Severity,
+    Code,
     report::{Container, Draft, Origin},
 };
 
-use super::repeats::{Loss, Repeat};
+use super::repeats::Repeat;
 
 const RENDER: &str = "render it first, as with helm template or kubectl kustomize";
 
@@ -49,23 +49,24 @@ pub fn installer(object: Container) -> Draft {
     .containers([object])
 }
 
-pub fn repeated_key(file: &str, repeat: &Repeat) -> Draft {
-    let Repeat { key, first_line, line, loss } = repeat;
-    let repeats = format!("{file}:{line} repeats the key {key:?}");
-    let draft = match loss {
-        Loss::Object => gap(format!("{repeats}, so kubectl drops the object at line {first_line}"))
-            .cause("two objects are joined without a separator; both were checked")
-            .fix("put a line with --- between them; in a list, start each with a dash"),
-        Loss::Image => gap(format!("{repeats}, so the value at line {first_line} was not checked"))
-            .cause("kubectl keeps only the last value, and the dropped one may name an image")
-            .fix("remove one of them; if they are two items of a list, start each with a dash"),
-        Loss::Setting => gap(format!("{repeats}, so kubectl drops the value at line {first_line}"))
-            .severity(Severity::Note)
-            .fix("remove one of them"),
-    };
-    draft.location(file).line(*line)
+pub fn joined_objects(file: &str, repeat: &Repeat) -> Draft {
+    let Repeat { key, first_line, line, .. } = repeat;
+    gap(format!(
+        "{file}:{line} repeats the key {key:?}, so kubectl drops the object at line {first_line}"
+    ))
+    .cause("two objects are joined without a separator; both were checked")
+    .location(file)
+    .line(*line)
+    .fix("put a line with --- between them; in a list, start each with a dash")
 }
 
-pub fn is_warning(gap: &Draft) -> bool {
-    gap.0.severity == Severity::Warning
+pub fn dropped_image(file: &str, repeat: &Repeat) -> Draft {
+    let Repeat { key, first_line, line, .. } = repeat;
+    gap(format!(
+        "{file}:{line} repeats the key {key:?}, so the value at line {first_line} was not checked"
+    ))
+    .cause("kubectl keeps only the last value, and the dropped one may name an image")
+    .location(file)
+    .line(*line)
+    .fix("remove one of them; if they are two items of a list, start each with a dash")
 }

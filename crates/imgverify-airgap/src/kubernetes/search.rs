@@ -44,6 +44,8 @@ pub struct Found {
     pub objects: Vec<Value>,
     /// What could not be looked into.
     pub gaps: Vec<Draft>,
+    /// As `FILE:LINE`, each repeated key that drops a setting and no image.
+    pub repeated_keys: Vec<String>,
     /// The objects that only `helm test` creates.
     pub helm_tests: u64,
 }
