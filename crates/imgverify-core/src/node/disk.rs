@@ -4,6 +4,8 @@
 //! Each name is opened from its parent's descriptor. `openat2` would do it in one call, but needs
 //! Linux 5.6, which many nodes do not have.
 
+pub(crate) mod links;
+
 use std::{
     fs::File,
     io,
@@ -17,6 +19,7 @@ use rustix::{
     io::Errno,
 };
 
+use self::links::UserLink;
 use crate::{
     Code,
     layer::{listing, meta::Kind},
@@ -37,7 +40,6 @@ pub(crate) struct Inode {
     /// A file's size, or a device's major and minor numbers.
     pub(crate) size: u64,
     pub(crate) number: u64,
-    pub(crate) filesystem: u64,
 }
 
 impl From<fs::Stat> for Inode {
@@ -54,15 +56,13 @@ impl From<fs::Stat> for Inode {
             FileType::Fifo => (Kind::Fifo, 0),
             FileType::Socket | FileType::Unknown => (Kind::Socket, 0),
         };
-        let (number, filesystem) = (stat.st_ino as u64, stat.st_dev as u64);
         Self {
             kind,
             mode: stat.st_mode & 0o7777,
             uid: stat.st_uid,
             gid: stat.st_gid,
             size,
-            number,
-            filesystem,
+            number: stat.st_ino as u64,
         }
     }
 }
@@ -89,7 +89,7 @@ impl Inode {
 /// The top of a tree that is not trusted.
 #[derive(Clone, Debug)]
 pub(crate) enum Folder {
-    /// A trusted path, and a rooted path below it in which no link is followed.
+    /// A folder of the store, and a rooted path below it in which no link is followed.
     Below(PathBuf, Vec<u8>),
     /// A mount that has no path any more.
     Detached(Arc<OwnedFd>),
@@ -100,7 +100,7 @@ impl Folder {
     pub(crate) fn open(&self, path: &[u8]) -> io::Result<OwnedFd> {
         let passage = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
         let (top, prefix) = match self {
-            Self::Below(base, prefix) => (fs::open(base, passage, Mode::empty())?, &prefix[..]),
+            Self::Below(base, prefix) => (links::enter(base)?, &prefix[..]),
             Self::Detached(top) => (top.try_clone()?, &[][..]),
         };
         let mut names = path::names(prefix).chain(path::names(path));
@@ -157,9 +157,13 @@ pub(crate) fn open_file(directory: impl AsFd, name: &[u8]) -> io::Result<(File, 
     }
 }
 
-/// Opens one of containerd's own files, in a trusted folder.
+/// Opens one of containerd's own files.
 pub(crate) fn open_regular(path: &Path) -> io::Result<File> {
-    open_file(fs::CWD, path.as_os_str().as_encoded_bytes()).map(|(file, _)| file)
+    let (Some(folder), Some(name)) = (path.parent(), path.file_name()) else {
+        return Err(Errno::ISDIR.into());
+    };
+    let (file, _) = open_file(links::enter(folder)?, name.as_encoded_bytes())?;
+    Ok(file)
 }
 
 /// The names in an open directory, sorted.
@@ -231,6 +235,9 @@ pub(crate) fn is_absence(error: &io::Error) -> bool {
 pub(crate) fn unreadable(what: &str, error: &io::Error) -> Draft {
     let gap =
         |fix| Draft::new(Code::Unverified, format!("{what} cannot be read: {error}")).fix(fix);
+    if UserLink::caused(error) {
+        return gap(UserLink::ADVICE);
+    }
     match Errno::from_io_error(error) {
         Some(Errno::ACCESS | Errno::PERM) => gap(
             "run as root, or with CAP_DAC_READ_SEARCH; for a stopped rootless daemon, under rootlesskit",
