@@ -42,7 +42,7 @@ pub use imgverify_core::{
     digest::ParseDigestError,
     list::Checksums,
     node::Node,
-    repair::{Action, Advice, Plan, Repair, Step},
+    repair::{Action, Advice, Halt, Plan, Repair, Step, Unattended, Unfinished},
     report::{
         Code, Container, Explanation, Finding, Image, ImagePath, Mode, Origin, Report, Severity,
         Totals, Verdict,

@@ -139,6 +139,11 @@ pub enum Error {
         /// The blob or archive.
         origin: String,
     },
+    /// A repair failed, or was cancelled, after it had begun to change the node.
+    /// [`Error::unfinished`] gives the cause, and what was done.
+    #[error(transparent)]
+    #[non_exhaustive]
+    Unfinished(Box<dyn std::error::Error + Send + Sync>),
     /// The run was stopped through its [`Cancel`](crate::Cancel) handle.
     #[error("cancelled")]
     Cancelled,
@@ -172,6 +177,8 @@ fn advice(error: &io::Error) -> &'static str {
     use io::ErrorKind::*;
     match error.kind() {
         NotFound | NotADirectory | IsADirectory => "check the path",
+        // It is not the kernel that refused, so root would be refused too.
+        PermissionDenied if error.raw_os_error().is_none() => "run as the user who owns it",
         PermissionDenied => "run as root, or as the user who owns it",
         StorageFull | QuotaExceeded => "free some space",
         ReadOnlyFilesystem => "mount it writable",

@@ -1,190 +1,243 @@
-//! Carries work out: stage and prove everything, then swap one thing at a time.
+//! Carries work out: stages and proves everything, and then replaces one thing at a time.
 
 use std::{
-    collections::BTreeMap,
-    fs::File,
-    io,
-    ops::Range,
-    os::{fd::OwnedFd, unix::fs::MetadataExt},
+    collections::{BTreeMap, BTreeSet},
+    os::fd::AsFd,
     path::{Path, PathBuf},
 };
 
-use rustix::{
-    fs::{self, AtFlags, FlockOperation},
-    io::Errno,
-};
-
 use super::{
-    Advice, advice, mend,
-    plan::{BlobJob, Work},
-    quarantine::{Provenance, Quarantine},
-    running,
-    stage::{self, Staging},
+    advice, folders,
+    in_use::InUse,
+    mend::{self, Status},
+    outcome::{Advice, Halt},
+    plan::{BlobJob, SnapshotJob, Work},
+    quarantine::{self, Provenance, Quarantine},
+    stage,
+    staging::Staging,
+    unattended::{self, History, Key, Record, Unattended},
     write,
 };
 use crate::{
-    Error, Result, Run, error,
-    layer::meta::{Kind, Meta},
+    Result, Run, error,
+    layer::meta::Meta,
     node::{
-        containerd::Containerd,
-        containerd::content,
+        containerd::{Containerd, content},
         disk::{self, Inode},
+        host::process,
         settings::Settings,
     },
     report::Container,
 };
 
+/// What has been done so far.
 #[derive(Default)]
-pub(super) struct Done {
-    /// Steps that were left out, because they were not permitted, or a container has started on
-    /// their layer since the plan.
-    pub(super) skipped: Vec<Range<usize>>,
+pub(super) struct Progress {
+    /// For each blob of the work.
+    pub(super) blobs: Vec<Status>,
+    /// For each snapshot of the work, and each of its changes.
+    pub(super) snapshots: Vec<Vec<Status>>,
     pub(super) advice: Vec<Advice>,
     pub(super) quarantine: Option<PathBuf>,
-    pub(super) recreate: Vec<Container>,
+    pub(super) recreate: BTreeSet<Container>,
+    pub(super) halted: Option<Halt>,
 }
 
+impl Progress {
+    pub(super) fn new(work: &Work) -> Self {
+        // An empty snapshot is rebuilt with no change to any path, and has a status all the same.
+        let statuses = |job: &SnapshotJob| vec![Status::NotDone; job.changes.len().max(1)];
+        let snapshots = work.snapshots.iter().map(statuses);
+        Self {
+            blobs: vec![Status::NotDone; work.blobs.len()],
+            snapshots: snapshots.collect(),
+            ..Self::default()
+        }
+    }
+
+    fn has(&self, status: Status) -> bool {
+        self.blobs.contains(&status) || self.snapshots.iter().any(|own| own.contains(&status))
+    }
+}
+
+/// Does `work` while the caller holds the lock. `progress` says how far it came, even if it fails.
 pub(super) fn apply(
     containerd: &Containerd,
     settings: &Settings,
     run: &Run,
     work: &Work,
-) -> Result<Done> {
-    // The kernel drops the lock when the process ends, however it ends. containerd never takes it.
-    let lock = File::open(&containerd.root).map_err(error::reading(&containerd.root))?;
-    fs::flock(&lock, FlockOperation::NonBlockingLockExclusive).map_err(|errno| match errno {
-        Errno::WOULDBLOCK => Error::RepairRunning { root: containerd.root.clone() },
-        errno => error::writing(&containerd.root)(errno),
-    })?;
-    let mut quarantine = Quarantine::new(quarantine_folder(containerd, settings, work)?);
-    for home in work.homes.iter().filter(|home| home.exists()) {
-        Staging::clear(home).map_err(error::writing(home))?;
+    unattended: Option<&Unattended>,
+    progress: &mut Progress,
+) -> Result<()> {
+    let mut quarantine = Quarantine::open(quarantine_folder(containerd, settings, work)?)?;
+    let mut record = None;
+    if let Some(unattended) = unattended {
+        let again = damaged_again(&containerd.root, work, &History::read(quarantine.top())?);
+        if !again.is_empty() {
+            progress.halted = Some(Halt::DamagedAgain);
+            progress.advice.push(unattended::blame_the_disk(&again));
+            return Ok(());
+        }
+        quarantine.limit_to(unattended.limit(&containerd.root)?);
+        record = Some(Record::default());
     }
 
-    let mut stagings = BTreeMap::new();
-    for job in &work.snapshots {
-        if !stagings.contains_key(&job.home) {
-            stagings.insert(&job.home, Staging::new(&job.home)?);
-        }
+    let in_use = InUse::new(containerd);
+    let mut applier = Applier { containerd, settings, run, quarantine, record, in_use, progress };
+    let result = applier.apply(work);
+    let quarantine = applier.quarantine;
+    progress.quarantine = quarantine.folder().map(PathBuf::from);
+    if progress.has(Status::NoRoom) {
+        progress.halted = Some(Halt::QuarantineFull);
+        progress.advice.push(unattended::empty_the_quarantine(quarantine.top()));
     }
-    let jobs: Vec<_> = work.snapshots.iter().map(|job| (job, &stagings[&job.home])).collect();
-    stage::bodies(containerd, settings, run, &jobs)?;
-    if !work.blobs.is_empty() {
-        let home = containerd.root.join(content::FOLDER);
-        write::private_directory(&lock, content::FOLDER.as_bytes())
-            .map_err(error::writing(&home))?;
-        let staging = Staging::new(&home)?;
-        stage::blobs(containerd, settings, run, &work.blobs, &staging)?;
-        work.blobs
-            .iter()
-            .try_for_each(|job| replace_blob(&containerd.root, job, &staging, &mut quarantine))?;
-    }
-
-    let running = running::among(containerd, work.snapshots.iter().flat_map(|job| &job.tenants))?;
-    let mut done = Done::default();
-    for (job, staging) in jobs {
-        let users = running.of(&job.tenants);
-        if users.is_empty() || settings.force {
-            mend::snapshot(run, job, staging, &mut quarantine, &mut done)?;
-            done.recreate.extend(users);
-        } else {
-            done.skipped.push(job.steps.clone());
-            done.advice.push(advice::in_use(job.layer, &users));
-        }
-    }
-    done.recreate.sort();
-    done.recreate.dedup();
-    done.quarantine = quarantine.folder().map(PathBuf::from);
-    Ok(done)
+    result
 }
 
 fn quarantine_folder(containerd: &Containerd, settings: &Settings, work: &Work) -> Result<PathBuf> {
     let Some(chosen) = &settings.quarantine else {
-        return Ok(containerd.root.join("imgverify-quarantine"));
+        return Ok(containerd.root.join(quarantine::DEFAULT_NAME));
     };
     let chosen = std::path::absolute(chosen).map_err(error::writing(chosen))?;
-    let inside = |home: &PathBuf| {
-        chosen.ancestors().any(|folder| crate::node::host::process::same_file(folder, home))
-    };
-    match work.homes.iter().any(inside) {
-        true => Err(error::input(
-            chosen.display(),
-            "containerd deletes what it does not know there; choose a quarantine outside its snapshots and blobs",
-        )),
-        false => Ok(chosen),
+    for home in &work.homes {
+        if chosen.ancestors().any(|folder| process::same_file(folder, home)) {
+            let problem = "containerd deletes what it does not know there; choose a quarantine outside its snapshots and blobs";
+            return Err(error::input(chosen.display(), problem));
+        }
     }
+    Ok(chosen)
 }
 
-/// Keeps what is at `name`, if anything, and says whether it is still there.
-pub(super) fn displace(
-    quarantine: &mut Quarantine,
-    parent: &OwnedFd,
-    name: &[u8],
-    provenance: &Provenance,
-) -> Result<bool> {
-    let Some(old) = Inode::at(parent, name).map_err(error::writing(&provenance.location))? else {
-        return Ok(false);
-    };
-    quarantine.keep(parent, name, &old, provenance).map(|()| old.kind != Kind::Directory)
-}
-
-/// Puts `staged` at `name` in one step, and makes that last.
-pub(super) fn swap_in(
-    quarantine: &mut Quarantine,
-    staging: &Staging,
-    staged: &[u8],
-    parent: &OwnedFd,
-    name: &[u8],
-    provenance: &Provenance,
-) -> Result<()> {
-    let occupied = displace(quarantine, parent, name, provenance)?;
-    let swap = || {
-        match fs::renameat(&staging.folder, staged, parent, name) {
-            // A directory cannot be renamed over anything else.
-            Err(Errno::NOTDIR) if occupied => match fs::renameat_with(
-                &staging.folder,
-                staged,
-                parent,
-                name,
-                fs::RenameFlags::EXCHANGE,
-            ) {
-                Err(Errno::INVAL) => fs::unlinkat(parent, name, AtFlags::empty())
-                    .and_then(|()| fs::renameat(&staging.folder, staged, parent, name)),
-                exchanged => exchanged,
-            },
-            renamed => renamed,
-        }?;
-        // After an exchange, or a rename onto another name of the same file, something is still there.
-        write::remove_tree(&staging.folder, staged)?;
-        Ok::<_, io::Error>(fs::fsync(parent)?)
-    };
-    swap().map_err(error::writing(&provenance.location))
-}
-
-fn replace_blob(
-    root: &Path,
-    job: &BlobJob,
-    staging: &Staging,
-    quarantine: &mut Quarantine,
-) -> Result<()> {
-    let (path, name) = (content::blob_path(root, job.digest), job.digest.hex());
-    let prepare = || {
-        let owner = root.join(content::FOLDER).metadata()?;
-        let meta = |mode| Meta { mode, uid: owner.uid(), gid: owner.gid(), xattrs: Vec::new() };
-        let mut parent = OwnedFd::from(File::open(root.join(content::FOLDER))?);
-        for level in [&b"blobs"[..], b"sha256"] {
-            let new = Inode::at(&parent, level)?.is_none();
-            parent = write::private_directory(&parent, level)?;
-            if new {
-                write::set_metadata(&parent, &meta(0o755))?;
+/// The locations in `work` that an unattended repair has mended before.
+fn damaged_again(root: &Path, work: &Work, history: &History) -> Vec<String> {
+    let mut locations = Vec::new();
+    for job in &work.blobs {
+        if history.contains(Key::of_blob(job.digest)) {
+            locations.push(content::blob_path(root, job.digest).display().to_string());
+        }
+    }
+    for job in &work.snapshots {
+        for (path, _) in &job.changes {
+            if history.contains(Key::of_path(job.id, job.layer, path)) {
+                locations.push(job.location(path));
             }
         }
-        let (file, _) = disk::open_file(&staging.folder, name.as_bytes())?;
-        write::set_metadata(&file, &meta(0o444))
-            .and_then(|()| write::copy_label(&parent, &file))?;
-        file.sync_all().map(|()| parent)
-    };
-    let parent = prepare().map_err(error::writing(&path))?;
-    let provenance = Provenance { location: path.display().to_string(), path: None, layer: None };
-    swap_in(quarantine, staging, name.as_bytes(), &parent, name.as_bytes(), &provenance)
+    }
+    locations.dedup();
+    locations
+}
+
+struct Applier<'a> {
+    containerd: &'a Containerd,
+    settings: &'a Settings,
+    run: &'a Run,
+    quarantine: Quarantine,
+    /// Present in an unattended repair.
+    record: Option<Record>,
+    in_use: InUse<'a>,
+    progress: &'a mut Progress,
+}
+
+impl Applier<'_> {
+    fn apply(&mut self, work: &Work) -> Result<()> {
+        let mut stagings = BTreeMap::new();
+        for job in &work.snapshots {
+            if !stagings.contains_key(&job.home) {
+                stagings.insert(&job.home, Staging::new(&job.home)?);
+            }
+        }
+        let jobs: Vec<_> = work.snapshots.iter().map(|job| (job, &stagings[&job.home])).collect();
+        stage::bodies(self.containerd, self.settings, self.run, &jobs)?;
+        if !work.blobs.is_empty() {
+            self.replace_blobs(&work.blobs)?;
+        }
+        for (position, (job, staging)) in jobs.into_iter().enumerate() {
+            self.run.proceed()?;
+            self.mend_snapshot(position, job, staging)?;
+        }
+        Ok(())
+    }
+
+    fn replace_blobs(&mut self, jobs: &[BlobJob]) -> Result<()> {
+        let home = self.containerd.root.join(content::FOLDER);
+        folders::open_or_restore(&home, 0o755, &mut self.quarantine)?;
+        let staging = Staging::new(&home)?;
+        stage::blobs(self.containerd, self.settings, self.run, jobs, &staging)?;
+        folders::open_or_restore(&home.join("blobs"), 0o755, &mut self.quarantine)?;
+        let blobs =
+            folders::open_or_restore(&home.join("blobs/sha256"), 0o755, &mut self.quarantine)?;
+
+        for (position, job) in jobs.iter().enumerate() {
+            self.run.proceed()?;
+            let path = content::blob_path(&self.containerd.root, job.digest);
+            let hex = job.digest.hex();
+            let name = hex.as_bytes();
+            if !self.quarantine.reserve(blobs.as_fd(), name) {
+                self.progress.blobs[position] = Status::NoRoom;
+                continue;
+            }
+            let prepare = || {
+                let Inode { uid, gid, .. } = Inode::of(&staging.home)?;
+                let (file, _) = disk::open_file(&staging.folder, name)?;
+                write::set_metadata(&file, &Meta { mode: 0o444, uid, gid, xattrs: Vec::new() })?;
+                write::copy_label(&blobs, &file)?;
+                file.sync_all()
+            };
+            prepare().map_err(error::writing(&path))?;
+            staging.replace(
+                name,
+                blobs.as_fd(),
+                name,
+                &mut self.quarantine,
+                &Provenance::at(&path),
+            )?;
+            self.progress.blobs[position] = Status::Done;
+            if let Some(record) = &mut self.record {
+                record.add(&mut self.quarantine, &[Key::of_blob(job.digest)])?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The node has moved on since the plan, so it is looked at again before and after the writing.
+    fn mend_snapshot(
+        &mut self,
+        position: usize,
+        job: &SnapshotJob,
+        staging: &Staging,
+    ) -> Result<()> {
+        let Some(name) = self.in_use.find(&job.home, job.id)? else { return Ok(()) };
+        let mut running = self.in_use.running_on(&name)?;
+        if !running.is_empty() && !self.settings.force {
+            running = self.in_use.still_running_on(&name)?;
+            if !running.is_empty() {
+                self.progress.advice.push(advice::in_use(job.layer, &running));
+                return Ok(());
+            }
+        }
+
+        let statuses = &mut self.progress.snapshots[position];
+        let mended = mend::snapshot(self.run, job, staging, &mut self.quarantine, statuses);
+        let mut keys = Vec::new();
+        for ((path, _), status) in job.changes.iter().zip(statuses.iter()) {
+            match status {
+                Status::Done => keys.push(Key::of_path(job.id, job.layer, path)),
+                Status::NotPermitted => {
+                    self.progress.advice.push(advice::not_permitted(job.location(path).as_ref()));
+                }
+                Status::NotDone | Status::NoRoom => {}
+            }
+        }
+        if !statuses.contains(&Status::Done) {
+            return mended;
+        }
+        self.progress.recreate.extend(running);
+        let started_meanwhile = self.in_use.running_on(&name);
+        self.progress.recreate.extend(started_meanwhile.iter().flatten().cloned());
+        mended?;
+        if let Some(record) = &mut self.record {
+            record.add(&mut self.quarantine, &keys)?;
+        }
+        started_meanwhile.map(drop)
+    }
 }

@@ -1,51 +1,86 @@
-//! Mends one snapshot, in the form that its snapshotter uses.
+//! Makes the planned changes in one snapshot, in the form that its snapshotter uses.
 
 use std::{
-    fs::File,
     io,
-    os::fd::{AsFd, OwnedFd},
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    sync::Arc,
 };
 
 use rustix::{
-    fs::{self, AtFlags, Mode, XattrFlags},
+    fs::{self, AtFlags},
     io::Errno,
 };
 
 use super::{
-    advice,
-    apply::{Done, displace, swap_in},
+    folders,
     plan::SnapshotJob,
+    prepare,
     quarantine::{Provenance, Quarantine},
-    stage::{self, Staging},
+    staging::Staging,
     write,
 };
 use crate::{
     Error, Result, Run, error,
     layer::{
         listing::{OPAQUE_MARKER, WHITEOUT_PREFIX},
-        meta::{ACCESS_ACL, DEFAULT_ACL, IMPLICIT_DIRECTORY, Kind, Meta},
+        meta::Kind,
     },
     node::{
-        disk::{self, Folder, Inode},
+        disk::{self, Folder, Inode, links},
         snapshot::difference::Remedy,
-        snapshotter::format::{FUSE_OPAQUE, FUSE_OPAQUE_WHITEOUT, TRUSTED_OPAQUE, USER_OPAQUE},
+        snapshotter::format::{FUSE_OPAQUE, TRUSTED_OPAQUE, USER_OPAQUE},
     },
     path,
     report::ImagePath,
     rootfs::tree::Node,
 };
 
-/// The name in a staging folder of the one thing that is about to be swapped in.
-const NEXT: &[u8] = b"next";
+/// Past this many changes, syncing the whole filesystem for a batch of files beats syncing each.
+const FEW_CHANGES: usize = 16;
+const BATCH_SIZE: usize = 4096;
 
+/// What became of one planned change.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Status {
+    NotDone,
+    Done,
+    /// The kernel refused it, as for an immutable file.
+    NotPermitted,
+    /// The quarantine has no room for what it would displace.
+    NoRoom,
+}
+
+/// Makes the changes of `job`. Even if it fails, `statuses` then says what became of each.
 pub(super) fn snapshot(
     run: &Run,
     job: &SnapshotJob,
     staging: &Staging,
     quarantine: &mut Quarantine,
-    done: &mut Done,
+    statuses: &mut [Status],
 ) -> Result<()> {
-    Mender { job, staging, folder: job.folder.clone(), quarantine }.run(run, done)
+    let mut mender = Mender {
+        job,
+        staging,
+        folder: job.folder.clone(),
+        quarantine,
+        statuses,
+        batch: Vec::new(),
+        staged_count: 0,
+        check_mounts: job.rootless && links::is_host_root(),
+    };
+    if job.rebuild {
+        return mender.rebuild(run);
+    }
+    let made = mender.make_changes(run);
+    let finished = mender.finish_batch();
+    made.and(finished)
+}
+
+impl SnapshotJob {
+    /// Where the snapshot's `path` is on the node.
+    pub(super) fn location(&self, path: &[u8]) -> String {
+        self.folder.locate(path).unwrap_or_default()
+    }
 }
 
 struct Mender<'a> {
@@ -54,282 +89,291 @@ struct Mender<'a> {
     /// The snapshot's directory or, while it is rebuilt, the new one in the staging folder.
     folder: Folder,
     quarantine: &'a mut Quarantine,
+    statuses: &'a mut [Status],
+    /// Changes whose old file is kept and whose new file is staged, with its name there.
+    batch: Vec<(usize, Vec<u8>)>,
+    staged_count: u64,
+    /// A rootless store's user can mount any folder of the host inside a snapshot, in the daemon's
+    /// namespace. Root must not write there.
+    check_mounts: bool,
 }
 
 impl Mender<'_> {
-    fn run(mut self, run: &Run, done: &mut Done) -> Result<()> {
+    /// Builds the whole snapshot in the staging folder, and then moves it in with one rename.
+    fn rebuild(&mut self, run: &Run) -> Result<()> {
         let job = self.job;
-        let new = job.id.to_string();
-        if job.rebuild {
-            self.start_directory(new.as_bytes()).map_err(error::writing(&self.staging.path))?;
-            self.folder = Folder::Below(
-                self.staging.path.clone(),
-                format!("/{new}{}", if job.format.is_layered() { "/fs" } else { "" }).into(),
-            );
+        let name = job.id.to_string();
+        let snapshots_path = job.home.join("snapshots");
+        let snapshots = folders::open_or_restore(&snapshots_path, 0o700, self.quarantine)?;
+        if !self.quarantine.reserve(snapshots.as_fd(), name.as_bytes()) {
+            self.statuses.fill(Status::NoRoom);
+            return Ok(());
         }
-        for (step, (path, remedy)) in (job.steps.start..).zip(&job.changes) {
+        let top = prepare::empty_snapshot(job, self.staging, name.as_bytes(), snapshots.as_fd());
+        self.folder = Folder::Detached(Arc::new(top.map_err(error::writing(&self.staging.path))?));
+        for (path, remedy) in &job.changes {
             run.proceed()?;
-            match self.change(path, *remedy) {
-                // One immutable file is no reason to leave the rest damaged.
-                Err(Error::Write { source, .. })
-                    if !job.rebuild && Errno::from_io_error(&source) == Some(Errno::PERM) =>
-                {
-                    self.failed(path, write::remove_tree(&self.staging.folder, NEXT))?;
-                    done.skipped.push(step..step + 1);
-                    done.advice
-                        .push(advice::not_permitted(self.provenance(path).location.as_ref()));
-                }
-                changed => changed?,
+            let parent = self.directory(path::split(path).0)?;
+            self.change(path, *remedy, parent.as_fd())?;
+        }
+        fs::syncfs(&self.staging.folder).map_err(error::writing(&self.staging.path))?;
+        let provenance =
+            Provenance { layer: Some(job.layer), ..Provenance::at(&snapshots_path.join(&name)) };
+        let name = name.as_bytes();
+        self.staging.replace(name, snapshots.as_fd(), name, self.quarantine, &provenance)?;
+        self.statuses.fill(Status::Done);
+        Ok(())
+    }
+
+    fn make_changes(&mut self, run: &Run) -> Result<()> {
+        // A path that could not be restored, below which nothing can be either.
+        let mut left_out: Option<(&[u8], Status)> = None;
+        for (index, (path, remedy)) in self.job.changes.iter().enumerate() {
+            run.proceed()?;
+            if let Some((above, status)) = left_out
+                && path.strip_prefix(above).is_some_and(|rest| rest.starts_with(b"/"))
+            {
+                self.statuses[index] = status;
+                continue;
+            }
+            let status = status_of(self.start_change(index))?;
+            self.statuses[index] = status;
+            if *remedy == Remedy::Restore && matches!(status, Status::NotPermitted | Status::NoRoom)
+            {
+                left_out = Some((path, status));
+            }
+            if self.batch.len() == BATCH_SIZE {
+                self.finish_batch()?;
             }
         }
-        if !job.rebuild {
-            return Ok(());
-        }
-        // One sync for the whole tree, and then one rename: it is never seen half built.
-        let snapshots = job.home.join("snapshots");
-        let parent = fs::syncfs(&self.staging.folder)
-            .map_err(Into::into)
-            .and_then(|()| write::private_directory(File::open(&job.home)?, b"snapshots"));
-        let parent = parent.map_err(error::writing(&snapshots))?;
-        let provenance = Provenance {
-            location: snapshots.join(&new).display().to_string(),
-            path: None,
-            layer: Some(job.layer),
-        };
-        // Another repair may have rebuilt it since the plan, and by now it may be mounted.
-        if job.folder.open(b"").is_ok() {
-            return Ok(());
-        }
-        swap_in(self.quarantine, self.staging, new.as_bytes(), &parent, new.as_bytes(), &provenance)
+        Ok(())
     }
 
-    /// The empty directories of a snapshot, as its snapshotter makes them.
-    fn start_directory(&self, name: &[u8]) -> io::Result<()> {
-        let top = write::private_directory(&self.staging.folder, name)?;
-        let snapshots =
-            File::open(self.job.home.join("snapshots")).or_else(|_| File::open(&self.job.home))?;
-        write::copy_label(snapshots, &top)?;
-        let own = |mode| self.on_disk(&Meta { mode, ..IMPLICIT_DIRECTORY.clone() });
-        if !self.job.format.is_layered() {
-            return write::set_metadata(top, &own(0o755)?);
-        }
-        write::set_metadata(write::private_directory(&top, b"fs")?, &own(0o755)?)?;
-        write::set_metadata(write::private_directory(&top, b"work")?, &own(0o711)?)?;
-        write::set_metadata(top, &own(0o700)?)
-    }
-
-    fn on_disk(&self, meta: &Meta) -> io::Result<Meta> {
-        self.job
-            .idmap
-            .outward(meta)
-            .ok_or_else(|| io::Error::other("its owner has no id on this machine"))
-    }
-
-    /// The metadata of `node`, with what the kernel hands down to it from `parent` during an unpacking.
-    fn handed_down(&self, path: &[u8], node: &Node, parent: &OwnedFd) -> io::Result<Meta> {
-        let tree = &self.job.tree;
-        let (mut meta, above) = (tree.meta(node).clone(), tree.node(path::split(path).0));
-        let setgid =
-            above.as_ref().map(|above| tree.meta(above)).filter(|above| above.mode & 0o2000 != 0);
-        if let (None, Some(above)) = (node.entry(), setgid) {
-            meta.gid = above.gid;
-        }
-        let mut meta = self.on_disk(&meta)?;
-        // A default ACL does not reach what was there before it.
-        let later = node.entry().is_none_or(|own| above.as_ref().and_then(Node::entry) < Some(own));
-        if let Some(acl) = disk::xattr(parent, DEFAULT_ACL)?.filter(|_| later) {
-            for name in [ACCESS_ACL].into_iter().chain(node.as_directory().map(|_| DEFAULT_ACL)) {
-                if meta.xattr(name).is_none() {
-                    meta.xattrs.push((name.into(), acl.clone()));
-                }
-            }
-            meta.xattrs.sort();
-        }
-        Ok(meta)
-    }
-
-    fn provenance(&self, path: &[u8]) -> Provenance {
-        Provenance {
-            location: self.job.folder.locate(path).unwrap_or_default(),
-            path: Some(ImagePath::new(path)),
-            layer: Some(self.job.layer),
-        }
-    }
-
-    fn failed<T>(&self, path: &[u8], result: io::Result<T>) -> Result<T> {
-        result.map_err(|source| error::writing(self.provenance(path).location)(source))
-    }
-
-    /// Opens the directory at `path`, first making those on the way that only lower layers have.
-    fn directory(&mut self, path: &[u8]) -> Result<OwnedFd> {
-        match self.folder.open(path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound && !path.is_empty() => {
-                self.change(path, Remedy::Restore)?
-            }
-            opened => return self.failed(path, opened),
-        }
-        self.failed(path, self.folder.open(path))
-    }
-
-    fn change(&mut self, path: &[u8], remedy: Remedy) -> Result<()> {
+    /// Makes a change, or adds it to the batch.
+    fn start_change(&mut self, index: usize) -> Result<Status> {
+        let job = self.job;
+        let (path, remedy) = &job.changes[index];
         let (parent, name) = path::split(path);
-        let (parent, provenance) = (self.directory(parent)?, self.provenance(path));
-        let current = self.failed(path, Inode::at(&parent, name))?;
-        let expected = self.job.tree.node(path);
-        match (remedy, &expected) {
-            (Remedy::Restore, Some(Node::Directory(_)))
-                if current.is_some_and(|inode| inode.kind == Kind::Directory) => {}
+        let parent = self.directory(parent)?;
+        let displaces = matches!(remedy, Remedy::Restore | Remedy::Remove | Remedy::Hide);
+        if displaces && !self.quarantine.reserve(parent.as_fd(), name) {
+            return Ok(Status::NoRoom);
+        }
+        let current = self.at(path, Inode::at(&parent, name))?;
+        let replaces_directory = current.is_some_and(|inode| inode.kind == Kind::Directory);
+        let can_wait = *remedy == Remedy::Restore && !replaces_directory;
+        if can_wait
+            && job.changes.len() > FEW_CHANGES
+            && let Some(leaf @ Node::Leaf { .. }) = job.tree.node(path)
+        {
+            let staged = self.next_name();
+            self.at(path, prepare::node(job, self.staging, &staged, path, &leaf, parent.as_fd()))?;
+            self.quarantine.keep(parent.as_fd(), name, &self.provenance(path))?;
+            self.batch.push((index, staged));
+            return Ok(Status::NotDone);
+        }
+        // The changes to one path must keep their order.
+        if self.batch.last().is_some_and(|(last, _)| job.changes[*last].0 == *path) {
+            self.finish_batch()?;
+        }
+        self.change(path, *remedy, parent.as_fd())?;
+        Ok(Status::Done)
+    }
+
+    /// Syncs the new files and the quarantine, renames each file into place, and syncs again.
+    fn finish_batch(&mut self) -> Result<()> {
+        let batch = std::mem::take(&mut self.batch);
+        if batch.is_empty() {
+            return Ok(());
+        }
+        let staging = self.staging;
+        let sync = || fs::syncfs(&staging.folder).map_err(error::writing(&staging.path));
+        sync()?;
+        self.quarantine.sync()?;
+        for (index, staged) in batch {
+            self.statuses[index] = status_of(self.move_in(index, &staged))?;
+        }
+        sync()
+    }
+
+    fn move_in(&mut self, index: usize, staged: &[u8]) -> Result<Status> {
+        let job = self.job;
+        let path = &job.changes[index].0;
+        let (parent, name) = path::split(path);
+        let parent = self.directory(parent)?;
+        self.at(path, self.staging.rename(staged, parent.as_fd(), name))?;
+        self.remove_whiteout_file(path, parent.as_fd())?;
+        Ok(Status::Done)
+    }
+
+    /// Makes one change at once. Unless the snapshot is being rebuilt, it is on disk afterwards.
+    fn change(&mut self, path: &[u8], remedy: Remedy, parent: BorrowedFd<'_>) -> Result<()> {
+        let job = self.job;
+        match (remedy, job.tree.node(path)) {
             (Remedy::Restore, Some(node)) => {
-                self.failed(path, self.stage_node(path, node, &parent))?;
-                swap_in(self.quarantine, self.staging, NEXT, &parent, name, &provenance)?;
+                self.restore(path, &node, parent)?;
+                self.remove_whiteout_file(path, parent)
             }
-            (Remedy::Hide, _) => return self.hide(path, &parent),
-            (Remedy::Remove, _) => self.remove(path, &parent, name)?,
-            (Remedy::SetMetadata, Some(node)) => {
-                let inode = self.failed(
-                    path,
-                    current
-                        .filter(|inode| inode.kind == self.job.tree.kind(node))
-                        .ok_or(io::ErrorKind::NotFound.into()),
-                )?;
-                self.quarantine.note(&parent, name, &inode, &provenance)?;
-                let file = self.failed(path, disk::open_seen(&parent, name, &inode))?;
-                let set = self
-                    .handed_down(path, node, &parent)
-                    .and_then(|meta| write::set_metadata(&file, &meta));
-                return self.failed(path, set.and_then(|()| file.sync_all()));
+            (Remedy::Remove, _) => {
+                self.remove(path, parent)?;
+                self.remove_whiteout_file(path, parent)
             }
+            (Remedy::Hide, _) => self.hide(path, parent),
+            (Remedy::SetMetadata, Some(node)) => self.set_metadata(path, &node, parent),
             (Remedy::SetOpaque, _) => {
                 let directory = self.directory(path)?;
-                return self.failed(path, self.set_opaque(&directory));
+                self.at(path, prepare::mark_opaque(job, directory.as_fd()))?;
+                self.sync(path, directory)
             }
-            (Remedy::ClearOpaque, _) => return self.clear_opaque(path, &parent, current),
-            (Remedy::Restore | Remedy::SetMetadata, None) => return Ok(()),
-        }
-        // The other form of whiteout would still hide the name.
-        if self.job.format.marks.marker_files {
-            self.remove(path, &parent, &[WHITEOUT_PREFIX, name].concat())
-        } else {
-            Ok(())
+            (Remedy::ClearOpaque, _) => self.clear_opaque(path, parent),
+            (Remedy::Restore | Remedy::SetMetadata, None) => Ok(()),
         }
     }
 
-    fn remove(&mut self, path: &[u8], parent: &OwnedFd, name: &[u8]) -> Result<()> {
-        let provenance = self.provenance(&path::join(path::split(path).0, name));
-        let occupied = displace(self.quarantine, parent, name, &provenance)?;
-        let removed = if occupied { fs::unlinkat(parent, name, AtFlags::empty()) } else { Ok(()) };
-        self.failed(
-            path,
-            removed
-                .and_then(|()| if self.job.rebuild { Ok(()) } else { fs::fsync(parent) })
-                .map_err(Into::into),
-        )
+    fn restore(&mut self, path: &[u8], node: &Node, parent: BorrowedFd<'_>) -> Result<()> {
+        let current = self.at(path, Inode::at(parent, path::split(path).1))?;
+        let is_directory = current.is_some_and(|inode| inode.kind == Kind::Directory);
+        if is_directory && node.as_directory().is_some() {
+            return Ok(());
+        }
+        let staged = self.next_name();
+        let file = prepare::node(self.job, self.staging, &staged, path, node, parent);
+        if let Some(file) = self.at(path, file)? {
+            self.sync(path, file)?;
+        }
+        self.replace(path, &staged, parent)
     }
 
-    /// Makes `node` in the staging folder, under the name [`NEXT`].
-    fn stage_node(&self, path: &[u8], node: &Node, parent: &OwnedFd) -> io::Result<()> {
-        let (staging, tree) = (&self.staging.folder, &self.job.tree);
-        let meta = self.handed_down(path, node, parent)?;
-        let file = match (node, self.job.body(path)) {
-            (_, Some(body)) => {
-                // Every name of the file is linked to the one staged copy.
-                let staged = stage::body_name(self.job.id, body);
-                fs::linkat(staging, &staged[..], staging, NEXT, AtFlags::empty())?;
-                disk::open_file(staging, NEXT)?.0
-            }
-            (Node::Directory(_), _) => write::private_directory(staging, NEXT)?.into(),
-            (Node::Leaf { inode, .. }, _) => {
-                let entry = tree.entry(*inode);
-                return write::create_special(
-                    staging,
-                    NEXT,
-                    tree.kind(node),
-                    entry.link,
-                    entry.size,
-                    &meta,
-                );
-            }
-        };
-        write::set_metadata(&file, &meta).and_then(|()| write::copy_label(parent, &file))?;
-        if self.job.rebuild { Ok(()) } else { file.sync_all() }
-    }
-
-    fn hide(&mut self, path: &[u8], parent: &OwnedFd) -> Result<()> {
+    fn replace(&mut self, path: &[u8], staged: &[u8], parent: BorrowedFd<'_>) -> Result<()> {
         let name = path::split(path).1;
-        let meta =
-            self.failed(path, self.on_disk(&Meta { mode: 0, ..IMPLICIT_DIRECTORY.clone() }))?;
+        if self.job.rebuild {
+            return self.at(path, self.staging.rename(staged, parent, name));
+        }
         let provenance = self.provenance(path);
-        match write::create_special(&self.staging.folder, NEXT, Kind::CharDevice, b"", 0, &meta) {
+        self.staging.replace(staged, parent, name, self.quarantine, &provenance)
+    }
+
+    fn remove(&mut self, path: &[u8], parent: BorrowedFd<'_>) -> Result<()> {
+        let name = path::split(path).1;
+        if self.at(path, Inode::at(parent, name))?.is_none() {
+            return Ok(());
+        }
+        self.quarantine.keep(parent, name, &self.provenance(path))?;
+        self.quarantine.sync()?;
+        match fs::unlinkat(parent, name, AtFlags::empty()) {
+            // The quarantine takes a directory away by itself.
+            Ok(()) | Err(Errno::NOENT) => self.sync(path, parent),
+            Err(errno) => self.at(path, Err(errno.into())),
+        }
+    }
+
+    /// With fuse-overlayfs, a file `.wh.NAME` would still hide the name.
+    fn remove_whiteout_file(&mut self, path: &[u8], parent: BorrowedFd<'_>) -> Result<()> {
+        if !self.job.format.marks.marker_files {
+            return Ok(());
+        }
+        let (folder, name) = path::split(path);
+        self.remove(&path::join(folder, &[WHITEOUT_PREFIX, name].concat()), parent)
+    }
+
+    fn hide(&mut self, path: &[u8], parent: BorrowedFd<'_>) -> Result<()> {
+        let staged = self.next_name();
+        match prepare::whiteout(self.job, self.staging.folder.as_fd(), &staged, parent) {
+            Ok(()) => self.replace(path, &staged, parent),
             // Before Linux 5.8 a user namespace may not make the device, and fuse-overlayfs has a file for that.
             Err(error)
                 if error.kind() == io::ErrorKind::PermissionDenied
                     && self.job.format.marks.marker_files =>
             {
-                self.failed(path, self.marker(parent, &[WHITEOUT_PREFIX, name].concat()))?;
-                self.remove(path, parent, name)
+                let marker = [WHITEOUT_PREFIX, path::split(path).1].concat();
+                self.at(path, prepare::marker_file(self.job, parent, &marker))?;
+                self.remove(path, parent)
             }
-            made => self.failed(path, made).and_then(|()| {
-                swap_in(self.quarantine, self.staging, NEXT, parent, name, &provenance)
-            }),
+            Err(error) => self.at(path, Err(error)),
         }
     }
 
-    /// One of the empty files by which fuse-overlayfs marks things.
-    fn marker(&self, directory: impl AsFd, name: &[u8]) -> io::Result<()> {
-        match write::create_file(&directory, name) {
-            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
-            file => write::set_metadata(
-                file?,
-                &self.on_disk(&Meta { mode: Mode::RWXU.bits(), ..IMPLICIT_DIRECTORY.clone() })?,
-            ),
-        }
+    fn set_metadata(&mut self, path: &[u8], node: &Node, parent: BorrowedFd<'_>) -> Result<()> {
+        let name = path::split(path).1;
+        let inode = match self.at(path, Inode::at(parent, name))? {
+            Some(inode) if inode.kind == self.job.tree.kind(node) => inode,
+            _ => return self.at(path, Err(io::ErrorKind::NotFound.into())),
+        };
+        let file = if inode.kind == Kind::Directory {
+            self.directory(path)?
+        } else {
+            self.at(path, disk::open_seen(parent, name, &inode))?.into()
+        };
+        self.quarantine.note(parent, name, &self.provenance(path))?;
+        let meta = self.at(path, prepare::metadata(self.job, path, node, parent))?;
+        self.at(path, write::set_metadata(&file, &meta))?;
+        self.sync(path, file)
     }
 
-    fn set_opaque(&self, directory: &OwnedFd) -> io::Result<()> {
-        fs::fsetxattr(
-            directory,
-            if self.job.rootless { FUSE_OPAQUE } else { TRUSTED_OPAQUE },
-            b"y",
-            XattrFlags::empty(),
-        )?;
-        if self.job.format.marks.marker_files {
-            self.marker(directory, OPAQUE_MARKER)?;
-        }
-        if self.job.format.marks.marker_files && self.job.rebuild {
-            // containerd counted these inodes, and without them the snapshot would read as shrunk.
-            let meta = self.on_disk(&Meta { mode: 0, ..IMPLICIT_DIRECTORY.clone() })?;
-            match write::create_special(
-                directory,
-                FUSE_OPAQUE_WHITEOUT,
-                Kind::CharDevice,
-                b"",
-                0,
-                &meta,
-            ) {
-                Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {}
-                made => made?,
-            }
-        }
-        Ok(if self.job.rebuild { Ok(()) } else { fs::fsync(directory) }?)
-    }
-
-    fn clear_opaque(
-        &mut self,
-        path: &[u8],
-        parent: &OwnedFd,
-        current: Option<Inode>,
-    ) -> Result<()> {
+    fn clear_opaque(&mut self, path: &[u8], parent: BorrowedFd<'_>) -> Result<()> {
         let directory = self.directory(path)?;
-        let provenance = self.provenance(path);
-        current.map_or(Ok(()), |inode| {
-            self.quarantine.note(parent, path::split(path).1, &inode, &provenance)
-        })?;
+        let name = if path.is_empty() { b"." } else { path::split(path).1 };
+        self.quarantine.note(parent, name, &self.provenance(path))?;
         if self.job.format.marks.marker_files {
-            self.remove(&path::join(path, OPAQUE_MARKER), &directory, OPAQUE_MARKER)?;
+            self.remove(&path::join(path, OPAQUE_MARKER), directory.as_fd())?;
         }
-        let cleared = [TRUSTED_OPAQUE, USER_OPAQUE, FUSE_OPAQUE]
-            .into_iter()
-            .try_for_each(|mark| write::remove_xattr(&directory, mark));
-        self.failed(path, cleared.and_then(|()| Ok(fs::fsync(&directory)?)))
+        for mark in [TRUSTED_OPAQUE, USER_OPAQUE, FUSE_OPAQUE] {
+            self.at(path, write::remove_xattr(&directory, mark))?;
+        }
+        self.sync(path, directory)
+    }
+
+    /// Opens the directory at `path`, first making those on the way that only lower layers have.
+    fn directory(&mut self, path: &[u8]) -> Result<OwnedFd> {
+        let opened = match self.folder.open(path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound && !path.is_empty() => {
+                let parent = self.directory(path::split(path).0)?;
+                self.change(path, Remedy::Restore, parent.as_fd())?;
+                self.folder.open(path)
+            }
+            opened => opened,
+        };
+        let directory = self.at(path, opened)?;
+        if self.check_mounts {
+            self.at(path, write::require_same_mount(&self.staging.folder, &directory))?;
+        }
+        Ok(directory)
+    }
+
+    /// A snapshot that is being rebuilt is synced once, as a whole.
+    fn sync(&self, path: &[u8], file: impl AsFd) -> Result<()> {
+        if self.job.rebuild {
+            return Ok(());
+        }
+        self.at(path, fs::fsync(file).map_err(io::Error::from))
+    }
+
+    /// A free name in the staging folder.
+    fn next_name(&mut self) -> Vec<u8> {
+        self.staged_count += 1;
+        format!("next-{}-{}", self.job.id, self.staged_count).into()
+    }
+
+    fn provenance(&self, path: &[u8]) -> Provenance {
+        Provenance {
+            location: self.job.location(path),
+            path: Some(ImagePath::new(path)),
+            layer: Some(self.job.layer),
+        }
+    }
+
+    /// Names the snapshot's `path` in an error.
+    fn at<T>(&self, path: &[u8], result: io::Result<T>) -> Result<T> {
+        result.map_err(|source| error::writing(self.job.location(path))(source))
+    }
+}
+
+/// One immutable file is no reason to leave the rest damaged.
+fn status_of(result: Result<Status>) -> Result<Status> {
+    match result {
+        Err(Error::Write { source, .. }) if Errno::from_io_error(&source) == Some(Errno::PERM) => {
+            Ok(Status::NotPermitted)
+        }
+        other => other,
     }
 }

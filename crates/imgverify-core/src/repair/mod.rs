@@ -1,26 +1,36 @@
-//! Mends a node's blobs and snapshots. This is the only code that writes.
+//! Mends a node's blobs and snapshots. This is the only code that writes to a store.
 //!
 //! It never edits a database, a container's own layer or a host setting: containerd keeps no
 //! record of a snapshot's files, so writing the right bytes is all that a repair takes.
 
 mod advice;
 mod apply;
+mod folders;
+mod in_use;
+mod lock;
 mod mend;
+mod outcome;
 mod plan;
+mod prepare;
 mod quarantine;
 mod running;
 mod stage;
+mod staging;
+mod unattended;
 mod write;
 
-use std::{fmt, path::PathBuf};
+use std::{collections::HashSet, fmt, time::Duration};
 
 use serde::Serialize;
 
-use self::plan::Work;
+use self::{apply::Progress, lock::Lock, mend::Status, plan::Work, staging::Staging};
+pub use self::{
+    outcome::{Action, Advice, Halt, Repair, Step, Unfinished},
+    unattended::Unattended,
+};
 use crate::{
-    Digest, Options, Report, Result,
-    node::{Node, scan},
-    report::{Container, ImagePath},
+    Error, Options, Report, Result, Run,
+    node::{Node, containerd::Containerd, scan},
 };
 
 /// What a repair would do. Making it has changed nothing.
@@ -38,104 +48,43 @@ pub struct Plan {
     advice: Vec<Advice>,
 }
 
-/// One change to the node.
-#[derive(Clone, Debug, Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
-#[non_exhaustive]
-pub struct Step {
-    /// What is done.
-    pub action: Action,
-    /// The file or folder on the node.
-    pub location: String,
-    /// The path in the image.
-    #[serde(flatten)]
-    pub path: Option<ImagePath>,
-    /// The diff ID of the snapshot's layer.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub layer: Option<Digest>,
-    /// Where the bytes come from: a blob of the node, or the archive.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub source: Option<String>,
-    /// The ids of the images that it touches.
-    pub images: Vec<Digest>,
-    /// The containers that have it below them.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub containers: Vec<Container>,
-}
-
-/// The kind of a [`Step`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
-#[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
-pub enum Action {
-    /// Puts a good copy of a blob in the content store.
-    ReplaceBlob,
-    /// Unpacks a layer into a new directory for its snapshot.
-    RebuildSnapshot,
-    /// Puts back a file, directory, link or device as the layer has it.
-    Restore,
-    /// Moves something that does not belong there to the quarantine.
-    Remove,
-    /// Sets the mode, owner and xattrs.
-    SetMetadata,
-    /// Puts back a whiteout, or sets or clears the mark of an opaque directory.
-    SetWhiteout,
-}
-
-impl fmt::Display for Action {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::ReplaceBlob => "replace-blob",
-            Self::RebuildSnapshot => "rebuild-snapshot",
-            Self::Restore => "restore",
-            Self::Remove => "remove",
-            Self::SetMetadata => "set-metadata",
-            Self::SetWhiteout => "set-whiteout",
-        })
-    }
-}
-
-/// Something that a repair does not mend, and what to do about it by hand.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
-#[non_exhaustive]
-pub struct Advice {
-    /// What is left, and why.
-    pub problem: String,
-    /// What to do, in order.
-    pub steps: Vec<String>,
-}
-
-/// What a repair did.
-#[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
-pub struct Repair {
-    /// The steps that were carried out.
-    pub steps: Vec<Step>,
-    /// What is left to do by hand.
-    pub advice: Vec<Advice>,
-    /// The folder that holds what was displaced, if anything was.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub quarantine: Option<PathBuf>,
-    /// Running containers that keep the old bytes until they are created again.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub recreate: Vec<Container>,
-    /// The node, verified again.
-    #[serde(skip)]
-    pub report: Report,
-}
-
 impl Node {
     /// Verifies the node in full, and works out how to mend it. It changes nothing.
     ///
     /// # Errors
     /// As for [`verify`](Self::verify).
     pub fn plan_repair(&self, options: &Options) -> Result<Plan> {
-        let node = self.clone().quick(false);
-        node.with_containerd(options, |containerd, run| {
-            scan::settled(containerd, &node.settings, run, |scan| Plan::new(scan, options))
+        self.with_containerd(options, |containerd, run| self.plan(containerd, run, options))
+    }
+
+    /// Plans a repair and carries it out, with no other repair running from start to end.
+    ///
+    /// # Errors
+    /// As for [`verify`](Self::verify) and [`Plan::apply`].
+    pub fn repair(&self, options: &Options) -> Result<Repair> {
+        self.plan_and_apply(options, None)
+    }
+
+    /// Like [`repair`](Self::repair), for when nobody is watching. The quarantine is bounded, and
+    /// nothing is changed if what such a repair has mended before is damaged again.
+    /// [`Repair::halted`] says when either has left damage.
+    ///
+    /// # Errors
+    /// As for [`repair`](Self::repair).
+    pub fn repair_unattended(&self, options: &Options, unattended: &Unattended) -> Result<Repair> {
+        self.plan_and_apply(options, Some(unattended))
+    }
+
+    fn plan_and_apply(&self, options: &Options, unattended: Option<&Unattended>) -> Result<Repair> {
+        self.with_containerd(options, |containerd, run| {
+            let lock = Lock::take(&containerd.root)?;
+            self.plan(containerd, run, options)?.carry_out(containerd, &lock, unattended)
         })
+    }
+
+    fn plan(&self, containerd: &Containerd, run: &Run, options: &Options) -> Result<Plan> {
+        let settings = self.clone().quick(false).settings;
+        scan::settled(containerd, &settings, run, |scan| Plan::new(scan, options))
     }
 }
 
@@ -155,30 +104,87 @@ impl Plan {
         &self.advice
     }
 
-    /// Carries the plan out, and verifies the node again.
+    /// Carries the plan out, and verifies the node again. If another repair has changed the node
+    /// since, the plan is made again first.
     ///
     /// All bytes are checked against their digest before anything is replaced, and each
     /// replacement is atomic. If it fails or is killed, the node is no worse, and a new plan finishes the job.
     ///
     /// # Errors
     /// If another repair is running, a source has changed, or something cannot be written.
+    /// Once the node has been changed, every error is an [`Error::Unfinished`] that says how.
     pub fn apply(self) -> Result<Repair> {
-        let Self { node, options, work, steps, advice, .. } = self;
-        let done = node.with_containerd(&options, |containerd, run| {
-            apply::apply(containerd, &node.settings, run, &work)
-        })?;
-        let steps = steps
-            .into_iter()
-            .enumerate()
-            .filter(|(index, _)| !done.skipped.iter().any(|range| range.contains(index)));
-        Ok(Repair {
-            steps: steps.map(|(_, step)| step).collect(),
-            advice: advice.into_iter().chain(done.advice).collect(),
-            quarantine: done.quarantine,
-            recreate: done.recreate,
-            report: node.verify(&options)?,
+        let (node, options) = (self.node.clone(), self.options.clone());
+        node.with_containerd(&options, |containerd, run| {
+            let lock = Lock::take(&containerd.root)?;
+            // The report's times are rounded.
+            let began = self.report.finished() - self.report.duration() - Duration::from_secs(1);
+            // An empty plan does not verify again, so its report must not be an old one.
+            if !lock.changed_since(began) && !self.steps.is_empty() {
+                return self.carry_out(containerd, &lock, None);
+            }
+            node.plan(containerd, run, &options)?.carry_out(containerd, &lock, None)
         })
     }
+
+    fn carry_out(
+        self,
+        containerd: &Containerd,
+        lock: &Lock,
+        unattended: Option<&Unattended>,
+    ) -> Result<Repair> {
+        let Self { node, options, work, report, steps, advice, .. } = self;
+        let mut removed_leftovers = false;
+        for home in &work.homes {
+            folders::require_daemon_owns(containerd, home)?;
+            removed_leftovers |= Staging::remove_leftover(home)?;
+        }
+        let mut progress = Progress::new(&work);
+        let mut applied = Ok(());
+        if !steps.is_empty() {
+            let run = Run::new(&options);
+            applied =
+                apply::apply(containerd, &node.settings, &run, &work, unattended, &mut progress);
+        }
+        let mut done = Repair {
+            steps: steps_done(&work, steps, &progress),
+            advice: progress.advice,
+            quarantine: progress.quarantine,
+            recreate: progress.recreate.into_iter().collect(),
+            halted: progress.halted,
+            report,
+        };
+        drop(work);
+
+        let changed = !done.steps.is_empty() || done.quarantine.is_some();
+        if changed {
+            lock.mark_changed();
+        }
+        let mut remaining = advice;
+        if applied.is_ok() && (changed || removed_leftovers) {
+            match node.plan(containerd, &Run::new(&options), &options) {
+                Ok(after) => (done.report, remaining) = (after.report, after.advice),
+                Err(error) => applied = Err(error),
+            }
+        }
+        done.advice.splice(..0, remaining);
+        let mut seen = HashSet::new();
+        done.advice.retain(|advice| seen.insert(advice.clone()));
+        match applied {
+            Ok(()) => Ok(done),
+            Err(cause) if changed => Err(Error::Unfinished(Box::new(Unfinished { cause, done }))),
+            Err(cause) => Err(cause),
+        }
+    }
+}
+
+fn steps_done(work: &Work, steps: Vec<Step>, progress: &Progress) -> Vec<Step> {
+    let mut statuses = progress.blobs.clone();
+    for (job, own) in work.snapshots.iter().zip(&progress.snapshots) {
+        statuses.extend(&own[..job.steps.len()]);
+    }
+    let done = steps.into_iter().zip(statuses).filter(|(_, status)| *status == Status::Done);
+    done.map(|(step, _)| step).collect()
 }
 
 impl fmt::Debug for Plan {

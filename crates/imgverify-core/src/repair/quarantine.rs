@@ -1,17 +1,18 @@
 //! Keeps whatever a repair displaces, with a list of where it came from: it may be evidence.
 
 use std::{
-    fs::{DirBuilder, File},
+    collections::BTreeMap,
+    fs::File,
     io::{self, Write},
     os::{
-        fd::{AsFd, OwnedFd},
-        unix::fs::DirBuilderExt,
+        fd::{AsFd, BorrowedFd, OwnedFd},
+        unix::ffi::OsStrExt,
     },
     path::{Path, PathBuf},
 };
 
 use rustix::{
-    fs::{self, AtFlags},
+    fs::{self, AtFlags, Gid, Uid},
     io::Errno,
 };
 use serde::Serialize;
@@ -20,12 +21,16 @@ use super::write;
 use crate::{
     Digest, Result, error,
     layer::meta::Kind,
-    node::disk::{self, Inode},
+    node::disk::{self, Inode, links},
     report::ImagePath,
 };
 
+/// The name of the quarantine in the containerd root, unless another place is chosen.
+pub(super) const DEFAULT_NAME: &str = "imgverify-quarantine";
 const LIST: &[u8] = b"list.jsonl";
 const SCHEMA: u32 = 1;
+/// What one more entry is taken to cost, in the list and in the folder, apart from its bytes.
+const ENTRY_SIZE: u64 = 512;
 
 /// Where something was.
 #[derive(Clone, Serialize)]
@@ -37,11 +42,18 @@ pub(super) struct Provenance {
     pub(super) layer: Option<Digest>,
 }
 
+impl Provenance {
+    /// For something that is no file of an image.
+    pub(super) fn at(location: &Path) -> Self {
+        Self { location: location.display().to_string(), path: None, layer: None }
+    }
+}
+
 /// One line of the list.
 #[derive(Serialize)]
 struct Line<'a> {
     schema: u32,
-    /// Its name in this folder. Absent if only its metadata was replaced.
+    /// Its name in this folder. Absent if no file was kept.
     #[serde(skip_serializing_if = "Option::is_none")]
     kept: Option<&'a str>,
     #[serde(flatten)]
@@ -51,120 +63,279 @@ struct Line<'a> {
     uid: u32,
     gid: u32,
     /// Names, and values in hex.
-    #[serde(skip_serializing_if = "std::collections::BTreeMap::is_empty")]
-    xattrs: std::collections::BTreeMap<String, String>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    xattrs: BTreeMap<String, String>,
+}
+
+/// The folder of one run.
+struct RunFolder {
+    path: PathBuf,
+    directory: OwnedFd,
+    list: File,
+    /// The length of the list's whole lines.
+    list_size: u64,
 }
 
 pub(super) struct Quarantine {
     top: PathBuf,
-    /// This run's folder, which is made when it is first needed.
-    open: Option<(PathBuf, OwnedFd, File)>,
-    count: u64,
+    /// It is made when it is first needed.
+    run: Option<RunFolder>,
+    /// Lines that [`sync`](Self::sync) has yet to write.
+    unwritten: Vec<u8>,
+    kept_count: u64,
+    /// How many more bytes it may take, if there is a limit.
+    room: Option<u64>,
 }
 
 impl Quarantine {
-    pub(super) fn new(top: PathBuf) -> Self {
-        Self { top, open: None, count: 0 }
+    /// The quarantine in the folder `top`, which need not exist yet.
+    pub(super) fn open(top: PathBuf) -> Result<Self> {
+        match links::enter(&top) {
+            Ok(_) => {}
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            Err(error) => return Err(error::writing(top)(error)),
+        }
+        Ok(Self { top, run: None, unwritten: Vec::new(), kept_count: 0, room: None })
     }
 
-    pub(super) fn folder(&self) -> Option<&Path> {
-        self.open.as_ref().map(|(path, ..)| &**path)
-    }
-
-    fn open(&mut self) -> io::Result<&mut (PathBuf, OwnedFd, File)> {
-        let open = match self.open.take() {
-            Some(open) => open,
-            None => {
-                let path = self
-                    .top
-                    .join(jiff::Timestamp::now().strftime("%Y%m%dT%H%M%S%.6fZ").to_string());
-                DirBuilder::new().recursive(true).mode(0o700).create(&path)?;
-                let folder = write::open_directory(fs::CWD, path.as_os_str().as_encoded_bytes())?;
-                let list = write::create_file(&folder, LIST)?;
-                path.ancestors()
-                    .skip(1)
-                    .take(2)
-                    .filter_map(|parent| File::open(parent).ok())
-                    .try_for_each(|parent| parent.sync_all())?;
-                (path, folder, list)
-            }
+    /// Bounds what it and the folders of earlier runs take. Empty files are then only listed.
+    pub(super) fn limit_to(&mut self, bytes: u64) {
+        let used = match links::enter(&self.top) {
+            Ok(top) => write::tree_size(top.as_fd(), b"."),
+            Err(_) => 0,
         };
-        Ok(self.open.insert(open))
+        self.room = Some(bytes.saturating_sub(used));
     }
 
-    fn record(
-        &mut self,
-        parent: impl AsFd,
-        name: &[u8],
-        inode: &Inode,
-        kept: Option<&str>,
-        provenance: &Provenance,
-    ) -> io::Result<&OwnedFd> {
-        let file = matches!(inode.kind, Kind::File | Kind::Directory)
-            .then(|| disk::open_seen(parent, name, inode).ok())
-            .flatten();
-        let xattrs = file.and_then(|file| disk::xattrs(file).ok()).unwrap_or_default();
-        let xattrs = xattrs
-            .iter()
-            .map(|(name, value)| (String::from_utf8_lossy(name).into(), hex::encode(value)))
-            .collect();
-        let (r#type, mode) = (inode.kind.to_string(), format!("{:04o}", inode.mode));
-        let mut line = serde_json::to_vec(&Line {
-            schema: SCHEMA,
-            kept,
-            provenance,
-            r#type,
-            mode,
-            uid: inode.uid,
-            gid: inode.gid,
-            xattrs,
-        })?;
-        line.push(b'\n');
-        let (_, folder, list) = self.open()?;
-        list.write_all(&line).and_then(|()| list.sync_data())?;
-        Ok(folder)
+    pub(super) fn top(&self) -> &Path {
+        &self.top
+    }
+
+    /// This run's folder, if anything is listed in it.
+    pub(super) fn folder(&self) -> Option<&Path> {
+        let run = self.run.as_ref()?;
+        (run.list_size > 0).then_some(&run.path)
+    }
+
+    /// Creates another file beside this run's list.
+    pub(super) fn create_file(&mut self, name: &[u8]) -> io::Result<File> {
+        let run = self.run_folder()?;
+        let file = write::create_file(&run.directory, name)?;
+        fs::fsync(&run.directory)?;
+        Ok(file)
+    }
+
+    /// Sets room aside for `name`, which may not exist. Says whether there was enough.
+    pub(super) fn reserve(&mut self, parent: BorrowedFd<'_>, name: &[u8]) -> bool {
+        let Some(room) = self.room else { return true };
+        match room.checked_sub(write::tree_size(parent, name).saturating_add(ENTRY_SIZE)) {
+            Some(rest) => self.room = Some(rest),
+            None => return false,
+        }
+        true
     }
 
     /// Lists the metadata that `name` has, before it is changed.
     pub(super) fn note(
         &mut self,
-        parent: impl AsFd,
+        parent: BorrowedFd<'_>,
         name: &[u8],
-        inode: &Inode,
         provenance: &Provenance,
     ) -> Result<()> {
-        self.record(parent, name, inode, None, provenance)
-            .map(drop)
-            .map_err(error::writing(&self.top))
+        let mut note = || {
+            let inode = Inode::at(parent, name)?.ok_or(Errno::NOENT)?;
+            self.unwritten.extend(line(parent, name, &inode, None, provenance)?);
+            self.write_list()
+        };
+        note().map_err(error::writing(&self.top))
     }
 
-    /// Keeps `name`. A directory is taken away. Anything else stays, for a rename to replace it in one step.
+    /// Keeps `name`, if it exists. A directory is taken away. Anything else stays, for a rename to
+    /// replace it in one step, and [`sync`](Self::sync) must come before that.
     pub(super) fn keep(
         &mut self,
-        parent: impl AsFd,
+        parent: BorrowedFd<'_>,
+        name: &[u8],
+        provenance: &Provenance,
+    ) -> Result<()> {
+        let found = Inode::at(parent, name).map_err(error::writing(&provenance.location))?;
+        let Some(inode) = found else { return Ok(()) };
+        if inode.kind == Kind::Directory {
+            self.take_directory(parent, name, &inode, provenance)
+        } else {
+            self.keep_file(parent, name, &inode, provenance).map_err(error::writing(&self.top))
+        }
+    }
+
+    /// Makes all that was kept, and its lines, outlast a power cut.
+    pub(super) fn sync(&mut self) -> Result<()> {
+        self.write_list().map_err(error::writing(&self.top))
+    }
+
+    fn keep_file(
+        &mut self,
+        parent: BorrowedFd<'_>,
+        name: &[u8],
+        inode: &Inode,
+        provenance: &Provenance,
+    ) -> io::Result<()> {
+        if self.room.is_some() && inode.kind == Kind::File && inode.size == 0 {
+            self.unwritten.extend(line(parent, name, inode, None, provenance)?);
+            return Ok(());
+        }
+        let kept = self.next_name();
+        let folder = self.run_folder()?.directory.as_fd();
+        match fs::linkat(parent, name, folder, &kept, AtFlags::empty()) {
+            Ok(()) => {}
+            Err(errno) if needs_copy(errno) => copy(parent, name, folder, &kept)?,
+            Err(errno) => return Err(errno.into()),
+        }
+        self.unwritten.extend(line(parent, name, inode, Some(&kept), provenance)?);
+        Ok(())
+    }
+
+    fn take_directory(
+        &mut self,
+        parent: BorrowedFd<'_>,
         name: &[u8],
         inode: &Inode,
         provenance: &Provenance,
     ) -> Result<()> {
-        self.count += 1;
-        let (kept, parent) = (format!("{:06}", self.count), parent.as_fd());
-        let result = self.record(parent, name, inode, Some(&kept), provenance).and_then(|folder| {
-            let is_directory = inode.kind == Kind::Directory;
-            let moved = if is_directory {
-                fs::renameat(parent, name, folder, &kept)
-            } else {
-                fs::linkat(parent, name, folder, &kept, AtFlags::empty())
+        let kept = self.next_name();
+        let mut move_or_copy = || -> io::Result<()> {
+            let line = line(parent, name, inode, Some(&kept), provenance)?;
+            self.write_list()?;
+            // A rename takes it away, so its line comes first, and is withdrawn if the rename fails.
+            let run = self.run_folder()?;
+            let size_before = run.list_size;
+            run.append(&line)?;
+            let Err(errno) = fs::renameat(parent, name, &run.directory, &kept) else {
+                return Ok(fs::fsync(&run.directory)?);
             };
-            match moved {
-                Ok(()) => return Ok(fs::fsync(folder)?),
-                Err(Errno::XDEV | Errno::PERM | Errno::ACCESS | Errno::MLINK) => {
-                    write::copy_tree(parent, name, folder, kept.as_bytes())?
-                }
-                Err(errno) => return Err(errno.into()),
+            run.truncate(size_before)?;
+            if !needs_copy(errno) {
+                return Err(errno.into());
             }
-            fs::fsync(folder)?;
-            if is_directory { write::remove_tree(parent, name) } else { Ok(()) }
-        });
-        result.map_err(error::writing(&self.top))
+            copy(parent, name, run.directory.as_fd(), &kept)?;
+            run.append(&line)
+        };
+        move_or_copy().map_err(error::writing(&self.top))?;
+        write::remove_tree(parent, name).map_err(error::writing(&provenance.location))
     }
+
+    fn next_name(&mut self) -> String {
+        self.kept_count += 1;
+        format!("{:06}", self.kept_count)
+    }
+
+    fn write_list(&mut self) -> io::Result<()> {
+        if self.unwritten.is_empty() {
+            return Ok(());
+        }
+        let lines = std::mem::take(&mut self.unwritten);
+        self.run_folder()?.append(&lines)
+    }
+
+    fn run_folder(&mut self) -> io::Result<&mut RunFolder> {
+        let run = match self.run.take() {
+            Some(run) => run,
+            None => RunFolder::create(&self.top)?,
+        };
+        Ok(self.run.insert(run))
+    }
+}
+
+impl RunFolder {
+    fn create(top: &Path) -> io::Result<Self> {
+        let name = jiff::Timestamp::now().strftime("%Y%m%dT%H%M%S%.6fZ").to_string();
+        let parent = open_or_create(top)?;
+        let directory = write::create_own_directory(&parent, name.as_bytes())?;
+        let list = write::create_file(&directory, LIST)?;
+        fs::fsync(parent)?;
+        Ok(Self { path: top.join(name), directory, list, list_size: 0 })
+    }
+
+    /// Adds whole lines or none, after the files that they name are on disk.
+    fn append(&mut self, lines: &[u8]) -> io::Result<()> {
+        fs::fsync(&self.directory)?;
+        let written = self.list.write_all(lines).and_then(|()| self.list.sync_data());
+        if written.is_ok() {
+            self.list_size += lines.len() as u64;
+        } else {
+            self.truncate(self.list_size)?;
+        }
+        written
+    }
+
+    fn truncate(&mut self, size: u64) -> io::Result<()> {
+        self.list_size = size;
+        self.list.set_len(size)?;
+        fs::seek(&self.list, fs::SeekFrom::Start(size))?;
+        Ok(())
+    }
+}
+
+/// Opens the folder at the absolute `path`, and first makes it and its parents if need be.
+fn open_or_create(path: &Path) -> io::Result<OwnedFd> {
+    let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else {
+        return links::open_directory(path);
+    };
+    match links::open_directory(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+        opened => return opened,
+    }
+    let parent = open_or_create(parent)?;
+    let directory = write::create_own_directory(&parent, name.as_bytes())?;
+    // After root has repaired a rootless store, its user must still be able to.
+    if name == DEFAULT_NAME && links::is_host_root() {
+        let owner = Inode::of(&parent)?;
+        fs::fchown(&directory, Some(Uid::from_raw(owner.uid)), Some(Gid::from_raw(owner.gid)))?;
+    }
+    fs::fsync(parent)?;
+    Ok(directory)
+}
+
+/// Whether a link or a rename failed for a reason that does not stop a copy.
+fn needs_copy(errno: Errno) -> bool {
+    matches!(errno, Errno::XDEV | Errno::PERM | Errno::ACCESS | Errno::MLINK)
+}
+
+/// Copies all of `name` into `folder`, or none of it.
+fn copy(parent: BorrowedFd<'_>, name: &[u8], folder: BorrowedFd<'_>, kept: &str) -> io::Result<()> {
+    let copied = write::copy_tree(parent, name, folder, kept.as_bytes());
+    if copied.is_err() {
+        // The first error is the one to report, and what is left has no line in the list.
+        let _ = write::remove_tree(folder, kept.as_bytes());
+    }
+    copied
+}
+
+fn line(
+    parent: BorrowedFd<'_>,
+    name: &[u8],
+    inode: &Inode,
+    kept: Option<&str>,
+    provenance: &Provenance,
+) -> io::Result<Vec<u8>> {
+    let mut xattrs = BTreeMap::new();
+    // What is damaged may not be readable, and is listed all the same.
+    if matches!(inode.kind, Kind::File | Kind::Directory)
+        && let Ok(file) = disk::open_seen(parent, name, inode)
+    {
+        for (name, value) in disk::xattrs(file).unwrap_or_default() {
+            xattrs.insert(String::from_utf8_lossy(&name).into(), hex::encode(value));
+        }
+    }
+    let mut line = serde_json::to_vec(&Line {
+        schema: SCHEMA,
+        kept,
+        provenance,
+        r#type: inode.kind.to_string(),
+        mode: format!("{:04o}", inode.mode),
+        uid: inode.uid,
+        gid: inode.gid,
+        xattrs,
+    })?;
+    line.push(b'\n');
+    Ok(line)
 }

@@ -1,19 +1,16 @@
 //! Writes the good bytes to staging folders, and proves them, before anything is replaced.
-//!
-//! A staging folder is on the filesystem of what it serves, so that a rename is atomic, and
-//! outside `snapshots`, where containerd deletes what it does not know.
 
 use std::{
     collections::{BTreeMap, HashMap},
     fs::File,
     io::{self, BufReader, Read, Write},
-    os::{fd::OwnedFd, unix::fs::FileExt},
-    path::{Path, PathBuf},
+    os::unix::fs::FileExt,
     time::{Duration, UNIX_EPOCH},
 };
 
 use super::{
     plan::{BlobJob, BlobSource, SnapshotJob},
+    staging::Staging,
     write,
 };
 use crate::{
@@ -29,39 +26,6 @@ use crate::{
     },
     rootfs::tree::EntryId,
 };
-
-const FOLDER: &str = "imgverify-staging";
-
-/// A private folder of files that are on their way in. It holds nothing that was displaced.
-pub(super) struct Staging {
-    pub(super) path: PathBuf,
-    pub(super) folder: OwnedFd,
-}
-
-impl Staging {
-    /// Makes an empty one in `home`, clearing away what a killed run left.
-    pub(super) fn new(home: &Path) -> Result<Self> {
-        let path = home.join(FOLDER);
-        let folder = Self::clear(home)
-            .and_then(|()| write::private_directory(File::open(home)?, FOLDER.as_bytes()));
-        // A default ACL would be handed on to every file that is staged.
-        let folder = folder.and_then(|folder| {
-            write::remove_xattr(&folder, crate::layer::meta::DEFAULT_ACL).map(|()| folder)
-        });
-        Ok(Self { folder: folder.map_err(error::writing(&path))?, path })
-    }
-
-    pub(super) fn clear(home: &Path) -> io::Result<()> {
-        write::remove_tree(File::open(home)?, FOLDER.as_bytes())
-    }
-}
-
-impl Drop for Staging {
-    fn drop(&mut self) {
-        // What cannot be removed now, the next repair clears away.
-        let _ = self.path.parent().map(Self::clear);
-    }
-}
 
 /// The name under which the bytes of `entry` are staged for the snapshot `id`.
 pub(super) fn body_name(id: u64, entry: EntryId) -> Vec<u8> {

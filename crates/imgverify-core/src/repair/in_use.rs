@@ -1,0 +1,154 @@
+//! Which containers run on a snapshot at this moment, whatever they were when the plan was made.
+
+use std::{
+    collections::HashMap,
+    io,
+    os::unix::fs::FileExt,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use crate::{
+    Result,
+    node::{
+        containerd::{
+            Containerd, META_DB, container,
+            records::{Backend, Records},
+            tasks,
+        },
+        disk,
+    },
+    report::Container,
+};
+
+/// A crash-looping container has a process for a moment, and must not hold a repair up.
+const SECOND_LOOK: Duration = Duration::from_millis(1200);
+/// The part of a bolt meta page that ends with its transaction id and checksum.
+const META_SIZE: usize = 80;
+/// Where a meta page gives the page size.
+const PAGE_SIZE_AT: usize = 24;
+
+/// A snapshot, as meta.db names it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct SnapshotName {
+    namespace: String,
+    snapshotter: String,
+    key: String,
+}
+
+/// Follows the records of a node. They are read again only after a transaction.
+pub(super) struct InUse<'a> {
+    containerd: &'a Containerd,
+    meta_pages: Option<[[u8; META_SIZE]; 2]>,
+    /// By the snapshotter's folder and the snapshot's id, its key in the snapshotter's database.
+    backend_keys: HashMap<PathBuf, HashMap<u64, String>>,
+    /// By that key.
+    names: HashMap<String, SnapshotName>,
+    /// Each snapshot, with the positions in `containers` of those that have it below them.
+    above: HashMap<SnapshotName, Vec<usize>>,
+    containers: Vec<Container>,
+}
+
+impl<'a> InUse<'a> {
+    pub(super) fn new(containerd: &'a Containerd) -> Self {
+        Self {
+            containerd,
+            meta_pages: None,
+            backend_keys: HashMap::new(),
+            names: HashMap::new(),
+            above: HashMap::new(),
+            containers: Vec::new(),
+        }
+    }
+
+    /// The snapshot with the directory `id` in the snapshotter's folder `home`, unless it is gone.
+    pub(super) fn find(&mut self, home: &Path, id: u64) -> Result<Option<SnapshotName>> {
+        self.refresh()?;
+        if !self.backend_keys.contains_key(home) {
+            let backend = Backend::read(&home.join("metadata.db"))?;
+            let keys = backend.snapshots.into_iter().map(|(key, record)| (record.id, key));
+            self.backend_keys.insert(home.into(), keys.collect());
+        }
+        let key = self.backend_keys[home].get(&id);
+        Ok(key.and_then(|key| self.names.get(key)).cloned())
+    }
+
+    /// The containers that have a process now, and the snapshot below them.
+    pub(super) fn running_on(&mut self, snapshot: &SnapshotName) -> Result<Vec<Container>> {
+        self.refresh()?;
+        let Some(positions) = self.above.get(snapshot) else {
+            return Ok(Vec::new());
+        };
+        let running = tasks::running(self.containerd, &snapshot.namespace)?;
+        let mut containers = Vec::new();
+        for position in positions {
+            let container = &self.containers[*position];
+            if container.id.as_ref().is_some_and(|id| running.contains(id)) {
+                containers.push(container.clone());
+            }
+        }
+        Ok(containers)
+    }
+
+    /// Like [`running_on`](Self::running_on), after those that only crash have had a moment to end.
+    pub(super) fn still_running_on(&mut self, snapshot: &SnapshotName) -> Result<Vec<Container>> {
+        std::thread::sleep(SECOND_LOOK);
+        self.running_on(snapshot)
+    }
+
+    fn refresh(&mut self) -> Result<()> {
+        let path = self.containerd.root.join(META_DB);
+        let pages = meta_pages(&path).ok();
+        if pages.is_some() && pages == self.meta_pages {
+            return Ok(());
+        }
+        let records = Records::read(&path)?;
+        self.meta_pages = pages;
+        self.index(&records);
+        Ok(())
+    }
+
+    fn index(&mut self, records: &Records) {
+        self.names.clear();
+        self.above.clear();
+        self.containers.clear();
+        for (namespace_name, namespace) in &records.namespaces {
+            let name = |snapshotter: &str, key: &str| SnapshotName {
+                namespace: namespace_name.clone(),
+                snapshotter: snapshotter.into(),
+                key: key.into(),
+            };
+            for (snapshotter, snapshots) in &namespace.snapshots {
+                for (key, record) in snapshots {
+                    self.names.insert(record.backend_key.clone(), name(snapshotter, key));
+                }
+            }
+            for record in &namespace.containers {
+                // Docker records no snapshot for a container, and names the snapshot after it.
+                let key =
+                    if record.snapshot_key.is_empty() { &record.id } else { &record.snapshot_key };
+                for snapshotter in namespace.snapshots.keys() {
+                    if !record.snapshotter.is_empty() && *snapshotter != record.snapshotter {
+                        continue;
+                    }
+                    for (lower, _) in namespace.ancestry(snapshotter, key) {
+                        let above = self.above.entry(name(snapshotter, lower)).or_default();
+                        above.push(self.containers.len());
+                    }
+                }
+                self.containers.push(container::label(namespace_name, record));
+            }
+        }
+    }
+}
+
+/// The starts of a bolt file's two meta pages, one of which changes with every transaction.
+fn meta_pages(path: &Path) -> io::Result<[[u8; META_SIZE]; 2]> {
+    let file = disk::open_regular(path)?;
+    let mut pages = [[0; META_SIZE]; 2];
+    file.read_exact_at(&mut pages[0], 0)?;
+    let mut page_size = [0; 4];
+    page_size.copy_from_slice(&pages[0][PAGE_SIZE_AT..][..4]);
+    file.read_exact_at(&mut pages[1], u32::from_ne_bytes(page_size).into())?;
+    Ok(pages)
+}

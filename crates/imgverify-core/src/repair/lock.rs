@@ -1,0 +1,39 @@
+//! Keeps two repairs of one store apart.
+
+use std::{fs::File, path::Path, time::SystemTime};
+
+use rustix::{
+    fs::{self, FlockOperation},
+    io::Errno,
+};
+
+use crate::{Error, Result, error, node::disk::links};
+
+/// A lock on the containerd root. containerd never takes it, and the kernel drops it when the
+/// process ends, however it ends.
+pub(super) struct Lock(File);
+
+impl Lock {
+    pub(super) fn take(root: &Path) -> Result<Self> {
+        let folder = links::open_directory(root).map_err(error::reading(root))?;
+        match fs::flock(&folder, FlockOperation::NonBlockingLockExclusive) {
+            Ok(()) => Ok(Self(folder.into())),
+            Err(Errno::WOULDBLOCK) => Err(Error::RepairRunning { root: root.into() }),
+            Err(errno) => Err(error::writing(root)(errno)),
+        }
+    }
+
+    /// Sets the time of the root folder, so that plans made until now are known to be stale.
+    pub(super) fn mark_changed(&self) {
+        // If this fails, a stale plan at worst replaces good files with good files.
+        let _ = self.0.set_modified(SystemTime::now());
+    }
+
+    /// Whether a repair may have changed the store at or after `time`.
+    pub(super) fn changed_since(&self, time: SystemTime) -> bool {
+        match self.0.metadata().and_then(|folder| folder.modified()) {
+            Ok(modified) => modified >= time,
+            Err(_) => true,
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! What a repair tells its caller.
+
+use std::{fmt, path::PathBuf};
+
+use serde::Serialize;
+
+use crate::{
+    Digest, Error, Report,
+    report::{Container, ImagePath},
+    text,
+};
+
+/// One change to the node.
+#[derive(Clone, Debug, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[non_exhaustive]
+pub struct Step {
+    /// What is done.
+    pub action: Action,
+    /// The file or folder on the node.
+    pub location: String,
+    /// The path in the image.
+    #[serde(flatten)]
+    pub path: Option<ImagePath>,
+    /// The diff ID of the snapshot's layer.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub layer: Option<Digest>,
+    /// Where the bytes come from: a blob of the node, or the archive.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub source: Option<String>,
+    /// The ids of the images that it touches.
+    pub images: Vec<Digest>,
+    /// The containers that have it below them.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub containers: Vec<Container>,
+}
+
+/// The kind of a [`Step`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Action {
+    /// Puts a good copy of a blob in the content store.
+    ReplaceBlob,
+    /// Unpacks a layer into a new directory for its snapshot.
+    RebuildSnapshot,
+    /// Puts back a file, directory, link or device as the layer has it.
+    Restore,
+    /// Moves something that does not belong there to the quarantine.
+    Remove,
+    /// Sets the mode, owner and xattrs.
+    SetMetadata,
+    /// Puts back a whiteout, or sets or clears the mark of an opaque directory.
+    SetWhiteout,
+}
+
+impl fmt::Display for Action {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::ReplaceBlob => "replace-blob",
+            Self::RebuildSnapshot => "rebuild-snapshot",
+            Self::Restore => "restore",
+            Self::Remove => "remove",
+            Self::SetMetadata => "set-metadata",
+            Self::SetWhiteout => "set-whiteout",
+        })
+    }
+}
+
+/// Something that a repair does not mend, and what to do about it by hand.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[non_exhaustive]
+pub struct Advice {
+    /// What is left, and why.
+    pub problem: String,
+    /// What to do, in order.
+    pub steps: Vec<String>,
+}
+
+/// What a repair did.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Repair {
+    /// The steps that were carried out.
+    pub steps: Vec<Step>,
+    /// What is left to do by hand.
+    pub advice: Vec<Advice>,
+    /// The folder that holds what was displaced, if anything was.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub quarantine: Option<PathBuf>,
+    /// Running containers that keep the old bytes until they are created again.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub recreate: Vec<Container>,
+    /// Why an unattended repair left damage for a person to look at.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub halted: Option<Halt>,
+    /// The node, verified again. In an [`Unfinished`] repair, it is the node as it was before.
+    #[serde(skip)]
+    pub report: Report,
+}
+
+/// Why an unattended repair left damage for a person to look at.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Halt {
+    /// Something that an unattended repair mended is damaged again. Nothing was changed.
+    DamagedAgain,
+    /// The quarantine has no room for what some steps would displace. The others were carried out.
+    QuarantineFull,
+}
+
+/// A repair that failed, or was cancelled, after it had begun to change the node.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Unfinished {
+    /// What stopped it.
+    pub cause: Error,
+    /// What it had done by then.
+    pub done: Repair,
+}
+
+impl fmt::Display for Unfinished {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let steps = text::count(self.done.steps.len(), "step");
+        write!(f, "{}; the repair had carried out {steps}", self.cause)?;
+        if let Some(folder) = &self.done.quarantine {
+            write!(f, ", and what it displaced is in {}", folder.display())?;
+        }
+        if !self.done.recreate.is_empty() {
+            write!(f, "; create these again: {}", text::some_of(&self.done.recreate, usize::MAX))?;
+        }
+        Ok(())
+    }
+}
+
+impl std::error::Error for Unfinished {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(&self.cause)
+    }
+}
+
+impl Error {
+    /// What a repair had done before this error, if it had changed anything.
+    pub fn unfinished(&self) -> Option<&Unfinished> {
+        match self {
+            Self::Unfinished(unfinished) => unfinished.downcast_ref(),
+            _ => None,
+        }
+    }
+}
