@@ -7,8 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use imgverify::Verdict;
-use imgverify::text;
+use imgverify::{Unfinished, Verdict, text};
 
 use crate::{
     COULD_NOT_RUN, Failure,
@@ -82,8 +81,25 @@ impl Output {
     pub fn fail(&self, failure: &Failure) -> u8 {
         warn(failure);
         // The status says it too, so a report that cannot be written is no further loss.
-        let _ = self.write_failure(&failure.to_string());
+        let _ = match failure {
+            Failure::Engine(error) if let Some(unfinished) = error.unfinished() => {
+                self.write_unfinished(unfinished)
+            }
+            _ => self.write_failure(&failure.to_string()),
+        };
         COULD_NOT_RUN
+    }
+
+    /// Says what a repair had done when it was stopped.
+    fn write_unfinished(&self, unfinished: &Unfinished) -> Result<(), Failure> {
+        let (message, done) = (unfinished.to_string(), &unfinished.done);
+        match self.format {
+            Some(Format::Json) => {
+                self.emit(&render::json::error_after(&message, self.node.as_deref(), Some(done)))
+            }
+            Some(Format::Text) => self.emit(&render::plan::unfinished(unfinished, self.verbose)),
+            _ => self.write_failure(&message),
+        }
     }
 
     fn emit(&self, report: &str) -> Result<(), Failure> {

@@ -1,19 +1,56 @@
 //! `repair`: plans a repair, and carries it out.
 
-use imgverify::{Node, Verdict};
+use imgverify::{Cancel, Node, Options, Unattended, Verdict};
+use signal_hook::{
+    consts::{SIGHUP, SIGINT, SIGTERM},
+    iterator::Signals,
+};
 
 use crate::{Failure, args, inputs, node, output::Output, progress::Bar, render::Outcome};
 
 pub fn run(args: &args::Repair, output: &Output) -> Result<Verdict, Failure> {
     let options = inputs::options(&args.node.common)?;
-    let node =
-        args.quarantine.iter().fold(node::open(&args.node)?, Node::quarantine).force(args.force);
-    if args.apply {
-        output.check_writable()?;
-        let repair = Bar::show(output, options, |options| node.plan_repair(options)?.apply())?;
-        output.write(Outcome::Repair(&repair))
-    } else {
-        let plan = Bar::show(output, options, |options| node.plan_repair(options))?;
-        output.write(Outcome::Plan(&plan))
+    let mut node = node::open(&args.node)?.force(args.force);
+    if let Some(folder) = &args.quarantine {
+        node = node.quarantine(folder);
     }
+    if !args.apply {
+        let plan = Bar::show(output, options, |options| node.plan_repair(options))?;
+        return output.write(Outcome::Plan(&plan));
+    }
+    output.check_writable()?;
+    let options = options.cancel_with(cancel_on_signal()?);
+    let repair = Bar::show(output, options, |options| apply(args, &node, options))?;
+    output.write(Outcome::Repair(&repair))
+}
+
+fn apply(
+    args: &args::Repair,
+    node: &Node,
+    options: &Options,
+) -> imgverify::Result<imgverify::Repair> {
+    if !args.unattended {
+        return node.repair(options);
+    }
+    let mut unattended = Unattended::default();
+    if let Some(bytes) = args.quarantine_limit {
+        unattended = unattended.quarantine_limit(bytes);
+    }
+    node.repair_unattended(options, &unattended)
+}
+
+/// The first signal lets the repair stop and say what it has done. The second ends it at once.
+fn cancel_on_signal() -> Result<Cancel, Failure> {
+    let cancel = Cancel::default();
+    let handle = cancel.clone();
+    let mut signals = Signals::new([SIGINT, SIGTERM, SIGHUP])?;
+    std::thread::Builder::new().spawn(move || {
+        let mut signals = signals.forever();
+        signals.next();
+        handle.cancel();
+        if let Some(signal) = signals.next() {
+            let _ = signal_hook::low_level::emulate_default_handler(signal);
+        }
+    })?;
+    Ok(cancel)
 }

@@ -23,6 +23,12 @@ pub struct Repair {
     /// Where displaced bytes are kept [default: imgverify-quarantine in the containerd root]
     #[arg(long, value_name = "DIR")]
     pub quarantine: Option<PathBuf>,
+    /// For when nobody is watching: bound the quarantine, and stop if the same file goes bad again
+    #[arg(long, requires = "apply", conflicts_with = "force")]
+    pub unattended: bool,
+    /// The bound on the quarantine of an unattended repair [default: 1 GiB, or 5% of the filesystem]
+    #[arg(long, value_name = "BYTES", requires = "unattended")]
+    pub quarantine_limit: Option<u64>,
     #[command(flatten)]
     pub node: Node,
 }

@@ -1,6 +1,6 @@
 //! The JSON report: one line.
 
-use imgverify::{Advice, Container, Report, Step};
+use imgverify::{Advice, Container, Halt, Repair, Report, Step};
 use schemars::JsonSchema;
 use serde::Serialize;
 
@@ -35,6 +35,9 @@ enum Line<'a> {
         node: Option<&'a str>,
         /// When the run ended, in RFC 3339.
         finished: String,
+        /// What `repair --apply` had done by then, if it had changed anything.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        repair: Option<Changes<'a>>,
     },
 }
 
@@ -50,6 +53,21 @@ struct Changes<'a> {
     /// Running containers that keep the old bytes until they are created again.
     #[serde(skip_serializing_if = "<[_]>::is_empty")]
     recreate: &'a [Container],
+    /// Why an unattended repair left damage for a person to look at.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    halted: Option<Halt>,
+}
+
+impl<'a> Changes<'a> {
+    fn of(done: &'a Repair) -> Self {
+        Self {
+            steps: &done.steps,
+            advice: &done.advice,
+            quarantine: done.quarantine.as_ref().map(|folder| folder.display().to_string()),
+            recreate: &done.recreate,
+            halted: done.halted,
+        }
+    }
 }
 
 pub fn outcome(outcome: Outcome<'_>) -> String {
@@ -59,29 +77,24 @@ pub fn outcome(outcome: Outcome<'_>) -> String {
             Some(Changes { steps: plan.steps(), advice: plan.advice(), ..Changes::default() }),
             None,
         ),
-        Outcome::Repair(done) => {
-            let quarantine = done.quarantine.as_ref().map(|folder| folder.display().to_string());
-            (
-                None,
-                Some(Changes {
-                    steps: &done.steps,
-                    advice: &done.advice,
-                    quarantine,
-                    recreate: &done.recreate,
-                }),
-            )
-        }
+        Outcome::Repair(done) => (None, Some(Changes::of(done))),
     };
     line(&Line::Report { report: outcome.report(), plan, repair })
 }
 
 pub fn error(error: &str, node: Option<&str>) -> String {
+    error_after(error, node, None)
+}
+
+/// An error, with what a repair had `done` before it.
+pub fn error_after(error: &str, node: Option<&str>, done: Option<&Repair>) -> String {
     line(&Line::Error {
         schema: 1,
         verdict: "error",
         error,
         node,
         finished: jiff::Timestamp::now().to_string(),
+        repair: done.map(Changes::of),
     })
 }
 

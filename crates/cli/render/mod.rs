@@ -2,7 +2,7 @@
 
 pub mod explain;
 pub mod json;
-mod plan;
+pub mod plan;
 pub mod prometheus;
 pub mod style;
 pub mod text;

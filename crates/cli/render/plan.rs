@@ -1,7 +1,7 @@
 //! Plans and repairs, as text.
 
 use imgverify::text::{self, count};
-use imgverify::{Advice, Plan, Repair, Step};
+use imgverify::{Advice, Plan, Repair, Step, Unfinished};
 
 use super::{
     style::{BOLD, PLAIN, paint},
@@ -42,6 +42,26 @@ pub fn done(page: &mut Page<'_>, repair: &Repair) {
     steps(page, &repair.steps);
 }
 
+/// How many steps of an unfinished repair are listed.
+const LISTED: usize = 20;
+
+/// The error of a repair that was stopped, and the steps that it had carried out.
+pub fn unfinished(unfinished: &Unfinished, verbose: bool) -> String {
+    let steps = &unfinished.done.steps;
+    let shown = if verbose { steps.len() } else { steps.len().min(LISTED) };
+    let mut lines = vec![paint(BOLD, format!("The repair was stopped: {unfinished}"))];
+    lines.extend(steps[..shown].iter().map(step_line));
+    if shown < steps.len() {
+        lines.push(format!("and {} more", text::grouped((steps.len() - shown) as u64)));
+    }
+    lines.push("The node was not verified again. Another repair finishes the job.\n".into());
+    lines.join("\n")
+}
+
+fn step_line(step: &Step) -> String {
+    format!("{} {}", paint(BOLD, format!("{:16}", step.action)), paint(PLAIN, &step.location))
+}
+
 /// Steps that touch the same layer from the same source share one entry.
 fn steps(page: &mut Page<'_>, steps: &[Step]) {
     for group in
@@ -49,11 +69,7 @@ fn steps(page: &mut Page<'_>, steps: &[Step]) {
     {
         let shown = group.len().min(page.most.saturating_mul(4));
         for step in &group[..shown] {
-            page.line(format!(
-                "{} {}",
-                paint(BOLD, format!("{:16}", step.action)),
-                paint(PLAIN, &step.location)
-            ));
+            page.line(step_line(step));
         }
         if shown < group.len() {
             page.line(format!(
