@@ -1,7 +1,11 @@
 //! What a repair promises beyond mending: nothing lost, nothing made worse, nothing out of bounds.
 
+mod live;
+mod store;
+mod unattended;
+
 use serde_json::{Value, json};
-use testkit::{Archive, Image, Layer, Ran, Setup, programs::tiny_base};
+use testkit::{Archive, Image, Layer, Setup, programs::tiny_base};
 
 use crate::{
     faults::{FAULTS, Fixture},
@@ -133,6 +137,7 @@ fn a_killed_repair_of_many_faults_is_finished_by_the_next(snapshotter: &'static 
         (&fixture.node, fixture.snapshots(), fastrand::Rng::with_seed(6));
     let faults: Vec<_> =
         FAULTS.iter().filter(|fault| !fault.layered || snapshotter != "native").collect();
+    let mut kills = 0;
     for _ in 0..12 {
         // One fault may take away what the next would change.
         let script: Vec<_> = (0..5)
@@ -149,11 +154,17 @@ fn a_killed_repair_of_many_faults_is_finished_by_the_next(snapshotter: &'static 
             random.usize(1..6)
         );
         println!("{script:#?}\n{strace}");
-        Ran::of(&mut node.command(&format!(
-            "{strace} imgverify repair --apply --address {:?} --against {}",
+        let ended = node.sh(&format!(
+            "{strace} imgverify repair --apply --address {:?} --against {} >&2 || echo $?",
             node.socket,
             fixture.archive()
-        )));
+        ));
+        // A repair of few faults may end before it has made that many calls.
+        match ended.stdout.as_str() {
+            "137\n" => kills += 1,
+            "" => {}
+            _ => panic!("{ended:?}"),
+        }
         let paths = |findings: &[String]| {
             findings
                 .iter()
@@ -168,6 +179,7 @@ fn a_killed_repair_of_many_faults_is_finished_by_the_next(snapshotter: &'static 
         node.repair(&["--apply", "--against", fixture.archive()]).finds(&[]);
         node.run(&fixture.app, &[]).success().says("started");
     }
+    assert!(kills >= 8, "only {kills} of 12 repairs were killed");
 }
 
 root_tests!(a_killed_repair_of_many_faults_is_finished_by_the_next {
