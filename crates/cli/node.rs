@@ -12,12 +12,19 @@ pub fn open(args: &args::Node) -> Result<Node, Failure> {
     let from_environment = std::env::var_os("CONTAINERD_ADDRESS")
         .filter(|address| !address.is_empty())
         .map(PathBuf::from);
-    let mut node = match (&args.root, args.address.clone().or(from_environment), &args.host_root) {
+    let node = match (&args.root, args.address.clone().or(from_environment), &args.host_root) {
         (Some(root), ..) => Node::open_root(root),
         (None, Some(address), _) => Node::connect(address),
         (None, None, Some(host_root)) => Node::discover_under(host_root),
         (None, None, None) => Node::discover(),
     }?;
+    let node = configure(node, args)?;
+    node.enter_namespace()?;
+    Ok(node)
+}
+
+/// Applies every argument but those that say where the node is.
+pub fn configure(mut node: Node, args: &args::Node) -> Result<Node, Failure> {
     // A variable that is set and empty counts as not set.
     let given = |text: &&String| !text.is_empty();
     node =
@@ -35,7 +42,6 @@ pub fn open(args: &args::Node) -> Result<Node, Failure> {
         let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
         let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
     }
-    node.enter_namespace()?;
     Ok(node)
 }
 
