@@ -23,14 +23,19 @@ use std::{
 };
 
 use imgverify_core::{
-    Limit, Platform, Result, error, limit, list, name, report::Draft, text::count,
+    Limit, Platform, Result, error, limit, list, name,
+    report::Draft,
+    text::{count, some_of},
 };
 use serde_json::Value;
 
-use self::search::{Found, Search};
 pub use self::{
     objects::Objects, placement::admits, pod::PodContainer, pull::ForcedPull, references::Named,
     search::ImageUse,
+};
+use self::{
+    repeats::Loss,
+    search::{Found, Search},
 };
 
 /// The workloads in Kubernetes YAML or JSON, and the other images that it names.
@@ -81,7 +86,7 @@ impl Manifests {
 
     fn new(source: String, mut found: Found) -> Self {
         let names_no_image = found.containers.is_empty() && found.other_uses.is_empty();
-        let is_explained = found.helm_tests > 0 || found.gaps.iter().any(gaps::is_warning);
+        let is_explained = found.helm_tests > 0 || !found.gaps.is_empty();
         if names_no_image && !is_explained {
             found.gaps.push(gaps::no_container(&source));
         }
@@ -130,6 +135,10 @@ impl Manifests {
         }
         if self.found.helm_tests > 0 {
             parts.push(format!("without {}", count(self.found.helm_tests, "Helm test object")));
+        }
+        if !self.found.repeated_keys.is_empty() {
+            let places = some_of(&self.found.repeated_keys, 3);
+            parts.push(format!("with only the last value of the repeated key at {places}"));
         }
         format!("{}: Kubernetes manifests, {}", self.source, parts.join(", "))
     }
@@ -181,7 +190,13 @@ fn add_text(file: &str, text: &str, found: &mut Found) -> Result<()> {
     for document in &mut documents {
         repeats::resolve(document, &mut repeated);
     }
-    found.gaps.extend(repeated.iter().map(|repeat| gaps::repeated_key(file, repeat)));
+    for repeat in &repeated {
+        match repeat.loss {
+            Loss::Object => found.gaps.push(gaps::joined_objects(file, repeat)),
+            Loss::Image => found.gaps.push(gaps::dropped_image(file, repeat)),
+            Loss::Setting => found.repeated_keys.push(format!("{file}:{}", repeat.line)),
+        }
+    }
 
     let mut search = Search::new(file, text, found);
     for document in &documents {
