@@ -1,12 +1,8 @@
 //! `repair`: plans a repair, and carries it out.
 
-use imgverify::{Cancel, Node, Options, Unattended, Verdict};
-use signal_hook::{
-    consts::{SIGHUP, SIGINT, SIGTERM},
-    iterator::Signals,
-};
+use imgverify::{Node, Options, Unattended, Verdict};
 
-use crate::{Failure, args, inputs, node, output::Output, progress::Bar, render::Outcome};
+use crate::{Failure, args, inputs, node, output::Output, progress::Bar, render::Outcome, stop};
 
 pub fn run(args: &args::Repair, output: &Output) -> Result<Verdict, Failure> {
     let options = inputs::options(&args.node.common)?;
@@ -19,7 +15,7 @@ pub fn run(args: &args::Repair, output: &Output) -> Result<Verdict, Failure> {
         return output.write(Outcome::Plan(&plan));
     }
     output.check_writable()?;
-    let options = options.cancel_with(cancel_on_signal()?);
+    let options = options.cancel_with(stop::cancel_on_signal()?);
     let repair = Bar::show(output, options, |options| apply(args, &node, options))?;
     output.write(Outcome::Repair(&repair))
 }
@@ -37,20 +33,4 @@ fn apply(
         unattended = unattended.quarantine_limit(bytes);
     }
     node.repair_unattended(options, &unattended)
-}
-
-/// The first signal lets the repair stop and say what it has done. The second ends it at once.
-fn cancel_on_signal() -> Result<Cancel, Failure> {
-    let cancel = Cancel::default();
-    let handle = cancel.clone();
-    let mut signals = Signals::new([SIGINT, SIGTERM, SIGHUP])?;
-    std::thread::Builder::new().spawn(move || {
-        let mut signals = signals.forever();
-        signals.next();
-        handle.cancel();
-        if let Some(signal) = signals.next() {
-            let _ = signal_hook::low_level::emulate_default_handler(signal);
-        }
-    })?;
-    Ok(cancel)
 }

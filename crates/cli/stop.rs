@@ -11,6 +11,12 @@ use std::{
     time::{Duration, Instant},
 };
 
+use imgverify::Cancel;
+use signal_hook::{
+    consts::{SIGHUP, SIGINT, SIGTERM},
+    iterator::Signals,
+};
+
 /// How soon a signal is noticed.
 pub const POLL: Duration = Duration::from_millis(25);
 
@@ -36,4 +42,20 @@ impl Stop {
             thread::sleep(duration.saturating_sub(started.elapsed()).min(POLL * 4));
         }
     }
+}
+
+/// The first signal lets a repair stop and say what it has done. The second ends it at once.
+pub fn cancel_on_signal() -> io::Result<Cancel> {
+    let cancel = Cancel::default();
+    let handle = cancel.clone();
+    let mut signals = Signals::new([SIGINT, SIGTERM, SIGHUP])?;
+    thread::Builder::new().spawn(move || {
+        let mut signals = signals.forever();
+        signals.next();
+        handle.cancel();
+        if let Some(signal) = signals.next() {
+            let _ = signal_hook::low_level::emulate_default_handler(signal);
+        }
+    })?;
+    Ok(cancel)
 }
