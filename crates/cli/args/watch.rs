@@ -2,6 +2,7 @@
 
 use std::{
     net::{Ipv4Addr, SocketAddr, ToSocketAddrs},
+    path::PathBuf,
     time::Duration,
 };
 
@@ -29,6 +30,12 @@ pub struct Watch {
     /// Mend what can be mended without --force
     #[arg(long)]
     pub repair: bool,
+    /// Where displaced bytes are kept [default: imgverify-quarantine in the containerd root]
+    #[arg(long, value_name = "DIR", requires = "repair")]
+    pub quarantine: Option<PathBuf>,
+    /// The bound on the quarantine [default: 1 GiB, or 5% of the filesystem]
+    #[arg(long, value_name = "BYTES", requires = "repair")]
+    pub quarantine_limit: Option<u64>,
     /// Put each finding on the pods that it affects, as a Kubernetes Event
     #[arg(long)]
     pub events: bool,

@@ -10,7 +10,7 @@ use std::{
 };
 
 use clap::ValueEnum;
-use imgverify::{Report, Verdict};
+use imgverify::{Node, Options, Repair, Report, Unattended, Verdict};
 use rustix::process::{Pid, Signal};
 use serde::Deserialize;
 
@@ -20,7 +20,7 @@ use crate::{
     inputs, node,
     output::Output,
     render::Outcome,
-    stop::{POLL, Stop},
+    stop::{self, POLL, Stop},
 };
 
 /// A child that takes longer than this is stuck, perhaps on a dead mount.
@@ -35,23 +35,34 @@ pub struct Answer {
     pub line: String,
 }
 
+/// Why a child could not do its task.
+pub struct Failed {
+    pub message: String,
+    /// What it printed, if anything.
+    pub line: String,
+}
+
 /// What a child prints when it could not run.
 #[derive(Deserialize)]
 struct ErrorLine {
     error: String,
 }
 
-/// Runs this program again, to do `task`. The error says why that could not be done.
-pub fn run(task: Task, stop: &Stop) -> Result<Answer, String> {
-    let (status, line) = collect(task, stop).map_err(|error| Failure::Child(error).to_string())?;
+/// Runs this program again, to do `task`.
+pub fn run(task: Task, stop: &Stop) -> Result<Answer, Failed> {
+    let (status, line) = collect(task, stop).map_err(|error| Failed {
+        message: Failure::Child(error).to_string(),
+        line: String::new(),
+    })?;
     if let Ok(report) = serde_json::from_str(&line) {
         return Ok(Answer { report, line });
     }
-    Err(match (serde_json::from_str::<ErrorLine>(&line), status) {
+    let message = match (serde_json::from_str::<ErrorLine>(&line), status) {
         (Ok(line), _) => line.error,
         (Err(_), Some(status)) => format!("the scan ended with {status}, and no report"),
         (Err(_), None) => "the scan took too long, and was ended".into(),
-    })
+    };
+    Err(Failed { message, line })
 }
 
 /// Gives the child's output, and its status unless it had to be ended.
@@ -108,8 +119,20 @@ pub fn perform(task: Task, args: &args::Watch, output: &Output) -> Result<Verdic
     let node = node::open(&args.node)?;
     match task {
         Task::Scan | Task::Look => output.write(Outcome::Report(&node.verify(&options)?)),
-        Task::Repair => output.write(Outcome::Repair(&node.plan_repair(&options)?.apply()?)),
+        Task::Repair => output.write(Outcome::Repair(&repair(node, options, args)?)),
     }
+}
+
+fn repair(mut node: Node, options: Options, args: &args::Watch) -> Result<Repair, Failure> {
+    if let Some(folder) = &args.quarantine {
+        node = node.quarantine(folder);
+    }
+    let mut unattended = Unattended::default();
+    if let Some(bytes) = args.quarantine_limit {
+        unattended = unattended.quarantine_limit(bytes);
+    }
+    let options = options.cancel_with(stop::cancel_on_signal()?);
+    Ok(node.repair_unattended(&options, &unattended)?)
 }
 
 /// Leaves the CPU and the disk to the workloads.

@@ -33,7 +33,7 @@ use crate::{
 const RETRY: Duration = Duration::from_secs(60);
 /// A look reads every damaged layer again. After a long one, the pause is this many times as long.
 const PAUSE_PER_LOOK: u32 = 2;
-/// After a repair that failed, this many looks pass before the next.
+/// After a repair that failed or halted, this many looks pass before the next.
 const LOOKS_PER_RETRY: u32 = 10;
 
 struct Watcher<'a> {
@@ -52,7 +52,7 @@ struct Watcher<'a> {
 
 pub fn run(args: &args::Watch) -> Result<(), Failure> {
     let mut watcher = Watcher::start(args)?;
-    let has_cache = false;
+    let has_cache = args.node.common.cache.is_some();
     let mut next_scan = Instant::now();
     while !watcher.stop.requested() {
         let started = Instant::now();
@@ -127,13 +127,13 @@ impl<'a> Watcher<'a> {
         }
         let answer = match result {
             Ok(answer) => answer,
-            Err(message) => {
+            Err(failed) => {
                 match task {
                     Task::Scan => self.metrics = self.metrics.clone().failed(started.elapsed()),
                     _ => self.metrics.record_failed_look(),
                 }
                 self.serve_metrics();
-                self.log.failure(&message, &self.metrics);
+                self.log.failure(&failed.message, &self.metrics);
                 self.logged = None;
                 return false;
             }
@@ -157,7 +157,7 @@ impl<'a> Watcher<'a> {
         let Some(repairs) = &mut self.repairs else { return };
         match child::run(Task::Repair, &self.stop) {
             Ok(answer) => {
-                let is_news = repairs.record(&answer);
+                let is_news = repairs.record(&answer.line);
                 self.metrics.record_look(&answer.report);
                 self.publish(&answer, is_news);
                 if let Some(events) = &mut self.events
@@ -166,9 +166,9 @@ impl<'a> Watcher<'a> {
                     self.log.warn(format!("cannot write an Event: {error}"));
                 }
             }
-            Err(message) => {
-                repairs.record_failure();
-                self.log.warn(format!("the repair failed: {message}"));
+            Err(failed) => {
+                repairs.record_failure(&failed.line);
+                self.log.warn(format!("the repair failed: {}", failed.message));
                 self.serve_metrics();
                 self.log.renew_metrics(&self.metrics);
             }

@@ -1,15 +1,13 @@
-//! What `watch --repair` keeps and says of its repairs.
+//! What `watch --repair` keeps and says of its repairs. The safeguards are the library's.
 
 use std::time::{Duration, Instant};
 
-use imgverify::text::count;
-use imgverify::{Origin, Report, Severity};
-use serde::{Deserialize, de::IgnoredAny};
+use imgverify::{Origin, Report, Severity, text::count};
+use serde::Deserialize;
 
-use super::child::Answer;
 use crate::{output, render::prometheus};
 
-/// The JSON of `repair --apply`.
+/// The JSON of `repair --apply`. The line of a repair that failed midway has this member too.
 #[derive(Default, Deserialize)]
 struct Line {
     repair: Changes,
@@ -17,9 +15,16 @@ struct Line {
 
 #[derive(Default, Deserialize)]
 struct Changes {
-    steps: Vec<IgnoredAny>,
+    steps: Vec<Step>,
     advice: Vec<Advice>,
     quarantine: Option<String>,
+    halted: Option<Halt>,
+}
+
+#[derive(Deserialize)]
+struct Step {
+    /// In a very large plan, one step stands for several paths.
+    paths: Option<u64>,
 }
 
 #[derive(PartialEq, Deserialize)]
@@ -27,42 +32,63 @@ struct Advice {
     problem: String,
 }
 
+#[derive(PartialEq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+enum Halt {
+    DamagedAgain,
+    QuarantineFull,
+}
+
+impl Changes {
+    fn parse(line: &str) -> Self {
+        serde_json::from_str::<Line>(line).unwrap_or_default().repair
+    }
+
+    fn paths(&self) -> u64 {
+        self.steps.iter().map(|step| step.paths.unwrap_or(1)).sum()
+    }
+}
+
 #[derive(Default)]
 pub struct Repairs {
     pub metrics: prometheus::Repairs,
     /// What the last repair left undone, which is logged only when it changes.
     advice: Vec<Advice>,
-    /// When the last repair failed. Trying again may fetch and stage whole layers.
-    failed: Option<Instant>,
+    /// When the last repair failed or halted. Trying again may fetch and stage whole layers.
+    gave_up: Option<Instant>,
 }
 
 impl Repairs {
-    /// Whether `report` calls for a repair. `pause` is the least time after one that failed.
+    /// Whether `report` calls for a repair. `pause` is the least time after one that gave up.
     pub fn is_due(&mut self, report: &Report, pause: Duration) -> bool {
         let damaged = report.findings().iter().any(|finding| {
             finding.severity == Severity::Error && finding.origin == Some(Origin::Node)
         });
         if !damaged {
             self.advice.clear();
+            self.gave_up = None;
             self.metrics.damaged_again = false;
             self.metrics.quarantine_full = false;
         }
-        damaged && self.failed.is_none_or(|when| when.elapsed() >= pause)
+        damaged && self.gave_up.is_none_or(|when| when.elapsed() >= pause)
     }
 
-    pub fn record_failure(&mut self) {
+    pub fn record_failure(&mut self, line: &str) {
         self.metrics.failed += 1;
-        self.failed = Some(Instant::now());
+        self.metrics.steps += Changes::parse(line).paths();
+        self.gave_up = Some(Instant::now());
     }
 
     /// Says whether the repair did or found anything that the log does not have yet.
-    pub fn record(&mut self, answer: &Answer) -> bool {
-        let Line { repair } = serde_json::from_str(&answer.line).unwrap_or_default();
-        self.failed = None;
+    pub fn record(&mut self, line: &str) -> bool {
+        let repair = Changes::parse(line);
+        self.gave_up = repair.halted.is_some().then(Instant::now);
+        self.metrics.damaged_again = repair.halted == Some(Halt::DamagedAgain);
+        self.metrics.quarantine_full = repair.halted == Some(Halt::QuarantineFull);
         let steps = repair.steps.len();
         if steps > 0 {
             self.metrics.done += 1;
-            self.metrics.steps += steps as u64;
+            self.metrics.steps += repair.paths();
             let mut line = format!("repaired the node in {}", count(steps, "step"));
             if let Some(folder) = &repair.quarantine {
                 line += &format!("; what was displaced is in {folder}");
