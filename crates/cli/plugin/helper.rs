@@ -144,6 +144,10 @@ fn spec(args: &args::Plugin, node: &str, daemon: Option<&Value>) -> Value {
     if args.repair {
         capabilities.extend(WRITE_CAPABILITIES);
     }
+    if !args.no_fetch {
+        // The kubelet's credential plugins run in the host's root.
+        capabilities.push("SYS_CHROOT");
+    }
     let mut container = json!({
         "name": NAME,
         "image": IMAGE,
