@@ -1,5 +1,9 @@
 //! `watch`, `summary`, metrics, and the files that are generated or shipped.
 
+mod origins;
+mod server;
+mod watch;
+
 use std::{fs, path::Path, process::Command};
 
 use serde_json::{Value, json};
@@ -111,13 +115,17 @@ fn a_report_of_schema_1_opens_whole() {
 
 #[test]
 fn the_codes_keep_their_names() {
-    let promised = "archive-truncated archive-corrupt archive-not-image archive-import-refused checksum-mismatch image-missing \
-        image-name-conflict image-name-unreachable pull-forced blob-missing blob-corrupt manifest-invalid config-invalid \
-        layer-invalid diff-id-mismatch platform-missing snapshot-missing file-missing file-added file-modified file-metadata \
-        read-error metadata-corrupt snapshot-shrunk leftover entrypoint-not-found entrypoint-denied entrypoint-format \
-        interpreter-missing library-missing user-unknown workdir-invalid run-as-root command-unset container-image-stale \
-        container-clock-skew rootfs-locked idmap-too-small sandbox-image-missing selinux-label cgroup-controllers \
-        backing-filesystem disk-low layer-discarded unverified";
+    let promised = "\
+        archive-truncated archive-corrupt archive-not-image archive-import-refused \
+        checksum-mismatch image-missing image-name-conflict image-name-unreachable pull-forced \
+        image-referenced blob-missing blob-corrupt manifest-invalid config-invalid layer-invalid \
+        diff-id-mismatch platform-missing snapshot-missing file-missing file-added file-modified \
+        file-metadata read-error metadata-corrupt snapshot-shrunk leftover entrypoint-not-found \
+        entrypoint-denied entrypoint-format interpreter-missing library-missing user-unknown \
+        workdir-invalid run-as-root mount-invalid cpu-unsupported start-failed command-unset \
+        container-image-stale container-clock-skew rootfs-locked idmap-too-small \
+        sandbox-image-missing selinux-label cgroup-controllers backing-filesystem disk-low \
+        layer-discarded unverified";
     assert_eq!(
         imgverify::Code::ALL.iter().map(|code| code.as_str()).collect::<Vec<_>>().join(" "),
         promised
