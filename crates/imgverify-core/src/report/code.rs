@@ -200,7 +200,7 @@ codes! {
     FileModified "file-modified" Snapshot Error [Node]
         "A file's bytes, size, type or link target differ from the layer's."
         "A power loss soon after an unpack leaves empty files, because containerd does not sync them. Also a bad disk, or an edit."
-        "Run `imgverify repair`. A new pull or import changes nothing, because containerd keeps the snapshot that it has.";
+        "Run `imgverify repair`. A new pull or import changes nothing, because containerd keeps the snapshot that it has. To prevent empty files, set CRI's `image_pull_with_sync_fs = true` for pulls, and import with containerd 2's `ctr images import --local --sync-fs`; without `--local` that flag does nothing. `imgverify-boot.service` mends them at the next boot.";
     FileMetadata "file-metadata" Snapshot Error [Node]
         "A file's mode, owner or xattrs differ from the layer's. Times are never compared."
         "A recursive chmod or chown, or a store that was copied without its modes and xattrs."
