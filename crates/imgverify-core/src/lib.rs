@@ -39,6 +39,7 @@ pub use crate::{
     error::{Error, Result},
     limit::Limit,
     list::ImageList,
+    node::containerd::pulls,
     options::{Cancel, Options, Progress, Run},
     platform::Platform,
     report::{Code, Report, Severity},

@@ -48,6 +48,14 @@ pub fn leaves_threads_idle(run: &Run, sizes: &[u64]) -> bool {
     2 * sizes.iter().filter(|size| **size > largest / 16).count() <= run.jobs
 }
 
+/// Runs `work` on a thread of its own and waits for it, so that its runtime does not nest in the caller's.
+pub fn apart<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    thread::scope(|scope| {
+        let thread = thread::Builder::new().stack_size(8 << 20).spawn_scoped(scope, work);
+        joined(thread.map_err(internal)?.join())?
+    })
+}
+
 /// Runs `work` on a thread of its own, so that any async runtime can await it.
 pub async fn unblock<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,

@@ -11,6 +11,7 @@ pub(crate) mod ctr;
 pub(crate) mod daemon;
 pub(crate) mod discover;
 mod open;
+pub mod pulls;
 pub(crate) mod records;
 pub(crate) mod tasks;
 

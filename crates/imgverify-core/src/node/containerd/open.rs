@@ -50,7 +50,7 @@ pub(crate) struct Containerd {
     /// Present if the daemon is rootless.
     pub(crate) idmap: Option<IdMap>,
     /// The unprivileged user whose daemon or store this is, if this process is the host's root.
-    unprivileged_owner: Option<u32>,
+    pub(super) unprivileged_owner: Option<u32>,
 }
 
 impl Containerd {

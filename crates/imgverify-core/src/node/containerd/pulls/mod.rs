@@ -1,0 +1,128 @@
+//! Where a node would pull from: the settings of its containerd and its kubelet, not yet decoded.
+//!
+//! A rootless daemon's settings are its user's. When root reads them, it opens the files that they
+//! name as that user, takes no proxy from them, and lends them none of the kubelet's credentials.
+
+mod files;
+mod kubelet;
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    path::{Path, PathBuf},
+};
+
+use toml::{Table, Value};
+
+pub use self::{files::Files, kubelet::ProviderPaths};
+use super::open::Containerd;
+use crate::node::host::process::Process;
+
+/// The default of containerd 2.2, of nerdctl and of Docker.
+const DEFAULT_HOSTS_DIRS: &str = "/etc/containerd/certs.d:/etc/docker/certs.d";
+/// The daemon's variables that bear on a pull. Those of proxies count in lower case too.
+const VARIABLES: [&str; 5] =
+    ["HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "SSL_CERT_FILE", "SSL_CERT_DIR"];
+
+/// It has no `Debug`, as it holds passwords.
+#[derive(Clone, Default)]
+pub struct PullConfig {
+    /// The files as the daemon sees them.
+    pub daemon_files: Files,
+    /// The `registry` table of the CRI plugin.
+    pub registry_table: Table,
+    /// The roots of hosts.toml trees, in `daemon_files`.
+    pub hosts_dirs: Vec<PathBuf>,
+    /// Whether the daemon is the fork of k3s and rke2.
+    pub k3s: bool,
+    /// The daemon's proxies, and its places for the system's CAs.
+    pub environment: BTreeMap<String, String>,
+    /// The host's files, which have the system's CAs and all that is the kubelet's.
+    pub host_files: Files,
+    /// The kubelet takes the first of these that exists.
+    pub auth_files: Vec<PathBuf>,
+    /// The kubelet's credential providers.
+    pub providers: Option<ProviderPaths>,
+}
+
+impl crate::node::Node {
+    /// Where the node would pull from.
+    #[doc(hidden)]
+    pub fn pull_config(&self) -> crate::Result<PullConfig> {
+        crate::parallel::apart(|| Ok(PullConfig::read(&Containerd::open(&self.settings.location)?)))
+    }
+}
+
+impl PullConfig {
+    pub(crate) fn read(containerd: &Containerd) -> Self {
+        let process = containerd.process.as_ref();
+        let owner = containerd.unprivileged_owner;
+        let view = process.and_then(Process::view).unwrap_or(containerd.host.clone());
+        let table = containerd.config.cri_images(&["registry"]).and_then(Value::as_table);
+        let mut config = Self {
+            daemon_files: Files::new(view, owner),
+            registry_table: table.cloned().unwrap_or_default(),
+            k3s: containerd.about.version.contains("k3s"),
+            host_files: Files::new(containerd.host.clone(), None),
+            ..Self::default()
+        };
+        // A store on a mounted disk is not this host's, and nor are the paths in its config.
+        if !containerd.sees_host() {
+            return config;
+        }
+        config.hosts_dirs = hosts_dirs(&config.registry_table);
+        if owner.is_none() {
+            config.environment = process.map(environment).unwrap_or_default();
+            let kubelet = kubelet::find(&containerd.host);
+            config.auth_files = kubelet::auth_files(kubelet.as_ref(), &home(containerd));
+            config.providers = kubelet::providers(&containerd.host, kubelet.as_ref());
+        }
+        config
+    }
+}
+
+/// The kubelet's home. That of a rootless one is this user's.
+fn home(containerd: &Containerd) -> PathBuf {
+    match std::env::home_dir() {
+        Some(own) if containerd.idmap.is_some() => own,
+        _ => "/root".into(),
+    }
+}
+
+fn hosts_dirs(registry: &Table) -> Vec<PathBuf> {
+    let named = registry.get("config_path").and_then(Value::as_str).unwrap_or_default();
+    let mirrors = registry.get("mirrors").and_then(Value::as_table);
+    let has_mirrors = mirrors.is_some_and(|mirrors| !mirrors.is_empty());
+    let list = if named.is_empty() && !has_mirrors { DEFAULT_HOSTS_DIRS } else { named };
+    list.split(':').filter(|path| !path.is_empty()).map(|path| Path::new("/").join(path)).collect()
+}
+
+/// Empty if this process may not read it.
+fn environment(process: &Process) -> BTreeMap<String, String> {
+    let bytes = fs::read(process.folder.join("environ")).unwrap_or_default();
+    let mut variables = BTreeMap::new();
+    for entry in String::from_utf8_lossy(&bytes).split('\0') {
+        if let Some((name, value)) = entry.split_once('=')
+            && VARIABLES.contains(&name.to_ascii_uppercase().as_str())
+        {
+            variables.insert(name.into(), value.into());
+        }
+    }
+    variables
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn inline_mirrors_displace_the_default_trees() {
+        let dirs = |table: &str| hosts_dirs(&table.parse().unwrap());
+        assert_eq!(dirs("config_path = '/a:/b'"), ["/a", "/b"].map(Path::new));
+        assert_eq!(
+            dirs("[mirrors]"),
+            ["/etc/containerd/certs.d", "/etc/docker/certs.d"].map(Path::new)
+        );
+        assert!(dirs("[mirrors.'a.test']").is_empty());
+    }
+}
