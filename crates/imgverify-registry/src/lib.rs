@@ -3,4 +3,6 @@
 mod config;
 mod credentials;
 mod decode;
+mod failure;
+mod http;
 mod repository;
