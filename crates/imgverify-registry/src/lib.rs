@@ -1,8 +1,11 @@
 //! Registries and mirrors as a source for imgverify. Depend on the `imgverify` crate instead.
 
+mod auth;
+mod client;
 mod config;
 mod credentials;
 mod decode;
 mod failure;
 mod http;
 mod repository;
+mod search;
