@@ -12,3 +12,5 @@ mod findings;
 mod http;
 mod repository;
 mod search;
+mod settings;
+mod source;

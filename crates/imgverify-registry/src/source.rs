@@ -1,0 +1,193 @@
+//! Gets a node's discarded and damaged blobs from where the node would pull them.
+
+use std::{cmp::Reverse, collections::BTreeSet};
+
+use imgverify_core::{
+    Digest, Platform, Result,
+    image::{self, Blob},
+    name::Reference,
+    node::Node,
+    parallel,
+    source::{BlobKind, LayerSource, Reply, Request, Wanted},
+};
+
+use crate::{
+    client::{Item, Remote},
+    documents::Documents,
+    download::Download,
+    failure::{Failure, Failures, Reason},
+    repository::Repository,
+    search::{OnDamage, Search},
+    settings::RegistryConfig,
+};
+
+/// The registries and mirrors of a node, as a source of the layers that it has discarded or damaged.
+///
+/// It uses the daemon's own hosts, certificates, credentials and proxy, and the kubelet's
+/// config.json and credential provider plugins. It connects only when a blob is wanted.
+#[derive(Clone, Debug)]
+pub struct RegistrySource {
+    node: Node,
+    config: RegistryConfig,
+}
+
+impl RegistrySource {
+    /// The source for `node`, to be given to its `against`. Mirrors in `config` displace the node's,
+    /// and credentials in `config` are tried before the node's.
+    pub fn new(node: &Node, config: RegistryConfig) -> Self {
+        Self { node: node.clone(), config }
+    }
+}
+
+impl LayerSource for RegistrySource {
+    fn describe(&self) -> String {
+        "the registry".into()
+    }
+
+    fn fetch(&self, request: &Request<'_>) -> Result<()> {
+        let run = request.run();
+        let mut wanted: Vec<_> = request.wanted().collect();
+        // The settings are read each time, as containerd reads hosts.toml for each pull.
+        let client = match self.config.client_for_node(run, self.node.pull_config()?) {
+            Ok(client) => client,
+            Err(problem) => {
+                wanted.iter().for_each(|wanted| wanted.give_up(&problem));
+                return Ok(());
+            }
+        };
+        let search = Search::new(&client, OnDamage::NextHost);
+        let fetcher = Fetcher { search: &search, documents: Documents::new(&search) };
+        // The largest come first, so that the threads end together.
+        wanted.sort_by_key(|wanted| Reverse(wanted.size()));
+        parallel::map(run, &wanted, |wanted| fetcher.supply(wanted))?;
+        Ok(())
+    }
+}
+
+struct Fetcher<'a> {
+    search: &'a Search<'a>,
+    documents: Documents<'a>,
+}
+
+impl Fetcher<'_> {
+    fn supply(&self, wanted: &Wanted<'_>) -> Result<()> {
+        let names: Vec<_> =
+            wanted.image_names().iter().filter_map(|name| Reference::parse(name)).collect();
+        if names.is_empty() {
+            wanted.give_up("its image has no name, so no registry can be asked");
+            return Ok(());
+        }
+        let mut failures = Failures::default();
+        let repositories: BTreeSet<_> = names.iter().map(Repository::of).collect();
+        for repository in &repositories {
+            self.offer_exact(wanted, repository, &mut failures)?;
+            if wanted.is_delivered() {
+                return Ok(());
+            }
+        }
+        // An imported image's layers are often compressed differently from the registry's.
+        if let Some(diff_id) = wanted.diff_id() {
+            for name in &names {
+                let Some(blob) = self.find_layer(name, diff_id, &mut failures) else { continue };
+                if (blob.digest, Some(blob.size)) != (wanted.digest(), wanted.size()) {
+                    self.offer_blob(
+                        wanted,
+                        &Repository::of(name),
+                        blob.digest,
+                        blob.size,
+                        &mut failures,
+                    )?;
+                }
+                if wanted.is_delivered() {
+                    return Ok(());
+                }
+            }
+        }
+        wanted.give_up(failures.to_string());
+        Ok(())
+    }
+
+    /// Offers the blob that has the wanted digest.
+    fn offer_exact(
+        &self,
+        wanted: &Wanted<'_>,
+        repository: &Repository,
+        failures: &mut Failures,
+    ) -> Result<()> {
+        let digest = wanted.digest();
+        let item = match (wanted.kind(), wanted.size()) {
+            (BlobKind::Manifest, _) => Item::Manifest(digest),
+            (BlobKind::Config, _) => Item::Blob(digest),
+            (_, Some(size)) => return self.offer_blob(wanted, repository, digest, size, failures),
+            // No manifest names it, so the digest is only a diff ID.
+            (_, None) => return Ok(()),
+        };
+        match self.documents.get(repository, item) {
+            Ok(document) => {
+                let reply = wanted.offer(document.bytes.len() as u64, &mut &document.bytes[..])?;
+                if !matches!(reply, Reply::Accepted) {
+                    failures.push(Failure {
+                        host: repository.registry.clone(),
+                        reason: Reason::WrongBytes,
+                    });
+                }
+            }
+            Err(more) => failures.append(&more),
+        }
+        Ok(())
+    }
+
+    /// Offers each host's copy of a blob, until one is accepted.
+    fn offer_blob(
+        &self,
+        wanted: &Wanted<'_>,
+        repository: &Repository,
+        digest: Digest,
+        size: u64,
+        failures: &mut Failures,
+    ) -> Result<()> {
+        let client = self.search.client;
+        let offer = |remote: Remote<'_>| {
+            let mut download = Download::open(client, remote, digest, size)?;
+            client.run.plan(size);
+            match wanted.offer(size, &mut download) {
+                Ok(Reply::Accepted) => Ok(Ok(())),
+                Ok(Reply::Broken(error)) => Err(download.reason(&error)),
+                Ok(_) => Err(Reason::WrongBytes),
+                // It ends the search, and the run.
+                Err(error) => Ok(Err(error)),
+            }
+        };
+        self.search.first(repository, Item::Blob(digest), offer).unwrap_or_else(|more| {
+            failures.append(&more);
+            Ok(())
+        })
+    }
+
+    /// The blob of the layer `diff_id` in the image that the registry has under `name`.
+    fn find_layer(
+        &self,
+        name: &Reference,
+        diff_id: Digest,
+        failures: &mut Failures,
+    ) -> Option<Blob> {
+        let target = self.documents.resolve(name).map_err(|more| failures.append(&more)).ok()?;
+        let repository = Repository::of(name);
+        let mut platforms = self.search.client.run.platforms().to_vec();
+        platforms.push(Platform::host());
+        // An index that is past a limit is one more place that does not have the layer.
+        let images = image::resolve(&self.documents.store(&repository), &target, &platforms)
+            .unwrap_or_default();
+        let mut layers = images.iter().flat_map(|image| &image.layers);
+        if let Some(layer) = layers.find(|layer| layer.diff_id == diff_id) {
+            return Some(layer.blob);
+        }
+        let unfetched = self.documents.failures(&repository);
+        if images.iter().any(|image| image.config.is_none()) && !unfetched.0.is_empty() {
+            failures.append(&unfetched);
+        } else {
+            failures.push(Failure { host: repository.registry, reason: Reason::OtherImage });
+        }
+        None
+    }
+}
