@@ -34,6 +34,8 @@
 //!
 //! - `grpc` (default): talk to a running containerd. It needs `protoc` at build time. Without it,
 //!   archives and [`Node::open_root`] still work.
+//! - `registry` (default): verify a `Registry`, and get a node's discarded layers through a
+//!   `RegistrySource`. Without it, the library has no HTTP client.
 //! - `cli` (default): the `imgverify` program. A library user turns it off.
 
 pub use imgverify_airgap::{Archive, Importer, Manifests};
@@ -60,6 +62,8 @@ pub use imgverify_core::{
 pub mod text {
     pub use imgverify_core::text::{count, grouped, printable, size, some_of};
 }
+#[cfg(feature = "registry")]
+pub use imgverify_registry::{Registry, RegistryConfig, RegistrySource};
 
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]

@@ -1,0 +1,176 @@
+//! The one pass over the layers and other blobs of a registry's images.
+
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet, HashMap},
+    sync::Arc,
+};
+
+use imgverify_airgap::verify::Scans;
+use imgverify_core::{
+    Digest, Result,
+    image::Blob,
+    layer::{Listing, Pass, Scan, Wanted},
+    parallel,
+    report::Draft,
+};
+
+use crate::{
+    client::{Item, Remote},
+    download::{self, Download},
+    failure::{Failures, Reason},
+    findings,
+    repository::Repository,
+    search::Search,
+};
+
+/// A blob's digest, and the size that a manifest gives for it.
+type Key = (Digest, u64);
+
+/// The blobs to check, each with the repositories that must have it.
+#[derive(Default)]
+pub struct Needed(BTreeMap<Key, BTreeSet<Repository>>);
+
+impl Needed {
+    pub fn add(&mut self, blob: &Blob, repository: &Repository) {
+        self.0.entry((blob.digest, blob.size)).or_default().insert(repository.clone());
+    }
+}
+
+/// What became of one blob.
+#[derive(Default)]
+struct Checked {
+    /// The pass over an intact copy, and the repository that has it.
+    scan: Option<(Scan, Repository)>,
+    failures: HashMap<Repository, Failures>,
+}
+
+pub struct Blobs<'a> {
+    search: &'a Search<'a>,
+    checked: HashMap<Key, Checked>,
+}
+
+impl<'a> Blobs<'a> {
+    /// Reads each blob once from each host that serves it. If `quick`, it only asks for it.
+    pub fn check(search: &'a Search<'a>, needed: Needed, quick: bool) -> Result<Self> {
+        let run = search.client.run;
+        let mut work: Vec<_> = needed.0.into_iter().collect();
+        // The largest come first, so that the threads end together.
+        work.sort_by_key(|((_, size), _)| Reverse(*size));
+        let sizes: Vec<_> = work.iter().map(|((_, size), _)| *size).collect();
+        let two_threads = parallel::leaves_threads_idle(run, &sizes);
+        if !quick {
+            run.plan(sizes.iter().fold(0, |sum, size| size.saturating_add(sum)));
+        }
+        let checked = parallel::map(run, &work, |(key, repositories)| {
+            let pass = Pass { two_threads, metered: false, ..Pass::new(run, key.1) };
+            let pass = if quick { None } else { Some(pass) };
+            Ok((*key, check_blob(search, *key, repositories, pass)?))
+        })?;
+        Ok(Self { search, checked: checked.into_iter().collect() })
+    }
+
+    /// The results for the images of `repository`.
+    pub fn of(&'a self, repository: &'a Repository) -> impl Scans + 'a {
+        RepositoryScans { blobs: self, repository }
+    }
+
+    /// Makes another pass over the layers that the start check needs more of.
+    pub fn read_again(&self, wanted: &Wanted) -> Result<Vec<Arc<Listing>>> {
+        let run = self.search.client.run;
+        let mut work = BTreeMap::new();
+        for (scan, repository) in self.checked.values().filter_map(|checked| checked.scan.as_ref())
+        {
+            if let Some(diff_id) = scan.diff_id
+                && let Some(requests) = wanted.of(diff_id)
+            {
+                work.insert(diff_id, (scan, repository, requests));
+            }
+        }
+        let work: Vec<_> = work.into_values().collect();
+        let listings = parallel::map(run, &work, |(first, repository, requests)| {
+            run.plan(first.size);
+            let pass =
+                Pass { requests: Some(requests), metered: false, ..Pass::new(run, first.size) };
+            let read = |remote: Remote<'_>| read(self.search, remote, first.digest, pass);
+            match self.search.first(repository, Item::Blob(first.digest), read) {
+                Ok(scan) => Ok(scan?.listing.ok()),
+                // The start check then says what it could not look at.
+                Err(_) => Ok(None),
+            }
+        })?;
+        Ok(listings.into_iter().flatten().collect())
+    }
+}
+
+/// A registry stores a blob once, and links it into each repository. So the bytes are read in one
+/// repository of a host, and the others are only asked whether they have it.
+fn check_blob(
+    search: &Search<'_>,
+    (digest, size): Key,
+    repositories: &BTreeSet<Repository>,
+    pass: Option<Pass<'_>>,
+) -> Result<Checked> {
+    let mut checked = Checked::default();
+    let mut by_host: HashMap<String, Result<(), Reason>> = HashMap::new();
+    for repository in repositories {
+        let found = search.first(repository, Item::Blob(digest), |remote| {
+            let host = remote.endpoint.host();
+            let known = by_host.get(&host).cloned();
+            let (Some(pass), None) = (pass, &known) else {
+                download::probe(search.client, remote, digest, size)?;
+                return known.unwrap_or(Ok(())).map(|()| None);
+            };
+            let scan = read(search, remote, digest, pass);
+            match &scan {
+                Ok(_) => by_host.insert(host, Ok(())),
+                Err(reason) if reason.is_damage() => by_host.insert(host, Err(reason.clone())),
+                Err(_) => None,
+            };
+            scan.map(Some)
+        });
+        match found {
+            Ok(Some(scan)) => checked.scan = Some((scan?, repository.clone())),
+            Ok(None) => {}
+            Err(failures) => {
+                checked.failures.insert(repository.clone(), failures);
+            }
+        }
+    }
+    Ok(checked)
+}
+
+/// Makes `pass` over one host's copy. The inner error ends the run.
+fn read(
+    search: &Search<'_>,
+    remote: Remote<'_>,
+    digest: Digest,
+    pass: Pass<'_>,
+) -> Result<Result<Scan>, Reason> {
+    let mut download = Download::open(search.client, remote, digest, pass.size)?;
+    match pass.scan(&mut download, None) {
+        Ok(Ok(scan)) if scan.digest == digest => Ok(Ok(scan)),
+        Ok(Ok(scan)) => {
+            Err(Reason::WrongDigest { expected: digest, size: scan.size, found: scan.digest })
+        }
+        Ok(Err(error)) => Err(download.reason(&error)),
+        Err(error) => Ok(Err(error)),
+    }
+}
+
+struct RepositoryScans<'a> {
+    blobs: &'a Blobs<'a>,
+    repository: &'a Repository,
+}
+
+impl Scans for RepositoryScans<'_> {
+    fn scan(&self, blob: &Blob) -> (Option<&Scan>, Option<Draft>) {
+        let Some(checked) = self.blobs.checked.get(&(blob.digest, blob.size)) else {
+            return (None, None);
+        };
+        match checked.failures.get(self.repository) {
+            Some(failures) => (None, Some(findings::of_blob(blob, self.repository, failures))),
+            None => (checked.scan.as_ref().map(|(scan, _)| scan), None),
+        }
+    }
+}
