@@ -8,6 +8,8 @@ mod node;
 mod output;
 mod plugin;
 mod progress;
+#[cfg(feature = "registry")]
+mod registry;
 mod render;
 mod repair;
 mod stop;
@@ -86,6 +88,8 @@ fn main() -> ExitCode {
     }
     let output = match &cli.command {
         Command::Airgap(airgap) => Output::new(&airgap.common, Format::Text, None),
+        #[cfg(feature = "registry")]
+        Command::Registry(registry) => Output::new(&registry.common, Format::Text, None),
         Command::Node(node) | Command::Repair(args::Repair { node, .. }) => {
             Output::new(&node.common, Format::Text, Some(node))
         }
@@ -105,6 +109,8 @@ fn finish(output: &Output, work: impl FnOnce() -> Result<Verdict, Failure>) -> E
 fn run(command: &Command, output: &Output) -> Result<Verdict, Failure> {
     match command {
         Command::Airgap(args) => return airgap::run(args, output),
+        #[cfg(feature = "registry")]
+        Command::Registry(args) => return registry::run(args, output),
         Command::Node(args) => return node::run(args, output),
         Command::Repair(args) => return repair::run(args, output),
         Command::Watch(args) => match args.child {

@@ -1,9 +1,13 @@
 //! The command line. Help, man pages and completions all come from here.
 
+#[cfg(feature = "registry")]
+mod access;
 mod airgap;
 mod common;
 mod node;
 mod plugin;
+#[cfg(feature = "registry")]
+mod registry;
 mod repair;
 mod summary;
 mod watch;
@@ -13,6 +17,8 @@ use std::path::PathBuf;
 use clap::{Parser, Subcommand, ValueEnum};
 use imgverify::Code;
 
+#[cfg(feature = "registry")]
+pub use self::registry::Registry;
 pub use self::{
     airgap::Airgap,
     common::{Common, Format},
@@ -26,6 +32,7 @@ pub use self::{
 const OVERVIEW: &str = "\
 Examples:
   imgverify airgap k3s-airgap-images-amd64.tar.zst    before an import
+  imgverify registry --expect images.txt              before a pull
   imgverify node                                      on a node
   imgverify repair --apply                            mend what node found
   imgverify explain rootfs-locked
@@ -49,6 +56,10 @@ pub enum Command {
     /// Verify image archives before they are imported
     #[command(after_help = airgap::EXAMPLES)]
     Airgap(Airgap),
+    /// Verify the images in a registry or a mirror before they are pulled
+    #[cfg(feature = "registry")]
+    #[command(after_help = registry::EXAMPLES)]
+    Registry(Registry),
     /// Verify the images, snapshots and containers of a node
     #[command(after_help = node::EXAMPLES)]
     Node(Node),
@@ -85,6 +96,10 @@ impl Command {
         let (common, inputs): (_, Vec<_>) = match self {
             Self::Airgap(Airgap { common, paths, checksums, manifests, .. }) => {
                 (common, paths.iter().chain(checksums).chain(manifests).collect())
+            }
+            #[cfg(feature = "registry")]
+            Self::Registry(Registry { common, manifests, access, .. }) => {
+                (common, manifests.iter().chain(access.files()).collect())
             }
             Self::Node(node)
             | Self::Repair(Repair { node, .. })

@@ -1,0 +1,24 @@
+//! `registry`: verifies the images in a registry or a mirror.
+
+use std::path::Path;
+
+use imgverify::{Manifests, Registry, Verdict};
+
+use crate::{Failure, args, inputs, output::Output, progress::Bar, render::Outcome};
+
+pub fn run(args: &args::Registry, output: &Output) -> Result<Verdict, Failure> {
+    let options = inputs::options(&args.common)?;
+    let mut registry = Registry::new(args.access.config()?).quick(args.quick);
+    for image in &args.images {
+        registry = registry.image(image);
+    }
+    for path in &args.manifests {
+        let path = if path == "-" { Path::new("/dev/stdin") } else { path };
+        registry = registry.manifests(Manifests::read(path)?);
+    }
+    if let Some(count) = args.subids {
+        registry = registry.subids(count);
+    }
+    let report = Bar::show(output, options, |options| registry.verify(options))?;
+    output.write(Outcome::Report(&report))
+}
