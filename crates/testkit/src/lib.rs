@@ -7,6 +7,7 @@ pub mod image;
 pub mod layer;
 pub mod node;
 pub mod programs;
+pub mod registry;
 pub mod run;
 
 pub use crate::{

@@ -24,6 +24,13 @@ pub fn isolate(command: &mut Command) -> &mut Command {
         "CONTAINERD_SNAPSHOTTER",
         "NODE_NAME",
         "CLICOLOR_FORCE",
+        "DOCKER_CONFIG",
+        "HTTP_PROXY",
+        "HTTPS_PROXY",
+        "NO_PROXY",
+        "http_proxy",
+        "https_proxy",
+        "no_proxy",
     ]
     .into_iter()
     .fold(command, Command::env_remove)
