@@ -12,6 +12,7 @@ mod healthy;
 mod hosts;
 mod importer;
 mod nodes;
+mod registry;
 mod released_api;
 mod remedies;
 mod repair;
