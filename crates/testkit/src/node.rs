@@ -51,6 +51,8 @@ pub struct Setup {
     pub pid_namespace: bool,
     /// Runs the CRI plugin.
     pub cri: bool,
+    /// Variables that only the daemon has.
+    pub environment: &'static [(&'static str, &'static str)],
     /// More of config.toml.
     pub config: String,
     /// Shell commands that run as root in the namespaces first. `$ROOT` is containerd's root.
@@ -69,6 +71,7 @@ impl Setup {
             rootless: false,
             pid_namespace: false,
             cri: false,
+            environment: &[],
             config,
             before,
             layout: None,
@@ -236,6 +239,7 @@ impl Node {
         let log = fs::File::create(self.folder().join("log")).unwrap();
         self.daemon = Some(
             self.command(&script)
+                .envs(setup.environment.iter().copied())
                 .stdin(Stdio::null())
                 .stdout(log.try_clone().unwrap())
                 .stderr(log)
