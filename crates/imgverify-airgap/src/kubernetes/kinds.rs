@@ -11,8 +11,8 @@ pub enum Role {
     Workload,
     /// It may name images in any field, and an operator may add to its pod templates.
     Other,
-    /// It names images in order to judge or to watch them. Only its pod templates count.
-    Policy,
+    /// Only its pod templates count, as in a policy, which names images in order to judge them.
+    PodsOnly,
     /// It makes a controller install objects that are not in the input.
     Installer,
     /// It starts nothing, or it must not be read.
@@ -79,7 +79,7 @@ pub fn role(object: &Node) -> Role {
     } else if INSTALLERS.iter().any(installs) {
         Role::Installer
     } else if POLICY_GROUPS.iter().any(|known| group.unwrap_or_default().ends_with(known)) {
-        Role::Policy
+        Role::PodsOnly
     } else {
         Role::Other
     }

@@ -78,7 +78,7 @@ impl<'a> Search<'a> {
         // Outside an object, as in a chart's values.yaml, only pod templates count.
         let scope = Scope {
             label: Arc::default(),
-            role: Role::Policy,
+            role: Role::PodsOnly,
             placement: Arc::default(),
             variables: Arc::default(),
             embeddings: 0,
@@ -115,7 +115,7 @@ impl<'a> Search<'a> {
             Role::Installer => {
                 self.found.gaps.push(gaps::installer(self.label(&scope, object.get("kind").line)));
             }
-            Role::Workload | Role::Other | Role::Policy => {}
+            Role::Workload | Role::Other | Role::PodsOnly => {}
         }
         // The status tells what ran before.
         self.map(object, Hint::Nothing, &scope, &["status"]);
@@ -132,7 +132,7 @@ impl<'a> Search<'a> {
                     flag = item.as_str().and_then(Hint::of_flag_or_key);
                 }
             }
-            Content::Scalar(Value::String(text)) if scope.role != Role::Policy => {
+            Content::Scalar(Value::String(text)) if scope.role != Role::PodsOnly => {
                 // A list called `containers` can also hold their names.
                 let hint = if hint == Hint::Container { Hint::Nothing } else { hint };
                 self.string(text, node.line, hint, scope);
@@ -149,7 +149,7 @@ impl<'a> Search<'a> {
             done.extend(CONTAINER_LISTS);
             done.push("volumes");
         }
-        if scope.role != Role::Policy && !done.contains(&"image") {
+        if scope.role != Role::PodsOnly && !done.contains(&"image") {
             done.extend(self.own_image(map, hint, scope));
         }
         let name = map.get("name").as_str();
@@ -321,6 +321,10 @@ impl Scope {
         if placement::FIELDS.iter().any(|key| map.get(key).is_map()) {
             let fields = placement::FIELDS.iter().map(|key| (*key, map.get(key).to_value()));
             scope.placement = Arc::new(fields.collect());
+        }
+        // A part that is switched off pulls nothing.
+        if map.get("enabled").scalar().as_deref() == Some("false") {
+            scope.role = Role::PodsOnly;
         }
         let variables = map.get("env").items();
         if !variables.is_empty() {

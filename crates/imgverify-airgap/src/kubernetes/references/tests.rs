@@ -86,6 +86,7 @@ fn other_values_are_not_images() {
         "source: {repository: o/a, chart: c, tag: v1.0}",
         "source: {repository: o/a, version: v1.0}",
         "imageRepository: registry.k8s.io",
+        "agent: {enabled: false, image: {repository: r.test/a, tag: v1}}",
         "containers: [app, sidecar]",
         "exemptImages: ['r.test/a:1.2']",
         "description: such as quay.io/o/a:v1",
