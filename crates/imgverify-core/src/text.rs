@@ -50,14 +50,24 @@ pub fn shell(word: impl ToString) -> String {
 pub fn printable(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());
     for c in text.chars() {
-        let invisible = matches!(c, '\u{61c}' | '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{feff}');
-        if c.is_control() || invisible {
+        if c.is_control() || is_invisible(c) {
             let _ = write!(safe, "{}", c.escape_default());
         } else {
             safe.push(c);
         }
     }
     safe
+}
+
+fn is_invisible(c: char) -> bool {
+    match c {
+        // Marks of direction, zero-width characters and line separators.
+        '\u{61c}' | '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' => true,
+        '\u{2066}'..='\u{2069}' | '\u{feff}' => true,
+        // XML does not allow these.
+        '\u{fffe}' | '\u{ffff}' => true,
+        _ => false,
+    }
 }
 
 /// A decoder's message without the value that it quotes, which could be a secret.

@@ -19,7 +19,7 @@ use self::{
 };
 use crate::{
     Digest, Run, image, name,
-    report::{Code, Draft, Finding, Image, Mode, Origin, Report, Severity, Totals, Verdict},
+    report::{Code, Draft, Finding, Image, Mode, Origin, Report, Totals, Verdict},
 };
 
 const SCHEMA: u32 = 1;
@@ -71,7 +71,9 @@ impl Ledger {
         entry.names.extend_from_slice(names);
         if let Some(config) = &image.config {
             entry.platform = Some(config.platform.to_string());
-            entry.user = Some(config.process.user.clone()).filter(|user| !user.is_empty());
+            if !config.process.user.is_empty() {
+                entry.user = Some(config.process.user.clone());
+            }
         }
         entry
     }
@@ -108,7 +110,7 @@ impl Ledger {
         for finding in mem::take(&mut self.paths).finish() {
             self.insert(finding);
         }
-        if self.images.is_empty() && self.findings.values().all(|f| verdict(f) == Verdict::Ok) {
+        if self.images.is_empty() && self.findings.values().all(|f| f.verdict() == Verdict::Ok) {
             let empty = Draft::new(Code::Unverified, "there is no image, so nothing was checked");
             self.add(empty.fix("check that this is the right archive, daemon and namespace"));
         }
@@ -122,7 +124,7 @@ impl Ledger {
         }
         Report {
             schema: SCHEMA,
-            verdict: findings.iter().map(verdict).max().unwrap_or(Verdict::Ok),
+            verdict: findings.iter().map(Finding::verdict).max().unwrap_or(Verdict::Ok),
             mode: self.mode,
             node: self.node,
             finished: jiff::Timestamp::now(),
@@ -157,7 +159,7 @@ impl Ledger {
         for finding in findings {
             for id in &finding.images {
                 if let Some(image) = self.images.get_mut(id) {
-                    image.status = image.status.max(verdict(finding));
+                    image.status = image.status.max(finding.verdict());
                 }
             }
         }
@@ -169,13 +171,5 @@ impl Ledger {
         }
         images.sort_by_cached_key(Image::label);
         images
-    }
-}
-
-fn verdict(finding: &Finding) -> Verdict {
-    match finding.severity {
-        Severity::Error => Verdict::Failed,
-        Severity::Warning if finding.code.is_gap() => Verdict::Incomplete,
-        _ => Verdict::Ok,
     }
 }

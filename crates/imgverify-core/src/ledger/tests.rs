@@ -1,5 +1,8 @@
 use super::*;
-use crate::{Options, report::Container};
+use crate::{
+    Options,
+    report::{Container, Severity},
+};
 
 fn report(options: &Options, drafts: impl IntoIterator<Item = Draft>) -> Vec<Finding> {
     let mut ledger = Ledger { node: Some("n".into()), ..Ledger::default() };

@@ -104,6 +104,17 @@ impl Report {
     }
 }
 
+impl Finding {
+    /// The verdict on a run that had only this finding.
+    pub fn verdict(&self) -> Verdict {
+        match self.severity {
+            Severity::Error => Verdict::Failed,
+            Severity::Warning if self.code.is_gap() => Verdict::Incomplete,
+            Severity::Warning | Severity::Note => Verdict::Ok,
+        }
+    }
+}
+
 /// Whether a finding means that some bytes of an image are wrong or were not compared.
 fn doubts_bytes(finding: &Finding) -> bool {
     let is_note = finding.severity == Severity::Note;
