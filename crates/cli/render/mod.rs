@@ -1,10 +1,15 @@
-//! Reports as text, JSON and metrics.
+//! Reports as text, JSON, metrics, JUnit and SARIF.
 
 pub mod explain;
+mod findings;
+mod images;
 pub mod json;
+mod page;
 pub mod plan;
 pub mod prometheus;
 pub mod style;
+#[cfg(test)]
+mod tests;
 pub mod text;
 
 use imgverify::{Plan, Repair, Report};

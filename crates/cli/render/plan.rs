@@ -4,8 +4,8 @@ use imgverify::text::{self, count};
 use imgverify::{Advice, Plan, Repair, Step, Unfinished};
 
 use super::{
+    page::Page,
     style::{BOLD, PLAIN, paint},
-    text::Page,
 };
 
 pub fn planned(page: &mut Page<'_>, plan: &Plan) {

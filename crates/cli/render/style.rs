@@ -8,6 +8,9 @@ pub const PLAIN: Style = Style::new();
 pub const BOLD: Style = Style::new().bold();
 pub const DIM: Style = Style::new().dimmed();
 
+/// Room for any valid image name. A longer cell must not push every other row apart.
+const WIDEST_COLUMN: usize = 512;
+
 pub fn of_severity(severity: Severity) -> Style {
     match severity {
         Severity::Error => AnsiColor::Red,
@@ -32,23 +35,29 @@ pub fn paint(style: Style, text: impl ToString) -> String {
 
 /// Aligns `rows` under `headings`. The first cell of each row is painted in the row's style.
 pub fn table<const N: usize>(headings: [&str; N], rows: Vec<(Style, [String; N])>) -> String {
-    let rows =
-        rows.into_iter().map(|(style, cells)| (style, PLAIN, cells.map(|cell| printable(&cell))));
-    let rows: Vec<_> = [(DIM, DIM, headings.map(String::from))].into_iter().chain(rows).collect();
-    // One very long name must not push every other row apart.
-    let widths: [usize; N] = std::array::from_fn(|column| {
-        rows.iter().map(|row| row.2[column].chars().count()).max().unwrap_or(0).min(72)
-    });
-    let line = |(first, rest, cells): &(Style, Style, [String; N])| {
-        let used = cells.iter().rposition(|cell| !cell.is_empty()).map_or(0, |last| last + 1);
-        let cell = |column: usize| {
-            let (style, width) = (
-                if column == 0 { first } else { rest },
-                if column + 1 == used { 0 } else { widths[column] },
-            );
-            format!("{style}{:width$}{style:#}", cells[column])
-        };
-        (0..used).map(cell).collect::<Vec<_>>().join("  ") + "\n"
-    };
-    rows.iter().map(line).collect()
+    let mut widths = headings.map(str::len);
+    let mut safe_rows = Vec::new();
+    for (style, cells) in rows {
+        let cells = cells.map(|cell| printable(&cell));
+        for (width, cell) in widths.iter_mut().zip(&cells) {
+            *width = cell.chars().count().clamp(*width, WIDEST_COLUMN);
+        }
+        safe_rows.push((style, cells));
+    }
+    let mut table = row(&headings.map(String::from), &widths, DIM, DIM);
+    for (style, cells) in safe_rows {
+        table += &row(&cells, &widths, style, PLAIN);
+    }
+    table
+}
+
+fn row(cells: &[String], widths: &[usize], first: Style, rest: Style) -> String {
+    let last = cells.iter().rposition(|cell| !cell.is_empty()).unwrap_or(0);
+    let mut painted = Vec::new();
+    for (column, cell) in cells.iter().enumerate().take(last + 1) {
+        let style = if column == 0 { first } else { rest };
+        let width = if column == last { 0 } else { widths[column] };
+        painted.push(format!("{style}{cell:width$}{style:#}"));
+    }
+    painted.join("  ") + "\n"
 }
