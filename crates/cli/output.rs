@@ -52,6 +52,8 @@ impl Output {
         self.emit(&match self.format {
             Some(Format::Json) => render::json::outcome(outcome),
             Some(Format::Prometheus) => Metrics::of(outcome.report()).to_string(),
+            Some(Format::Junit) => render::junit::report(outcome.report()),
+            Some(Format::Sarif) => render::sarif::report(outcome.report()),
             Some(Format::Text) | None => render::text::outcome(outcome, detail),
         })?;
         Ok(outcome.report().verdict())
@@ -70,6 +72,8 @@ impl Output {
             Some(Format::Prometheus) => {
                 self.emit(&Metrics::default().failed(Default::default()).to_string())
             }
+            Some(Format::Junit) => self.emit(&render::junit::error(message)),
+            Some(Format::Sarif) => self.emit(&render::sarif::error(message)),
             Some(Format::Text) if self.file.is_some() => {
                 self.emit(&format!("imgverify: {}\n", text::printable(message)))
             }
@@ -111,15 +115,17 @@ impl Output {
 }
 
 fn node_name(args: &args::Node) -> String {
-    let mounted = || fs::read_to_string(args.host_root.as_ref()?.join("etc/hostname")).ok();
-    let own = || rustix::system::uname().nodename().to_string_lossy().into();
-    args.node_name
-        .clone()
-        .filter(|name| !name.is_empty())
-        .or_else(mounted)
-        .unwrap_or_else(own)
-        .trim()
-        .into()
+    if let Some(name) = &args.node_name
+        && !name.is_empty()
+    {
+        return name.trim().into();
+    }
+    if let Some(root) = &args.host_root
+        && let Ok(name) = fs::read_to_string(root.join("etc/hostname"))
+    {
+        return name.trim().into();
+    }
+    rustix::system::uname().nodename().to_string_lossy().into()
 }
 
 /// Writes one line to standard error.
@@ -141,8 +147,8 @@ pub fn print(text: &str) -> Result<(), Failure> {
 
 /// A rename would replace /dev/null itself.
 fn is_special(path: &Path) -> bool {
-    path.starts_with("/dev") && !path.starts_with("/dev/shm")
-        || path.metadata().is_ok_and(|old| !old.is_file())
+    let is_device = path.starts_with("/dev") && !path.starts_with("/dev/shm");
+    is_device || path.metadata().is_ok_and(|old| !old.is_file())
 }
 
 fn beside(path: &Path) -> io::Result<tempfile::NamedTempFile> {

@@ -10,6 +10,8 @@ pub enum Format {
     Text,
     Json,
     Prometheus,
+    Junit,
+    Sarif,
 }
 
 #[derive(Args)]

@@ -98,14 +98,17 @@ pub fn error_after(error: &str, node: Option<&str>, done: Option<&Repair>) -> St
     })
 }
 
-fn line(value: &Line<'_>) -> String {
+/// `value` as one line that is safe to print.
+pub fn line(value: &impl Serialize) -> String {
     let json = serde_json::to_string(value).expect("a report has only string keys");
-    // JSON lets DEL, the C1 controls and the line separators stand, and terminals and log readers act on them.
-    let risky =
-        |c: char| c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     let mut safe = String::with_capacity(json.len() + 1);
     for c in json.chars() {
-        if risky(c) { safe += &format!("\\u{:04x}", u32::from(c)) } else { safe.push(c) }
+        // JSON lets these stand, and terminals and log readers act on them.
+        if c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
+            safe += &format!("\\u{:04x}", u32::from(c));
+        } else {
+            safe.push(c);
+        }
     }
     safe + "\n"
 }

@@ -4,9 +4,11 @@ pub mod explain;
 mod findings;
 mod images;
 pub mod json;
+pub mod junit;
 mod page;
 pub mod plan;
 pub mod prometheus;
+pub mod sarif;
 pub mod style;
 #[cfg(test)]
 mod tests;
