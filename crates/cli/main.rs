@@ -12,6 +12,8 @@ mod progress;
 mod registry;
 mod render;
 mod repair;
+#[cfg(target_env = "gnu")]
+mod resolver;
 mod stop;
 mod summary;
 mod watch;
@@ -67,6 +69,8 @@ fn status(verdict: Verdict) -> u8 {
 }
 
 fn main() -> ExitCode {
+    #[cfg(target_env = "gnu")]
+    resolver::use_built_in_services();
     if plugin::is_invoked() {
         let args = args::Plugin::parse();
         return finish(&Output::default(), || plugin::run(&args));
