@@ -17,7 +17,10 @@ use reqwest::{
 
 use crate::{
     auth::{Authorization, Challenge},
-    config::{Hosts, Route, endpoint::Endpoint},
+    config::{
+        Hosts, Route,
+        endpoint::{Endpoint, Tls},
+    },
     credentials::{Candidates, Keychain},
     failure::{Failure, Reason},
     http::{self, Http, Request},
@@ -75,6 +78,8 @@ struct HostState {
     /// Why it is asked no more.
     down: Option<Reason>,
     timeouts: u32,
+    /// It has given a successful answer.
+    answered: bool,
     /// It was tried with TLS first, and has none.
     plain: bool,
     /// By repository path: the header that worked, or why none did.
@@ -88,8 +93,8 @@ pub struct Client<'a> {
     hosts: Hosts,
     keychain: Keychain,
     routes: Mutex<HashMap<String, Arc<Route>>>,
-    /// By the endpoint's URL.
-    states: Mutex<HashMap<Url, HostState>>,
+    /// Two registries can name one mirror with different certificates.
+    states: Mutex<HashMap<(Url, Tls), HostState>>,
 }
 
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -108,7 +113,7 @@ impl<'a> Client<'a> {
     }
 
     fn with_state<T>(&self, endpoint: &Endpoint, work: impl FnOnce(&mut HostState) -> T) -> T {
-        work(lock(&self.states).entry(endpoint.url.clone()).or_default())
+        work(lock(&self.states).entry((endpoint.url.clone(), endpoint.tls.clone())).or_default())
     }
 
     /// A successful answer for `item`, whose body is yet to be read.
@@ -138,7 +143,10 @@ impl<'a> Client<'a> {
             }
             let reason = match self.attempt(remote, &mut request) {
                 Ok(response) => {
-                    self.with_state(remote.endpoint, |state| state.timeouts = 0);
+                    self.with_state(remote.endpoint, |state| {
+                        state.timeouts = 0;
+                        state.answered = true;
+                    });
                     return Ok(response);
                 }
                 Err(reason) => reason,
@@ -148,6 +156,10 @@ impl<'a> Client<'a> {
                     rate_limit_waits.next().map(|usual| asked.unwrap_or(usual))
                 }
                 Reason::Cut(_) => failure_waits.next(),
+                // It may be restarting.
+                Reason::Connect(_) if self.with_state(remote.endpoint, |state| state.answered) => {
+                    failure_waits.next()
+                }
                 Reason::Status(status) if matches!(status.as_u16(), 408 | 500 | 502..=504) => {
                     failure_waits.next()
                 }
