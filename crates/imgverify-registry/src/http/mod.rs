@@ -184,8 +184,14 @@ impl Http {
     }
 
     fn system_authorities(&self) -> &[CertificateDer<'static>] {
-        let load = || tls::system_authorities(&self.system_files, &self.environment);
-        self.system_authorities.get_or_init(load)
+        self.system_authorities.get_or_init(|| {
+            let mut found = tls::system_authorities(&self.system_files, &self.environment);
+            // A pod can be given a CA that its host lacks.
+            if self.system_files.mounted_at().is_some() {
+                found.extend(tls::system_authorities(&Files::default(), &self.environment));
+            }
+            found
+        })
     }
 }
 
