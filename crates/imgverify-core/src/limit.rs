@@ -10,7 +10,7 @@ use crate::Error;
 pub enum Limit {
     /// Bytes in one index, manifest, config, list or Kubernetes manifest.
     DocumentSize,
-    /// Bytes in all the JSON members of one archive.
+    /// Bytes in all the JSON members of one archive, or to parse for one image.
     DocumentsTotal,
     /// Indexes nested in one another.
     IndexDepth,
@@ -30,7 +30,8 @@ pub enum Limit {
     ListingSize,
     /// Bytes in a zstd window or an xz dictionary.
     DecoderMemory,
-    /// Bytes that a stream may unpack to, beyond 1,000 times its own size.
+    /// Bytes that the input may unpack to, beyond 1,000 times its own size. Entries, the
+    /// directories that they imply, and documents that are used many times all count.
     Expansion,
     /// Bytes after the end marker of a tar stream.
     TrailingBytes,
@@ -80,9 +81,18 @@ pub fn check(limit: Limit, value: u64) -> Result<(), Limit> {
     if value > limit.value() { Err(limit) } else { Ok(()) }
 }
 
+/// How many times its own size any input may unpack to.
+pub const EXPANSION_RATIO: u64 = 1000;
+
+/// What a byte counts against [`Limit::Expansion`] if it stays in memory to the end of a run.
+pub const KEPT_BYTE: u64 = 16;
+
+/// What a byte of JSON counts against [`Limit::Expansion`], each time that it is parsed.
+pub const PARSED_BYTE: u64 = 64;
+
 /// The most that a stream of `packed` bytes may unpack to.
 pub fn unpacked_size(packed: u64) -> u64 {
-    packed.saturating_mul(1000).saturating_add(Limit::Expansion.value())
+    packed.saturating_mul(EXPANSION_RATIO).saturating_add(Limit::Expansion.value())
 }
 
 /// The error for `subject` having passed `limit`.

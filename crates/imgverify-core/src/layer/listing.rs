@@ -89,6 +89,16 @@ impl Listing {
         self.entries.len() as u32
     }
 
+    /// Roughly the most memory that it takes, if its layer unpacks to `unpacked_size` bytes.
+    pub fn size_in_memory(&self, unpacked_size: u64) -> u64 {
+        // The bound on what is kept of one layer's files for the start check.
+        let kept = unpacked_size.min(16 << 20);
+        let xattrs = self.metas.iter().flat_map(|meta| &meta.xattrs);
+        let xattrs: usize = xattrs.map(|(name, value)| 64 + name.len() + value.len()).sum();
+        let lists = size_of_val(&self.entries[..]) + size_of_val(&self.metas[..]);
+        kept + (lists + self.text.len() + xattrs) as u64
+    }
+
     /// The diff ID of the layer that it lists.
     pub fn diff_id(&self) -> Option<Digest> {
         self.diff_id
