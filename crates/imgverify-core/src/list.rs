@@ -1,6 +1,7 @@
 //! The text files that users hand over: image lists and checksum files.
 
 use std::{
+    fmt::Display,
     fs::File,
     io::Read,
     path::{Path, PathBuf},
@@ -19,29 +20,41 @@ pub fn read_text(path: &Path) -> Result<String> {
     Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
 }
 
-/// Parses each line of `path` that holds more than a comment.
-fn parse_lines<T>(path: &Path, what: &str, parse: impl Fn(&str) -> Option<T>) -> Result<Vec<T>> {
-    let text = read_text(path)?.replace("\r\n", "\n");
+/// Parses each line of `text` that holds more than a comment. `source` names it in errors.
+fn parse_lines<T>(
+    source: impl Display,
+    text: &str,
+    what: &str,
+    parse: impl Fn(&str) -> Option<T>,
+) -> Result<Vec<T>> {
     let mut items = Vec::new();
-    for (index, line) in text.split(['\n', '\r']).enumerate() {
-        let comment = line
-            .match_indices('#')
-            .map(|(at, _)| at)
-            .find(|&at| line[..at].chars().next_back().is_none_or(char::is_whitespace));
+    for (index, line) in text.replace("\r\n", "\n").split(['\n', '\r']).enumerate() {
         // Files joined with cat keep a byte-order mark in the middle.
-        let line = line[..comment.unwrap_or(line.len())].trim_start_matches('\u{feff}').trim();
-        if !line.is_empty() {
-            let start: String = line.chars().take(100).collect();
-            items.push(parse(line).ok_or_else(|| {
-                let place = format!("{}, line {}", path.display(), index + 1);
-                error::input(place, format!("{start:?} is not {what}; correct or remove the line"))
-            })?);
+        let line = without_comment(line.trim_start_matches('\u{feff}')).trim();
+        if line.is_empty() {
+            continue;
         }
+        let Some(item) = parse(line) else {
+            let start: String = line.chars().take(100).collect();
+            let problem = format!("{start:?} is not {what}; correct or remove the line");
+            return Err(error::input(format!("{source}, line {}", index + 1), problem));
+        };
+        items.push(item);
     }
     if items.is_empty() {
-        return Err(error::input(path.display(), format!("no line holds {what}; check the file")));
+        return Err(error::input(source, format!("no line holds {what}; check the file")));
     }
     Ok(items)
+}
+
+/// A comment starts with a `#` at the start of a word.
+fn without_comment(line: &str) -> &str {
+    for (at, _) in line.match_indices('#') {
+        if at == 0 || line[..at].ends_with(char::is_whitespace) {
+            return &line[..at];
+        }
+    }
+    line
 }
 
 /// Images that must be present, such as the lines of `k3s-images.txt`.
@@ -54,7 +67,16 @@ impl ImageList {
     /// # Errors
     /// If the file cannot be read, holds no name, or has a line that is not a name.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
-        parse_lines(path.as_ref(), "an image name", valid_name).map(Self)
+        let path = path.as_ref();
+        Self::parse(path.display(), &read_text(path)?)
+    }
+
+    /// Like [`read`](Self::read), for a list in memory. Errors call it `name`.
+    ///
+    /// # Errors
+    /// If it holds no name, or has a line that is not a name.
+    pub fn parse(name: impl Display, text: &str) -> Result<Self> {
+        parse_lines(name, text, "an image name", valid_name).map(Self)
     }
 
     /// A list of the given names.
@@ -86,13 +108,23 @@ pub struct Checksums {
 }
 
 impl Checksums {
-    /// Reads the list. Blank lines, `#` comments, `*name` and `sha256sum --tag` lines are allowed.
+    /// Reads the list. A line is what `sha256sum`, `sha256sum --tag` or `openssl sha256` writes,
+    /// or a bare hash. Blank lines and `#` comments are allowed.
     ///
     /// # Errors
     /// If the file cannot be read, holds no checksum, or has a line that is not one.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let lines = parse_lines(path, "a SHA-256 checksum and a file name", checksum_line)?;
+        Self::parse(path, &read_text(path)?)
+    }
+
+    /// Like [`read`](Self::read), for a list in memory. Errors and findings call it `name`.
+    ///
+    /// # Errors
+    /// If it holds no checksum, or has a line that is not one.
+    pub fn parse(name: impl AsRef<Path>, text: &str) -> Result<Self> {
+        let path = name.as_ref();
+        let lines = parse_lines(path.display(), text, "a SHA-256 checksum", checksum_line)?;
         Ok(Self { path: path.into(), lines })
     }
 
@@ -101,7 +133,8 @@ impl Checksums {
         &self.path
     }
 
-    /// Each file's path, with `/` between its parts, and its checksum.
+    /// Each file's path, with `/` between its parts, and its checksum. The path is empty for a
+    /// bare hash, and for one of standard input.
     pub fn entries(&self) -> impl Iterator<Item = (&str, Digest)> {
         self.lines.iter().map(|(name, digest)| (name.as_str(), *digest))
     }
@@ -110,10 +143,19 @@ impl Checksums {
 pub(crate) fn checksum_line(line: &str) -> Option<(String, Digest)> {
     // sha256sum starts a line with a backslash when the name holds one.
     let line = line.trim_start_matches('\\');
-    let (hex, name) = match line.strip_prefix("SHA256 (") {
-        Some(tagged) => tagged.rsplit_once(") = ").map(|(name, hex)| (hex, name))?,
-        None => line.split_once(char::is_whitespace)?,
+    // sha256sum --tag, OpenSSL 1, OpenSSL 3, and OpenSSL 1 on a pipe.
+    let tagged =
+        ["SHA256 (", "SHA256(", "SHA2-256(", "("].iter().find_map(|tag| line.strip_prefix(tag));
+    let (hex, name) = match tagged {
+        Some(rest) => {
+            let (name, hex) = rest.rsplit_once(')')?;
+            (hex.trim_start().strip_prefix('=')?.trim_start(), name)
+        }
+        None => line.split_once(char::is_whitespace).unwrap_or((line, "")),
     };
-    let name = name.trim().trim_start_matches('*').replace('\\', "/");
+    let name = match name.trim().trim_start_matches('*') {
+        "-" | "stdin" => String::new(),
+        name => name.replace('\\', "/"),
+    };
     Some((name, name::image_id(hex)?))
 }
