@@ -36,6 +36,8 @@ pub(crate) enum Role {
     /// A layer that containerd never decompresses.
     PlainLayer,
     EncryptedLayer,
+    /// A filesystem image, which containerd stores as it is.
+    ErofsLayer,
     Other,
 }
 
@@ -52,7 +54,8 @@ impl Descriptor {
             .filter(|_| *digest.algorithm() == oci_spec::image::DigestAlgorithm::Sha256)
     }
 
-    pub(crate) fn platform(&self) -> Option<Platform> {
+    /// The platform that it names, if any.
+    pub fn platform(&self) -> Option<Platform> {
         self.platform.as_ref().map(PlatformFields::normalised)
     }
 
@@ -61,7 +64,12 @@ impl Descriptor {
         self.platform().is_some_and(|own| wanted.iter().all(|host| host.rank(&own).is_none()))
     }
 
-    /// Whether containerd pairs it with a diff ID.
+    /// Whether it is a single manifest, and not an index.
+    pub fn is_manifest(&self) -> bool {
+        self.role() == Role::Manifest
+    }
+
+    /// Whether it is a layer whose files can be read.
     pub fn is_layer(&self) -> bool {
         matches!(self.role(), Role::Layer | Role::PlainLayer)
     }
@@ -82,12 +90,16 @@ impl Descriptor {
         let docker = name.strip_prefix("application/vnd.docker.").unwrap_or_default();
         let layer = docker.starts_with("image.rootfs.")
             || name.starts_with("application/vnd.oci.image.layer.");
+        let base = name.split('+').next().unwrap_or_default();
         match docker {
             "distribution.manifest.list.v2+json" => Role::Index,
             "distribution.manifest.v2+json" => Role::Manifest,
             "container.image.v1+json" => Role::Config,
             _ if docker.starts_with("distribution.manifest.v1") => Role::Schema1,
             _ if layer && name.ends_with("+encrypted") => Role::EncryptedLayer,
+            // containerd 2.1 knows it by this suffix, and later releases by its own type.
+            _ if layer && base.ends_with(".erofs") => Role::ErofsLayer,
+            _ if base == "application/vnd.erofs.layer.v1" => Role::ErofsLayer,
             _ if layer => Role::Layer,
             _ => Role::Other,
         }

@@ -12,6 +12,16 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {
     typed(value.map_err(|error| error.to_string())?)
 }
 
+/// Roughly the memory and work that decoding `bytes` takes: each `{}` can become a descriptor.
+pub fn cost(bytes: &[u8]) -> u64 {
+    let of_byte = |byte: &u8| match byte {
+        b'{' => 256,
+        b',' | b'[' => 32,
+        _ => 1,
+    };
+    bytes.iter().map(of_byte).sum()
+}
+
 /// Like [`decode`], but ignores what follows the first value, as Go's stream decoder does.
 pub fn decode_first<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {
     let text = String::from_utf8_lossy(bytes);

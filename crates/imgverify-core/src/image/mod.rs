@@ -2,19 +2,20 @@
 
 mod document;
 pub mod json;
+mod manifest;
 mod walk;
 
 use std::borrow::Cow;
 
 pub use self::{
     document::{Descriptor, Document, Process},
-    walk::{present, resolve},
+    walk::{first_absent, present, resolve},
 };
 use crate::{
-    Code, Digest, Platform, Result,
+    Code, Digest, Platform, Result, Severity,
     layer::{Compression, Fault, Scan},
     limit,
-    report::Draft,
+    report::{Draft, Origin},
 };
 
 /// Where the blobs of an image come from.
@@ -55,6 +56,21 @@ impl Blob {
             .symptom(format!("content digest {}: not found", self.digest))
     }
 
+    /// The warning, if this very blob has `size` bytes and its descriptor says otherwise.
+    pub fn misstated_size(&self, size: u64) -> Option<Draft> {
+        if size == self.size {
+            return None;
+        }
+        let draft = self
+            .draft(Code::ManifestInvalid, "is intact, but its descriptor states another size")
+            .severity(Severity::Warning)
+            .origin(Origin::Image)
+            .cause("containerd imports and runs it, but a push or a pull compares the sizes")
+            .expected(crate::text::count(self.size, "byte"))
+            .found(crate::text::count(size, "byte"));
+        Some(draft.fix("save the image again with a current tool"))
+    }
+
     /// The finding, if a blob of `size` bytes is not this one. `digest` is absent if it was not hashed.
     pub fn mismatch(&self, size: u64, digest: Option<Digest>) -> Option<Draft> {
         let bytes = |size| crate::text::count(size, "byte");
@@ -84,11 +100,42 @@ pub struct Image {
     pub documents: Vec<Blob>,
     /// Whether it is for a platform that was not asked for.
     pub foreign: bool,
+    /// Present if it is a chart, a signature or the like, and nothing that runs.
+    pub artifact: Option<Artifact>,
     /// What is wrong with those documents.
     pub problems: Vec<Draft>,
 }
 
+/// Something other than an image that is stored as one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Artifact {
+    /// All its blobs have media types of their own, as a Helm chart's do.
+    OwnTypes,
+    /// Its config or a blob has an image's media type, as a cosign signature's config does.
+    ImageTypes,
+}
+
 impl Image {
+    /// Takes it for an image for `platform`, whatever its config says, and warns of the label.
+    /// `reason` ends where the platform's name is to follow.
+    pub(crate) fn correct_platform(&mut self, platform: Platform, reason: &str) {
+        let Some(config) = &mut self.config else { return };
+        let message = format!("the image is labelled {}, and is run all the same", config.platform);
+        let warning = Draft::new(Code::PlatformMissing, message)
+            .severity(Severity::Warning)
+            .cause(format!("{reason} {platform}"))
+            .expected(&platform)
+            .found(&config.platform)
+            .fix(format!("build it with --platform {platform}; some tools go by the label"));
+        let was_labelled = !config.platform.architecture.is_empty();
+        config.platform = platform;
+        self.foreign = false;
+        self.problems.retain(|problem| problem.0.code != Code::PlatformMissing);
+        if was_labelled {
+            self.problems.push(warning);
+        }
+    }
+
     /// Its layers and other blobs, without its documents.
     pub fn blobs(&self) -> impl Iterator<Item = &Blob> {
         self.layers.iter().map(|layer| &layer.blob).chain(&self.opaque)
@@ -130,16 +177,20 @@ impl Layer {
                 invalid(&format!("it is {}, and its media type says plain tar", scan.compression))
                     .symptom("archive/tar: invalid tar header")
             }
-            (_, Some(found)) if found != self.diff_id => {
-                Draft::new(Code::DiffIdMismatch, format!("{name} does not match its diff ID"))
-                    .expected(self.diff_id)
-                    .found(found)
-                    .symptom("wrong diff id calculated on extraction")
-            }
+            (_, Some(found)) if found != self.diff_id => wrong_diff_id(self.diff_id, found),
             (Err(Fault::Invalid(why)), _) => invalid(why).symptom("failed to extract layer"),
             (Ok(_), _) => return Ok(None),
         };
         let fix = "copy or save the image again; if that does not help, build it again";
         Ok(Some(draft.layer(self.diff_id).blob(self.blob.digest).fix(fix)))
     }
+}
+
+fn wrong_diff_id(expected: Digest, found: Digest) -> Draft {
+    let message = format!("layer {} does not match its diff ID", expected.short());
+    Draft::new(Code::DiffIdMismatch, message)
+        .layer(expected)
+        .expected(expected)
+        .found(found)
+        .symptom("wrong diff id calculated on extraction")
 }
