@@ -14,6 +14,7 @@ pub mod error;
 pub mod fuzz;
 pub mod idmap;
 pub mod image;
+pub mod label;
 pub mod layer;
 pub mod ledger;
 pub mod limit;
