@@ -8,9 +8,15 @@ use crate::{Failure, args, inputs, output::Output, progress::Bar, render::Outcom
 
 pub fn run(args: &args::Airgap, output: &Output) -> Result<Verdict, Failure> {
     let options = inputs::options(&args.common)?;
-    let mut archive = inputs::archives(&args.paths)?.importer(args.importer);
+    let mut archive = inputs::archives(&args.paths)?;
+    if let Some(importer) = args.importer {
+        archive = archive.importer(importer);
+    }
+    if let Some(host) = &args.default_registry {
+        archive = archive.default_registry(host);
+    }
     if let Some(list) = &args.checksums {
-        archive = archive.checksums(Checksums::read(list)?);
+        archive = archive.checksums(checksums(list)?);
     }
     if let Some(count) = args.subids {
         archive = archive.subids(count);
@@ -24,4 +30,14 @@ pub fn run(args: &args::Airgap, output: &Output) -> Result<Verdict, Failure> {
     }
     let report = Bar::show(output, options, |options| archive.verify(options))?;
     output.write(Outcome::Report(&report))
+}
+
+/// The list in the file `argument`. If there is no such file, it may be a hash itself.
+fn checksums(argument: &Path) -> imgverify::Result<Checksums> {
+    if !argument.exists()
+        && let Ok(list) = Checksums::parse("--checksums", &argument.to_string_lossy())
+    {
+        return Ok(list);
+    }
+    Checksums::read(argument)
 }

@@ -16,14 +16,17 @@ Examples:
 
 #[derive(Args)]
 pub struct Airgap {
-    /// Archives, an OCI layout folder, a k3s images folder, or - for standard input
+    /// Archives, an images folder, an OCI layout, what Zarf, Hauler or skopeo wrote, or - for standard input
     #[arg(required = true, value_name = "PATH")]
     pub paths: Vec<PathBuf>,
-    /// Whose import rules apply
-    #[arg(long, default_value = "k3s")]
-    #[arg(value_parser = clap::builder::PossibleValuesParser::new(["k3s", "ctr", "any"]).try_map(|name| name.parse::<Importer>()))]
-    pub importer: Importer,
-    /// A sha256sum list, such as sha256sum-amd64.txt
+    /// Whose import rules apply [default: k3s, and none for Zarf, Hauler and skopeo]
+    #[arg(long)]
+    #[arg(value_parser = clap::builder::PossibleValuesParser::new(["k3s", "rke2", "k0s", "ctr", "any"]).try_map(|name| name.parse::<Importer>()))]
+    pub importer: Option<Importer>,
+    /// The system-default-registry of k3s or rke2, under which each image is stored too
+    #[arg(long, value_name = "HOST")]
+    pub default_registry: Option<String>,
+    /// A list from sha256sum or openssl, such as sha256sum-amd64.txt, or one SHA-256 hash
     #[arg(long, value_name = "FILE")]
     pub checksums: Option<PathBuf>,
     /// Kubernetes YAML or JSON whose workloads must be able to start, or - for standard input; repeatable

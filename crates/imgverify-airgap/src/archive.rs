@@ -15,7 +15,7 @@ use crate::{
     Importer, Manifests,
     catalog::Catalog,
     contents::Contents,
-    folder::{self, Found, Role},
+    folder::{self, Found, Item},
     input::{Input, Place as Member, Reading},
     inspect::{self, Settings},
     source::{self, Indexes},
@@ -30,7 +30,8 @@ pub struct Archive {
 }
 
 impl Archive {
-    /// Opens a docker-save or OCI archive, an OCI layout folder, or a folder of archives.
+    /// Opens a docker-save or OCI archive, an OCI layout folder, a Zarf package, a Hauler store or
+    /// haul, a folder that skopeo wrote, or a folder of any of these.
     ///
     /// # Errors
     /// If the path cannot be read. What it holds is judged by [`verify`](Self::verify).
@@ -41,7 +42,7 @@ impl Archive {
         if metadata.is_dir() {
             folder::collect(path, &mut archive.found)?;
         } else if metadata.is_file() && !path.starts_with("/dev") {
-            archive.found.inputs.push((Input::File(path.into()), Role::Named));
+            archive.found.items.push(Item::named(Input::File(path.into())));
         } else {
             return Ok(Self::from_stream(path.display().to_string(), file));
         }
@@ -57,7 +58,7 @@ impl Archive {
     fn from_stream(name: String, reader: impl Read + Send + 'static) -> Self {
         let mut archive = Self::default();
         archive.found.given.push(name.clone());
-        archive.found.inputs.push((Input::stream(name, reader), Role::Named));
+        archive.found.items.push(Item::named(Input::stream(name, reader)));
         archive
     }
 
@@ -65,15 +66,23 @@ impl Archive {
     #[must_use]
     pub fn and(mut self, other: Archive) -> Self {
         self.found.given.extend(other.found.given);
-        self.found.inputs.extend(other.found.inputs);
+        self.found.items.extend(other.found.items);
         self.found.pull_lists.extend(other.found.pull_lists);
         self
     }
 
-    /// Chooses whose import rules apply. The default is [`Importer::K3s`].
+    /// Chooses whose import rules apply. The default is [`Importer::K3s`], and none for what Zarf,
+    /// Hauler and skopeo push to a registry themselves.
     #[must_use]
     pub fn importer(mut self, importer: Importer) -> Self {
-        self.settings.importer = importer;
+        self.settings.importer = Some(importer);
+        self
+    }
+
+    /// Gives the `system-default-registry` of k3s or rke2, which store each image under that host too.
+    #[must_use]
+    pub fn default_registry(mut self, host: impl Into<String>) -> Self {
+        self.settings.default_registry = Some(host.into());
         self
     }
 
@@ -116,7 +125,7 @@ impl Archive {
     }
 
     pub(crate) fn inputs(&self) -> impl Iterator<Item = &Input> {
-        self.found.inputs.iter().map(|(input, _)| input)
+        self.found.items.iter().map(|item| &item.input)
     }
 }
 
@@ -143,10 +152,11 @@ impl Supply for Archive {
 
     fn inventory(&self, run: &Run) -> Result<Vec<Held>> {
         let mut held = Vec::new();
-        for (number, input) in self.inputs().enumerate() {
+        for (number, item) in self.found.items.iter().enumerate() {
+            let input = &item.input;
             input.make_rereadable(run)?;
             let mut contents = Contents::read(input, run, false)?;
-            Catalog::read(input, &mut contents, &[])?;
+            Catalog::read(item, &mut contents, &[], true)?;
             for (position, file) in (0..contents.members.len())
                 .filter_map(|position| Some((position, contents.file_at(position)?)))
             {

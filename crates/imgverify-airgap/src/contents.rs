@@ -12,7 +12,7 @@ use std::{
 
 use imgverify_core::{
     Code, Digest, Limit, Result, Run,
-    image::{Blob, Store},
+    image::{Blob, Store, json},
     layer::{Listing, Pass, Scan, Wanted},
     limit, path,
     report::Draft,
@@ -23,6 +23,9 @@ use crate::{
     input::{Body, Input, Member, Place, Reading},
     verify::Scans,
 };
+
+/// The members that are kept although they are not JSON. They describe a Zarf package.
+const TEXTS: [&[u8]; 2] = [b"zarf.yaml", b"checksums.txt"];
 
 /// A regular file in an archive. The index may come last, so every file is summarised as if it
 /// were a layer, and kept if it looks like JSON.
@@ -44,18 +47,25 @@ pub struct Contents {
     pub made: HashMap<Digest, Arc<[u8]>>,
     /// The paths that `manifest.json` names in vain, by the digest that stands in for each.
     pub absent: HashMap<Digest, String>,
+    /// What it costs to parse the documents that were handed out.
+    json_cost: AtomicU64,
 }
 
 impl Contents {
     pub fn read(input: &Input, run: &Run, checksum: bool) -> Result<Self> {
         let name = input.name();
         let reader = DocumentReader::new(&name);
-        let visit = |_: Place<'_>, pass: Pass<'_>, body: &mut dyn Read| {
-            let Start { bytes, is_document } = match reader.read_start(body, pass.size)? {
-                Ok(start) => start,
-                Err(error) => return Ok(Err(error)),
-            };
+        let visit = |place: Place<'_>, pass: Pass<'_>, body: &mut dyn Read| {
+            let Start { bytes, is_document } =
+                match reader.read_start(place.name, body, pass.size)? {
+                    Ok(start) => start,
+                    Err(error) => return Ok(Err(error)),
+                };
             let scan = pass.scan(&mut bytes.chain(body), None)?;
+            if let Ok(Scan { listing: Ok(listing), unpacked_size, .. }) = &scan {
+                run.unpack(listing.size_in_memory(*unpacked_size) * limit::KEPT_BYTE)
+                    .map_err(|limit| limit::passed(limit, &name))?;
+            }
             Ok(scan.map(|scan| File { scan, document: is_document.then(|| bytes.into()) }))
         };
         let (envelope, members) = input.read(&Reading { checksum, ..Reading::new(run, &visit) })?;
@@ -72,16 +82,31 @@ impl Contents {
             if let Some(digest) = digest {
                 by_digest.insert(digest, position);
             }
+            // docker save names its folders after ids that are not digests of anything.
             if let Some(named) = digest_in_name(&name)
                 && Some(named) != digest
+                && !matches!(member.body, Body::Other)
             {
                 misnamed.insert(named, position);
             }
             by_name.insert(name, position);
         }
         misnamed.retain(|named, _| !by_digest.contains_key(named));
-        let (made, absent) = (HashMap::new(), HashMap::new());
-        Self { envelope, members, by_name, by_digest, misnamed, made, absent }
+        Self {
+            envelope,
+            members,
+            by_name,
+            by_digest,
+            misnamed,
+            made: HashMap::new(),
+            absent: HashMap::new(),
+            json_cost: AtomicU64::new(0),
+        }
+    }
+
+    /// What it cost to parse the documents that were handed out since the last call.
+    pub fn take_json_cost(&self) -> u64 {
+        self.json_cost.swap(0, Ordering::Relaxed)
     }
 
     pub fn member(&self, name: &[u8]) -> Option<&Member<File>> {
@@ -98,37 +123,30 @@ impl Contents {
 
     /// The file that is `blob`, and the finding if there is none or its size is not the stated one.
     pub fn blob(&self, blob: &Blob) -> (Option<&File>, Option<Draft>) {
-        if let Some(file) =
-            self.by_digest.get(&blob.digest).and_then(|position| self.file_at(*position))
-        {
-            let wrong_size = blob.mismatch(file.scan.size, None);
-            return (
-                Some(file),
-                wrong_size.map(|draft| draft.fix("save the image again with a current tool")),
-            );
+        match self.by_digest.get(&blob.digest).and_then(|position| self.file_at(*position)) {
+            Some(file) => (Some(file), blob.misstated_size(file.scan.size)),
+            None => (None, Some(self.why_absent(blob))),
         }
-        let named = self.misnamed.get(&blob.digest);
-        let changed = named.and_then(|position| self.file_at(*position));
-        let draft = match (
-            changed.and_then(|file| blob.mismatch(file.scan.size, Some(file.scan.digest))),
-            self.absent.get(&blob.digest),
-        ) {
-            (Some(draft), _) => draft.fix("copy or save the archive again"),
-            (None, Some(path)) => {
-                Draft::new(Code::BlobMissing, format!("{} {path} is missing", blob.noun))
-                    .symptom(format!(
-                        "{} {path:?} not found",
-                        if blob.noun == "config" { "image config" } else { "layer" }
-                    ))
-                    .fix("save the image again")
-            }
-            (None, None) if named.is_some() => blob
+    }
+
+    fn why_absent(&self, blob: &Blob) -> Draft {
+        if let Some(path) = self.absent.get(&blob.digest) {
+            let noun = if blob.noun == "config" { "image config" } else { "layer" };
+            return Draft::new(Code::BlobMissing, format!("{} {path} is missing", blob.noun))
+                .symptom(format!("{noun} {path:?} not found"))
+                .fix("save the image again");
+        }
+        let Some(position) = self.misnamed.get(&blob.digest) else {
+            return blob.missing().fix("pull the image again, and save it again");
+        };
+        let file = self.file_at(*position);
+        match file.and_then(|file| blob.mismatch(file.scan.size, Some(file.scan.digest))) {
+            Some(changed) => changed.fix("copy or save the archive again"),
+            None => blob
                 .missing()
                 .cause("it is a link, and an importer reads only files")
                 .fix("pack the archive with tar -h"),
-            (None, None) => blob.missing().fix("pull the image again, and save it again"),
-        };
-        (None, Some(draft))
+        }
     }
 
     /// Each digest that names a file with other bytes, and that file.
@@ -182,11 +200,15 @@ impl Store for Contents {
     }
 
     fn document(&self, blob: &Blob) -> (Option<Cow<'_, [u8]>>, Option<Draft>) {
-        if let Some(made) = self.made.get(&blob.digest) {
-            return (Some(made[..].into()), None);
-        }
-        let (file, problem) = self.blob(blob);
-        (file.map(|file| file.json().into()), problem)
+        let (bytes, problem) = match self.made.get(&blob.digest) {
+            Some(made) => (Some(&made[..]), None),
+            None => {
+                let (file, problem) = self.blob(blob);
+                (file.map(File::json), problem)
+            }
+        };
+        self.json_cost.fetch_add(bytes.map_or(0, json::cost), Ordering::Relaxed);
+        (bytes.map(Cow::from), problem)
     }
 }
 
@@ -215,7 +237,12 @@ impl<'a> DocumentReader<'a> {
     }
 
     /// The inner error is the input's.
-    pub fn read_start(&self, body: &mut dyn Read, size: u64) -> Result<io::Result<Start>> {
+    pub fn read_start(
+        &self,
+        name: &[u8],
+        body: &mut dyn Read,
+        size: u64,
+    ) -> Result<io::Result<Start>> {
         let mut bytes = Vec::new();
         if let Err(error) = body.take(64).read_to_end(&mut bytes) {
             return Ok(Err(error));
@@ -223,9 +250,9 @@ impl<'a> DocumentReader<'a> {
         let start = bytes.trim_ascii_start();
         let is_json =
             matches!(start.first(), None | Some(b'{' | b'[')) || start.starts_with(b"null");
-        // Attestations can be many megabytes each, and nothing looks inside them.
-        let is_attestation = start.starts_with(br#"{"_type""#);
-        if !is_json || is_attestation || size > Limit::DocumentSize.value() {
+        let is_wanted =
+            (is_json && !is_attestation(start)) || TEXTS.contains(&&path::clean(name)[..]);
+        if !is_wanted || size > Limit::DocumentSize.value() {
             return Ok(Ok(Start { bytes, is_document: false }));
         }
         let total = self.total.fetch_add(size, Ordering::Relaxed) + size;
@@ -235,7 +262,18 @@ impl<'a> DocumentReader<'a> {
     }
 }
 
-/// The digest that a blob's name claims for its bytes.
+/// Whether JSON that has this `start` is an attestation or a bill of materials. They can be many
+/// megabytes each, and nothing looks inside them.
+fn is_attestation(start: &[u8]) -> bool {
+    const FIRST_KEYS: [&[u8]; 7] =
+        [b"_type", b"payloadType", b"payload", b"spdxVersion", b"SPDXID", b"bomFormat", b"$schema"];
+    start.split(|byte| *byte == b'"').nth(1).is_some_and(|key| FIRST_KEYS.contains(&key))
+}
+
+/// The digest that a blob's name claims for its bytes, in a layout, a Zarf package, or as crane and
+/// skopeo write it.
 pub fn digest_in_name(name: &[u8]) -> Option<Digest> {
-    Digest::from_hex(name.strip_prefix(b"blobs/sha256/").or(name.strip_prefix(b"sha256:"))?)
+    const PREFIXES: [&[u8]; 3] = [b"blobs/sha256/", b"images/blobs/sha256/", b"sha256:"];
+    let hex = PREFIXES.iter().find_map(|prefix| name.strip_prefix(*prefix));
+    Digest::from_hex(hex.or(name.strip_suffix(b".manifest.json")).unwrap_or(name))
 }

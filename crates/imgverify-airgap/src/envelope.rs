@@ -1,8 +1,6 @@
 //! The outside of an archive: its compression, its checksum, and whether it is whole.
 
-use imgverify_core::{Code, Digest, layer::Compression, list::Checksums, report::Draft, text};
-
-use crate::input::Input;
+use imgverify_core::{Code, Digest, layer::Compression, report::Draft, text};
 
 #[derive(Debug, Default)]
 pub struct Envelope {
@@ -100,49 +98,6 @@ impl Envelope {
                     && ["invalid gzip header", "Unknown frame descriptor"].contains(&why.as_str())
             }
             Some(_) => false,
-        }
-    }
-
-    /// The finding, unless `list` vouches for the file.
-    pub fn checksum_finding(&self, input: &Input, list: &Checksums) -> Option<Draft> {
-        let (name, list_name) = (input.name(), list.path().display());
-        let unverified = |why: String| {
-            Draft::new(Code::Unverified, format!("the checksum of {name} was not checked: {why}"))
-        };
-        let Some(found) = self.checksum else { return Some(unverified("it is a folder".into())) };
-        // Folders decide only among lines with the same file name, as for amd64/ and arm64/.
-        let own = std::path::absolute(&name).unwrap_or_default();
-        let likeness = |listed: &str| {
-            own.iter()
-                .rev()
-                .zip(listed.rsplit('/'))
-                .take_while(|(own, listed)| own == listed)
-                .count()
-        };
-        let best = list.entries().map(|(listed, _)| likeness(listed)).max();
-        let best = best.filter(|best| *best > 0 && !input.is_stream());
-        let listed = || list.entries().filter(|(listed, _)| Some(likeness(listed)) == best);
-        let twin = list.entries().find(|(_, digest)| *digest == found).map(|(name, _)| name);
-        let mismatch =
-            Draft::new(Code::ChecksumMismatch, format!("{name} does not match {list_name}"))
-                .found(found)
-                .fix("fetch the archive and the list again, from the same release");
-        match (listed().next(), twin) {
-            _ if listed().any(|(_, digest)| digest == found) => None,
-            (Some((_, expected)), Some(twin)) => {
-                Some(mismatch.expected(expected).cause(format!("it has the checksum of {twin}")))
-            }
-            (Some((_, expected)), None) => Some(mismatch.expected(expected)),
-            // Renamed on the way, or read from a pipe.
-            (None, Some(_)) => None,
-            (None, None) if input.is_stream() => {
-                Some(mismatch.cause("no line of the list has its checksum"))
-            }
-            (None, None) => Some(
-                unverified(format!("{list_name} has neither its name nor its checksum"))
-                    .found(text::some_of(list.entries().map(|(name, _)| name), 6))
-                    .fix("give the list of the same release and architecture"),
-            ),
         }
     }
 }

@@ -1,8 +1,12 @@
 //! A folder of archives, such as `agent/images` of k3s.
 
-use std::path::{Path, PathBuf};
+use std::{
+    collections::HashSet,
+    os::unix::{ffi::OsStrExt, fs::MetadataExt},
+    path::{Path, PathBuf},
+};
 
-use imgverify_core::{Digest, Result, error, list};
+use imgverify_core::{Digest, Limit, Result, error, limit, list};
 
 use crate::{input::Input, suffix};
 
@@ -17,53 +21,109 @@ pub enum Role {
     Stray,
 }
 
+/// An input, and where it was found.
+#[derive(Debug)]
+pub struct Item {
+    pub input: Input,
+    pub role: Role,
+    /// Its path below the folder that the user named. It is empty if the user named the input.
+    pub relative: PathBuf,
+    /// Whether that path leads through a link to a folder.
+    pub behind_link: bool,
+}
+
+impl Item {
+    pub fn named(input: Input) -> Self {
+        Self { input, role: Role::Named, relative: PathBuf::new(), behind_link: false }
+    }
+}
+
 /// What some paths hold.
 #[derive(Debug, Default)]
 pub struct Found {
     /// The paths and streams, as they were given.
     pub given: Vec<String>,
-    pub inputs: Vec<(Input, Role)>,
+    pub items: Vec<Item>,
     /// The `.txt` files, which k3s reads as lists of images to pull.
     pub pull_lists: Vec<PathBuf>,
 }
 
+fn is_zarf_package(folder: &Path) -> bool {
+    folder.join("zarf.yaml").is_file() && folder.join("checksums.txt").is_file()
+}
+
 fn is_unpacked(folder: &Path) -> bool {
     let has = |name| folder.join(name).is_file();
+    // A Hauler store need not have an oci-layout.
+    let has_blobs = has("index.json") && folder.join("blobs").is_dir();
+    if has("oci-layout") || has_blobs || is_zarf_package(folder) {
+        return true;
+    }
     // Many programs write a manifest.json. Docker's is a list, and skopeo's has a version beside it.
     let is_object = || {
         list::read_text(&folder.join("manifest.json"))
             .is_ok_and(|text| text.trim_start().starts_with('{'))
     };
-    has("oci-layout") || (has("manifest.json") && (has("version") || !is_object()))
+    has("manifest.json") && (has("version") || !is_object())
 }
 
-/// Adds all that k3s would come across in `folder`, and what it would overlook.
-pub fn collect(folder: &Path, found: &mut Found) -> Result<()> {
-    let mut unpacked: Option<PathBuf> = None;
-    for entry in walkdir::WalkDir::new(folder).max_open(16).sort_by_file_name() {
-        let path = entry.map_err(error::reading(folder))?.into_path();
-        let name = path.file_name().unwrap_or_default().to_string_lossy();
-        if let Some(top) = unpacked.as_deref().filter(|top| path.starts_with(top)) {
-            // The archive that was unpacked here often lies beside its own members.
-            let member =
-                Digest::from_hex(suffix::stem(Path::new(&*name)).as_os_str().as_encoded_bytes())
-                    .is_some()
-                    || path.parent() != Some(top);
-            if member || suffix::compression(name.as_bytes()).is_none() || path.is_symlink() {
-                continue;
-            }
+/// Whether `path`, at the top of an unpacked archive, is an archive of its own. The one that was
+/// unpacked there often lies beside its members.
+fn is_archive_beside_members(path: &Path) -> bool {
+    let name = Path::new(path.file_name().unwrap_or_default());
+    let is_blob = Digest::from_hex(suffix::stem(name).as_os_str().as_bytes()).is_some();
+    let has_suffix = suffix::compression(name.as_os_str().as_bytes()).is_some();
+    has_suffix && !is_blob && path.is_file() && !path.is_symlink()
+}
+
+/// Adds all that k3s would come across in `top`, and what it would overlook. Like k3s it follows
+/// links to folders, but it enters each folder only once.
+pub fn collect(top: &Path, found: &mut Found) -> Result<()> {
+    let mut entered = HashSet::new();
+    let mut count = 0;
+    // Links wait until the end, so that a folder is known by its own path if it has one here.
+    let (mut pending, mut links) = (vec![top.to_owned()], Vec::new());
+    let mut behind_link = false;
+    loop {
+        if pending.is_empty() {
+            pending.extend(links.drain(..).rev());
+            behind_link = true;
         }
-        if path.is_dir() {
-            if is_unpacked(&path) && (path == folder || !path.is_symlink()) {
-                found.inputs.push((Input::Unpacked(path.clone()), Role::InFolder));
-                unpacked = Some(path);
+        let Some(path) = pending.pop() else { return Ok(()) };
+        let relative = path.strip_prefix(top).unwrap_or(&path).to_owned();
+        let mut add = |input, role| {
+            found.items.push(Item { input, role, relative: relative.clone(), behind_link });
+        };
+        let Some(folder) = path.metadata().ok().filter(|metadata| metadata.is_dir()) else {
+            let name = path.file_name().unwrap_or_default().as_bytes();
+            if name.ends_with(b".txt") && path.is_file() {
+                found.pull_lists.push(path);
+            } else if name != b".cache.json" && (path.is_file() || !path.exists()) {
+                let role = if suffix::stem(&path) == path { Role::Stray } else { Role::InFolder };
+                add(Input::File(path), role);
             }
-        } else if name.ends_with(".txt") && path.is_file() {
-            found.pull_lists.push(path);
-        } else if name != ".cache.json" && (path.is_file() || !path.exists()) {
-            let role = if suffix::stem(&path) == path { Role::Stray } else { Role::InFolder };
-            found.inputs.push((Input::File(path), role));
+            continue;
+        };
+        if !behind_link && path != top && path.is_symlink() {
+            links.push(path);
+            continue;
         }
+        if !entered.insert((folder.dev(), folder.ino())) {
+            continue;
+        }
+        let mut children = Vec::new();
+        for entry in path.read_dir().map_err(error::reading(&path))? {
+            children.push(entry.map_err(error::reading(&path))?.path());
+            count += 1;
+            limit::check(Limit::Members, count)
+                .map_err(|limit| limit::passed(limit, top.display()))?;
+        }
+        if is_unpacked(&path) {
+            let is_zarf = is_zarf_package(&path);
+            children.retain(|child| !is_zarf && is_archive_beside_members(child));
+            add(Input::Unpacked(path), Role::InFolder);
+        }
+        children.sort();
+        pending.extend(children.into_iter().rev());
     }
-    Ok(())
 }

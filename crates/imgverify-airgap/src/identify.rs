@@ -21,19 +21,16 @@ pub fn is_tar(contents: &Contents) -> bool {
 /// The finding for an archive that lists no image.
 pub fn not_image(input: &Input, contents: &Contents) -> Draft {
     let name = input.name();
-    let (what, fix, symptom) = match is_tar(contents) {
-        true => {
-            let (what, fix) = wrong_tar(input, contents);
-            (what, fix, "unrecognized image format")
-        }
-        false => {
-            let (what, fix) = not_tar(&contents.envelope.head);
-            let what = match contents.envelope.compression {
-                Compression::None => what,
-                compression => format!("{compression} around {what}"),
-            };
-            (what, fix.into(), "archive/tar: invalid tar header")
-        }
+    let (what, fix, symptom) = if is_tar(contents) {
+        let (what, fix) = wrong_tar(input, contents);
+        (what, fix, "unrecognized image format")
+    } else {
+        let (what, fix) = not_tar(&contents.envelope.head);
+        let what = match contents.envelope.compression {
+            Compression::None => what,
+            compression => format!("{compression} around {what}"),
+        };
+        (what, fix.into(), "archive/tar: invalid tar header")
     };
     Draft::new(Code::ArchiveNotImage, format!("{name} is not an image archive: it is {what}"))
         .found(what)
@@ -69,6 +66,10 @@ fn not_tar(head: &[u8]) -> (String, &'static str) {
         _ if lower.starts_with("version https://git-lfs") => {
             ("a Git LFS pointer", "run git lfs pull")
         }
+        _ if lower.starts_with(r#"{"sha256sum""#) => (
+            "the header of a Zarf package that was split into parts",
+            "join the other parts in their order with cat, and pipe them to imgverify airgap -",
+        ),
         _ if lower.starts_with(['{', '[']) => ("JSON, such as a server's error", DOWNLOAD_AGAIN),
         _ if !head.contains(&0) && !lower.contains('\u{fffd}') => ("text", DOWNLOAD_AGAIN),
         _ => ("data in no known format", DOWNLOAD_AGAIN),

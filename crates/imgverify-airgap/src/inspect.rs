@@ -1,49 +1,82 @@
 //! Verifies archives: each file by itself, and then their images as one bundle.
 
-use std::{collections::HashSet, path::Path};
+use std::collections::HashSet;
 
 use imgverify_core::{
-    Code, Digest, Report, Result, Run, Severity,
-    image::{self, Blob},
+    Code, Digest, Report, Result, Run, Severity, error,
+    image::{self, Blob, Image},
     layer::Compression,
-    list::{self, Checksums},
-    name::{self, Reference},
+    limit,
+    list::Checksums,
+    name,
     report::Draft,
     text,
 };
 
 use crate::{
-    Importer, Manifests,
-    catalog::Catalog,
+    catalog::{Catalog, Entry, Format, zarf},
+    checksum,
     contents::Contents,
     envelope::{Damage, Envelope},
-    folder::{Found, Role},
-    identify, importer,
+    folder::{Found, Item, Role},
+    identify,
+    importer::{
+        self, Importer, ctr,
+        k3s::{self, DefaultRegistry},
+        rke2::RuntimeImages,
+    },
     input::Input,
-    verify::{Bundle, Listed, Present},
+    kubernetes::Manifests,
+    outcome::Outcome,
+    verify::{Bundle, Listed},
 };
 
 /// What the archives are verified against.
 #[derive(Debug, Default)]
 pub struct Settings {
-    pub importer: Importer,
+    /// The importer that the user chose.
+    pub importer: Option<Importer>,
+    pub default_registry: Option<String>,
     pub checksums: Option<Checksums>,
     pub manifests: Vec<Manifests>,
     pub subids: Option<u32>,
 }
 
 pub fn verify(found: &Found, settings: &Settings, run: &Run) -> Result<Report> {
-    let bundle = Bundle::new(run, &settings.manifests, settings.subids);
-    let mut inspection = Inspection { settings, run, bundle };
+    let is_k3s = settings.importer.unwrap_or_default().is_k3s();
+    let default_registry = match &settings.default_registry {
+        Some(host) if !is_k3s => {
+            return Err(error::input(
+                host,
+                "only the importers k3s and rke2 have a default registry",
+            ));
+        }
+        Some(host) => Some(DefaultRegistry::parse(host)?),
+        None => None,
+    };
+    let mut inspection = Inspection {
+        settings,
+        run,
+        default_registry,
+        is_one_file: found.items.iter().filter(|item| item.role != Role::Stray).count() <= 1,
+        bundle: Bundle::new(run, &settings.manifests, settings.subids),
+        runtime_images: RuntimeImages::default(),
+        formats: Vec::new(),
+    };
     let mut read = Vec::new();
-    for (input, role) in &found.inputs {
-        read.push((input, inspection.add_input(input, *role == Role::Stray)?));
+    for item in &found.items {
+        read.push((&item.input, inspection.add_item(item)?));
     }
-    let mut bundle = inspection.bundle;
+
+    let Inspection { mut bundle, runtime_images, formats, .. } = inspection;
+    bundle.pullable = !formats.is_empty() && formats.iter().all(|format| format.goes_to_registry());
+    for draft in runtime_images.findings() {
+        bundle.ledger.add(draft);
+    }
     let present = bundle.check_names();
-    if settings.importer == Importer::K3s {
+    if is_k3s && !bundle.pullable {
         for path in &found.pull_lists {
-            for draft in check_pull_list(path, &present)? {
+            for draft in k3s::check_pull_list(path, &present)? {
                 bundle.ledger.add(draft.location(path.display()));
             }
         }
@@ -60,160 +93,264 @@ pub fn verify(found: &Found, settings: &Settings, run: &Run) -> Result<Report> {
 struct Inspection<'a> {
     settings: &'a Settings,
     run: &'a Run,
+    default_registry: Option<DefaultRegistry<'a>>,
+    is_one_file: bool,
     bundle: Bundle<'a>,
+    runtime_images: RuntimeImages,
+    /// The format of each archive that has images.
+    formats: Vec<Format>,
 }
 
-/// What one archive holds, and what is wrong with it.
-#[derive(Default)]
-struct Outcome {
-    /// The id of each image, and what to call it.
-    images: Vec<(Digest, String)>,
-    /// Findings about single images and blobs.
-    of_images: Vec<Draft>,
-    /// Findings about the file as a whole, and so about every image in it.
-    of_file: Vec<Draft>,
+/// An archive that has been read.
+struct Archive<'a> {
+    item: &'a Item,
+    contents: &'a Contents,
+    catalog: &'a Catalog,
+    importer: Importer,
 }
 
 impl Inspection<'_> {
-    fn add_input(&mut self, input: &Input, stray: bool) -> Result<Contents> {
-        let name = input.name();
+    fn add_item(&mut self, item: &Item) -> Result<Contents> {
+        let (input, name) = (&item.input, item.input.name());
         let mut contents = Contents::read(input, self.run, self.settings.checksums.is_some())?;
-        let mut catalog = Catalog::read(input, &mut contents, self.bundle.platforms())?;
-        let envelope = &contents.envelope;
+        let for_import = match self.settings.importer {
+            Some(importer) => importer != Importer::Any,
+            None => importer::is_in_images_folder(input),
+        };
+        let catalog = Catalog::read(item, &mut contents, self.bundle.platforms(), for_import)?;
         let damage = damage_finding(&name, &contents);
-        if stray && catalog.entries.is_empty() && damage.is_none() {
+        let is_archive = !catalog.entries.is_empty() || catalog.format.goes_to_registry();
+        if item.role == Role::Stray && !is_archive && damage.is_none() {
             let message = format!("{name} is not an image archive, and importers pass over it");
             let skipped = Draft::new(Code::ArchiveNotImage, message).severity(Severity::Note);
             self.bundle.ledger.add(skipped.location(name));
             return Ok(contents);
         }
 
-        let mut outcome = Outcome::default();
-        outcome.of_file.append(&mut catalog.problems);
-        if let Some(list) = &self.settings.checksums {
-            outcome.of_file.extend(envelope.checksum_finding(input, list));
-        }
-        outcome.of_file.extend(envelope.joined_finding(&name));
-        self.add_images(&name, &contents, &catalog, &mut outcome)?;
-
-        if outcome.images.is_empty() {
-            let explained =
-                outcome.of_file.iter().any(|draft| draft.0.code == Code::ManifestInvalid);
-            if let Some(damage) = damage {
-                self.bundle.unindexed.push(damage.location(&name));
-            } else if !explained {
-                outcome.of_file.push(identify::not_image(input, &contents));
-            }
-            self.bundle.ledger.sources.push(name.clone());
+        // skopeo reads only a folder, so a tar of one must be meant for an importer.
+        let is_packed_dir =
+            catalog.format == Format::SkopeoDir && !matches!(input, Input::Unpacked(_));
+        let importer = if for_import || is_packed_dir || !catalog.format.goes_to_registry() {
+            self.settings.importer.unwrap_or_default()
         } else {
-            if self.settings.importer != Importer::Any {
-                outcome.of_file.extend(importer::refusal(self.settings.importer, input, envelope));
-                // With the end of an archive gone, its other faults of form are only consequences.
-                if envelope.is_harmless() {
-                    outcome.of_file.append(&mut catalog.refusals);
-                }
-            }
-            if let Some(damage) = damage {
-                outcome.add_damage(damage, envelope);
-            }
-            self.bundle.ledger.sources.push(describe(input, &catalog, envelope));
-        }
-        for draft in outcome.into_findings() {
+            Importer::Any
+        };
+        let archive = Archive { item, contents: &contents, catalog: &catalog, importer };
+        for draft in self.check_archive(&archive, damage)?.into_findings() {
             self.bundle.ledger.add(draft.location(&name));
         }
         Ok(contents)
     }
 
-    /// Adds the images of one archive to the bundle.
-    fn add_images(
-        &mut self,
-        name: &str,
-        contents: &Contents,
-        catalog: &Catalog,
-        outcome: &mut Outcome,
-    ) -> Result<()> {
-        let importer = self.settings.importer;
-        let mut used = HashSet::new();
+    fn check_archive(&mut self, archive: &Archive<'_>, damage: Option<Draft>) -> Result<Outcome> {
+        let &Archive { item, contents, catalog, importer } = archive;
+        let (input, name, envelope) = (&item.input, item.input.name(), &contents.envelope);
+        let mut outcome = Outcome { of_file: catalog.problems.clone(), ..Outcome::default() };
+        if let Some(list) = &self.settings.checksums {
+            outcome.of_file.extend(checksum::finding(
+                list,
+                input,
+                envelope.checksum,
+                self.is_one_file,
+            ));
+        }
+        outcome.of_file.extend(envelope.joined_finding(&name));
         for (position, entry) in catalog.entries.iter().enumerate() {
             self.run.proceed()?;
-            // k3s adds a record for each repository at the target's digest; ctr does so only with --digests.
-            let by_digest = catalog.oci && importer != Importer::Ctr;
-            let listed = Listed {
-                names: entry.names.clone(),
-                target: if by_digest { entry.target.sha256() } else { None },
-                origin: (name.into(), position),
-            };
-            for image in image::resolve(contents, &entry.target, self.bundle.platforms())? {
-                let id = image.id;
-                used.extend(image.blobs().chain(&image.documents).map(|blob| blob.digest));
-                outcome.of_images.extend(self.bundle.add_image(image, listed.clone(), contents)?);
-                if let Some(mut draft) = name::unreachable(&entry.names) {
-                    if catalog.displaced_tags {
-                        draft = draft.cause(
-                            "oci-layout makes the importer ignore the tags in manifest.json",
-                        );
-                    }
-                    outcome.of_images.push(draft.images([id]));
-                }
-                let label = entry.names.first().cloned().unwrap_or_else(|| id.short());
-                outcome.images.push((id, label));
+            self.add_entry(archive, position, entry, &mut outcome)?;
+        }
+        outcome.of_images.extend(unused_changed_blobs(contents, &outcome.checked));
+        if catalog.format == Format::Zarf && envelope.is_harmless() {
+            outcome.of_images.extend(zarf::check(&name, contents, catalog, &outcome.checked)?);
+        }
+
+        if catalog.entries.is_empty() {
+            let is_explained = catalog.format == Format::Zarf
+                || catalog.problems.iter().any(|draft| draft.0.code == Code::ManifestInvalid);
+            if let Some(damage) = damage {
+                self.bundle.unindexed.push(damage.location(&name));
+            } else if !is_explained {
+                outcome.of_file.push(identify::not_image(input, contents));
             }
-            // k3s opens the manifests of every platform, and one that is invalid ends the import.
-            if importer == Importer::K3s && catalog.oci {
-                let others = image::present(contents, &entry.target)?;
-                for problem in others.into_iter().flat_map(|image| image.problems) {
-                    let unreported = problem.0.blob.is_some_and(|blob| !used.contains(&blob));
-                    if problem.0.code == Code::ManifestInvalid && unreported {
-                        outcome.of_file.push(problem);
-                    }
+            self.bundle.ledger.sources.push(name);
+            return Ok(outcome);
+        }
+        outcome.of_file.extend(importer::refusal(importer, item, catalog.format, envelope));
+        // With the end of an archive gone, its other faults of form are only consequences.
+        if importer != Importer::Any && envelope.is_harmless() {
+            outcome.of_file.extend(catalog.refusals.iter().cloned());
+        }
+        if let Some(damage) = damage {
+            outcome.add_damage(damage, envelope);
+        }
+        self.formats.push(catalog.format);
+        self.bundle.ledger.sources.push(describe(
+            input,
+            catalog.format,
+            envelope,
+            outcome.artifacts,
+        ));
+        Ok(outcome)
+    }
+
+    /// Adds the images below one entry of an archive's index to the bundle.
+    fn add_entry(
+        &mut self,
+        archive: &Archive<'_>,
+        position: usize,
+        entry: &Entry,
+        outcome: &mut Outcome,
+    ) -> Result<()> {
+        let &Archive { item, contents, catalog, importer } = archive;
+        let listed = self.listed(archive, position, entry);
+        let names_size: usize =
+            listed.names.iter().map(|name| size_of_val(name) + name.len()).sum();
+        let known_problems = outcome.of_images.len();
+        for image in image::resolve(contents, &entry.target, self.bundle.platforms())? {
+            self.spend(archive, names_size as u64)?;
+            outcome.checked.extend(image.blobs().chain(&image.documents).map(|blob| blob.digest));
+            if image.artifact.is_some() && catalog.format.goes_to_registry() {
+                outcome.artifacts += 1;
+                let name = entry.names.first().map_or("with no name", String::as_str);
+                let problems = hash_only(image, contents).into_iter();
+                outcome.of_images.extend(
+                    problems.map(|draft| draft.cause(format!("it is part of the artifact {name}"))),
+                );
+            } else {
+                self.add_image(archive, entry, image, &listed, outcome)?;
+            }
+        }
+        let is_sound = outcome.of_images[known_problems..].iter().all(|draft| {
+            draft.0.code != Code::BlobMissing && draft.0.code != Code::PlatformMissing
+        });
+        if importer == Importer::Ctr && catalog.format == Format::Oci && is_sound {
+            let wanted = self.bundle.platforms();
+            outcome.of_file.extend(ctr::sparse_index(
+                &item.input,
+                contents,
+                &entry.target,
+                wanted,
+            )?);
+        }
+        check_other_platforms(archive, entry, outcome)?;
+        let problems = outcome.of_images.len() - known_problems;
+        self.spend(archive, (problems * 2 * size_of::<Draft>()) as u64)
+    }
+
+    fn listed(&self, archive: &Archive<'_>, position: usize, entry: &Entry) -> Listed {
+        let mut names = entry.names.clone();
+        if let Some(registry) = &self.default_registry
+            && archive.importer.is_k3s()
+        {
+            names.extend(entry.names.iter().filter_map(|name| registry.second_name(name)));
+        }
+        // k3s adds a record for each repository at the target's digest. ctr does so only with
+        // --digests, and containerd makes up the digests of a docker-save archive.
+        let by_digest = archive.catalog.format != Format::DockerSave
+            && !matches!(archive.importer, Importer::Ctr | Importer::K0s);
+        let target = if by_digest { entry.target.sha256() } else { None };
+        Listed { names, target, origin: (archive.item.input.name(), position) }
+    }
+
+    fn add_image(
+        &mut self,
+        archive: &Archive<'_>,
+        entry: &Entry,
+        image: Image,
+        listed: &Listed,
+        outcome: &mut Outcome,
+    ) -> Result<()> {
+        let &Archive { item, contents, catalog, importer } = archive;
+        let (id, artifact) = (image.id, image.artifact);
+        // containerd gives the entries of a docker-save archive the platforms of their configs.
+        let is_foreign_entry = match catalog.format {
+            Format::DockerSave => image.foreign,
+            _ => entry.target.is_foreign(self.bundle.platforms()),
+        };
+        let mut problems = self.bundle.add_image(image, listed.clone(), contents)?;
+        if is_foreign_entry && importer.filters_platforms() {
+            for Draft(problem) in &mut problems {
+                if problem.code == Code::PlatformMissing {
+                    problem.severity = Severity::Error;
+                    problem.cause =
+                        Some("the importer drops an entry with another platform".into());
+                    problem.symptom = Some("image might be filtered out".into());
                 }
             }
         }
-        outcome.of_images.extend(unused_changed_blobs(contents, &used));
+        match (artifact, entry.names.first()) {
+            (Some(artifact), Some(name)) if importer == Importer::Ctr => {
+                problems.push(ctr::artifact(&item.input, name, artifact));
+            }
+            (Some(_), _) => {}
+            (None, _) => problems.extend(unreachable_name(catalog, &listed.names)),
+        }
+        if importer.is_k3s() && !catalog.format.goes_to_registry() {
+            self.runtime_images.add(item, catalog, &entry.names, id);
+        }
+        outcome.of_images.extend(problems.into_iter().map(|draft| draft.images([id])));
+        outcome.images.push((id, entry.names.first().cloned().unwrap_or_else(|| id.short())));
         Ok(())
+    }
+
+    /// Counts the JSON that was parsed, and `kept` bytes of memory, against the expansion limit.
+    /// Any number of entries can name one large document.
+    fn spend(&self, archive: &Archive<'_>, kept: u64) -> Result<()> {
+        let cost = archive.contents.take_json_cost() * limit::PARSED_BYTE + kept * limit::KEPT_BYTE;
+        self.run.unpack(cost).map_err(|limit| limit::passed(limit, archive.item.input.name()))
     }
 }
 
-impl Outcome {
-    /// Reports damage to the file in place of the findings that only follow from it.
-    fn add_damage(&mut self, damage: Draft, envelope: &Envelope) {
-        let is_consequence = |problem: &mut Draft| {
-            matches!(
-                problem.0.code,
-                Code::BlobMissing
-                    | Code::BlobCorrupt
-                    | Code::ManifestInvalid
-                    | Code::ConfigInvalid
-                    | Code::DiffIdMismatch
-                    | Code::LayerInvalid
-            )
-        };
-        let consequences = self.of_images.extract_if(.., is_consequence);
-        let lost: HashSet<Digest> = consequences.flat_map(|problem| problem.0.images).collect();
-        let damage = if !lost.is_empty() {
-            let images = self.images.iter().filter(|(id, _)| lost.contains(id));
-            let labels = text::some_of(images.map(|(_, label)| label), 20);
-            damage.cause(format!("lost: {labels}")).images(lost)
-        } else if envelope.is_harmless() {
-            damage
-                .severity(Severity::Warning)
-                .cause("every image is whole, and importers do not notice")
-        } else {
-            damage.cause("every image is whole, but the import can fail")
-        };
-        self.of_file.push(damage);
+/// The warning, if containerd would store an image under no name that a pod can ask for.
+fn unreachable_name(catalog: &Catalog, names: &[String]) -> Option<Draft> {
+    if catalog.format.goes_to_registry() {
+        return None;
     }
+    let draft = name::unreachable(names)?;
+    if catalog.format == Format::Oci && !catalog.saved_tags.is_empty() {
+        return Some(draft.cause("oci-layout makes the importer ignore the tags in manifest.json"));
+    }
+    Some(draft)
+}
 
-    fn into_findings(self) -> Vec<Draft> {
-        let mut findings = self.of_images;
-        for mut draft in self.of_file {
-            if draft.0.images.is_empty() {
-                draft = draft.images(self.images.iter().map(|(id, _)| *id));
-            }
-            findings.push(draft);
-        }
-        findings
+/// What is wrong with the documents and blobs of `image`, whatever is inside its layers.
+fn hash_only(image: Image, contents: &Contents) -> Vec<Draft> {
+    let of_blobs: Vec<Draft> = image.blobs().filter_map(|blob| contents.blob(blob).1).collect();
+    [image.problems, of_blobs].concat()
+}
+
+/// k3s opens the manifests of every platform, and one that is invalid ends the import. A push to
+/// a registry needs all their blobs too.
+fn check_other_platforms(
+    archive: &Archive<'_>,
+    entry: &Entry,
+    outcome: &mut Outcome,
+) -> Result<()> {
+    let is_pushed = archive.catalog.format.goes_to_registry();
+    let is_opened = archive.importer.is_k3s() && archive.catalog.format == Format::Oci;
+    if entry.target.is_manifest() || !(is_pushed || is_opened) {
+        return Ok(());
     }
+    for image in image::present(archive.contents, &entry.target)? {
+        let blobs: Vec<Digest> =
+            image.blobs().chain(&image.documents).map(|blob| blob.digest).collect();
+        let problems = if is_pushed { hash_only(image, archive.contents) } else { image.problems };
+        for problem in problems {
+            if problem.0.blob.is_none_or(|blob| outcome.checked.contains(&blob)) {
+                continue;
+            }
+            if is_pushed {
+                let cause = "it is for another platform, which is pushed with the image";
+                outcome.of_images.push(problem.cause(cause));
+            } else if problem.0.code == Code::ManifestInvalid {
+                outcome.of_file.push(problem);
+            }
+        }
+        if is_pushed {
+            outcome.checked.extend(blobs);
+        }
+    }
+    Ok(())
 }
 
 /// The finding for a damaged archive. A file that never was one is not called damaged.
@@ -225,10 +362,10 @@ fn damage_finding(name: &str, contents: &Contents) -> Option<Draft> {
 }
 
 /// A changed blob of another platform does not stop the import, but the file is not what was saved.
-fn unused_changed_blobs(contents: &Contents, used: &HashSet<Digest>) -> Vec<Draft> {
+fn unused_changed_blobs(contents: &Contents, checked: &HashSet<Digest>) -> Vec<Draft> {
     let mut findings = Vec::new();
     for (digest, file) in contents.changed_files() {
-        if used.contains(&digest) || used.contains(&file.scan.digest) {
+        if checked.contains(&digest) || checked.contains(&file.scan.digest) {
             continue;
         }
         let blob = Blob { digest, size: file.scan.size, noun: "blob" };
@@ -241,38 +378,13 @@ fn unused_changed_blobs(contents: &Contents, used: &HashSet<Digest>) -> Vec<Draf
 }
 
 /// The line for this archive among the report's sources.
-fn describe(input: &Input, catalog: &Catalog, envelope: &Envelope) -> String {
+fn describe(input: &Input, format: Format, envelope: &Envelope, artifacts: usize) -> String {
     let name = input.name();
-    if let Input::Unpacked(_) = input {
-        let format = if catalog.oci { "OCI layout" } else { "docker-save" };
-        return format!("{name}: {format}, unpacked");
-    }
-    let format = if catalog.oci { "OCI" } else { "docker-save" };
-    format!("{name}: {format}, {}, {}", envelope.compression, text::size(envelope.size))
-}
-
-/// k3s pulls every image that a `.txt` file in its folder lists, unless it is present.
-fn check_pull_list(path: &Path, present: &Present) -> Result<Vec<Draft>> {
-    let (mut absent, mut skipped_lines) = (Vec::new(), Vec::new());
-    for (index, line) in list::read_text(path)?.lines().map(str::trim).enumerate() {
-        match Reference::parse(line) {
-            Some(name) if present.contains_key(&name.to_string()) => {}
-            Some(name) => absent.push(name),
-            None if line.is_empty() => {}
-            None => skipped_lines.push(index + 1),
-        }
-    }
-    let (file, mut findings) = (path.display(), Vec::new());
-    if !absent.is_empty() {
-        let names = text::some_of(absent, 20);
-        let message = format!("k3s will try to pull {names}, which {file} lists");
-        let fix = "add those images, or move the list out of the folder";
-        findings.push(Draft::new(Code::PullForced, message).fix(fix));
-    }
-    if !skipped_lines.is_empty() {
-        let numbers = text::some_of(skipped_lines, 10);
-        let message = format!("k3s reads {file} as a list of images, and skips line {numbers}");
-        findings.push(Draft::new(Code::ArchiveImportRefused, message).severity(Severity::Note));
-    }
-    Ok(findings)
+    let line = match (input, format) {
+        (Input::Unpacked(_), Format::Oci) => format!("{name}: OCI layout, unpacked"),
+        (Input::Unpacked(_), Format::Hauler | Format::SkopeoDir) => format!("{name}: {format}"),
+        (Input::Unpacked(_), _) => format!("{name}: {format}, unpacked"),
+        _ => format!("{name}: {format}, {}, {}", envelope.compression, text::size(envelope.size)),
+    };
+    if artifacts == 0 { line } else { format!("{line}, {}", text::count(artifacts, "artifact")) }
 }

@@ -3,6 +3,7 @@
 
 mod archive;
 mod catalog;
+mod checksum;
 mod contents;
 mod envelope;
 mod folder;
@@ -11,6 +12,7 @@ mod importer;
 mod input;
 mod inspect;
 mod kubernetes;
+mod outcome;
 mod remedy;
 mod source;
 mod suffix;

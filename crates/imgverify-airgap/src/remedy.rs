@@ -50,6 +50,15 @@ pub fn rename(file: &Path, suffix: &str) -> String {
     if_free(&target).and(Command::new("mv").path(file).path(&target)).to_string()
 }
 
+/// Moves `file` into `folder`.
+pub fn move_into(file: &Path, folder: &Path) -> String {
+    let name = Path::new(file.file_name().unwrap_or_default());
+    let stem = suffix::stem(name);
+    let ending = String::from_utf8_lossy(&name.as_os_str().as_bytes()[stem.as_os_str().len()..]);
+    let target = free_name(&folder.join(stem), &ending);
+    if_free(&target).and(Command::new("mv").path(file).path(&target)).to_string()
+}
+
 /// Makes it a zstd file that k3s reads.
 pub fn recompress(input: &Input, compression: Compression) -> String {
     let Some(file) = input.path() else { return "compress it with zstd --long=25".into() };
@@ -60,6 +69,16 @@ pub fn recompress(input: &Input, compression: Compression) -> String {
     let compress = Command::new("zstd --long=25 -o").path(&target);
     let convert = tested_and_decoded(file, compression).pipe(compress);
     if_free(&target).and(convert).and(last.path(file)).to_string()
+}
+
+/// Makes it a plain tar.
+pub fn decompress(input: &Input, compression: Compression) -> String {
+    let Some(file) = input.path() else {
+        return format!("decompress it with {}", decoder(compression).literal("-d"));
+    };
+    let target = free_name(suffix::stem(file), ".tar");
+    let convert = tested_and_decoded(file, compression).path_after(">", &target);
+    if_free(&target).and(convert).and(Command::new("rm").path(file)).to_string()
 }
 
 pub fn import_decompressed(input: &Input, compression: Compression) -> String {

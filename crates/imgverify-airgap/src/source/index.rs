@@ -6,7 +6,7 @@ use std::{
 };
 
 use imgverify_core::{
-    Digest,
+    Digest, Limit,
     image::{self, Document, json},
     path,
     source::{BlobKind, Wanted},
@@ -86,7 +86,7 @@ impl Index {
         };
 
         let (mut by_digest, mut referred) = (HashMap::new(), HashSet::new());
-        for bytes in self.documents.values() {
+        for bytes in self.documents.values().filter(|bytes| is_within_limit(bytes)) {
             let Ok(manifest) = json::decode::<Document>(bytes) else { continue };
             referred.extend(manifest.layers.iter().filter_map(|layer| layer.sha256()));
             let diff_ids = diff_ids_of(manifest.config.and_then(|config| config.sha256()));
@@ -99,8 +99,10 @@ impl Index {
             self.files.values().map(|file| (&file.name[..], file.digest)).collect();
         let digest_of = |name: &str| *digests.get(&path::clean(name.as_bytes())[..])?;
         let list = digest_of("manifest.json").and_then(|digest| self.documents.get(&digest));
-        let saved: Vec<Saved> =
-            list.and_then(|bytes| json::decode_first(bytes).ok()).unwrap_or_default();
+        let saved: Vec<Saved> = list
+            .filter(|bytes| is_within_limit(bytes))
+            .and_then(|bytes| json::decode_first(bytes).ok())
+            .unwrap_or_default();
         let mut by_name = HashMap::new();
         for image in saved {
             let names = image.layers.iter().map(|name| path::clean(name.as_bytes()));
@@ -150,6 +152,10 @@ impl Index {
             _ => false,
         })
     }
+}
+
+fn is_within_limit(document: &[u8]) -> bool {
+    json::cost(document) <= Limit::DocumentsTotal.value()
 }
 
 /// The size of an empty tar under zstd, roughly. The `VERSION` files of docker save are smaller.

@@ -27,8 +27,8 @@ use self::index::{Candidate, Depth, Index};
 use crate::{
     catalog::Catalog,
     contents::{Contents, DocumentReader},
-    folder::{Found, Role},
-    input::{Input, Place, Reading},
+    folder::{Found, Item, Role},
+    input::{Place, Reading},
 };
 
 /// What earlier requests learned, for each input.
@@ -48,23 +48,23 @@ pub fn fetch(found: &Found, indexes: &Indexes, request: &Request<'_>) -> Result<
     let mut indexes = lock(&indexes.0);
     let offers = Offers::new(request.wanted().collect());
     for depth in [Depth::Listed, Depth::Hashed] {
-        for (number, (input, role)) in found.inputs.iter().enumerate() {
+        for (number, item) in found.items.iter().enumerate() {
             if offers.is_done() {
                 return offers.into_result();
             }
             let index = indexes.entry(number).or_default();
-            let search = Search { input, number, run, offers: &offers };
+            let search = Search { item, number, run, offers: &offers };
             let result = search.offer_all(index, depth);
-            tolerate(result, *role, index, run)?;
+            tolerate(result, item.role, index, run)?;
         }
     }
     let is_empty = |index: &Index| index.files.is_empty();
-    let all_named = found.inputs.iter().all(|(_, role)| *role == Role::Named);
+    let all_named = found.items.iter().all(|item| item.role == Role::Named);
     if !offers.is_done() && !indexes.is_empty() && all_named && indexes.values().all(is_empty) {
         let problem = "this holds no image; `imgverify airgap` says what it is";
         return Err(error::input(describe(found), problem));
     }
-    let damage = (0..found.inputs.len()).filter_map(|number| indexes.get(&number)?.damage.as_ref());
+    let damage = (0..found.items.len()).filter_map(|number| indexes.get(&number)?.damage.as_ref());
     let damage = text::some_of(damage, 3);
     if !damage.is_empty() {
         for wanted in offers.open() {
@@ -77,14 +77,14 @@ pub fn fetch(found: &Found, indexes: &Indexes, request: &Request<'_>) -> Result<
 pub fn diff_ids(found: &Found, indexes: &Indexes, run: &Run) -> Result<Vec<Digest>> {
     let mut indexes = lock(&indexes.0);
     let mut diff_ids = Vec::new();
-    for (number, (input, role)) in found.inputs.iter().enumerate() {
+    for (number, item) in found.items.iter().enumerate() {
         let index = indexes.entry(number).or_default();
         if index.depth == Depth::Unread {
-            let search = Search { input, number, run, offers: &Offers::new(Vec::new()) };
-            tolerate(search.list(index, &|| false), *role, index, run)?;
+            let search = Search { item, number, run, offers: &Offers::new(Vec::new()) };
+            tolerate(search.list(index, &|| false), item.role, index, run)?;
         }
         if index.depth == Depth::Listed && index.has_unexplained_file() {
-            tolerate(hash(input, index, run), *role, index, run)?;
+            tolerate(hash(item, index, run), item.role, index, run)?;
         }
         diff_ids.extend(index.diff_ids());
     }
@@ -104,9 +104,9 @@ fn tolerate(result: Result<()>, role: Role, index: &mut Index, run: &Run) -> Res
     }
 }
 
-fn hash(input: &Input, index: &mut Index, run: &Run) -> Result<()> {
-    let mut contents = Contents::read(input, run, false)?;
-    Catalog::read(input, &mut contents, &[])?;
+fn hash(item: &Item, index: &mut Index, run: &Run) -> Result<()> {
+    let mut contents = Contents::read(&item.input, run, false)?;
+    Catalog::read(item, &mut contents, &[], true)?;
     index.correct(contents);
     Ok(())
 }
@@ -188,7 +188,7 @@ impl<'a> Offers<'a> {
 
 /// Looks for the blobs of one request in one input.
 struct Search<'a> {
-    input: &'a Input,
+    item: &'a Item,
     number: usize,
     run: &'a Run,
     offers: &'a Offers<'a>,
@@ -205,9 +205,9 @@ impl Search<'_> {
             if index.depth != Depth::Listed || !index.may_hide(&offers.open()) {
                 return Ok(());
             }
-            hash(self.input, index, self.run)?;
+            hash(self.item, index, self.run)?;
         }
-        let name = self.input.name();
+        let name = self.item.input.name();
         for (digest, bytes) in &index.documents {
             offers.offer_document(*digest, bytes, &name);
         }
@@ -233,12 +233,12 @@ impl Search<'_> {
 
     /// The first pass: reads headers and documents, and offers the files whose names are wanted.
     fn list(&self, index: &mut Index, is_done: &(dyn Fn() -> bool + Sync)) -> Result<()> {
-        self.input.make_rereadable(self.run)?;
-        let name = self.input.name();
+        self.item.input.make_rereadable(self.run)?;
+        let name = self.item.input.name();
         let reader = DocumentReader::new(&name);
         let documents = Mutex::new(HashMap::new());
         let visit = |place: Place<'_>, pass: Pass<'_>, body: &mut dyn Read| {
-            let start = match reader.read_start(body, pass.size)? {
+            let start = match reader.read_start(place.name, body, pass.size)? {
                 Ok(start) => start,
                 Err(error) => return Ok(Err(error)),
             };
@@ -257,7 +257,7 @@ impl Search<'_> {
             Ok(Ok(file))
         };
         let reading = Reading { is_done, ..Reading::new(self.run, &visit) };
-        let (envelope, members) = self.input.read(&reading)?;
+        let (envelope, members) = self.item.input.read(&reading)?;
         if is_done() {
             return Ok(());
         }
@@ -274,7 +274,7 @@ impl Search<'_> {
 
     /// A further pass, as far as the member at the position `last`.
     fn offer_files(&self, index: &Index, last: usize) -> Result<()> {
-        let name = self.input.name();
+        let name = self.item.input.name();
         let passed = AtomicBool::new(false);
         let visit = |place: Place<'_>, pass: Pass<'_>, body: &mut dyn Read| {
             passed.fetch_or(place.position >= last, Ordering::Relaxed);
@@ -286,7 +286,7 @@ impl Search<'_> {
             Ok(io::Result::Ok(()))
         };
         let is_done = || passed.load(Ordering::Relaxed) || self.offers.is_done();
-        self.input.read(&Reading { is_done: &is_done, ..Reading::new(self.run, &visit) })?;
+        self.item.input.read(&Reading { is_done: &is_done, ..Reading::new(self.run, &visit) })?;
         Ok(())
     }
 }

@@ -10,6 +10,7 @@ use imgverify_core::{
     Digest, Platform, Report, Result, Run,
     idmap::IdMap,
     image::{Blob, Image},
+    label,
     layer::{Listing, Scan, Wanted},
     report::{Draft, Ledger},
     rootfs::{Forest, Rules, Tree},
@@ -120,8 +121,12 @@ impl<'a> Bundle<'a> {
         listed: Listed,
         scans: &dyn Scans,
     ) -> Result<Vec<Draft>> {
-        let mut problems = std::mem::take(&mut image.problems);
-        let tree = self.check_layers(&image, scans, &mut problems)?;
+        let mut of_layers = Vec::new();
+        let tree = self.check_layers(&image, scans, &mut of_layers)?;
+        if let Some(tree) = &tree {
+            label::correct(&mut image, tree, &self.wanted);
+        }
+        let problems = [std::mem::take(&mut image.problems), of_layers].concat();
         let problems = problems.into_iter().map(|draft| draft.images([image.id])).collect();
         self.ledger.image(&image, &listed.names);
         let Listed { names, target, origin } = listed;
@@ -179,7 +184,10 @@ impl<'a> Bundle<'a> {
         // Windows layers follow other rules.
         let linux = image.config.as_ref().is_some_and(|config| config.platform.is_linux());
         let layers = if linux { &image.layers[..] } else { &[] };
-        match self.forest.merge(layers, |layer| listings.get(&layer.diff_id).cloned()) {
+        match self
+            .forest
+            .merge_within(self.run, layers, |layer| listings.get(&layer.diff_id).cloned())?
+        {
             Ok(tree) => Ok(Some(tree)),
             Err(refusal) => {
                 problems.extend(refusal.map(|draft| *draft));

@@ -24,7 +24,9 @@ impl Bundle<'_> {
         }
         for (name, positions) in &present {
             let offers: Vec<_> = positions.iter().map(|position| &self.offers[*position]).collect();
-            conflict(name, &offers).into_iter().for_each(|draft| self.ledger.add(draft));
+            if let Some(draft) = conflict(name, &offers) {
+                self.ledger.add(draft);
+            }
         }
 
         let names: BTreeSet<_> = present.keys().chain(&self.unknown_names).cloned().collect();
@@ -51,7 +53,9 @@ impl Bundle<'_> {
 /// The finding, if the entries that have `name` do not all hold the same images.
 fn conflict(name: &str, offers: &[&Offer]) -> Option<Draft> {
     let mut entries: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
-    for offer in offers.iter().filter(|offer| offer.image.config.is_some()) {
+    // A signature that has its image's name displaces the image.
+    let is_known = |offer: &&&Offer| offer.image.config.is_some() || offer.image.artifact.is_some();
+    for offer in offers.iter().filter(is_known) {
         entries.entry(&offer.origin).or_default().insert(offer.image.id);
     }
     let first = entries.values().next()?;

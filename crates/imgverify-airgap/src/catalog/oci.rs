@@ -1,0 +1,128 @@
+//! An archive as containerd's importer reads it: as an OCI layout if it says that it is one.
+
+use imgverify_core::{
+    Code, Platform, Result, Severity,
+    image::{Descriptor, Document, json},
+    name::Reference,
+    path,
+    report::Draft,
+};
+use serde::Deserialize;
+
+use super::{Catalog, Format, IMAGE_NAME, REF_NAME, Saved, annotation, docker};
+use crate::{
+    contents::Contents,
+    input::Input,
+    remedy::{self, Change},
+};
+
+/// Marks a signature or an attestation of another entry.
+const SUBJECT: &str = "io.containerd.manifest.subject";
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Layout {
+    imagelayoutversion: String,
+}
+
+pub fn read(input: &Input, contents: &mut Contents, wanted: &[Platform]) -> Result<Catalog> {
+    let name = &input.name();
+    let mut catalog = Catalog::default();
+    let layout: Option<Layout> = catalog.parse(name, contents, "oci-layout", json::decode_first)?;
+    let version = layout.unwrap_or_default().imagelayoutversion;
+    let saved: Option<Option<Vec<Saved>>> =
+        catalog.parse(name, contents, "manifest.json", json::decode_first)?;
+    let saved = saved.flatten().unwrap_or_default();
+    let tags = saved.iter().flat_map(|image| &image.repotags);
+    catalog.saved_tags = tags.filter_map(|tag| Some(Reference::parse(tag)?.to_string())).collect();
+
+    // Without oci-layout, index.json plays no part unless there is nothing else to verify.
+    let mut targets = Vec::new();
+    if !version.is_empty() || saved.is_empty() {
+        let index: Option<Document> = catalog.parse(name, contents, "index.json", json::decode)?;
+        targets = index.unwrap_or_default().manifests;
+    }
+    catalog.refusals.extend(layout_refusal(input, contents, &version, &targets, &saved));
+
+    if targets.is_empty() {
+        catalog.problems.extend(repeated_index(name, contents, "manifest.json"));
+        docker::add_images(&mut catalog, name, contents, &saved)?;
+    } else {
+        catalog.format = Format::Oci;
+        catalog.problems.extend(repeated_index(name, contents, "index.json"));
+        catalog.add_targets(named_targets(targets, wanted));
+    }
+    Ok(catalog)
+}
+
+/// Why the `version` in `oci-layout` keeps containerd from the images. It is empty if there is none.
+fn layout_refusal(
+    input: &Input,
+    contents: &Contents,
+    version: &str,
+    targets: &[Descriptor],
+    saved: &[Saved],
+) -> Option<Draft> {
+    let refuse = |why: &str, symptom: &str, change| {
+        let draft = Draft::new(Code::ArchiveImportRefused, format!("{} {why}", input.name()));
+        Some(draft.symptom(symptom).fix(remedy::repack(input, change)))
+    };
+    match version {
+        "" if targets.is_empty() => None,
+        "" => refuse(
+            "has an index.json but no oci-layout",
+            "unrecognized image format",
+            Change::WriteLayout,
+        ),
+        "1.0.0" if saved.is_empty() || !targets.is_empty() => None,
+        "1.0.0" if contents.file("index.json").is_some() => refuse(
+            "has an index.json with no images, which overrides its manifest.json",
+            "no image is imported",
+            Change::RemoveLayout,
+        ),
+        "1.0.0" => refuse(
+            "has an oci-layout but no index.json",
+            "missing index.json in OCI layout 1.0.0",
+            Change::RemoveLayout,
+        ),
+        other => refuse(
+            &format!("is an OCI layout of version {other:?}"),
+            &format!("unsupported OCI version {other}"),
+            Change::WriteLayout,
+        ),
+    }
+}
+
+/// Each target with its name, which containerd does not normalise.
+fn named_targets(
+    targets: Vec<Descriptor>,
+    wanted: &[Platform],
+) -> Vec<(Descriptor, Option<String>)> {
+    let some_native = targets.iter().any(|target| !target.is_foreign(wanted));
+    let mut named = Vec::new();
+    for target in targets {
+        let name = annotation(&target, &[IMAGE_NAME, REF_NAME]).map(String::from);
+        // With no name, these are parts of another image and not images of their own.
+        let is_part =
+            target.annotations.contains_key(SUBJECT) || (some_native && target.is_foreign(wanted));
+        if name.is_some() || !is_part {
+            named.push((target, name));
+        }
+    }
+    named
+}
+
+/// The warning, if the member `index` replaces an earlier one that differs.
+fn repeated_index(name: &str, contents: &Contents, index: &str) -> Option<Draft> {
+    let last = contents.file(index)?.scan.digest;
+    let copies =
+        contents.members.iter().filter(|member| path::clean(&member.name) == index.as_bytes());
+    if copies.filter_map(|member| member.file()).all(|file| file.scan.digest == last) {
+        return None;
+    }
+    let message = format!("{name} has more than one {index}, and importers use only the last");
+    let draft = Draft::new(Code::ArchiveImportRefused, message)
+        .severity(Severity::Warning)
+        .symptom("none: the images of the others are just not there");
+    Some(draft.fix("if archives were joined with tar -A, keep them as separate files"))
+}

@@ -1,0 +1,107 @@
+//! What each importer makes of an archive, beyond the rules that all of containerd's share.
+
+pub mod ctr;
+mod k0s;
+pub mod k3s;
+pub mod rke2;
+
+use std::{path::Path, str::FromStr};
+
+use imgverify_core::{Code, Error, error, report::Draft};
+
+use crate::{catalog::Format, envelope::Envelope, folder::Item, input::Input, remedy};
+
+/// Whose import rules apply to an archive. Its contents are verified under all of them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Importer {
+    /// The `agent/images` folder of k3s.
+    #[default]
+    K3s,
+    /// `ctr images import`.
+    Ctr,
+    /// No importer's rules: only the contents count.
+    Any,
+    /// The `agent/images` folder of rke2, which imports it as k3s does.
+    Rke2,
+    /// The `images` folder of k0s.
+    K0s,
+}
+
+impl FromStr for Importer {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        match text {
+            "k3s" => Ok(Self::K3s),
+            "rke2" => Ok(Self::Rke2),
+            "k0s" => Ok(Self::K0s),
+            "ctr" => Ok(Self::Ctr),
+            "any" => Ok(Self::Any),
+            _ => Err(error::input(text, "the importer is k3s, rke2, k0s, ctr or any")),
+        }
+    }
+}
+
+impl Importer {
+    /// Whether it is k3s's importer, which rke2 has too.
+    pub(crate) fn is_k3s(self) -> bool {
+        matches!(self, Self::K3s | Self::Rke2)
+    }
+
+    /// Whether it drops the entries of other platforms. k3s takes them all.
+    pub(crate) fn filters_platforms(self) -> bool {
+        matches!(self, Self::Ctr | Self::K0s)
+    }
+}
+
+/// Whether `input` lies where k3s and rke2 look for archives.
+pub fn is_in_images_folder(input: &Input) -> bool {
+    let Some(path) = input.path() else { return false };
+    let is_below = |path: &Path| path.ancestors().any(|path| path.ends_with("agent/images"));
+    is_below(path) || path.canonicalize().is_ok_and(|path| is_below(&path))
+}
+
+fn refused(why: String) -> Draft {
+    Draft::new(Code::ArchiveImportRefused, why)
+}
+
+/// Why `importer` would reject or skip `item`, whatever images are in it.
+pub fn refusal(
+    importer: Importer,
+    item: &Item,
+    format: Format,
+    envelope: &Envelope,
+) -> Option<Draft> {
+    match (importer, &item.input) {
+        (Importer::Any, _) => None,
+        _ if format.goes_to_registry() => Some(foreign_format(&item.input, format)),
+        (_, Input::Unpacked(folder)) => unpacked(importer, item, folder),
+        (Importer::K3s | Importer::Rke2, input) => k3s::refusal(input, envelope),
+        (Importer::Ctr, input) => ctr::refusal(input, envelope.compression),
+        (Importer::K0s, _) => k0s::refusal(item, envelope.compression),
+    }
+}
+
+fn foreign_format(input: &Input, format: Format) -> Draft {
+    let fix = match format {
+        Format::Zarf => "deploy it with zarf package deploy, and verify it with no --importer",
+        _ => "skopeo copy dir:FOLDER docker-archive:images.tar:NAME:TAG",
+    };
+    refused(format!("{} is a {format}, which no importer reads", input.name())).fix(fix)
+}
+
+/// An OCI layout is a fine thing to verify, unless it stands where an importer looks for archives.
+fn unpacked(importer: Importer, item: &Item, folder: &Path) -> Option<Draft> {
+    let is_misplaced = match importer {
+        Importer::K3s | Importer::Rke2 => is_in_images_folder(&item.input),
+        Importer::K0s => item.relative != Path::new(""),
+        Importer::Ctr | Importer::Any => false,
+    };
+    if !is_misplaced && folder.join("oci-layout").exists() {
+        return None;
+    }
+    let name = folder.display();
+    let why = format!("{name} holds an unpacked archive, and an importer takes only packed ones");
+    Some(refused(why).fix(remedy::pack(folder)))
+}
