@@ -245,6 +245,23 @@ fn layers(cases: &mut Cases) {
     cases.layer("below-a-file", "layer-invalid", Layer::new().file("a", "").file("a/b", ""));
     cases.layer("below-a-lower-file", SOUND, Layer::new().file("name/b", ""));
     cases.layer("whiteout-after-file", "layer-invalid", Layer::new().file("a", "").whiteout("a"));
+    cases.layer("two-below-a-lower-file", "layer-invalid", Layer::new().file("name/b/c", ""));
+    let mut after_removal = |name, code, layers: &[Layer]| {
+        let (first, second) = (Layer::new().file("a/b/old", ""), Layer::new().whiteout("a"));
+        cases.add(name, code, |image| {
+            oci(layers.iter().fold(image.layer(&first).layer(&second), Image::layer))
+        })
+    };
+    let (parents, whiteout) = (Layer::new().dir("a").dir("a/b"), Layer::new().whiteout("a/b/old"));
+    after_removal(
+        "whiteout-before-parents",
+        "layer-invalid",
+        &[whiteout.clone().dir("a").dir("a/b")],
+    );
+    after_removal("whiteout-after-parents", SOUND, &[parents.clone().whiteout("a/b/old")]);
+    after_removal("parents-in-between", SOUND, &[parents, whiteout.clone()]);
+    after_removal("one-parent-in-between", "layer-invalid", &[Layer::new().dir("a"), whiteout]);
+    after_removal("one-implied-parent", SOUND, &[Layer::new().file("a/new", "")]);
     cases.layer("whiteout-of-nothing", "layer-invalid", Layer::new().file(".wh.", ""));
     cases.layer("name-too-long", "layer-invalid", Layer::new().file("n".repeat(256), ""));
 }

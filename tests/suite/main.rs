@@ -4,13 +4,17 @@
 //! `scripts/test` installs what they need and runs them all.
 
 mod archives;
+mod bundles;
 mod cache;
+mod checksums;
 mod damage;
+mod distributions;
 mod faults;
 mod fleet;
 mod healthy;
 mod hosts;
 mod importer;
+mod limits;
 mod nodes;
 mod registry;
 mod released_api;
