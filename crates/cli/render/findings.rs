@@ -245,12 +245,20 @@ fn with_affected(page: &Page<'_>, message: &str, findings: &[&Finding]) -> Strin
     let (images, containers) = all_affected(findings);
     let (first, number) = match (images.first_chunk::<1>(), containers.first_chunk::<1>()) {
         (Some(image), _) => (page.affected(image, &[], false), images.len()),
-        (None, Some(container)) => (page.affected(&[], container, false), containers.len()),
+        (None, Some([container])) => (briefly(container), containers.len()),
         (None, None) => return message.into(),
     };
     match number - 1 {
         0 => format!("{message}: {first}"),
         more => format!("{message}: {first} and {} more", text::grouped(more as u64)),
+    }
+}
+
+/// A manifest's line says enough.
+fn briefly(container: &Container) -> String {
+    match (&container.file, container.line) {
+        (Some(file), Some(line)) => format!("{file}:{line}"),
+        _ => container.to_string(),
     }
 }
 
