@@ -19,6 +19,12 @@ pub fn no_container(source: &str) -> Draft {
         .fix("give rendered manifests, as helm template or kubectl kustomize writes them")
 }
 
+pub fn no_pod_template(object: Container) -> Draft {
+    gap("a workload has no list of containers, so it was not checked")
+        .containers([object])
+        .fix("check its indentation and spelling; if it is a patch, give the result instead")
+}
+
 pub fn template(file: &str, line: u64) -> Draft {
     gap(format!("{file} is an unrendered template, so its images were not checked"))
         .location(file)

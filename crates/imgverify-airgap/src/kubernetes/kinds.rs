@@ -72,7 +72,9 @@ pub fn role(object: &Node) -> Role {
     let installs = |(known_group, known_kind): &(&str, &str)| {
         kind == *known_kind && group.is_none_or(|group| group == *known_group)
     };
-    if WORKLOADS.contains(&kind) {
+    // The groups of custom resources have a dot.
+    let is_built_in = !group.unwrap_or_default().contains('.');
+    if WORKLOADS.contains(&kind) && is_built_in {
         Role::Workload
     } else if IGNORED.contains(&kind) {
         Role::Ignored

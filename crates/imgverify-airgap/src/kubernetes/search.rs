@@ -54,6 +54,8 @@ pub struct Search<'a> {
     file: &'a str,
     lines: Vec<&'a str>,
     found: &'a mut Found,
+    /// How many pod specs have been found.
+    pods: usize,
 }
 
 /// What lies around a value.
@@ -71,7 +73,7 @@ struct Scope {
 
 impl<'a> Search<'a> {
     pub fn new(file: &'a str, text: &'a str, found: &'a mut Found) -> Self {
-        Self { file, lines: text.lines().collect(), found }
+        Self { file, lines: text.lines().collect(), found, pods: 0 }
     }
 
     pub fn document(&mut self, document: &Node) {
@@ -118,7 +120,15 @@ impl<'a> Search<'a> {
             Role::Workload | Role::Other | Role::PodsOnly => {}
         }
         // The status tells what ran before.
+        let pods_before = self.pods;
         self.map(object, Hint::Nothing, &scope, &["status"]);
+
+        // A slip in the indentation is still YAML. Inside another object, it would be a patch.
+        let stands_alone = outer.label.kind.as_ref().is_none_or(|kind| kind.ends_with("List"));
+        if scope.role == Role::Workload && stands_alone && self.pods == pods_before {
+            let label = self.label(&scope, object.get("kind").line);
+            self.found.gaps.push(gaps::no_pod_template(label));
+        }
     }
 
     fn value(&mut self, node: &Node, hint: Hint, scope: &Scope) {
@@ -175,6 +185,7 @@ impl<'a> Search<'a> {
         if !containers.iter().any(|container| counts(container)) {
             return false;
         }
+        self.pods += 1;
         let spec = Arc::new(pod.to_value());
         for container in containers {
             let scope = scope.named(container);
@@ -186,7 +197,9 @@ impl<'a> Search<'a> {
             }
         }
         for volume in pod.get("volumes").items() {
-            self.volume(volume.get("image"), &scope.named(volume));
+            let scope = scope.named(volume);
+            self.volume(volume.get("image"), &scope);
+            self.map(volume, Hint::Nothing, &scope, &["image"]);
         }
         true
     }

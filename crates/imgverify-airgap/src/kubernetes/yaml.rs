@@ -122,12 +122,8 @@ pub fn parse(text: &str) -> Result<Vec<Node>, SyntaxError> {
     let mut lines_before = 0;
     for part in split_json(text).unwrap_or_else(|| vec![text]) {
         let parsed: Vec<Spanned<Content>> =
-            serde_saphyr::from_multiple_with_options(part, options(part.len())).map_err(
-                |error| SyntaxError {
-                    line: error.location().map(|at| lines_before + at.line()),
-                    reason: text::without_values(&error.without_snippet().to_string()),
-                },
-            )?;
+            serde_saphyr::from_multiple_with_options(part, options(part.len()))
+                .map_err(|error| syntax_error(&error, part, lines_before))?;
         for document in parsed {
             let mut document = Node::from(document);
             document.renumber(&|line| lines_before + line);
@@ -136,6 +132,30 @@ pub fn parse(text: &str) -> Result<Vec<Node>, SyntaxError> {
         lines_before += part.matches('\n').count() as u64;
     }
     Ok(documents)
+}
+
+fn syntax_error(error: &serde_saphyr::Error, text: &str, lines_before: u64) -> SyntaxError {
+    let line = error.location().map(|at| at.line());
+    let reason = match line.and_then(|line| trace_of_pasting(text, line)) {
+        Some(trace) => trace.into(),
+        None => text::without_values(&error.without_snippet().to_string()),
+    };
+    SyntaxError { line: line.map(|line| lines_before + line), reason }
+}
+
+/// What copying from a page can leave just before an error, and the parser does not name.
+fn trace_of_pasting(text: &str, error_line: u64) -> Option<&'static str> {
+    let numbered = (1..=error_line).zip(text.lines());
+    for (_, line) in numbered.filter(|(number, _)| number + 2 >= error_line) {
+        if line.contains('\u{a0}') {
+            return Some("a no-break space stands for a space, on this line or just before it");
+        } else if line.starts_with("```") {
+            return Some("a Markdown fence was copied with it");
+        } else if line.trim_start().starts_with("//") {
+            return Some("a comment starts with //, and not with #");
+        }
+    }
+    None
 }
 
 /// JSON objects in a row, as jq writes them, are no YAML, though each is. kubectl takes them.
