@@ -350,7 +350,7 @@ impl Scope {
     /// The scope of a container or a volume.
     fn named(&self, part: &Node) -> Self {
         let mut label = Container::clone(&self.label);
-        label.name = part.get("name").scalar();
+        label.name = name_in(part.get("name"));
         Self { label: Arc::new(label), ..self.clone() }
     }
 }
@@ -358,10 +358,15 @@ impl Scope {
 fn label_of(object: &Node) -> Container {
     let metadata = object.get("metadata");
     let mut label = Container::default();
-    label.kind = object.get("kind").scalar();
-    label.pod = metadata.get("name").scalar().or_else(|| metadata.get("generateName").scalar());
-    label.namespace = metadata.get("namespace").scalar();
+    label.kind = name_in(object.get("kind"));
+    label.pod = name_in(metadata.get("name")).or_else(|| name_in(metadata.get("generateName")));
+    label.namespace = name_in(metadata.get("namespace"));
     label
+}
+
+/// Each use of an image has a copy of the name, so it is cut at the longest that Kubernetes allows.
+fn name_in(node: &Node) -> Option<String> {
+    Some(node.scalar()?.chars().take(253).collect())
 }
 
 /// The YAML or JSON in a string.

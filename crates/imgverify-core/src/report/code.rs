@@ -151,8 +151,8 @@ codes! {
         "Save the image under its full name, such as `docker.io/library/nginx:1.27`.";
     PullForced "pull-forced" Names Warning [Workload]
         "kubelet would contact the registry even though the image is present."
-        "`imagePullPolicy: Always`, which is also the default for the tag `latest` and for no tag."
-        "Set `imagePullPolicy: IfNotPresent`.";
+        "`Always` as a container's `imagePullPolicy` or an image volume's `pullPolicy`. It is the default for no tag, and for the tag `latest` even beside a digest."
+        "Set the policy to `IfNotPresent`.";
     ImageReferenced "image-referenced" Names Warning [Image]
         "An image that is named outside a pod template is absent."
         "An operator or a controller starts pods from an image that its custom resource, an argument, a variable or a ConfigMap names."
@@ -311,7 +311,7 @@ codes! {
         "Supply the layers with `--against ARCHIVE`, or accept it with `--allow layer-discarded`.";
     Unverified "unverified" Coverage Warning []
         "Something could not be checked, for the reason in the finding. The verdict is incomplete."
-        "Too few rights, a snapshotter whose data cannot be read, or nothing to check at all."
+        "Too few rights, a snapshotter whose data cannot be read, an unrendered template or chart among the manifests, or nothing to check at all."
         "Supply what the finding asks for, or accept it with `--allow unverified`.";
 }
 
