@@ -11,15 +11,18 @@ mod damage;
 mod distributions;
 mod faults;
 mod fleet;
+mod formats;
 mod healthy;
 mod hosts;
 mod importer;
 mod limits;
+mod manifests;
 mod nodes;
 mod registry;
 mod released_api;
 mod remedies;
 mod repair;
+mod shape;
 mod start;
 mod workloads;
 
