@@ -91,24 +91,35 @@ impl<'a> Form<'a> {
         if self.reference.digest.is_some() {
             return true;
         }
-        let is_tagged_at_registry = self.tag.is_some() && self.is_at_registry();
-        self.could_be_repository() && (is_tagged_at_registry || self.has_version())
+        let Some(tag) = self.tag else { return false };
+        let has_fitting_tag = match self.host {
+            Some(_) => self.is_at_registry() || is_version(tag),
+            // `bucket/key:2024.01` is spelled like an image on Docker Hub.
+            None => is_version(tag) && (tag == "latest" || tag.matches('.').count() >= 2),
+        };
+        has_fitting_tag && self.could_be_repository()
     }
 
     pub fn has_version(&self) -> bool {
         self.tag.is_some_and(is_version)
     }
 
-    /// `10.0.0.1:5000`, `db.example.com:5432` and `12:30`.
+    /// `10.0.0.1:5000`, `db.example.com:443`, `redis:6379` and `12:30`.
     fn is_address(&self) -> bool {
         let has_letter = self.path.contains(|c: char| c.is_ascii_lowercase());
-        let has_port = self.tag.is_some_and(|tag| tag.parse::<u16>().is_ok());
-        let is_host = self.path.contains('.') || self.path == "localhost";
-        !has_letter || (has_port && is_host && !self.has_path())
+        match self.tag.map(str::parse::<u16>) {
+            _ if !has_letter => true,
+            _ if self.has_path() => false,
+            Some(Ok(_)) if self.path.contains('.') || self.path == "localhost" => true,
+            // Tags that are a bare number are major versions and years.
+            Some(Ok(number)) => matches!(number, 80 | 443 | 1000..2000 | 2100..),
+            _ => false,
+        }
     }
 
     fn is_at_registry(&self) -> bool {
-        let is_called_one = self.host.is_some_and(|host| host.starts_with("registry."));
+        let host = self.host.unwrap_or_default();
+        let is_called_one = host.starts_with("registry.") || host.contains(".dkr.ecr.");
         is_called_one || REGISTRIES.iter().any(|registry| self.is_at(registry))
     }
 

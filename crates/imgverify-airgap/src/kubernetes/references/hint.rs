@@ -23,10 +23,10 @@ const CONTAINERS: [&str; 7] =
     ["container", "containers", "initContainers", "script", "sidecar", "sidecars", "steps"];
 
 /// Words that may follow "image" and still mean the image itself.
-const SAME_AS_IMAGE: [&str; 7] = ["name", "ref", "reference", "override", "spec", "url", "uri"];
+const SAME_AS_IMAGE: [&str; 5] = ["name", "ref", "reference", "override", "spec"];
 
 /// Names that end in one of these never hold an image.
-const NO_IMAGE: [&str; 24] = [
+const NO_IMAGE: [&str; 25] = [
     "addr",
     "address",
     "apikey",
@@ -41,6 +41,7 @@ const NO_IMAGE: [&str; 24] = [
     "host",
     "key",
     "message",
+    "model",
     "pass",
     "passwd",
     "password",
