@@ -8,7 +8,7 @@ mod tests;
 
 use std::{
     cmp::Reverse,
-    collections::{BTreeMap, BTreeSet, btree_map::Entry},
+    collections::{BTreeMap, BTreeSet, HashSet, btree_map::Entry},
     mem,
     time::Instant,
 };
@@ -19,10 +19,19 @@ use self::{
 };
 use crate::{
     Digest, Run, image, name,
-    report::{Code, Draft, Finding, Image, Mode, Origin, Report, Totals, Verdict},
+    report::{Code, Container, Draft, Finding, Image, Mode, Origin, Report, Totals, Verdict},
 };
 
 const SCHEMA: u32 = 1;
+
+/// The images and containers that findings affect.
+#[derive(Debug, Default)]
+pub struct Affected {
+    /// By id.
+    pub images: Vec<Digest>,
+    /// As the report names them.
+    pub containers: Vec<Container>,
+}
 
 /// A report in the making.
 #[derive(Debug)]
@@ -89,6 +98,21 @@ impl Ledger {
         }
     }
 
+    /// Adds findings that all affect the same images and containers. Those lists can be long, so
+    /// they are copied only for the findings that may be listed.
+    pub fn add_all(&mut self, drafts: impl IntoIterator<Item = Draft>, affected: &Affected) {
+        let mut counted = HashSet::new();
+        for Draft(mut finding) in drafts {
+            let is_first_of_its_kind =
+                counted.insert((finding.code, finding.layer, finding.severity, finding.origin));
+            if is_first_of_its_kind || self.paths.may_list(&finding) {
+                finding.images.extend(&affected.images);
+                finding.containers.extend_from_slice(&affected.containers);
+            }
+            self.add(Draft(finding));
+        }
+    }
+
     fn insert(&mut self, finding: Finding) {
         match self.findings.entry(Cause::of(&finding)) {
             Entry::Occupied(mut old) => cause::join(old.get_mut(), finding),
@@ -110,7 +134,8 @@ impl Ledger {
         for finding in mem::take(&mut self.paths).finish() {
             self.insert(finding);
         }
-        if self.images.is_empty() && self.findings.values().all(|f| f.verdict() == Verdict::Ok) {
+        let is_empty = self.images.is_empty() && self.totals.snapshots.unwrap_or(0) == 0;
+        if is_empty && self.findings.values().all(|f| f.verdict() == Verdict::Ok) {
             let empty = Draft::new(Code::Unverified, "there is no image, so nothing was checked");
             self.add(empty.fix("check that this is the right archive, daemon and namespace"));
         }

@@ -58,6 +58,18 @@ impl PathFindings {
         }
     }
 
+    /// False if `finding` would only be counted.
+    pub fn may_list(&self, finding: &Finding) -> bool {
+        let (Some(layer), Some(_)) = (finding.layer, &finding.path) else { return true };
+        let key = (finding.code, layer, finding.severity, finding.origin);
+        let Some(group) = self.groups.get(&key) else { return true };
+        let Some((last, _)) = group.listed.last_key_value() else { return true };
+        let importance = Importance::of(finding);
+        group.listed.len() < self.limit
+            || importance == Importance::BreaksStart
+            || (importance, Cause::of(finding)) <= *last
+    }
+
     /// The listed findings. The last of each group counts the others, and affects what they did.
     pub fn finish(self) -> impl Iterator<Item = Finding> {
         self.groups.into_values().flat_map(Group::finish)
