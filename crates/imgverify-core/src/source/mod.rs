@@ -67,6 +67,17 @@ pub enum Received<T> {
     Broken(std::io::Error),
 }
 
+impl<T> Received<T> {
+    /// Changes what came of reading bytes that were accepted.
+    pub fn map<U>(self, change: impl FnOnce(T) -> U) -> Received<U> {
+        match self {
+            Self::Accepted(value) => Received::Accepted(change(value)),
+            Self::Wrong => Received::Wrong,
+            Self::Broken(error) => Received::Broken(error),
+        }
+    }
+}
+
 /// What came of asking for one blob.
 #[derive(Debug)]
 pub enum Delivery<T> {

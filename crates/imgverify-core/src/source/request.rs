@@ -9,7 +9,7 @@ use std::{
 use crate::{Digest, Result, Run};
 
 /// What a wanted blob is. A registry serves manifests apart from the others.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum BlobKind {
     /// An index or a manifest.
@@ -21,7 +21,7 @@ pub enum BlobKind {
 }
 
 /// One blob to ask for. [`Wanted`] describes the fields.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[allow(missing_docs)]
 pub struct Need {
     pub kind: BlobKind,
