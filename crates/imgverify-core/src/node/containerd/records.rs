@@ -67,6 +67,8 @@ pub(crate) struct BackendRecord {
     /// Disk usage at commit.
     pub(crate) bytes: u64,
     pub(crate) inodes: u64,
+    /// When it was prepared, or if it is committed, when that was.
+    pub(crate) created: Time,
 }
 
 #[derive(Clone, Default)]
@@ -84,6 +86,20 @@ pub(crate) struct Namespace {
 impl Namespace {
     pub(crate) fn snapshot(&self, snapshotter: &str, key: &str) -> Option<&SnapshotRecord> {
         self.snapshots.get(snapshotter)?.get(key)
+    }
+
+    /// The snapshotter and the key of a container's own snapshot. Docker's records name none: its
+    /// snapshots have the ids of their containers.
+    pub(crate) fn snapshot_of<'a>(
+        &'a self,
+        container: &'a ContainerRecord,
+    ) -> Option<(&'a str, &'a str)> {
+        if !container.snapshot_key.is_empty() {
+            return Some((&container.snapshotter, &container.snapshot_key));
+        }
+        let mut snapshotters = self.snapshots.iter();
+        let (name, _) = snapshotters.find(|(_, records)| records.contains_key(&container.id))?;
+        Some((name, &container.id))
     }
 
     /// The snapshot `key`, then its parent, and so on.
@@ -196,6 +212,7 @@ impl Backend {
                     parent,
                     bytes: usage("size"),
                     inodes: usage("inodes"),
+                    created: time(record.bytes("createdat")),
                 },
             ))
         };
