@@ -13,9 +13,25 @@ use crate::Result;
 
 /// The ids of the containers in `namespace` that have a process now.
 pub(crate) fn running(containerd: &Containerd, namespace: &str) -> Result<HashSet<String>> {
-    if let Some(daemon) = &containerd.daemon {
-        return Ok(daemon.running(namespace)?.into_iter().collect());
+    match &containerd.daemon {
+        Some(daemon) => Ok(daemon.running(namespace)?.into_iter().collect()),
+        None => Ok(with_live_bundles(containerd, namespace)),
     }
+}
+
+/// Like [`running`], for a scan, which goes on if the daemon may not be asked or has no task service.
+pub(crate) fn running_or_bundled(
+    containerd: &Containerd,
+    namespace: &str,
+    may_ask_daemon: bool,
+) -> HashSet<String> {
+    if may_ask_daemon && let Ok(ids) = running(containerd, namespace) {
+        return ids;
+    }
+    with_live_bundles(containerd, namespace)
+}
+
+fn with_live_bundles(containerd: &Containerd, namespace: &str) -> HashSet<String> {
     let mut ids = HashSet::new();
     for bundles in bundle_folders(containerd) {
         let Ok(entries) = bundles.path.join(namespace).read_dir() else { continue };
@@ -27,7 +43,7 @@ pub(crate) fn running(containerd: &Containerd, namespace: &str) -> Result<HashSe
             }
         }
     }
-    Ok(ids)
+    ids
 }
 
 /// A folder with a bundle for each task, by namespace and id.
