@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use crate::text;
+use crate::command::Command;
 
 /// How `ctr` reaches one containerd.
 #[derive(Clone, Debug, Default)]
@@ -13,11 +13,11 @@ pub(crate) struct Ctr {
 
 impl Ctr {
     /// The start of a command for one namespace.
-    pub(crate) fn namespace(&self, namespace: &str) -> String {
-        let namespace = text::shell(namespace);
-        match &self.address {
-            Some(address) => format!("ctr -a {} -n {namespace}", text::shell(address.display())),
-            None => format!("ctr -n {namespace}"),
-        }
+    pub(crate) fn namespace(&self, namespace: &str) -> Command {
+        let ctr = match &self.address {
+            Some(address) => Command::new("ctr -a").path(address),
+            None => Command::new("ctr"),
+        };
+        ctr.literal("-n").arg(namespace)
     }
 }
