@@ -1,0 +1,16 @@
+//! What a node has on record, as plain data: its images, snapshots and containers, linked both ways.
+
+mod ids;
+mod images;
+mod link;
+mod model;
+mod orphans;
+mod read;
+mod sandbox;
+mod select;
+
+pub(crate) use self::{
+    ids::{ContainerId, ImageId, SnapshotId, SnapshotterId, Table},
+    model::{Container, Image, Inventory},
+    read::{fresh_records, read},
+};

@@ -1,0 +1,222 @@
+//! The types of the inventory.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    path::PathBuf,
+    sync::Arc,
+};
+
+use super::ids::{ContainerId, ImageId, SnapshotId, SnapshotterId, Table};
+use crate::{
+    Digest, Platform,
+    idmap::IdMap,
+    image::{self, Blob},
+    node::{
+        containerd::{
+            container::Details,
+            content::BlobFault,
+            ctr::Ctr,
+            records::{BackendRecord, ImageRecord, Namespace, Records, SnapshotRecord, Time},
+        },
+        snapshot::reader::Reader,
+        snapshotter::{Format, Snapshotter},
+    },
+};
+
+#[derive(Default)]
+pub(crate) struct Inventory {
+    pub(crate) scope: Scope,
+    pub(crate) runtime: Runtime,
+    /// When the records had been read.
+    pub(crate) read_at: Time,
+    /// All records, also those outside the scope.
+    pub(crate) records: Records,
+    /// The first is the one that a new container would use.
+    pub(crate) snapshotters: Table<SnapshotterId, Snapshotter>,
+    pub(crate) images: Table<ImageId, Image>,
+    /// Parents come before their children.
+    pub(crate) snapshots: Table<SnapshotId, Snapshot>,
+    pub(crate) containers: Table<ContainerId, Container>,
+    /// Good copies of the indexes, manifests and configs that the node cannot read.
+    pub(crate) fetched_documents: HashMap<Digest, FetchedDocument>,
+}
+
+/// What the user asked to have checked.
+#[derive(Default)]
+pub(crate) struct Scope {
+    pub(crate) namespaces: BTreeSet<String>,
+    /// Whether the user named the namespaces.
+    pub(crate) some_namespaces: bool,
+    /// Whether the user named images or pods.
+    pub(crate) some_images: bool,
+    /// Each as `NAME` or `NAMESPACE/NAME`.
+    pub(crate) pods: Vec<String>,
+    pub(crate) snapshotter: Option<String>,
+    pub(crate) quick: bool,
+    /// The normalised names of the images that must be present.
+    pub(crate) expected: Vec<String>,
+    /// The platforms that containers are judged for. The first is the machine's own.
+    pub(crate) platforms: Vec<Platform>,
+    /// What a report calls each layer source.
+    pub(crate) sources: Vec<String>,
+}
+
+/// The containerd that the records belong to.
+#[derive(Default)]
+pub(crate) struct Runtime {
+    pub(crate) root: PathBuf,
+    pub(crate) ctr: Ctr,
+    pub(crate) is_running: bool,
+    pub(crate) is_rootless: bool,
+    /// The systemd unit that starts it.
+    pub(crate) unit: &'static str,
+    pub(crate) runs_kubernetes: bool,
+    /// Whether its config says which snapshotter pods use. That one is then the first.
+    pub(crate) has_cri_snapshotter: bool,
+    /// The normalised name of the sandbox image, if CRI is in use.
+    pub(crate) sandbox_image: Option<String>,
+}
+
+/// One platform of an image in one namespace, with every record that has its target.
+pub(crate) struct Image {
+    pub(crate) namespace: String,
+    pub(crate) records: Vec<ImageRecord>,
+    pub(crate) content: image::Image,
+    /// Its indexes, manifest and config that the node cannot read.
+    pub(crate) bad_documents: Vec<(Blob, BlobFault)>,
+    /// The snapshots of its layers from the lowest up, as far as they exist.
+    pub(crate) chains: Table<SnapshotterId, Vec<SnapshotId>>,
+    /// The containers that were made from it, without earlier attempts.
+    pub(crate) containers: Vec<ContainerId>,
+}
+
+/// The committed snapshot of one chain of layers.
+pub(crate) struct Snapshot {
+    pub(crate) namespace: String,
+    pub(crate) snapshotter: SnapshotterId,
+    /// Its key in containerd.
+    pub(crate) chain_id: Digest,
+    /// The diff ID of its own layer.
+    pub(crate) diff_id: Digest,
+    /// The blob of that layer, if a manifest names one.
+    pub(crate) blob: Option<Blob>,
+    pub(crate) parent: Option<SnapshotId>,
+    pub(crate) record: SnapshotRecord,
+    pub(crate) backend: Option<BackendRecord>,
+    /// The images that have it in their chain. An import that was cut off leaves snapshots with none.
+    pub(crate) images: Vec<ImageId>,
+    /// The containers that see its files, without earlier attempts.
+    pub(crate) containers: Vec<ContainerId>,
+}
+
+pub(crate) struct Container {
+    pub(crate) namespace: String,
+    pub(crate) id: String,
+    /// When its record was made. That tells it from a later container with the same id.
+    pub(crate) recorded_at: Time,
+    /// The name of its image, as its record has it.
+    pub(crate) image_name: String,
+    /// Absent if something other than containerd supplies its root.
+    pub(crate) snapshot: Option<SnapshotName>,
+    /// Absent if that snapshotter holds no snapshot.
+    pub(crate) snapshotter: Option<SnapshotterId>,
+    pub(crate) details: Details,
+    /// The image that it was made from.
+    pub(crate) image: Option<ImageId>,
+    /// The nearest snapshot of a layer below its own.
+    pub(crate) base: Option<SnapshotId>,
+    /// Whether it has a live task or process.
+    pub(crate) is_running: bool,
+    /// The attempt that kubelet made after this one.
+    pub(crate) next_attempt: Option<ContainerId>,
+}
+
+/// How containerd names a snapshot within a namespace.
+pub(crate) struct SnapshotName {
+    pub(crate) snapshotter: String,
+    pub(crate) key: String,
+}
+
+pub(crate) struct FetchedDocument {
+    pub(crate) bytes: Arc<[u8]>,
+    /// The position of the layer source that supplied it.
+    pub(crate) source: usize,
+}
+
+impl Image {
+    /// Its top snapshot in each snapshotter that has all its layers.
+    pub(crate) fn tops(&self) -> impl Iterator<Item = SnapshotId> {
+        let layers = self.content.layers.len();
+        let whole_chains = self.chains.values().iter().filter(move |chain| chain.len() == layers);
+        whole_chains.filter_map(|chain| chain.last().copied())
+    }
+
+    pub(crate) fn is_unpacked(&self) -> bool {
+        self.tops().next().is_some()
+    }
+
+    /// How many of its layers have a snapshot, in the snapshotter that has the most.
+    pub(crate) fn unpacked_layers(&self) -> usize {
+        self.chains.values().iter().map(Vec::len).max().unwrap_or(0)
+    }
+
+    pub(crate) fn names(&self) -> Vec<String> {
+        self.records.iter().map(|record| record.name.clone()).collect()
+    }
+}
+
+impl Container {
+    /// Whether kubelet has made no attempt since.
+    pub(crate) fn is_current(&self) -> bool {
+        self.next_attempt.is_none()
+    }
+}
+
+impl Inventory {
+    /// Whether meta.db is whole, so that the absence of a record proves something.
+    pub(crate) fn has_whole_records(&self) -> bool {
+        self.records.health.is_whole()
+    }
+
+    /// The records of a namespace that an image, snapshot or container of this inventory is in.
+    pub(crate) fn namespace(&self, name: &str) -> &Namespace {
+        &self.records.namespaces[name]
+    }
+
+    /// The names of all images in `namespace`, also of those that are not checked.
+    pub(crate) fn image_names(&self, namespace: &str) -> BTreeSet<String> {
+        let Some(records) = self.records.namespaces.get(namespace) else { return BTreeSet::new() };
+        records.images.iter().map(|record| record.name.clone()).collect()
+    }
+
+    pub(crate) fn snapshotter_of(&self, snapshot: SnapshotId) -> &Snapshotter {
+        &self.snapshotters[self.snapshots[snapshot].snapshotter]
+    }
+
+    pub(crate) fn format_of(&self, snapshot: SnapshotId) -> &'static Format {
+        self.snapshotter_of(snapshot).format
+    }
+
+    /// `snapshot`, then its parent, and so on.
+    pub(crate) fn ancestry(&self, snapshot: SnapshotId) -> impl Iterator<Item = SnapshotId> {
+        std::iter::successors(Some(snapshot), |id| self.snapshots[*id].parent)
+    }
+
+    /// The snapshots whose files a container on `top` sees, the top one first.
+    pub(crate) fn visible_from(&self, top: SnapshotId) -> Vec<SnapshotId> {
+        if self.format_of(top).is_layered() { self.ancestry(top).collect() } else { vec![top] }
+    }
+
+    /// The diff IDs of the chain of `snapshot`, from the lowest layer to its own.
+    pub(crate) fn diff_ids(&self, snapshot: SnapshotId) -> Vec<Digest> {
+        let mut chain: Vec<_> =
+            self.ancestry(snapshot).map(|id| self.snapshots[id].diff_id).collect();
+        chain.reverse();
+        chain
+    }
+
+    pub(crate) fn reader<'a>(&self, snapshotter: SnapshotterId, idmap: &'a IdMap) -> Reader<'a> {
+        let format = self.snapshotters[snapshotter].format;
+        Reader { format, rootless: self.runtime.is_rootless, idmap }
+    }
+}
