@@ -1,0 +1,235 @@
+//! From image records to images: reads their indexes, manifests and configs.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
+    io::Read,
+    sync::Arc,
+};
+
+use super::{
+    ids::Table,
+    model::{Container, FetchedDocument, Image, Inventory},
+    select,
+};
+use crate::{
+    Code, Digest, Platform, Result, Run,
+    image::{self, Blob},
+    node::{
+        containerd::{Containerd, content::Content, records::ImageRecord},
+        settings::Settings,
+    },
+    source::{self, BlobKind, Delivery, Need, Received},
+};
+
+pub(super) struct Images {
+    pub(super) images: Vec<Image>,
+    pub(super) fetched_documents: HashMap<Digest, FetchedDocument>,
+}
+
+/// The records of one namespace that share a target.
+struct Group<'a> {
+    namespace: &'a str,
+    records: Vec<ImageRecord>,
+}
+
+struct Resolver<'a> {
+    inventory: &'a Inventory,
+    platforms: Vec<Platform>,
+    fetched: HashMap<Digest, FetchedDocument>,
+}
+
+/// The images that are to be checked, not yet linked to their snapshots.
+pub(super) fn read(
+    containerd: &Containerd,
+    settings: &Settings,
+    run: &Run,
+    inventory: &Inventory,
+    containers: &[Container],
+) -> Result<Images> {
+    let mut groups = groups(inventory);
+    let platforms = inventory.scope.platforms.clone();
+    let mut resolver = Resolver { inventory, platforms, fetched: HashMap::new() };
+    if run.platforms().is_empty()
+        && !containerd.sees_host()
+        && let Some(platform) = resolver.platform_of_another_machine(&groups)?
+    {
+        resolver.platforms = vec![platform];
+    }
+    if inventory.scope.some_images {
+        groups = resolver.select(groups, &settings.images, containers)?;
+    }
+
+    let mut resolved = Vec::new();
+    for group in &groups {
+        run.proceed()?;
+        resolved.push(resolver.resolve(group)?);
+    }
+    // A fetched index can lead to a manifest that is lacking too, and that to a config.
+    let mut asked = HashSet::new();
+    while resolver.fetch_documents(&resolved, &mut asked, settings, run)? {
+        for (group, images) in groups.iter().zip(&mut resolved) {
+            if images.iter().any(|image| !image.bad_documents.is_empty()) {
+                *images = resolver.resolve(group)?;
+            }
+        }
+    }
+    let images = resolved.into_iter().flatten().collect();
+    Ok(Images { images, fetched_documents: resolver.fetched })
+}
+
+fn groups(inventory: &Inventory) -> Vec<Group<'_>> {
+    let mut groups = BTreeMap::new();
+    for namespace in &inventory.scope.namespaces {
+        for record in &inventory.namespace(namespace).images {
+            let group = groups
+                .entry((namespace, &record.target.digest))
+                .or_insert_with(|| Group { namespace, records: Vec::new() });
+            group.records.push(record.clone());
+        }
+    }
+    groups.into_values().collect()
+}
+
+impl Resolver<'_> {
+    fn resolve(&self, group: &Group<'_>) -> Result<Vec<Image>> {
+        let Some(first) = group.records.first() else { return Ok(Vec::new()) };
+        let fetched = |digest| self.fetched.get(&digest).map(|document| &*document.bytes);
+        let store = Content::new(
+            &self.inventory.runtime.root,
+            self.inventory.namespace(group.namespace),
+            self.inventory.has_whole_records(),
+            &fetched,
+        );
+        let mut images = Vec::new();
+        for mut content in image::resolve(&store, &first.target, &self.platforms)? {
+            // The walk calls every document missing that it cannot have. The store knows why.
+            let mut bad_documents = Vec::new();
+            for problem in std::mem::take(&mut content.problems) {
+                match problem.0.blob.and_then(|digest| store.fault(digest)) {
+                    Some(fault) if problem.0.code == Code::BlobMissing => bad_documents.push(fault),
+                    _ => content.problems.push(problem),
+                }
+            }
+            images.push(Image {
+                namespace: group.namespace.into(),
+                records: group.records.clone(),
+                content,
+                bad_documents,
+                chains: Table::default(),
+                containers: Vec::new(),
+            });
+        }
+        Ok(images)
+    }
+
+    /// A disk from another machine is judged by the platform that most of its unpacked images have.
+    fn platform_of_another_machine(&self, groups: &[Group<'_>]) -> Result<Option<Platform>> {
+        let mut counts: BTreeMap<Platform, usize> = BTreeMap::new();
+        for group in groups {
+            let snapshots = &self.inventory.namespace(group.namespace).snapshots;
+            for Image { content, .. } in self.resolve(group)? {
+                let (Some(config), Some(top)) = (content.config, content.layers.last()) else {
+                    continue;
+                };
+                let key = top.chain_id.to_string();
+                if !snapshots.values().any(|records| records.contains_key(&key)) {
+                    continue;
+                }
+                if !content.foreign {
+                    return Ok(None);
+                }
+                *counts.entry(config.platform).or_default() += 1;
+            }
+        }
+        Ok(counts.into_iter().max_by_key(|(_, count)| *count).map(|(platform, _)| platform))
+    }
+
+    /// The groups that `typed_images` name, and those that the named pods use.
+    fn select<'g>(
+        &self,
+        groups: Vec<Group<'g>>,
+        typed_images: &[String],
+        containers: &[Container],
+    ) -> Result<Vec<Group<'g>>> {
+        let mut chosen = BTreeSet::new();
+        for typed in typed_images {
+            let mut found = false;
+            for (position, group) in groups.iter().enumerate() {
+                if self.is_named(group, typed)? {
+                    found = true;
+                    chosen.insert(position);
+                }
+            }
+            if !found && self.inventory.has_whole_records() {
+                let records = groups.iter().flat_map(|group| &group.records);
+                return Err(select::unknown_image(typed, records));
+            }
+        }
+
+        let of_pods = select::images_of_pods(&self.inventory.scope, containers);
+        let is_of_pod = |record: &ImageRecord| {
+            of_pods.contains(&record.name) || of_pods.contains(&record.target.digest)
+        };
+        let mut selected = Vec::new();
+        for (position, group) in groups.into_iter().enumerate() {
+            if chosen.contains(&position) || group.records.iter().any(is_of_pod) {
+                selected.push(group);
+            }
+        }
+        Ok(selected)
+    }
+
+    fn is_named(&self, group: &Group<'_>, typed: &str) -> Result<bool> {
+        if group.records.iter().any(|record| select::names_record(typed, record)) {
+            return Ok(true);
+        }
+        let Some(prefix) = select::id_prefix(typed) else { return Ok(false) };
+        Ok(self.resolve(group)?.iter().any(|image| image.content.id.hex().starts_with(prefix)))
+    }
+
+    /// Asks the layer sources for the bad documents that are not in `asked`. Says whether any came.
+    fn fetch_documents(
+        &mut self,
+        resolved: &[Vec<Image>],
+        asked: &mut HashSet<Digest>,
+        settings: &Settings,
+        run: &Run,
+    ) -> Result<bool> {
+        let mut needs: BTreeMap<Digest, Need> = BTreeMap::new();
+        for image in resolved.iter().flatten() {
+            for (blob, _) in &image.bad_documents {
+                if !asked.contains(&blob.digest) {
+                    let need = needs.entry(blob.digest).or_insert_with(|| need_for(blob));
+                    need.image_names.extend(image.names());
+                }
+            }
+        }
+        asked.extend(needs.keys());
+        let needs: Vec<_> = needs.into_values().collect();
+        let receive = |position, _, bytes: &mut dyn Read| Ok(receive(&needs[position], bytes));
+        let deliveries = source::fetch(&settings.against, run, &needs, receive)?;
+
+        let before = self.fetched.len();
+        for (need, delivery) in needs.iter().zip(deliveries) {
+            if let Delivery::From(source, bytes) = delivery {
+                self.fetched.insert(need.digest, FetchedDocument { bytes, source });
+            }
+        }
+        Ok(self.fetched.len() > before)
+    }
+}
+
+fn need_for(document: &Blob) -> Need {
+    let kind = if document.noun == "config" { BlobKind::Config } else { BlobKind::Manifest };
+    Need::blob(kind, document.digest, document.size)
+}
+
+/// The walk has checked the size of `need` against the limit on documents.
+fn receive(need: &Need, input: &mut dyn Read) -> Received<Arc<[u8]>> {
+    let mut bytes = Vec::new();
+    match input.take(need.size.unwrap_or(0) + 1).read_to_end(&mut bytes) {
+        Ok(_) if Digest::of(&bytes) == need.digest => Received::Accepted(bytes.into()),
+        Ok(_) => Received::Wrong,
+        Err(error) => Received::Broken(error),
+    }
+}
