@@ -1,0 +1,19 @@
+//! What every part of the evidence is gathered from.
+
+use crate::{
+    Run,
+    node::{blobs::Blobs, containerd::Containerd, inventory::Inventory, settings::Settings},
+};
+
+pub(crate) struct Context<'a> {
+    pub(crate) containerd: &'a Containerd,
+    pub(crate) settings: &'a Settings,
+    pub(crate) run: &'a Run,
+    pub(crate) inventory: &'a Inventory,
+}
+
+impl Context<'_> {
+    pub(super) fn blobs(&self) -> Blobs<'_> {
+        Blobs { root: &self.containerd.root, sources: &self.settings.against, run: self.run }
+    }
+}
