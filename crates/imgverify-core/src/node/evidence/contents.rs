@@ -1,0 +1,199 @@
+//! Compares each snapshot with the tree that it should hold, or else measures it.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use rustix::thread::CapabilitySet;
+
+use super::{context::Context, layers::Bodies, rootfs::Filesystems};
+use crate::{
+    Digest, Result,
+    node::{
+        blobs::{BlobCopy, Unread},
+        disk::{Folder, ReadFailure},
+        host::process::Process,
+        inventory::{Inventory, SnapshotId, Table},
+        snapshot::{
+            bodies::{Comparer, Places, Verdict},
+            compare::{Comparison, Outcome, PendingFile},
+            difference::{Difference, Fault},
+            usage::{self, Usage},
+        },
+    },
+    parallel,
+};
+
+pub(crate) enum Contents {
+    /// It was compared with its layer.
+    Compared(Arc<Vec<Difference>>),
+    /// Its layer could not be had, or was not read. A view has no usage.
+    Uncompared(Option<Result<Usage, ReadFailure>>),
+    /// Its files cannot be read.
+    Unread,
+}
+
+impl Contents {
+    pub(crate) fn differences(&self) -> &[Difference] {
+        match self {
+            Self::Compared(differences) => differences,
+            Self::Uncompared(_) | Self::Unread => &[],
+        }
+    }
+}
+
+/// A snapshot whose comparison may still have files pending.
+enum FirstLook {
+    Compared(Outcome),
+    Done(Contents),
+}
+
+/// What a second pass over one layer is to compare.
+struct SecondPass {
+    copy: BlobCopy,
+    snapshots: Vec<SnapshotId>,
+    places: Places,
+    /// Each with its snapshot's position in `snapshots`.
+    files: Vec<(usize, PendingFile)>,
+}
+
+pub(super) fn marks_are_hidden(inventory: &Inventory) -> bool {
+    if inventory.runtime.is_rootless {
+        return false;
+    }
+    let is_admin = rustix::thread::capabilities(None)
+        .is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_ADMIN));
+    !is_admin || Process::own().id_maps().is_some()
+}
+
+pub(super) fn compare(
+    context: &Context<'_>,
+    filesystems: &Filesystems<'_>,
+    bodies: Bodies,
+    marks_hidden: bool,
+) -> Result<Table<SnapshotId, Contents>> {
+    let ids: Vec<_> = context.inventory.snapshots.ids().collect();
+    let looks = parallel::map(context.run, &ids, |id| {
+        first_look(context, filesystems, &bodies, marks_hidden, *id)
+    })?;
+    drop(bodies);
+    let mut looks: Table<SnapshotId, FirstLook> = looks.into_iter().collect();
+
+    let mut pending = Vec::new();
+    for id in ids.iter().copied() {
+        if let FirstLook::Compared(outcome) = &mut looks[id] {
+            pending.extend(outcome.pending.drain(..).map(|file| (id, file)));
+        }
+    }
+    let mut late = second_passes(context, filesystems, pending)?;
+
+    let contents = ids.into_iter().zip(looks).map(|(id, look)| match look {
+        FirstLook::Done(contents) => contents,
+        FirstLook::Compared(Outcome { mut differences, .. }) => {
+            if let Some(by_path) = late.remove(&id) {
+                // Wrong bytes take the place of wrong metadata, so that one path is one finding.
+                differences.retain(|difference| !by_path.contains_key(&difference.path));
+                differences.extend(by_path.into_values());
+            }
+            Contents::Compared(differences.into())
+        }
+    });
+    Ok(contents.collect())
+}
+
+fn first_look(
+    context: &Context<'_>,
+    filesystems: &Filesystems<'_>,
+    bodies: &Bodies,
+    marks_hidden: bool,
+    id: SnapshotId,
+) -> Result<FirstLook> {
+    let snapshot = &context.inventory.snapshots[id];
+    let Some(folder) = filesystems.files[id].folder() else {
+        return Ok(FirstLook::Done(Contents::Unread));
+    };
+    if filesystems.layers.good.contains_key(&snapshot.diff_id)
+        && let Some(tree) = &filesystems.trees.snapshots[id]
+    {
+        let diff_ids = context.inventory.diff_ids(id);
+        let reader = filesystems.reader(snapshot.snapshotter);
+        let comparison = Comparison {
+            reader,
+            folder: Some(folder),
+            tree,
+            has_layer: &filesystems.has_layers(id),
+            bodies: &|layer| bodies.get(&(id, *diff_ids.get(usize::from(layer))?)),
+            marks_hidden: marks_hidden && reader.format.marks.need_sys_admin(reader.rootless),
+        };
+        return Ok(FirstLook::Compared(comparison.run(context.run)?));
+    }
+    let usage = match (folder, &snapshot.backend) {
+        (Folder::Detached(_), _) | (_, None) => None,
+        (_, Some(record)) => {
+            Some(usage::measure(folder, record).map_err(|error| ReadFailure::of(&error)))
+        }
+    };
+    Ok(FirstLook::Done(Contents::Uncompared(usage)))
+}
+
+/// Reads layers again for the files that were not compared as they first streamed past. Returns
+/// the differences by snapshot and path.
+fn second_passes(
+    context: &Context<'_>,
+    filesystems: &Filesystems<'_>,
+    pending: Vec<(SnapshotId, PendingFile)>,
+) -> Result<BTreeMap<SnapshotId, BTreeMap<Vec<u8>, Difference>>> {
+    let passes = plan_second_passes(filesystems, pending);
+    let copies: Vec<_> = passes.iter().map(|pass| pass.copy.clone()).collect();
+    let results = context.blobs().read_each(&copies, |position, pass, bytes| {
+        let SecondPass { copy, snapshots, places, .. } = &passes[position];
+        let folders = snapshots.iter().filter_map(|id| filesystems.files[*id].folder());
+        let mut comparer = Comparer::new(folders, Some(places));
+        let scan = pass.scan(bytes, Some(&mut comparer))?;
+        Ok(copy.accept(scan).map(|_| comparer.finish()))
+    })?;
+
+    let mut differences: BTreeMap<_, BTreeMap<_, _>> = BTreeMap::new();
+    for (pass, result) in passes.into_iter().zip(results) {
+        for (position, file) in pass.files {
+            let fault = match &result {
+                Ok(compared) => match compared[position].verdict(file.entry.index, file.inode) {
+                    Some(Verdict::Same) => continue,
+                    Some(Verdict::Fault(fault)) => fault,
+                    None => Fault::Unreadable(ReadFailure::Changed),
+                },
+                // Whatever is wrong with the layer's blob now, it says nothing against the file.
+                Err(Unread::Failed(error)) if !ReadFailure::of(error).is_damage() => {
+                    Fault::Unreadable(ReadFailure::of(error))
+                }
+                Err(_) => Fault::Unreadable(ReadFailure::Changed),
+            };
+            let by_path = differences.entry(pass.snapshots[position]).or_default();
+            by_path.insert(file.path.clone(), file.into_difference(fault));
+        }
+    }
+    Ok(differences)
+}
+
+/// `pending` has the files of each snapshot together.
+fn plan_second_passes(
+    filesystems: &Filesystems<'_>,
+    pending: Vec<(SnapshotId, PendingFile)>,
+) -> Vec<SecondPass> {
+    let mut passes: BTreeMap<Digest, SecondPass> = BTreeMap::new();
+    for (id, file) in pending {
+        let diff_id = filesystems.inventory.diff_ids(id)[usize::from(file.entry.layer)];
+        let Some(layer) = filesystems.layers.good.get(&diff_id) else { continue };
+        let pass = passes.entry(diff_id).or_insert_with(|| SecondPass {
+            copy: layer.copy.clone(),
+            snapshots: Vec::new(),
+            places: Places::new(),
+            files: Vec::new(),
+        });
+        if pass.snapshots.last() != Some(&id) {
+            pass.snapshots.push(id);
+        }
+        let position = pass.snapshots.len() - 1;
+        pass.places.entry(file.entry.index).or_default().push((position, file.path.clone()));
+        pass.files.push((position, file));
+    }
+    passes.into_values().collect()
+}
