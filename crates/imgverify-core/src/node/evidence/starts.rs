@@ -1,0 +1,288 @@
+//! Runs the start check on the tree that is on disk and, where that fails, on the tree that the
+//! layers give.
+
+use std::cell::RefCell;
+
+use super::{
+    context::Context,
+    host::HostState,
+    layers,
+    rootfs::{ContainerOnDisk, Filesystems, OnDisk},
+    roots::{self, EmptyRoot, Root, RootCause, open_root},
+};
+use crate::{
+    Code, Platform, Result,
+    image::Config,
+    layer::{Reread, Wanted, reread},
+    node::inventory::{
+        Container, ContainerId, ImageId, Inventory, SnapshotId, SnapshotterId, Table,
+    },
+    parallel,
+    report::Draft,
+    rootfs::{Tree, view::Stat},
+    start::{self, Capabilities, Identity, Machine, Outcome, Overrides, Workload},
+};
+
+/// Stands in for a user whose name cannot be looked up yet.
+const NOBODY: u32 = 65534;
+
+#[derive(Default)]
+pub(crate) struct Starts {
+    pub(crate) images: Vec<ImageStart>,
+    pub(crate) containers: Vec<ContainerStart>,
+}
+
+/// The start of an image's own command, in one snapshotter.
+pub(crate) struct ImageStart {
+    pub(crate) image: ImageId,
+    /// Absent if it is not unpacked.
+    pub(crate) top: Option<SnapshotId>,
+    pub(crate) trial: Trial,
+    pub(crate) lockout: Option<Lockout>,
+}
+
+/// The start of a container's latest attempt.
+pub(crate) struct ContainerStart {
+    pub(crate) container: ContainerId,
+    /// Without what the container has written itself.
+    pub(crate) trial: Trial,
+    /// The failure, if only what it has written keeps it from starting.
+    pub(crate) own_layer: Option<Draft>,
+    pub(crate) lockout: Option<Lockout>,
+}
+
+pub(crate) enum Trial {
+    /// `on_layers` is present if the start fails on disk, and the layers could be had.
+    OnDisk { outcome: Outcome, on_layers: Option<Box<Outcome>> },
+    /// There is no snapshot to read.
+    OnLayers(Outcome),
+    /// There is neither. At most the user is known.
+    Untried(Outcome),
+}
+
+/// A user who may not enter the container's `/`.
+#[derive(Clone, Debug)]
+pub(crate) struct Lockout {
+    pub(crate) root: Root,
+    /// What the runtime would print.
+    pub(crate) symptom: Option<String>,
+}
+
+impl Trial {
+    pub(crate) fn outcome(&self) -> &Outcome {
+        match self {
+            Self::OnDisk { outcome, .. } | Self::OnLayers(outcome) | Self::Untried(outcome) => {
+                outcome
+            }
+        }
+    }
+
+    fn on_disk(mut outcome: Outcome, on_layers: impl FnOnce() -> Option<Outcome>) -> Self {
+        if outcome.fails() {
+            return Self::OnDisk { outcome, on_layers: on_layers().map(Box::new) };
+        }
+        // They only serve to find the damage behind a failure.
+        outcome.touched = Vec::new();
+        Self::OnDisk { outcome, on_layers: None }
+    }
+}
+
+pub(super) fn check(
+    context: &Context<'_>,
+    filesystems: &Filesystems<'_>,
+    next_roots: &Table<SnapshotterId, Option<Root>>,
+    host: &HostState,
+) -> Result<Starts> {
+    let inventory = context.inventory;
+    let images: Vec<_> = inventory.images.ids().collect();
+    let mut containers: Vec<_> = inventory.containers.ids().collect();
+    containers.retain(|id| inventory.containers[*id].is_current());
+    let usual_platform = usual_platform(inventory);
+
+    let check_all = |reread: &Reread| {
+        let checker = || Checker {
+            filesystems,
+            next_roots,
+            host,
+            usual_platform,
+            reread,
+            wanted: RefCell::default(),
+        };
+        let of_images = parallel::map(context.run, &images, |id| {
+            let checker = checker();
+            Ok((checker.image(*id), checker.wanted.take()))
+        })?;
+        let of_containers = parallel::map(context.run, &containers, |id| {
+            let checker = checker();
+            Ok((checker.container(*id), checker.wanted.take()))
+        })?;
+
+        let (mut starts, mut wanted) = (Starts::default(), Wanted::default());
+        for (start, lacked) in of_images {
+            starts.images.extend(start);
+            wanted.merge(&lacked);
+        }
+        for (start, lacked) in of_containers {
+            starts.containers.extend(start);
+            wanted.merge(&lacked);
+        }
+        Ok((starts, wanted))
+    };
+    let read_again = |wanted: &Wanted| layers::read_again(context, filesystems.layers, wanted);
+    reread::until_complete(check_all, read_again)
+}
+
+/// What a container whose image is gone is taken to be built for.
+fn usual_platform(inventory: &Inventory) -> &Platform {
+    for image in inventory.images.values() {
+        if let (Some(config), false) = (&image.content.config, image.content.foreign) {
+            return &config.platform;
+        }
+    }
+    &inventory.scope.platforms[0]
+}
+
+/// Checks one image or container.
+struct Checker<'a> {
+    filesystems: &'a Filesystems<'a>,
+    next_roots: &'a Table<SnapshotterId, Option<Root>>,
+    host: &'a HostState,
+    usual_platform: &'a Platform,
+    reread: &'a Reread,
+    /// The bytes that the checks on layers lacked.
+    wanted: RefCell<Wanted>,
+}
+
+impl Checker<'_> {
+    fn machine(&self, image: Option<ImageId>) -> Machine {
+        let inventory = self.filesystems.inventory;
+        let config = image.and_then(|id| inventory.images[id].content.config.as_ref());
+        let platform = config.map_or(self.usual_platform, |config| &config.platform);
+        Machine {
+            handlers: self.host.handlers.clone(),
+            ..Machine::for_image(&inventory.scope.platforms, platform)
+        }
+    }
+
+    fn on_tree(&self, tree: &Tree, workload: &Workload, machine: &Machine) -> Outcome {
+        let outcome = start::check(tree, self.reread, workload, machine);
+        self.wanted.borrow_mut().merge(&outcome.wanted);
+        outcome
+    }
+
+    fn image(&self, id: ImageId) -> Vec<ImageStart> {
+        let image = &self.filesystems.inventory.images[id];
+        let Some(config) = &image.content.config else { return Vec::new() };
+        if !image.is_unpacked() {
+            return vec![self.image_on(id, config, None)];
+        }
+        image.tops().map(|top| self.image_on(id, config, Some(top))).collect()
+    }
+
+    fn image_on(&self, id: ImageId, config: &Config, top: Option<SnapshotId>) -> ImageStart {
+        let machine = self.machine(Some(id));
+        let own = Workload::new(&config.process, &Overrides::default());
+        let disk = top.and_then(|top| self.filesystems.on_disk(top));
+        let tree = match top {
+            Some(top) => self.filesystems.of_layers(top),
+            None => self.filesystems.trees.images.get(&id).and_then(|tree| tree.as_deref().ok()),
+        };
+        let on_layers = |tree: &Tree| {
+            start::judge_image(config, false, |workload| self.on_tree(tree, workload, &machine))
+        };
+        let trial = match (&disk, tree) {
+            (Some(disk), _) => {
+                let view = disk.view(open_root());
+                let check = |workload: &Workload| start::check_view(&view, workload, &machine);
+                Trial::on_disk(start::judge_image(config, false, check), || tree.map(on_layers))
+            }
+            (None, Some(tree)) => Trial::OnLayers(on_layers(tree)),
+            (None, None) => {
+                let identity = self.on_tree(&Tree::default(), &own, &machine).identity;
+                Trial::Untried(Outcome { identity, ..Outcome::default() })
+            }
+        };
+
+        let mut lockout = None;
+        if let Some(root) = roots::root_for_image(self.filesystems, self.next_roots, top)
+            && let Some(user) = user_of_image(config, trial.outcome())
+            && !user.may_enter(&root.stat)
+        {
+            let workload = own.with_capabilities(Capabilities::default());
+            let stat = root.stat.clone();
+            let outcome = match &disk {
+                Some(disk) => start::check_view(&disk.view(stat), &workload, &machine),
+                None => start::check_view(&EmptyRoot(stat), &workload, &machine),
+            };
+            lockout = Some(Lockout { root, symptom: symptom_of_lockout(outcome) });
+        }
+        ImageStart { image: id, top, trial, lockout }
+    }
+
+    fn container(&self, id: ContainerId) -> Option<ContainerStart> {
+        let container = &self.filesystems.inventory.containers[id];
+        let workload = container.details.workload.as_ref()?;
+        let snapshotter = container.snapshotter?;
+        let machine = self.machine(container.image);
+        let on_layers = || {
+            let tree = self.filesystems.of_layers(container.base?)?;
+            Some(start::judge_workload(self.on_tree(tree, workload, &machine)))
+        };
+        let on_disk = |disk: &OnDisk<'_>, root: Stat| {
+            start::judge_workload(start::check_view(&disk.view(root), workload, &machine))
+        };
+
+        let ContainerOnDisk { current, unwritten } = self.filesystems.of_container(container);
+        let disk = current.as_ref().or(unwritten.as_ref());
+        let mut own_layer = None;
+        let trial = match disk {
+            Some(disk) => {
+                let mut outcome = on_disk(disk, open_root());
+                if let (Some(_), Some(unwritten), true) = (&current, &unwritten, outcome.fails()) {
+                    let written = std::mem::replace(&mut outcome, on_disk(unwritten, open_root()));
+                    if outcome.problem.is_none() {
+                        own_layer = written.problem;
+                    }
+                }
+                Trial::on_disk(outcome, on_layers)
+            }
+            None => on_layers().map_or_else(|| Trial::Untried(Outcome::default()), Trial::OnLayers),
+        };
+
+        let lockout = self.closed_root(container, trial.outcome()).map(|stat| {
+            let symptom = disk.and_then(|disk| symptom_of_lockout(on_disk(disk, stat.clone())));
+            // What every new container would get is the better thing to mend.
+            let next = self.next_roots[snapshotter].clone();
+            Lockout { root: next.unwrap_or(Root { stat, cause: RootCause::Past }), symptom }
+        });
+        Some(ContainerStart { container: id, trial, own_layer, lockout })
+    }
+
+    /// The `/` that a container has, if its user may not enter it.
+    fn closed_root(&self, container: &Container, outcome: &Outcome) -> Option<Stat> {
+        if container.details.remapped || container.details.is_sandbox {
+            return None;
+        }
+        let root = self.filesystems.root_of(container)?;
+        if outcome.identity.as_ref()?.may_enter(&root) { None } else { Some(root) }
+    }
+}
+
+/// A name that cannot be looked up, as the image is not unpacked, is taken for an ordinary user's.
+fn user_of_image(config: &Config, outcome: &Outcome) -> Option<Identity> {
+    if outcome.identity.is_some() {
+        return outcome.identity.clone();
+    }
+    if outcome.problem.is_some() || config.process.user.split(':').next() == Some("root") {
+        return None;
+    }
+    Some(Identity { uid: NOBODY, gid: NOBODY, groups: Vec::new() })
+}
+
+fn symptom_of_lockout(outcome: Outcome) -> Option<String> {
+    let Draft(finding) = outcome.problem?;
+    match finding.code {
+        Code::EntrypointNotFound | Code::EntrypointDenied | Code::LibraryMissing => finding.symptom,
+        _ => None,
+    }
+}
