@@ -1,0 +1,148 @@
+//! What the checks find, typed until the report is made. Each file holds one kind of problem and
+//! its wording.
+
+mod blob;
+mod container;
+mod coverage;
+mod file;
+mod fix;
+mod snapshot;
+mod start;
+mod store;
+mod unreadable;
+
+use std::sync::Arc;
+
+pub(crate) use self::{
+    blob::BlobProblem,
+    container::ContainerProblem,
+    coverage::Gap,
+    file::word_difference,
+    snapshot::SnapshotProblem,
+    start::{Blame, StartProblem},
+    store::StoreProblem,
+};
+use super::{
+    inventory::{ContainerId, ImageId, Inventory, SnapshotId},
+    snapshot::difference::Difference,
+};
+use crate::{Severity, report::Draft};
+
+#[derive(Debug)]
+pub(crate) struct Problem {
+    pub(crate) kind: Kind,
+    pub(crate) subject: Subject,
+}
+
+/// What a problem is about. It is withdrawn if all of that is gone by the end of the scan.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Subject {
+    Node,
+    Images(Vec<ImageId>),
+    Snapshot(SnapshotId),
+    Containers(Vec<ContainerId>),
+}
+
+#[derive(Debug)]
+pub(crate) enum Kind {
+    /// From a check that brings its own wording: one that archives get too, or one of the host's.
+    Worded(Box<Draft>),
+    Blob(BlobProblem),
+    Snapshot(SnapshotId, SnapshotProblem),
+    /// All the differences of one snapshot. Each becomes a finding.
+    Differences(SnapshotId, Arc<Vec<Difference>>),
+    Start(StartProblem),
+    Container(ContainerId, ContainerProblem),
+    Store(StoreProblem),
+    Gap(Gap),
+}
+
+impl Problem {
+    pub(crate) fn of_node(kind: Kind) -> Self {
+        Self { kind, subject: Subject::Node }
+    }
+
+    pub(crate) fn of_image(image: ImageId, kind: Kind) -> Self {
+        Self { kind, subject: Subject::Images(vec![image]) }
+    }
+
+    /// With no image, it is the node's.
+    pub(crate) fn of_images(images: Vec<ImageId>, kind: Kind) -> Self {
+        let subject = if images.is_empty() { Subject::Node } else { Subject::Images(images) };
+        Self { kind, subject }
+    }
+
+    pub(crate) fn of_snapshot(snapshot: SnapshotId, kind: Kind) -> Self {
+        Self { kind, subject: Subject::Snapshot(snapshot) }
+    }
+
+    pub(crate) fn of_container(container: ContainerId, kind: Kind) -> Self {
+        Self { kind, subject: Subject::Containers(vec![container]) }
+    }
+
+    pub(crate) fn images(&self, inventory: &Inventory) -> Vec<ImageId> {
+        match &self.subject {
+            Subject::Node => Vec::new(),
+            Subject::Images(images) => images.clone(),
+            Subject::Snapshot(id) => inventory.snapshots[*id].images.clone(),
+            Subject::Containers(ids) => {
+                ids.iter().filter_map(|id| inventory.containers[*id].image).collect()
+            }
+        }
+    }
+
+    /// The containers that it affects. A gap affects none, and neither does a layer's blob, which
+    /// no container reads.
+    pub(crate) fn containers(&self, inventory: &Inventory) -> Vec<ContainerId> {
+        match (&self.subject, &self.kind) {
+            (Subject::Containers(ids), _) => ids.clone(),
+            (_, Kind::Differences(id, differences)) => {
+                if differences.iter().any(Difference::is_damage) {
+                    inventory.snapshots[*id].containers.clone()
+                } else {
+                    Vec::new()
+                }
+            }
+            (_, Kind::Snapshot(id, problem)) if problem.is_damage() => {
+                inventory.snapshots[*id].containers.clone()
+            }
+            // containerd reads an image's documents whenever it creates a container.
+            (Subject::Images(images), Kind::Blob(problem)) if problem.is_document => {
+                images.iter().flat_map(|id| inventory.images[*id].containers.clone()).collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+}
+
+impl Kind {
+    pub(crate) fn worded(draft: Draft) -> Self {
+        Self::Worded(Box::new(draft))
+    }
+
+    /// Whether it is only something to know, and says nothing against its subject.
+    pub(crate) fn is_note(&self) -> bool {
+        match self {
+            Self::Worded(draft) => draft.0.severity == Severity::Note,
+            Self::Start(StartProblem::Fails { finding, .. }) => {
+                finding.0.severity == Severity::Note
+            }
+            _ => false,
+        }
+    }
+
+    /// Its finding, without the images and containers. [`Kind::Differences`] has many: see
+    /// [`word_difference`].
+    pub(crate) fn word(&self, inventory: &Inventory) -> Option<Draft> {
+        match self {
+            Self::Worded(draft) => Some(Draft::clone(draft)),
+            Self::Blob(problem) => Some(problem.word(inventory)),
+            Self::Snapshot(id, problem) => Some(problem.word(inventory, *id)),
+            Self::Differences(..) => None,
+            Self::Start(problem) => problem.word(inventory),
+            Self::Container(id, problem) => Some(problem.word(inventory, *id)),
+            Self::Store(problem) => Some(problem.word(inventory)),
+            Self::Gap(gap) => Some(gap.word(inventory)),
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! What is wrong with a snapshot as a whole.
+
+use super::{fix::Fix, unreadable};
+use crate::{
+    Code, Severity,
+    node::{
+        disk::ReadFailure,
+        evidence::files::Loss,
+        inventory::{Inventory, SnapshotId},
+        snapshot::usage::Usage,
+    },
+    path,
+    report::Draft,
+    text,
+};
+
+#[derive(Debug)]
+pub(crate) enum SnapshotProblem {
+    Lost(Loss),
+    Unreadable {
+        location: String,
+        failure: ReadFailure,
+    },
+    /// It has fewer bytes or inodes than when it was unpacked.
+    Shrunk {
+        location: String,
+        usage: Usage,
+    },
+    /// It has lost bytes, and holds empty files.
+    Emptied {
+        location: String,
+        usage: Usage,
+    },
+}
+
+impl SnapshotProblem {
+    pub(crate) fn is_damage(&self) -> bool {
+        match self {
+            Self::Unreadable { failure, .. } => failure.is_damage(),
+            Self::Lost(_) | Self::Shrunk { .. } | Self::Emptied { .. } => true,
+        }
+    }
+
+    pub(super) fn word(&self, inventory: &Inventory, id: SnapshotId) -> Draft {
+        let layer = inventory.snapshots[id].diff_id;
+        let snapshotter = &inventory.snapshotter_of(id).name;
+        let name = format!("the {snapshotter} snapshot of layer {}", layer.short());
+        let draft = match self {
+            Self::Lost(loss) => word_loss(inventory, id, &name, loss),
+            Self::Unreadable { location, failure } => {
+                unreadable::word(&name, *failure).location(location)
+            }
+            Self::Shrunk { location, usage } => {
+                word_usage(inventory, id, usage, "is smaller than when it was unpacked")
+                    .location(location)
+                    .fix("compare it in full: without --quick, and with --fetch or --against ARCHIVE if the layer is discarded")
+            }
+            Self::Emptied { location, usage } => {
+                let files = text::count(usage.empty_files, "empty file");
+                let mut named = text::some_of(usage.suspect_files.iter().map(|own| path::show(own)), usize::MAX);
+                if usage.empty_files > usage.suspect_files.len() as u64 {
+                    named.push_str(" and others");
+                }
+                word_usage(inventory, id, usage, &format!("has lost bytes, and holds {files}: {named}"))
+                    .severity(Severity::Error)
+                    .cause("as a rule, a power cut soon after the layer was unpacked")
+                    .location(location)
+                    .fix(Fix::RepairFromLayers { otherwise: None })
+            }
+        };
+        if self.is_damage() { draft.layer(layer) } else { draft }
+    }
+}
+
+fn word_loss(inventory: &Inventory, id: SnapshotId, name: &str, loss: &Loss) -> Draft {
+    let lost = |what: &str| Draft::new(Code::SnapshotMissing, format!("{name} has lost {what}"));
+    let database = inventory.records.backends.get(&inventory.snapshotter_of(id).name);
+    let database = database.map(|own| own.health.path.display().to_string()).unwrap_or_default();
+    match loss {
+        Loss::Record => lost("its record")
+            .location(database)
+            .symptom("missing parent bucket: not found")
+            .fix(Fix::UnpackAgain),
+        Loss::Parent => lost("its place in the chain").location(database).fix(Fix::UnpackAgain),
+        Loss::ImageFile { location, name } => {
+            lost(&format!("its {name}")).location(location).fix(Fix::UnpackAgain)
+        }
+        Loss::Directory { location } => lost("its directory")
+            .location(location)
+            .symptom("failed to stat parent: no such file or directory")
+            .fix(Fix::Repair),
+    }
+}
+
+fn word_usage(inventory: &Inventory, id: SnapshotId, usage: &Usage, state: &str) -> Draft {
+    let snapshot = &inventory.snapshots[id];
+    let show = |bytes: u64, inodes: u64| {
+        format!("{} in {}", text::count(bytes, "byte"), text::count(inodes, "inode"))
+    };
+    let message = format!("the snapshot of layer {} {state}", snapshot.diff_id.short());
+    let mut draft = Draft::new(Code::SnapshotShrunk, message);
+    draft.0.expected = snapshot.backend.as_ref().map(|record| show(record.bytes, record.inodes));
+    draft.found(show(usage.bytes, usage.inodes))
+}

@@ -1,0 +1,44 @@
+//! Something that cannot be read: damage if the disk fails, and otherwise a gap.
+
+use std::io;
+
+use crate::{
+    Code,
+    node::disk::{ReadFailure, links::UserLink},
+    report::Draft,
+};
+
+/// `what` is the subject of the sentence.
+pub(super) fn word(what: &str, failure: ReadFailure) -> Draft {
+    let gap = |errno, fix| {
+        let message = format!("{what} cannot be read: {}", io::Error::from(errno));
+        Draft::new(Code::Unverified, message).fix(fix)
+    };
+    match failure {
+        ReadFailure::Disk(errno) => Draft::new(Code::ReadError, format!("{what} cannot be read"))
+            .found(io::Error::from(errno))
+            .fix("read the kernel log and check the filesystem; then run imgverify repair"),
+        ReadFailure::Permission(errno) => gap(
+            errno,
+            "run as root, or with CAP_DAC_READ_SEARCH; for a stopped rootless daemon, under rootlesskit",
+        ),
+        ReadFailure::Resources(errno) => {
+            gap(errno, "raise the limits on open files and memory, or lower --jobs")
+        }
+        ReadFailure::Other(Some(errno)) => gap(errno, "read the kernel log, and run it again"),
+        ReadFailure::Other(None) => {
+            Draft::new(Code::Unverified, format!("{what} cannot be read")).fix("run it again")
+        }
+        ReadFailure::UserLink => {
+            let why =
+                "the way to it has a link that a user controls, and root follows no such link";
+            Draft::new(Code::Unverified, format!("{what} cannot be read: {why}"))
+                .fix(UserLink::ADVICE)
+        }
+        ReadFailure::Changed => {
+            let message =
+                format!("{what} was not checked: it or its layer changed during the scan");
+            Draft::new(Code::Unverified, message).fix("run it again")
+        }
+    }
+}
