@@ -1,0 +1,103 @@
+//! What a scan could not look at.
+
+use crate::{
+    Code, Digest, Severity,
+    node::{
+        evidence::files::Obstacle,
+        inventory::{Inventory, SnapshotterId},
+    },
+    report::Draft,
+    text,
+};
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Gap {
+    OutOfReach(SnapshotterId, Obstacle),
+    LayerDiscarded,
+    /// With the reason that a layer source gave.
+    LayerUnfetched(String),
+    /// The layers of the snapshot with this chain ID cannot be applied.
+    NoTree(Digest),
+    OpaqueMarksHidden,
+    UmaskHidden(SnapshotterId),
+    /// The user chose a snapshotter that holds nothing, while these others do.
+    EmptySnapshotter {
+        chosen: String,
+        others: Vec<String>,
+    },
+    ContainerWithoutSnapshot,
+    /// The pod with this name has a sandbox, and no other container.
+    PodWithoutContainers(String),
+    ImagesKeptChanging,
+}
+
+impl Gap {
+    pub(super) fn word(&self, inventory: &Inventory) -> Draft {
+        let unverified = |message: &str| Draft::new(Code::Unverified, message);
+        match self {
+            Self::OutOfReach(id, obstacle) => {
+                let (why, fix) = word_obstacle(*obstacle);
+                let name = &inventory.snapshotters[*id].name;
+                unverified(&format!("the {name} snapshots were not checked: {why}")).fix(fix)
+            }
+            Self::LayerDiscarded => {
+                let mut message =
+                    "snapshots were not compared with their layers, which this node has discarded"
+                        .to_owned();
+                if !inventory.scope.sources.is_empty() {
+                    let sources = inventory.scope.sources.join(" or ");
+                    message += &format!(", and {sources} does not hold them");
+                }
+                Draft::new(Code::LayerDiscarded, message).fix(
+                    "supply the layers with --fetch or --against ARCHIVE, or accept this with --allow layer-discarded",
+                )
+            }
+            Self::LayerUnfetched(reason) => unverified(&format!(
+                "snapshots were not compared with their layers, which could not be fetched: {reason}"
+            ))
+            .fix("make the layers reachable from this node, or supply them with --against ARCHIVE"),
+            Self::NoTree(chain_id) => unverified(&format!(
+                "the snapshot {chain_id} was not compared: its layers do not give a tree"
+            )),
+            Self::OpaqueMarksHidden => unverified(
+                "opaque directories were not checked: trusted.* xattrs are hidden without CAP_SYS_ADMIN",
+            )
+            .fix("run as root, or with CAP_SYS_ADMIN"),
+            Self::UmaskHidden(id) => unverified(&format!(
+                "the umask of the {} snapshotter was not checked: its process cannot be seen",
+                inventory.snapshotters[*id].name
+            ))
+            .fix("run in the host's pid namespace, or give --host-root"),
+            Self::EmptySnapshotter { chosen, others } => unverified(&format!(
+                "no snapshot was compared: {chosen} holds none, while {} does",
+                text::some_of(others, 8)
+            ))
+            .fix("leave out --snapshotter, or name the one in use"),
+            Self::ContainerWithoutSnapshot => unverified(
+                "containers with no snapshot were not checked: something else, such as Docker, supplies their root",
+            )
+            .severity(Severity::Note),
+            Self::PodWithoutContainers(pod) => unverified(&format!(
+                "only the sandbox of the pod {pod} was checked: containerd has none of its containers"
+            ))
+            .fix("name its images, or leave out --pod; kubectl describe pod says why they are not created"),
+            Self::ImagesKeptChanging => unverified("images kept changing while they were checked")
+                .fix("run it again when the import or the pull has ended"),
+        }
+    }
+}
+
+/// The reason, and the fix.
+fn word_obstacle(obstacle: Obstacle) -> (&'static str, &'static str) {
+    match obstacle {
+        Obstacle::NeedsView => {
+            ("only a mount can read them", "give --mount-views, with containerd running")
+        }
+        Obstacle::Remote => {
+            ("reading them could start a download", "accept that with --allow unverified")
+        }
+        Obstacle::FolderNotFound => {
+            ("their folder was not found", "give it with --snapshotter-root")
+        }
+    }
+}

@@ -1,0 +1,157 @@
+//! Why an image or a container does not start.
+
+use super::{file::word_difference, fix::Fix};
+use crate::{
+    Code, Severity,
+    node::{
+        evidence::roots::{Root, RootCause},
+        inventory::{Inventory, SnapshotId, SnapshotterId},
+        snapshot::difference::Difference,
+    },
+    report::{Draft, Origin},
+};
+
+#[derive(Debug)]
+pub(crate) enum StartProblem {
+    /// The start check's own finding.
+    Fails { finding: Box<Draft>, blame: Blame, origin: Option<Origin> },
+    /// This damage makes the start fail as `finding` says.
+    Damage { snapshot: SnapshotId, difference: Difference, finding: Box<Draft> },
+    /// Only what the container has written itself makes it fail.
+    OwnLayer(Box<Draft>),
+    /// The runtime recorded an error, and the check finds none.
+    Unexplained,
+    /// A user may not enter the container's `/`. With what the runtime would print.
+    LockedOut { root: Root, symptom: Option<String> },
+    /// Any user but root would be locked out.
+    WouldLockOut(Root),
+}
+
+/// What came of holding a failure on disk against the image's layers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Blame {
+    /// No snapshot is involved.
+    NoCopy,
+    /// The layers fail in this way.
+    Layers,
+    /// The layers do not fail in this way.
+    NodeCopy,
+    /// The layers could not be had.
+    Uncompared,
+}
+
+impl StartProblem {
+    pub(super) fn word(&self, inventory: &Inventory) -> Option<Draft> {
+        Some(match self {
+            Self::Fails { finding, blame, origin } => word_failure(finding, *blame, *origin),
+            Self::Damage { snapshot, difference, finding } => {
+                let mut draft = word_difference(inventory, *snapshot, difference)?;
+                draft.0.symptom = finding.0.symptom.clone();
+                draft.0.way = finding.0.way.clone();
+                draft
+            }
+            Self::OwnLayer(finding) => Draft::clone(finding)
+                .severity(Severity::Note)
+                .origin(Origin::Workload)
+                .cause(
+                    "the container changed this in its own layer; a new container is not affected",
+                )
+                .fix("create the container again"),
+            Self::Unexplained => {
+                let message = "containers failed to start, and their images do not show why";
+                Draft::new(Code::Unverified, message).severity(Severity::Note).fix(
+                    "read the recorded error; if its cause has been mended, the next attempt will run",
+                )
+            }
+            Self::LockedOut { root, symptom } => {
+                let mut draft = word_lock(inventory, root);
+                draft.0.symptom = symptom.clone();
+                draft
+            }
+            Self::WouldLockOut(root) => word_lock(inventory, root).severity(Severity::Warning),
+        })
+    }
+}
+
+fn word_failure(finding: &Draft, blame: Blame, origin: Option<Origin>) -> Draft {
+    let mut draft = finding.clone();
+    draft.0.origin = origin;
+    match (blame, origin) {
+        (Blame::NoCopy, _) => draft,
+        (Blame::Layers, Some(Origin::Workload)) => add_cause(
+            draft,
+            "the container does not suit its image, and this node's copy is not at fault",
+        ),
+        (Blame::Layers, _) => {
+            add_cause(draft, "the image itself is at fault, not this node's copy")
+        }
+        (Blame::NodeCopy, _) => add_cause(
+            draft,
+            "this node's copy is at fault, as the image itself has no such problem",
+        )
+        .fix(Fix::Repair),
+        (Blame::Uncompared, _) => {
+            let cause = "the snapshot was not compared with its layers, so the image or this node's copy may be at fault";
+            add_cause(draft, cause)
+                .fix(Fix::RepairFromLayers { otherwise: finding.0.fix.as_deref() })
+        }
+    }
+}
+
+fn add_cause(mut draft: Draft, more: &str) -> Draft {
+    match draft.0.cause.take() {
+        Some(cause) => draft.cause(format!("{cause}; {more}")),
+        None => draft.cause(more),
+    }
+}
+
+fn word_lock(inventory: &Inventory, root: &Root) -> Draft {
+    let mode = root.stat.meta.mode;
+    let draft = Draft::new(
+        Code::RootfsLocked,
+        "containers that do not run as root cannot enter their own /",
+    );
+    match &root.cause {
+        RootCause::DefaultAcl(folder) => draft
+            .cause(format!(
+                "{} has a default ACL, so each container's root is made {mode:04o} and inherits it",
+                folder.display()
+            ))
+            .fix(Fix::RemoveDefaultAcl { folder }),
+        RootCause::Umask { snapshotter, pid, umask } => {
+            let (process, unit) = process_and_unit(inventory, *snapshotter);
+            draft
+                .cause(format!(
+                    "{process} (pid {pid}) has umask {umask:04o}, so each container's root is made {mode:04o}"
+                ))
+                .fix(Fix::SetUmask { unit })
+        }
+        RootCause::LikeNewest(snapshotter) => {
+            let (process, unit) = process_and_unit(inventory, *snapshotter);
+            let umask = !mode & 0o777 | 0o022;
+            draft
+                .cause(format!(
+                    "the newest container's root was made {mode:04o}, as happens when {process} has umask {umask:04o}"
+                ))
+                .fix(Fix::SetUmask { unit })
+        }
+        RootCause::Copied(location) => draft
+            .cause(format!("{location} has mode {mode:04o}, which each container's root copies"))
+            .fix(Fix::OpenDirectory { location }),
+        RootCause::Past => draft
+            .cause(format!(
+                "the container's own root was made {mode:04o}, by a umask or a default ACL that no longer applies"
+            ))
+            .fix("delete the pod or the container, so that it is created again; no re-import is needed"),
+    }
+}
+
+/// What to call the process that makes a snapshotter's directories, and its systemd unit.
+fn process_and_unit(inventory: &Inventory, id: SnapshotterId) -> (String, &str) {
+    let snapshotter = &inventory.snapshotters[id];
+    if snapshotter.proxy {
+        (format!("the {} snapshotter", snapshotter.name), "snapshotter's")
+    } else {
+        ("containerd".into(), inventory.runtime.unit)
+    }
+}

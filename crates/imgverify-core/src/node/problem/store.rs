@@ -1,0 +1,160 @@
+//! What is wrong with containerd's store as a whole: its databases, what it lacks and what it has left over.
+
+use std::{collections::BTreeSet, path::PathBuf};
+
+use super::fix::Fix;
+use crate::{
+    Code, Digest, Severity,
+    node::{
+        containerd::records::{CRI_NAMESPACE, Health},
+        evidence::strays::Leftover,
+        inventory::{Inventory, SnapshotterId},
+    },
+    report::{self, Draft},
+    text,
+};
+
+#[derive(Debug)]
+pub(crate) enum StoreProblem {
+    /// meta.db, or a snapshotter's database, has damaged pages or is gone.
+    Database(Health),
+    /// An expected image is absent. `present` has the names that a pod could use.
+    ImageMissing {
+        name: String,
+        present: BTreeSet<String>,
+        found_in: Option<String>,
+    },
+    SandboxImageMissing(String),
+    /// A snapshot that no image has is in meta.db, and its directory or its backend record is gone.
+    UnusedSnapshotLost {
+        snapshotter: SnapshotterId,
+        namespace: String,
+        key: String,
+    },
+    /// A blob that no image needs has a record and no file.
+    UnusedBlobGone {
+        namespace: String,
+        digest: Digest,
+    },
+    /// Directories in a `snapshots` folder have ids that are going to be given out again.
+    TakenIds {
+        folder: PathBuf,
+        ids: BTreeSet<u64>,
+    },
+    Leftovers {
+        kind: Leftover,
+        paths: Vec<PathBuf>,
+        bytes: u64,
+    },
+}
+
+impl StoreProblem {
+    pub(super) fn word(&self, inventory: &Inventory) -> Draft {
+        let ctr = &inventory.runtime.ctr;
+        match self {
+            Self::Database(health) => word_database(health),
+            Self::ImageMissing { name, present, found_in } => {
+                let draft = report::image_missing(name, present);
+                let Some(namespace) = found_in else { return draft };
+                draft
+                    .cause(format!("it is in another containerd namespace, {namespace}"))
+                    .fix("import it with ctr -n k8s.io")
+            }
+            Self::SandboxImageMissing(name) => {
+                let message = format!("the sandbox image {name} is not present");
+                let mut draft = Draft::new(Code::SandboxImageMissing, message)
+                    .expected(name)
+                    .symptom(format!("failed to get sandbox image {name:?}"))
+                    .fix("import it, and label it io.cri-containerd.pinned=pinned so that kubelet keeps it");
+                let present = inventory.image_names(CRI_NAMESPACE);
+                draft.0.found = report::image_missing(name, &present).0.found;
+                draft
+            }
+            Self::UnusedSnapshotLost { snapshotter, namespace, key } => {
+                let snapshotter = &inventory.snapshotters[*snapshotter].name;
+                let message = format!(
+                    "the {snapshotter} snapshot {key} has lost its directory or its record"
+                );
+                Draft::new(Code::SnapshotMissing, message)
+                    .cause("no image that was checked has it, but containerd would use it for the next one that has its layer")
+                    .fix(Fix::RemoveSnapshot { ctr, namespace, snapshotter, key })
+            }
+            Self::UnusedBlobGone { namespace, digest } => {
+                let message = format!("blob {} has a record and no file", digest.short());
+                Draft::new(Code::BlobMissing, message)
+                    .severity(Severity::Warning)
+                    .blob(*digest)
+                    .cause(
+                        "no image that was checked needs it, but a pull would not fetch it again",
+                    )
+                    .fix(Fix::RemoveBlob { ctr, namespace, digest: *digest })
+            }
+            // A snapshotter that cannot take the next id tries that same id again every time.
+            Self::TakenIds { folder, ids } => Draft::new(
+                Code::Leftover,
+                "directories with no record stand where new snapshots must go",
+            )
+            .severity(Severity::Error)
+            .location(folder.display())
+            .found(text::some_of(ids, 10))
+            .cause("metadata.db was lost, or is older than its folder")
+            .symptom("failed to rename: file exists")
+            .fix(Fix::MoveAside { folder, ids }),
+            Self::Leftovers { kind, paths, bytes } => {
+                let (what, fix) = word_leftover(inventory, *kind);
+                let message = format!("{what}: {}, which take {}", paths.len(), text::size(*bytes));
+                Draft::new(Code::Leftover, message)
+                    .location(text::some_of(paths.iter().map(|path| path.display()), 3))
+                    .found(text::count(*bytes, "byte"))
+                    .fix(fix)
+            }
+        }
+    }
+}
+
+/// What they are, and what to do.
+fn word_leftover(inventory: &Inventory, kind: Leftover) -> (String, &'static str) {
+    let wait = "nothing, as a rule: containerd's next garbage collection removes them";
+    match kind {
+        Leftover::UnrecordedBlob => ("blobs with no record".into(), wait),
+        Leftover::Download => ("unfinished downloads".into(), wait),
+        Leftover::Snapshot(id) => {
+            let name = &inventory.snapshotters[id].name;
+            (format!("{name} snapshots that containerd does not know"), wait)
+        }
+        Leftover::Directory(id) => {
+            let snapshotter = &inventory.snapshotters[id];
+            let delete = "delete them if you need the space: this snapshotter never does";
+            let fix = if snapshotter.format.collects_unrecorded { wait } else { delete };
+            (format!("{} directories with no record", snapshotter.name), fix)
+        }
+        Leftover::Staging => (
+            "staging folders of a repair that was cut off or is still running".into(),
+            "imgverify repair --apply finishes the repair, and removes them",
+        ),
+    }
+}
+
+fn word_database(health: &Health) -> Draft {
+    let file = health.path.file_name().unwrap_or_default().to_string_lossy();
+    let message = match health.damage.iter().min_by_key(|damage| damage.survivable) {
+        Some(worst) if !health.absent => {
+            format!("{file} is damaged: page {} {}", worst.page, worst.why)
+        }
+        _ => format!("{file} is gone"),
+    };
+    let mut draft = Draft::new(Code::MetadataCorrupt, message).location(health.path.display());
+    if health.damage.len() > 1 && !health.absent {
+        let pages = text::some_of(health.damage.iter().map(|damage| damage.page), 20);
+        draft = draft.found(format!("damaged pages: {pages}"));
+    }
+    if health.is_whole() {
+        return draft
+            .severity(Severity::Warning)
+            .cause("the other meta page serves, so at most the last transaction is lost")
+            .fix("check the disk; containerd's next write mends the page");
+    }
+    draft
+        .symptom("containerd panics, or has forgotten its images")
+        .fix("stop containerd, move its root aside, start it, and import the images again; imgverify repair lists the steps")
+}
