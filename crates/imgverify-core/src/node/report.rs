@@ -1,0 +1,89 @@
+//! Enters what a scan found in the ledger. Only here does a problem become words.
+
+use std::collections::BTreeSet;
+
+use super::{
+    confirm::Changes,
+    evidence::{Evidence, contents::Contents},
+    inventory::Inventory,
+    problem::{self, Kind, Problem},
+};
+use crate::{
+    ledger::{Affected, Ledger},
+    report::Mode,
+};
+
+pub(super) fn add_images(ledger: &mut Ledger, inventory: &Inventory, changes: &Changes) {
+    for (id, image) in inventory.images.iter() {
+        if changes.removed_images.contains(&id) {
+            continue;
+        }
+        let listed = ledger.image(&image.content, &image.names());
+        listed.namespaces.push(image.namespace.clone());
+        // Without its config, an image's snapshots cannot be looked up.
+        if image.content.config.is_some() {
+            listed.unpacked = Some(image.is_unpacked() || listed.unpacked == Some(true));
+        }
+    }
+}
+
+pub(super) fn add_totals(
+    ledger: &mut Ledger,
+    inventory: &Inventory,
+    evidence: &Evidence,
+    changes: &Changes,
+) {
+    ledger.mode = if inventory.scope.quick { Mode::Quick } else { Mode::Full };
+    let mut diff_ids = BTreeSet::new();
+    for (id, image) in inventory.images.iter() {
+        if !changes.removed_images.contains(&id) {
+            diff_ids.extend(image.content.layers.iter().map(|layer| layer.diff_id));
+        }
+    }
+    let mut compared = 0;
+    for (id, snapshot) in inventory.snapshots.iter() {
+        if matches!(evidence.contents[id], Contents::Compared(_)) {
+            compared += 1;
+            if snapshot.images.is_empty() {
+                diff_ids.insert(snapshot.diff_id);
+            }
+        }
+    }
+    let containers = inventory.containers.iter().filter(|(id, container)| {
+        container.is_current() && !changes.removed_containers.contains(id)
+    });
+
+    let totals = &mut ledger.totals;
+    totals.layers = diff_ids.len() as u64;
+    totals.snapshots = Some(compared);
+    totals.containers = Some(containers.count() as u64);
+    for layer in diff_ids.iter().filter_map(|diff_id| evidence.layers.good.get(diff_id)) {
+        totals.files += u64::from(layer.listing.count());
+        totals.bytes += layer.unpacked_size;
+    }
+}
+
+pub(super) fn add_problem(
+    ledger: &mut Ledger,
+    inventory: &Inventory,
+    changes: &Changes,
+    problem: &Problem,
+) {
+    let mut affected = Affected::default();
+    for id in problem.images(inventory) {
+        if !changes.removed_images.contains(&id) {
+            affected.images.push(inventory.images[id].content.id);
+        }
+    }
+    for id in problem.containers(inventory) {
+        if !changes.removed_containers.contains(&id) {
+            affected.containers.push(inventory.containers[id].details.label.clone());
+        }
+    }
+    if let Kind::Differences(snapshot, differences) = &problem.kind {
+        let word = |difference| problem::word_difference(inventory, *snapshot, difference);
+        ledger.add_all(differences.iter().filter_map(word), &affected);
+    } else {
+        ledger.add_all(problem.kind.word(inventory), &affected);
+    }
+}
