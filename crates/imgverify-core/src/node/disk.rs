@@ -21,10 +21,8 @@ use rustix::{
 
 use self::links::UserLink;
 use crate::{
-    Code,
     layer::{listing, meta::Kind},
     path,
-    report::Draft,
 };
 
 /// Names and values, sorted by name.
@@ -111,6 +109,11 @@ impl Folder {
         open(parent.as_fd(), last, OFlags::DIRECTORY)
     }
 
+    /// Whether there is no directory at its top. One that only cannot be opened is not absent.
+    pub(crate) fn is_absent(&self) -> bool {
+        self.open(b"").is_err_and(|error| is_absence(&error))
+    }
+
     /// Where the rooted `path` is on this machine, for a message.
     pub(crate) fn locate(&self, path: &[u8]) -> Option<String> {
         let Self::Below(base, prefix) = self else { return None };
@@ -172,11 +175,11 @@ pub(crate) fn names(directory: impl AsFd) -> io::Result<Vec<Box<[u8]>>> {
     let mut entries = fs::RawDir::new(directory, buffer.spare_capacity_mut());
     let mut names = Vec::new();
     while let Some(entry) = entries.next() {
-        names.extend(
-            Some(entry?.file_name().to_bytes())
-                .filter(|name| !matches!(*name, b"." | b".."))
-                .map(Box::from),
-        );
+        let entry = entry?;
+        let name = entry.file_name().to_bytes();
+        if name != b"." && name != b".." {
+            names.push(Box::from(name));
+        }
     }
     names.sort_unstable();
     Ok(names)
@@ -231,22 +234,75 @@ pub(crate) fn is_absence(error: &io::Error) -> bool {
     matches!(Errno::from_io_error(error), Some(Errno::NOENT | Errno::NOTDIR | Errno::LOOP))
 }
 
-/// The finding for something that cannot be read: damage if the disk fails, a gap if this process lacks something.
-pub(crate) fn unreadable(what: &str, error: &io::Error) -> Draft {
-    let gap =
-        |fix| Draft::new(Code::Unverified, format!("{what} cannot be read: {error}")).fix(fix);
-    if UserLink::caused(error) {
-        return gap(UserLink::ADVICE);
-    }
-    match Errno::from_io_error(error) {
-        Some(Errno::ACCESS | Errno::PERM) => gap(
-            "run as root, or with CAP_DAC_READ_SEARCH; for a stopped rootless daemon, under rootlesskit",
-        ),
-        Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM) => {
-            gap("raise the limits on open files and memory, or lower --jobs")
+/// Why something could not be read. Only a failure of the disk says anything against the node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ReadFailure {
+    /// The device or the filesystem is damaged.
+    Disk(Errno),
+    /// This process may not read it.
+    Permission(Errno),
+    /// This process lacks descriptors, memory or space.
+    Resources(Errno),
+    /// The way to it has a link that an unprivileged user controls.
+    UserLink,
+    /// It is no longer what it was a moment before.
+    Changed,
+    Other(Option<Errno>),
+}
+
+impl ReadFailure {
+    pub(crate) fn of(error: &io::Error) -> Self {
+        if UserLink::caused(error) {
+            return Self::UserLink;
         }
-        _ => Draft::new(Code::ReadError, format!("{what} cannot be read"))
-            .found(error)
-            .fix("read the kernel log and check the filesystem; then run imgverify repair"),
+        let Some(errno) = Errno::from_io_error(error) else {
+            return match error.kind() {
+                io::ErrorKind::NotFound
+                | io::ErrorKind::InvalidInput
+                | io::ErrorKind::UnexpectedEof => Self::Changed,
+                io::ErrorKind::OutOfMemory => Self::Resources(Errno::NOMEM),
+                _ => Self::Other(None),
+            };
+        };
+        match errno {
+            // ext4 and XFS give the last three for a bad checksum, structure or inode number.
+            Errno::IO
+            | Errno::NXIO
+            | Errno::NODATA
+            | Errno::NOMEDIUM
+            | Errno::REMOTEIO
+            | Errno::BADMSG
+            | Errno::UCLEAN
+            | Errno::STALE => Self::Disk(errno),
+            Errno::ACCESS | Errno::PERM => Self::Permission(errno),
+            Errno::MFILE
+            | Errno::NFILE
+            | Errno::NOMEM
+            | Errno::NOBUFS
+            | Errno::AGAIN
+            | Errno::NOSPC
+            | Errno::DQUOT => Self::Resources(errno),
+            Errno::NOENT | Errno::NOTDIR | Errno::LOOP => Self::Changed,
+            _ => Self::Other(Some(errno)),
+        }
+    }
+
+    pub(crate) fn is_damage(self) -> bool {
+        matches!(self, Self::Disk(_))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_failing_disk_is_damage() {
+        let is_damage = |errno: Errno| ReadFailure::of(&errno.into()).is_damage();
+        assert!([Errno::IO, Errno::UCLEAN, Errno::BADMSG].into_iter().all(is_damage));
+        let ours = [Errno::MFILE, Errno::NFILE, Errno::NOMEM, Errno::NOSPC, Errno::ACCESS];
+        assert!(!ours.into_iter().any(is_damage));
+        assert!(!is_damage(Errno::NOENT));
+        assert!(!ReadFailure::of(&io::Error::other("no errno")).is_damage());
     }
 }

@@ -1,9 +1,18 @@
 //! A containerd node as a source of images, with its snapshots, containers and host.
+//!
+//! A scan is a line of stages, each a function from values to a value: see `scan.rs`.
 
 mod banner;
+pub(crate) mod blobs;
+mod checks;
+mod confirm;
 pub(crate) mod containerd;
 pub(crate) mod disk;
+pub(crate) mod evidence;
 pub(crate) mod host;
+pub(crate) mod inventory;
+pub(crate) mod problem;
+mod report;
 pub(crate) mod scan;
 pub(crate) mod settings;
 pub(crate) mod snapshot;
@@ -27,7 +36,7 @@ use self::{
     },
     settings::Settings,
 };
-use crate::{Error, Options, Report, Result, Run, error, parallel, supply::Supply};
+use crate::{Error, Options, Report, Result, Run, error, parallel, source::LayerSource};
 
 /// A containerd node to verify or repair: a running daemon, or the store of a stopped one.
 ///
@@ -123,6 +132,13 @@ impl Node {
         self
     }
 
+    /// Adds a pod to check, with its containers and their images, as `NAME` or `NAMESPACE/NAME`.
+    #[must_use]
+    pub fn pod(mut self, name: impl Into<String>) -> Self {
+        self.settings.pods.push(name.into());
+        self
+    }
+
     /// Says that the host's `/`, with its `/proc` and `/sys`, is mounted at `folder`.
     #[must_use]
     pub fn host_root(mut self, folder: impl Into<PathBuf>) -> Self {
@@ -130,11 +146,11 @@ impl Node {
         self
     }
 
-    /// Takes the layers that the node has discarded or damaged from an `Archive`, which must be
-    /// a file or a folder. It is read only if something is needed from it.
+    /// Adds a source for the layers that the node has discarded or damaged, such as an `Archive`.
+    /// Sources are asked in the order in which they were added, and only if something is needed.
     #[must_use]
-    pub fn against(mut self, archive: impl Supply + 'static) -> Self {
-        self.settings.against = Some(Arc::new(archive));
+    pub fn against(mut self, source: impl LayerSource + 'static) -> Self {
+        self.settings.against.push(Arc::new(source));
         self
     }
 
@@ -202,11 +218,11 @@ impl Node {
     /// Checks the node's blobs, snapshots, containers and host.
     ///
     /// # Errors
-    /// If the daemon or the store cannot be reached, if a chosen namespace, snapshotter or image
-    /// does not exist, or if the run is cancelled. Damage is not an error.
+    /// If the daemon or the store cannot be reached, if a chosen namespace, snapshotter, image or
+    /// pod does not exist, or if the run is cancelled. Damage is not an error.
     pub fn verify(&self, options: &Options) -> Result<Report> {
         self.with_containerd(options, |containerd, run| {
-            scan::settled(containerd, &self.settings, run, |scan| Ok(scan.report()))
+            Ok(scan::scan(containerd, &self.settings, run)?.into_report(run))
         })
     }
 

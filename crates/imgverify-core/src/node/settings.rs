@@ -3,7 +3,7 @@
 use std::{path::PathBuf, sync::Arc};
 
 use super::{containerd::Location, snapshotter::Choice};
-use crate::supply::Supply;
+use crate::source::LayerSource;
 
 /// Each field is set by the method of the same name on [`Node`](super::Node).
 #[derive(Clone, Debug)]
@@ -12,7 +12,9 @@ pub(crate) struct Settings {
     pub(crate) snapshotter: Choice,
     pub(crate) namespaces: Vec<String>,
     pub(crate) images: Vec<String>,
-    pub(crate) against: Option<Arc<dyn Supply>>,
+    pub(crate) pods: Vec<String>,
+    /// Asked in this order.
+    pub(crate) against: Vec<Arc<dyn LayerSource>>,
     pub(crate) mount_views: bool,
     pub(crate) quick: bool,
     pub(crate) name: Option<String>,
@@ -27,7 +29,8 @@ impl Settings {
             snapshotter: Choice::default(),
             namespaces: Vec::new(),
             images: Vec::new(),
-            against: None,
+            pods: Vec::new(),
+            against: Vec::new(),
             mount_views: false,
             quick: false,
             name: None,

@@ -1,15 +1,20 @@
 //! The steps for what a repair does not mend itself.
 
-use std::{collections::BTreeSet, path::Path};
+use std::{
+    collections::{BTreeSet, HashMap},
+    path::Path,
+};
 
-use super::Advice;
+use super::outcome::Advice;
 use crate::{
-    Code, Digest, Severity,
+    Digest, Severity,
     node::{
-        containerd::{container, records::Namespace},
-        scan::{Instance, Loss, Scan, Snapshot},
+        containerd::{container, records::ContainerRecord},
+        inventory::{ImageId, Inventory, SnapshotId},
+        problem::{Kind, SnapshotProblem, StartProblem, StoreProblem},
+        scan::Scan,
     },
-    report::{Area, Container},
+    report::{Container, Draft},
     text,
 };
 
@@ -23,34 +28,57 @@ fn words(items: impl IntoIterator<Item = impl ToString>) -> String {
         .join(" ")
 }
 
-fn tags(users: &[&Instance]) -> String {
-    let names: BTreeSet<_> = users.iter().flat_map(|instance| instance.names()).collect();
-    let tagged = names.iter().any(|name| !name.contains("sha256:"));
-    text::some_of(names.iter().filter(|name| !tagged || !name.contains("sha256:")), usize::MAX)
+fn tags(inventory: &Inventory, images: &[ImageId]) -> String {
+    let mut names: BTreeSet<_> =
+        images.iter().flat_map(|id| inventory.images[*id].names()).collect();
+    if names.iter().any(|name| !name.contains("sha256:")) {
+        names.retain(|name| !name.contains("sha256:"));
+    }
+    text::some_of(names, usize::MAX)
 }
 
-/// Whether the snapshot `key` is `snapshot`, or lies above it.
-fn holds(
-    scan: &Scan<'_>,
-    namespace: &Namespace,
-    snapshot: &Snapshot,
-    snapshotter: &str,
-    key: &str,
-) -> bool {
-    let wanted = snapshot.key();
-    snapshotter == scan.snapshotters[snapshot.snapshotter].name
-        && namespace.ancestry(snapshotter, key).any(|(key, _)| key == wanted)
+/// What holds each snapshot besides images, whichever images or pods were asked for.
+pub(super) struct Dependents<'a> {
+    inventory: &'a Inventory,
+    containers: HashMap<SnapshotId, Vec<&'a ContainerRecord>>,
+    leases: HashMap<SnapshotId, Vec<&'a str>>,
 }
 
-/// Every container that has `snapshot` below it, whichever images were asked for.
-pub(super) fn tenants(scan: &Scan<'_>, snapshot: &Snapshot) -> Vec<(String, Container)> {
-    let namespace = &scan.records.namespaces[&snapshot.namespace];
-    let above = namespace.containers.iter().filter(|record| {
-        holds(scan, namespace, snapshot, &record.snapshotter, &record.snapshot_key)
-    });
-    above
-        .map(|record| (snapshot.namespace.clone(), container::label(&snapshot.namespace, record)))
-        .collect()
+impl<'a> Dependents<'a> {
+    pub(super) fn new(inventory: &'a Inventory) -> Self {
+        let mut ids = HashMap::new();
+        for (id, snapshot) in inventory.snapshots.iter() {
+            let snapshotter = &*inventory.snapshotter_of(id).name;
+            ids.insert((&*snapshot.namespace, snapshotter, snapshot.chain_id), id);
+        }
+        let mut dependents = Self { inventory, containers: HashMap::new(), leases: HashMap::new() };
+        for (name, namespace) in &inventory.records.namespaces {
+            let at_or_below = |snapshotter: &'a str, key: &'a str| {
+                let chain = namespace.ancestry(snapshotter, key);
+                let id = |(key, _): (&str, _)| ids.get(&(&**name, snapshotter, key.parse().ok()?));
+                chain.filter_map(id).copied().collect::<Vec<_>>()
+            };
+            for record in &namespace.containers {
+                let Some((snapshotter, key)) = namespace.snapshot_of(record) else { continue };
+                for id in at_or_below(snapshotter, key) {
+                    dependents.containers.entry(id).or_default().push(record);
+                }
+            }
+            for [lease, snapshotter, key] in &namespace.leases {
+                for id in at_or_below(snapshotter, key) {
+                    dependents.leases.entry(id).or_default().push(lease);
+                }
+            }
+        }
+        dependents
+    }
+
+    /// Every container that has the snapshot below it, with its containerd namespace.
+    pub(super) fn containers(&self, id: SnapshotId) -> Vec<(String, Container)> {
+        let namespace = &self.inventory.snapshots[id].namespace;
+        let records = self.containers.get(&id).into_iter().flatten();
+        records.map(|record| (namespace.clone(), container::label(namespace, record))).collect()
+    }
 }
 
 pub(super) fn in_use(layer: Digest, running: &[Container]) -> Advice {
@@ -85,15 +113,13 @@ pub(super) fn unknown_owners(layer: Digest) -> Advice {
 
 /// `blob` is given if it is the blob itself that has no good copy.
 pub(super) fn no_source(
-    scan: &Scan<'_>,
+    inventory: &Inventory,
     what: &str,
-    users: &[&Instance],
+    users: &[ImageId],
     blob: Option<Digest>,
 ) -> Advice {
-    let (images, tried) = (
-        tags(users),
-        scan.spare.supply.map(|supply| format!(" or in {}", supply.describe())).unwrap_or_default(),
-    );
+    let images = tags(inventory, users);
+    let tried: String = inventory.scope.sources.iter().map(|own| format!(" or in {own}")).collect();
     let mut steps = vec![
         format!(
             "get the archive that {images} came from, or pull and save that on another machine"
@@ -103,7 +129,7 @@ pub(super) fn no_source(
     if let Some((digest, user)) = blob.zip(users.first()) {
         steps.push(format!(
             "or, with a registry in reach: {} content rm {digest}, and pull {images} again",
-            scan.containerd.ctr().namespace(&user.namespace)
+            inventory.runtime.ctr.namespace(&inventory.images[*user].namespace)
         ));
     }
     Advice {
@@ -115,23 +141,15 @@ pub(super) fn no_source(
 }
 
 /// containerd unpacks a layer again only once nothing holds its snapshot.
-pub(super) fn unpack_again(scan: &Scan<'_>, snapshot: &Snapshot) -> Advice {
-    let (namespace, snapshotter) = (
-        &scan.records.namespaces[&snapshot.namespace],
-        &scan.snapshotters[snapshot.snapshotter].name,
-    );
-    let ctr = scan.containerd.ctr().namespace(&snapshot.namespace);
-    let users: Vec<_> = snapshot.users.iter().map(|index| &scan.instances[*index]).collect();
+pub(super) fn unpack_again(scan: &Scan, dependents: &Dependents<'_>, id: SnapshotId) -> Advice {
+    let inventory = &scan.inventory;
+    let (snapshot, snapshotter) = (&inventory.snapshots[id], &inventory.snapshotter_of(id).name);
+    let ctr = inventory.runtime.ctr.namespace(&snapshot.namespace);
     let containers: Vec<_> =
-        tenants(scan, snapshot).into_iter().map(|(_, container)| container).collect();
+        dependents.containers(id).into_iter().map(|(_, container)| container).collect();
     let (pods, others): (Vec<_>, Vec<_>) =
         containers.iter().partition(|container| container.pod.is_some());
-    let leases: Vec<_> = namespace
-        .leases
-        .iter()
-        .filter(|[_, snapshotter, key]| holds(scan, namespace, snapshot, snapshotter, key))
-        .map(|[lease, ..]| lease)
-        .collect();
+    let leases = dependents.leases.get(&id).cloned().unwrap_or_default();
 
     let mut steps = Vec::new();
     if !pods.is_empty() {
@@ -151,18 +169,18 @@ pub(super) fn unpack_again(scan: &Scan<'_>, snapshot: &Snapshot) -> Advice {
     }
     steps.push(format!(
         "{ctr} images rm --sync {}",
-        words(users.iter().flat_map(|instance| instance.names()))
+        words(snapshot.images.iter().flat_map(|id| inventory.images[*id].names()))
     ));
-    if !scan.settings.images.is_empty() {
+    if inventory.scope.some_images {
         steps.push("only the named images were looked at: run imgverify repair with no name to list all that hold the layer".into());
     }
-    steps.push(format!("import or pull again: {}", tags(&users)));
-    let why = if snapshot.lost == Some(Loss::Record) {
+    steps.push(format!("import or pull again: {}", tags(inventory, &snapshot.images)));
+    let why = if scan.evidence.files[id].loss().is_some() {
         "only containerd can write its records"
     } else {
         "it is read-only"
     };
-    let layer = snapshot.layers.last().map(|layer| layer.diff_id.short()).unwrap_or_default();
+    let layer = snapshot.diff_id.short();
     Advice {
         problem: format!(
             "the {snapshotter} snapshot of layer {layer} must be unpacked again, because {why}"
@@ -172,31 +190,39 @@ pub(super) fn unpack_again(scan: &Scan<'_>, snapshot: &Snapshot) -> Advice {
 }
 
 /// Advice for each error that is neither in a blob's file nor in an image's snapshot.
-pub(super) fn for_the_rest(scan: &Scan<'_>) -> Vec<Advice> {
+pub(super) fn for_the_rest(scan: &Scan) -> Vec<Advice> {
     let mut advice = Vec::new();
-    for finding in scan
-        .claims
-        .iter()
-        .map(|claim| &claim.draft.0)
-        .filter(|finding| finding.severity == Severity::Error)
-    {
-        let planned = finding.blob.is_some_and(|blob| scan.damaged_blobs.contains_key(&blob))
-            || (finding.layer.is_some() && finding.code.area() == Area::Snapshot);
-        let steps = match finding.code {
-            _ if planned => continue,
-            Code::MetadataCorrupt => start_afresh(scan),
-            _ => finding.fix.iter().cloned().collect(),
+    for problem in scan.problems.iter().filter(|problem| !is_planned(&problem.kind)) {
+        let Some(Draft(finding)) = problem.kind.word(&scan.inventory) else { continue };
+        if finding.severity != Severity::Error {
+            continue;
+        }
+        let steps = match problem.kind {
+            Kind::Store(StoreProblem::Database(_)) => start_afresh(&scan.inventory),
+            _ => finding.fix.into_iter().collect(),
         };
-        let cause = finding.cause.as_ref().map(|cause| format!(" ({cause})")).unwrap_or_default();
+        let cause = finding.cause.map(|cause| format!(" ({cause})")).unwrap_or_default();
         advice.push(Advice { problem: format!("{}{cause}", finding.message), steps });
     }
     advice
 }
 
-fn start_afresh(scan: &Scan<'_>) -> Vec<String> {
-    let root = &scan.containerd.root;
-    let outside = scan
+/// Whether the plan has steps or advice of its own for it.
+fn is_planned(kind: &Kind) -> bool {
+    match kind {
+        Kind::Blob(problem) => problem.fault.is_file_damage(),
+        Kind::Snapshot(_, SnapshotProblem::Lost(_))
+        | Kind::Differences(..)
+        | Kind::Start(StartProblem::Damage { .. }) => true,
+        _ => false,
+    }
+}
+
+fn start_afresh(inventory: &Inventory) -> Vec<String> {
+    let root = &inventory.runtime.root;
+    let outside = inventory
         .snapshotters
+        .values()
         .iter()
         .filter_map(|snapshotter| snapshotter.root.as_ref())
         .filter(|folder| !folder.starts_with(root));
@@ -209,7 +235,7 @@ fn start_afresh(scan: &Scan<'_>) -> Vec<String> {
         )
     }));
     steps.push("start containerd".into());
-    let images = tags(&scan.instances.iter().collect::<Vec<_>>());
+    let images = tags(inventory, &Vec::from_iter(inventory.images.ids()));
     steps.push(format!(
         "import or pull every image again{}",
         if images.is_empty() { images } else { format!(", among them {images}") }

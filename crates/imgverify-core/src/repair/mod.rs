@@ -23,7 +23,13 @@ use std::{collections::HashSet, fmt, time::Duration};
 
 use serde::Serialize;
 
-use self::{apply::Progress, lock::Lock, mend::Status, plan::Work, staging::Staging};
+use self::{
+    apply::Progress,
+    lock::Lock,
+    mend::Status,
+    plan::{Planned, Work},
+    staging::Staging,
+};
 pub use self::{
     outcome::{Action, Advice, Halt, Repair, Step, Unfinished},
     unattended::Unattended,
@@ -83,8 +89,11 @@ impl Node {
     }
 
     fn plan(&self, containerd: &Containerd, run: &Run, options: &Options) -> Result<Plan> {
-        let settings = self.clone().quick(false).settings;
-        scan::settled(containerd, &settings, run, |scan| Plan::new(scan, options))
+        let node = self.clone().quick(false);
+        let scan = scan::scan(containerd, &node.settings, run)?;
+        let Planned { work, steps, advice } = plan::plan(containerd, &node.settings, run, &scan)?;
+        let report = scan.into_report(run);
+        Ok(Plan { node, options: options.clone(), work, report, steps, advice })
     }
 }
 

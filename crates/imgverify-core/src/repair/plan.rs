@@ -7,17 +7,29 @@ use std::{
     sync::Arc,
 };
 
-use super::{Action, Advice, Plan, Step, advice, running};
+use super::{
+    advice::{self, Dependents},
+    outcome::{Action, Advice, Step},
+    running,
+};
 use crate::{
-    Digest, Options, Result,
+    Digest, Result, Run,
     idmap::IdMap,
-    image::{Blob, Layer},
+    image::Blob,
     layer::meta::Kind,
     node::{
-        containerd::content,
+        blobs::{self, BlobCopy, Blobs},
+        containerd::{Containerd, content},
         disk::Folder,
-        scan::{Loss, Origin, Scan, Snapshot},
-        snapshot::difference::{Difference, Remedy},
+        evidence::files::Loss,
+        inventory::{ImageId, SnapshotId},
+        problem,
+        scan::Scan,
+        settings::Settings,
+        snapshot::{
+            compare::Comparison,
+            difference::{Difference, Remedy},
+        },
         snapshotter::Format,
     },
     path,
@@ -26,7 +38,14 @@ use crate::{
         Tree,
         tree::{EntryId, Node},
     },
+    source::{BlobKind, Delivery, Need},
 };
+
+pub(super) struct Planned {
+    pub(super) work: Work,
+    pub(super) steps: Vec<Step>,
+    pub(super) advice: Vec<Advice>,
+}
 
 #[derive(Default)]
 pub(super) struct Work {
@@ -43,9 +62,9 @@ pub(super) struct BlobJob {
 
 pub(super) enum BlobSource {
     Document(Arc<[u8]>),
-    Copy(Origin),
+    Copy(BlobCopy),
     /// The wanted blob is a plain layer, and this one is the same layer compressed.
-    Decompress(Origin),
+    Decompress(BlobCopy),
 }
 
 pub(super) struct SnapshotJob {
@@ -59,13 +78,13 @@ pub(super) struct SnapshotJob {
     pub(super) tree: Arc<Tree>,
     pub(super) layer: Digest,
     /// By position in the chain, where each layer's bytes are.
-    pub(super) origins: Vec<Option<Origin>>,
+    pub(super) copies: Vec<Option<BlobCopy>>,
     /// Whether the whole directory is gone.
     pub(super) rebuild: bool,
     /// Parents come before their children.
     pub(super) changes: Vec<(Vec<u8>, Remedy)>,
     /// The containers that have it below them, each with its containerd namespace.
-    pub(super) tenants: Vec<(String, Container)>,
+    pub(super) containers: Vec<(String, Container)>,
     /// Its steps in the plan.
     pub(super) steps: Range<usize>,
 }
@@ -83,195 +102,232 @@ impl SnapshotJob {
 }
 
 struct Planner<'a> {
-    scan: &'a Scan<'a>,
-    work: Work,
-    steps: Vec<Step>,
-    advice: Vec<Advice>,
-    /// The snapshotter, namespace and chain ID of each snapshot that is to be unpacked again by hand.
-    unpacked_again: HashSet<(usize, String, Digest)>,
+    scan: &'a Scan,
+    run: &'a Run,
+    dependents: Dependents<'a>,
+    planned: Planned,
+    /// The snapshots that are to be unpacked again by hand.
+    unpacked_again: HashSet<SnapshotId>,
 }
 
-impl Plan {
-    pub(crate) fn new(scan: Scan<'_>, options: &Options) -> Result<Self> {
-        let homes = scan.snapshotters.iter().filter_map(|snapshotter| snapshotter.root.clone());
-        let work = Work {
-            homes: homes.chain([scan.containerd.root.join(content::FOLDER)]).collect(),
-            ..Work::default()
-        };
-        // These come first, because an import that other advice asks for depends on them.
-        let advice = advice::for_the_rest(&scan);
-        let (steps, unpacked_again) = Default::default();
-        let mut planner = Planner { scan: &scan, work, steps, advice, unpacked_again };
-        for blob in scan.damaged_blobs.iter().collect::<BTreeMap<_, _>>().into_values() {
-            planner.plan_blob(blob);
+/// A blob whose file is gone or wrong.
+struct DamagedBlob {
+    blob: Blob,
+    images: Vec<ImageId>,
+}
+
+pub(super) fn plan(
+    containerd: &Containerd,
+    settings: &Settings,
+    run: &Run,
+    scan: &Scan,
+) -> Result<Planned> {
+    let snapshotters = scan.inventory.snapshotters.values();
+    let mut homes: Vec<_> = snapshotters.iter().filter_map(|own| own.root.clone()).collect();
+    homes.push(containerd.root.join(content::FOLDER));
+    // These come first, because an import that other advice asks for depends on them.
+    let advice = advice::for_the_rest(scan);
+    let mut planner = Planner {
+        scan,
+        run,
+        dependents: Dependents::new(&scan.inventory),
+        planned: Planned { work: Work { homes, ..Work::default() }, steps: Vec::new(), advice },
+        unpacked_again: HashSet::new(),
+    };
+    planner.plan_blobs(Blobs { root: &containerd.root, sources: &settings.against, run })?;
+
+    let mut jobs = Vec::new();
+    for id in scan.inventory.snapshots.ids() {
+        if !scan.changes.removed_snapshots.contains(&id) {
+            jobs.extend(planner.job(id)?.map(|job| (id, job)));
         }
-        scan.spare.check()?;
-        let mut jobs = Vec::new();
-        for snapshot in scan
-            .snapshots
-            .iter()
-            .filter(|snapshot| snapshot.users.iter().any(|index| !scan.instances[*index].gone))
-        {
-            jobs.extend(planner.job(snapshot)?.map(|job| (snapshot, job)));
-        }
-        let running =
-            running::among(scan.containerd, jobs.iter().flat_map(|(_, job)| &job.tenants))?;
-        for (snapshot, job) in jobs {
-            match running.of(&job.tenants) {
-                users if users.is_empty() || scan.settings.force => planner.add(snapshot, job),
-                users => planner.advice.push(advice::in_use(job.layer, &users)),
-            }
-        }
-        let Planner { work, steps, mut advice, .. } = planner;
-        let mut seen = HashSet::new();
-        advice.retain(|advice| seen.insert((advice.problem.clone(), advice.steps.clone())));
-        Ok(Self {
-            node: crate::node::Node { settings: scan.settings.clone() },
-            options: options.clone(),
-            work,
-            steps,
-            advice,
-            report: scan.report(),
-        })
     }
+    let running = running::among(containerd, jobs.iter().flat_map(|(_, job)| &job.containers))?;
+    for (id, job) in jobs {
+        let users = running.of(&job.containers);
+        if users.is_empty() || settings.force {
+            planner.add(id, job);
+        } else {
+            planner.planned.advice.push(advice::in_use(job.layer, &users));
+        }
+    }
+    let mut planned = planner.planned;
+    let mut seen = HashSet::new();
+    planned.advice.retain(|advice| seen.insert(advice.clone()));
+    Ok(planned)
 }
 
 impl Planner<'_> {
-    fn describe(&self, origin: Origin) -> String {
-        match (origin.place, self.scan.spare.supply) {
-            (Some(_), Some(supply)) => supply.describe(),
-            _ => format!("this node's blob {}", origin.digest.short()),
-        }
+    fn describe(&self, copy: &BlobCopy) -> String {
+        copy.describe(&self.scan.inventory.scope.sources)
     }
 
-    fn plan_blob(&mut self, blob: &Blob) {
-        let (scan, digest) = (self.scan, blob.digest);
-        let needs = |instance: &&crate::node::scan::Instance| {
-            !instance.gone
-                && instance
-                    .image
-                    .blobs()
-                    .chain(&instance.image.documents)
-                    .any(|own| own.digest == digest)
-        };
-        let users: Vec<_> = scan.instances.iter().filter(needs).collect();
-        if users.is_empty() && scan.records.health.is_whole() {
-            return;
+    fn image_ids(&self, images: &[ImageId]) -> Vec<Digest> {
+        let mut ids: Vec<_> =
+            images.iter().map(|id| self.scan.inventory.images[*id].content.id).collect();
+        ids.sort();
+        ids.dedup();
+        ids
+    }
+
+    fn damaged_blobs(&self) -> Vec<DamagedBlob> {
+        let mut damaged = BTreeMap::new();
+        for problem in &self.scan.problems {
+            if let problem::Kind::Blob(own) = &problem.kind
+                && own.fault.is_file_damage()
+            {
+                let new = || DamagedBlob { blob: own.blob, images: Vec::new() };
+                let images = problem.images(&self.scan.inventory);
+                damaged.entry(own.blob.digest).or_insert_with(new).images.extend(images);
+            }
         }
-        let own_twin = scan
-            .references
-            .get(&digest)
-            .map(|reference| reference.origin)
-            .filter(|origin| origin.digest != digest);
-        let source = own_twin
-            .map(BlobSource::Decompress)
-            .or_else(|| scan.spare.find(|held| held.digest == digest).map(BlobSource::Copy));
-        let Some(source) =
-            source.or_else(|| Some(BlobSource::Document(scan.spare.document(digest)?.into())))
-        else {
-            self.advice.push(advice::no_source(
-                scan,
-                &format!("{} {}", blob.noun, digest.short()),
-                &users,
-                Some(digest),
-            ));
-            return;
-        };
-        self.steps.push(Step {
-            action: Action::ReplaceBlob,
-            location: content::blob_path(&scan.containerd.root, digest).display().to_string(),
-            path: None,
-            layer: None,
-            source: match source {
-                BlobSource::Copy(origin) | BlobSource::Decompress(origin) => {
-                    Some(self.describe(origin))
+        damaged.into_values().collect()
+    }
+
+    fn plan_blobs(&mut self, blobs: Blobs<'_>) -> Result<()> {
+        let mut sources: HashMap<Digest, (BlobSource, String)> = HashMap::new();
+        let damaged = self.damaged_blobs();
+        let mut needs = Vec::new();
+        for own in &damaged {
+            match self.known_source(own) {
+                Some(source) => {
+                    sources.insert(own.blob.digest, source);
                 }
-                BlobSource::Document(_) => scan.spare.supply.map(|supply| supply.describe()),
-            },
-            images: users.iter().map(|instance| instance.image.id).collect(),
-            containers: Vec::new(),
-        });
-        self.work.blobs.push(BlobJob { digest, source });
+                None => needs.push(self.need(own)),
+            }
+        }
+        let deliveries = blobs.fetch(&needs, |position, pass, bytes| {
+            Ok(blobs::accept_for(&needs[position], pass.scan(bytes, None)?).map(drop))
+        })?;
+        for (need, delivery) in needs.into_iter().zip(deliveries) {
+            if let Delivery::From(source, ()) = delivery {
+                let digest = need.digest;
+                let copy = BlobCopy::Source { source, need: need.into() };
+                let description = self.describe(&copy);
+                sources.insert(digest, (BlobSource::Copy(copy), description));
+            }
+        }
+
+        for DamagedBlob { blob, images } in damaged {
+            let digest = blob.digest;
+            let Some((source, description)) = sources.remove(&digest) else {
+                let what = format!("{} {}", blob.noun, digest.short());
+                let advice = advice::no_source(&self.scan.inventory, &what, &images, Some(digest));
+                self.planned.advice.push(advice);
+                continue;
+            };
+            self.planned.steps.push(Step {
+                action: Action::ReplaceBlob,
+                location: content::blob_path(blobs.root, digest).display().to_string(),
+                path: None,
+                layer: None,
+                source: Some(description),
+                images: self.image_ids(&images),
+                containers: Vec::new(),
+            });
+            self.planned.work.blobs.push(BlobJob { digest, source });
+        }
+        Ok(())
     }
 
-    /// The work that would mend `snapshot`, if it is damaged and can be mended.
-    fn job(&mut self, snapshot: &Snapshot) -> Result<Option<SnapshotJob>> {
-        let scan = self.scan;
-        let snapshotter = &scan.snapshotters[snapshot.snapshotter];
-        let mendable =
-            |difference: &Difference| difference.what.as_ref().is_some_and(|what| !what.is_gap());
-        let Some(layer) = snapshot
-            .layers
-            .last()
-            .filter(|_| snapshot.lost.is_some() || snapshot.differences.iter().any(mendable))
-        else {
+    /// A good copy that the scan has already read, with its description.
+    fn known_source(&self, damaged: &DamagedBlob) -> Option<(BlobSource, String)> {
+        let Scan { inventory, evidence, .. } = self.scan;
+        let digest = damaged.blob.digest;
+        if let Some(document) = inventory.fetched_documents.get(&digest) {
+            let description = inventory.scope.sources[document.source].clone();
+            return Some((BlobSource::Document(document.bytes.clone()), description));
+        }
+        // The digest of a plain layer is its diff ID, so any copy of the layer gives it.
+        if let Some(layer) = evidence.layers.good.get(&digest) {
+            return Some((BlobSource::Decompress(layer.copy.clone()), self.describe(&layer.copy)));
+        }
+        let layers = &inventory.images[*damaged.images.first()?].content.layers;
+        let diff_id = layers.iter().find(|layer| layer.blob.digest == digest)?.diff_id;
+        let layer = evidence.layers.good.get(&diff_id)?;
+        match layer.copy {
+            BlobCopy::Source { source, .. } if layer.digest == digest => {
+                let copy = BlobCopy::Source { source, need: self.need(damaged).into() };
+                Some((BlobSource::Copy(copy), self.describe(&layer.copy)))
+            }
+            _ => None,
+        }
+    }
+
+    fn need(&self, damaged: &DamagedBlob) -> Need {
+        let images = damaged.images.iter().map(|id| &self.scan.inventory.images[*id]);
+        Need {
+            image_names: images.flat_map(|image| image.names()).collect(),
+            ..Need::blob(BlobKind::Layer, damaged.blob.digest, damaged.blob.size)
+        }
+    }
+
+    /// The work that would mend a snapshot, if it is damaged and can be mended.
+    fn job(&mut self, id: SnapshotId) -> Result<Option<SnapshotJob>> {
+        let Scan { inventory, evidence, .. } = self.scan;
+        let (snapshot, snapshotter) = (&inventory.snapshots[id], inventory.snapshotter_of(id));
+        let loss = evidence.files[id].loss();
+        let differences = evidence.contents[id].differences();
+        if loss.is_none() && !differences.iter().any(Difference::is_damage) {
             return Ok(None);
-        };
-        let writable = snapshotter.format.writable && snapshot.lost != Some(Loss::Record);
-        let place = snapshot.backend.as_ref().filter(|_| writable).and_then(|backend| {
-            Some((snapshotter.root.clone()?, backend.id, snapshotter.folder(backend)?))
-        });
-        let Some((home, id, folder)) = place else {
+        }
+
+        let rebuild = matches!(loss, Some(Loss::Directory { .. }));
+        let is_writable = snapshotter.format.writable && (loss.is_none() || rebuild);
+        let folder = snapshot.backend.as_ref().and_then(|backend| snapshotter.folder(backend));
+        let (true, Some(home), Some(backend), Some(folder)) =
+            (is_writable, &snapshotter.root, &snapshot.backend, folder)
+        else {
             // The steps for a lower layer remove all that holds this one too.
-            let own =
-                |layer: &Layer| (snapshot.snapshotter, snapshot.namespace.clone(), layer.chain_id);
-            if !snapshot.layers.iter().any(|lower| self.unpacked_again.contains(&own(lower))) {
-                self.unpacked_again.insert(own(layer));
-                self.advice.push(advice::unpack_again(scan, snapshot));
+            if !inventory.ancestry(id).any(|lower| self.unpacked_again.contains(&lower)) {
+                self.unpacked_again.insert(id);
+                self.planned.advice.push(advice::unpack_again(self.scan, &self.dependents, id));
             }
             return Ok(None);
         };
 
-        let rebuild = snapshot.lost.is_some();
-        let origins: Vec<_> = snapshot
-            .layers
-            .iter()
-            .map(|layer| scan.references.get(&layer.diff_id).map(|reference| reference.origin))
-            .collect();
+        let mut copies = Vec::new();
+        for diff_id in inventory.diff_ids(id) {
+            copies.push(evidence.layers.good.get(&diff_id).map(|layer| layer.copy.clone()));
+        }
+        let has_layer: Vec<_> = copies.iter().map(Option::is_some).collect();
         // A full copy is rebuilt from every layer of its chain.
-        let needed = if rebuild && !snapshotter.format.is_layered() {
-            &origins[..]
+        let has_bytes = if rebuild && !snapshotter.format.is_layered() {
+            !has_layer.contains(&false)
         } else {
-            &origins[origins.len() - 1..]
+            has_layer.last() == Some(&true)
         };
-        let users: Vec<_> = snapshot.users.iter().map(|index| &scan.instances[*index]).collect();
-        let no_source = || {
-            advice::no_source(
-                scan,
-                &format!("the snapshot of layer {}", layer.diff_id.short()),
-                &users,
-                None,
-            )
-        };
-        let Some(tree) = snapshot.tree.clone().filter(|_| needed.iter().all(Option::is_some))
-        else {
-            self.advice.push(no_source());
+        let (true, Some(tree)) = (has_bytes, &evidence.trees.snapshots[id]) else {
+            self.advise_no_source(id);
             return Ok(None);
         };
-        let rebuilt = if rebuild { scan.compare(snapshot, false)?.differences } else { Vec::new() };
-        let differences = if rebuild { &rebuilt } else { &snapshot.differences };
-        let remedies = differences
-            .iter()
-            .filter(|difference| difference.what.is_none() || mendable(difference));
-        let changes = remedies
-            .filter_map(|difference| Some((difference.path.clone(), difference.remedy?)))
-            .collect();
 
-        let (rootless, idmap, tenants) =
-            (scan.containerd.idmap.is_some(), scan.idmap.clone(), advice::tenants(scan, snapshot));
+        let changes = if rebuild {
+            let comparison = Comparison {
+                reader: inventory.reader(snapshot.snapshotter, &evidence.idmap),
+                folder: None,
+                tree,
+                has_layer: &has_layer,
+                bodies: &|_| None,
+                marks_hidden: false,
+            };
+            remedies(&comparison.run(self.run)?.differences)
+        } else {
+            remedies(differences)
+        };
         let mut job = SnapshotJob {
-            home,
-            id,
+            home: home.clone(),
+            id: backend.id,
             folder,
             format: snapshotter.format,
-            rootless,
-            idmap,
-            tree,
-            layer: layer.diff_id,
-            origins,
+            rootless: inventory.runtime.is_rootless,
+            idmap: evidence.idmap.clone(),
+            tree: tree.clone(),
+            layer: snapshot.diff_id,
+            copies,
             rebuild,
             changes,
-            tenants,
+            containers: self.dependents.containers(id),
             steps: 0..0,
         };
         add_other_names(&mut job);
@@ -279,34 +335,42 @@ impl Planner<'_> {
             path::names(one).cmp(path::names(other)).then((*first as u8).cmp(&(*second as u8)))
         });
         job.changes.dedup();
-
-        let written = || {
-            job.changes
-                .iter()
-                .filter(|(_, remedy)| matches!(remedy, Remedy::Restore | Remedy::SetMetadata))
-        };
-        let mut bodies = written()
-            .filter(|(_, remedy)| *remedy == Remedy::Restore)
-            .filter_map(|(path, _)| job.body(path));
-        if bodies.any(|body| job.origins[usize::from(body.layer)].is_none()) {
-            self.advice.push(no_source());
-        } else if written()
-            .filter_map(|(path, _)| job.tree.node(path))
-            .any(|node| job.idmap.outward(job.tree.meta(&node)).is_none())
-        {
-            self.advice.push(advice::unknown_owners(job.layer));
-        } else {
-            return Ok(Some(job));
-        }
-        Ok(None)
+        Ok(self.can_be_done(id, &job).then_some(job))
     }
 
-    fn add(&mut self, snapshot: &Snapshot, mut job: SnapshotJob) {
-        let mut images: Vec<_> =
-            snapshot.users.iter().map(|index| self.scan.instances[*index].image.id).collect();
-        images.sort();
-        images.dedup();
-        let source = |layer: usize| job.origins[layer].map(|origin| self.describe(origin));
+    /// Gives the advice for a job that cannot.
+    fn can_be_done(&mut self, id: SnapshotId, job: &SnapshotJob) -> bool {
+        for (path, remedy) in &job.changes {
+            if *remedy == Remedy::Restore
+                && job.body(path).is_some_and(|body| job.copies[usize::from(body.layer)].is_none())
+            {
+                self.advise_no_source(id);
+                return false;
+            }
+        }
+        for (path, remedy) in &job.changes {
+            if matches!(remedy, Remedy::Restore | Remedy::SetMetadata)
+                && let Some(node) = job.tree.node(path)
+                && job.idmap.outward(job.tree.meta(&node)).is_none()
+            {
+                self.planned.advice.push(advice::unknown_owners(job.layer));
+                return false;
+            }
+        }
+        true
+    }
+
+    fn advise_no_source(&mut self, id: SnapshotId) {
+        let inventory = &self.scan.inventory;
+        let snapshot = &inventory.snapshots[id];
+        let what = format!("the snapshot of layer {}", snapshot.diff_id.short());
+        self.planned.advice.push(advice::no_source(inventory, &what, &snapshot.images, None));
+    }
+
+    fn add(&mut self, id: SnapshotId, mut job: SnapshotJob) {
+        let images = self.image_ids(&self.scan.inventory.snapshots[id].images);
+        let source = |layer: usize| job.copies[layer].as_ref().map(|copy| self.describe(copy));
+        let top = job.copies.len() - 1;
         let step = |action, path: Option<&[u8]>, source| Step {
             action,
             location: job.folder.locate(path.unwrap_or_default()).unwrap_or_default(),
@@ -314,28 +378,42 @@ impl Planner<'_> {
             layer: Some(job.layer),
             source,
             images: images.clone(),
-            containers: job.tenants.iter().map(|(_, container)| container.clone()).collect(),
+            containers: job.containers.iter().map(|(_, container)| container.clone()).collect(),
         };
         let change = |(path, remedy): &(Vec<u8>, Remedy)| match remedy {
-            Remedy::Restore => step(
-                Action::Restore,
-                Some(path),
-                source(job.body(path).map_or(job.origins.len() - 1, |body| body.layer.into())),
-            ),
+            Remedy::Restore => {
+                let layer = job.body(path).map_or(top, |body| body.layer.into());
+                step(Action::Restore, Some(path), source(layer))
+            }
             Remedy::Remove => step(Action::Remove, Some(path), None),
             Remedy::SetMetadata => step(Action::SetMetadata, Some(path), None),
             Remedy::Hide | Remedy::SetOpaque | Remedy::ClearOpaque => {
                 step(Action::SetWhiteout, Some(path), None)
             }
         };
-        let steps: Vec<_> = match job.rebuild {
-            true => vec![step(Action::RebuildSnapshot, None, source(job.origins.len() - 1))],
-            false => job.changes.iter().map(change).collect(),
+        let steps: Vec<_> = if job.rebuild {
+            vec![step(Action::RebuildSnapshot, None, source(top))]
+        } else {
+            job.changes.iter().map(change).collect()
         };
-        job.steps = self.steps.len()..self.steps.len() + steps.len();
-        self.steps.extend(steps);
-        self.work.snapshots.push(job);
+        let Planned { work, steps: all, .. } = &mut self.planned;
+        job.steps = all.len()..all.len() + steps.len();
+        all.extend(steps);
+        work.snapshots.push(job);
     }
+}
+
+/// What this process only could not read is left alone.
+fn remedies(differences: &[Difference]) -> Vec<(Vec<u8>, Remedy)> {
+    let mut changes = Vec::new();
+    for difference in differences {
+        if let Some(remedy) = difference.remedy
+            && (difference.fault.is_none() || difference.is_damage())
+        {
+            changes.push((difference.path.clone(), remedy));
+        }
+    }
+    changes
 }
 
 /// A new file has a new inode, so every other name of a file that is restored is linked again too.

@@ -16,20 +16,20 @@ const SECOND_LOOK: Duration = Duration::from_millis(1200);
 pub(super) struct Running(BTreeSet<(String, String)>);
 
 impl Running {
-    pub(super) fn of(&self, tenants: &[(String, Container)]) -> Vec<Container> {
-        let running = tenants.iter().filter(|(namespace, container)| {
+    pub(super) fn of(&self, containers: &[(String, Container)]) -> Vec<Container> {
+        let running = containers.iter().filter(|(namespace, container)| {
             container.id.clone().is_some_and(|id| self.0.contains(&(namespace.clone(), id)))
         });
         running.map(|(_, container)| container.clone()).collect()
     }
 }
 
-/// Those of `tenants` that are running now, and still are a moment later.
+/// Those of `containers` that are running now, and still are a moment later.
 pub(super) fn among<'a>(
     containerd: &Containerd,
-    tenants: impl Iterator<Item = &'a (String, Container)>,
+    containers: impl Iterator<Item = &'a (String, Container)>,
 ) -> Result<Running> {
-    let mut candidates = tenants
+    let mut candidates = containers
         .filter_map(|(namespace, container)| Some((namespace.clone(), container.id.clone()?)))
         .collect();
     keep_running(containerd, &mut candidates)?;

@@ -4,7 +4,7 @@ use std::{
     collections::{BTreeMap, HashMap},
     fs::File,
     io::{self, BufReader, Read, Write},
-    os::unix::fs::FileExt,
+    os::{fd::AsFd, unix::fs::FileExt},
     time::{Duration, UNIX_EPOCH},
 };
 
@@ -19,12 +19,13 @@ use crate::{
     error,
     layer::{Bodies, Compression, Source, codec, tar::Header},
     node::{
+        blobs::{BlobCopy, Blobs},
         containerd::Containerd,
-        scan::{Origin, read_each},
         settings::Settings,
         snapshot::difference::Remedy,
     },
     rootfs::tree::EntryId,
+    source::Received,
 };
 
 /// The name under which the bytes of `entry` are staged for the snapshot `id`.
@@ -96,12 +97,12 @@ impl Bodies for Extractor<'_> {
     }
 }
 
-fn changed(settings: &Settings, origin: Origin) -> Error {
-    let archive = settings.against.as_ref().filter(|_| origin.place.is_some());
-    Error::SourceChanged {
-        origin: archive
-            .map_or_else(|| format!("the blob {}", origin.digest), |archive| archive.describe()),
-    }
+fn changed(settings: &Settings, copy: &BlobCopy) -> Error {
+    let origin = match copy {
+        BlobCopy::Node { digest, .. } => format!("the blob {digest}"),
+        BlobCopy::Source { source, .. } => settings.against[*source].describe(),
+    };
+    Error::SourceChanged { origin }
 }
 
 /// Stages every file that `jobs` restore. Each layer is read once.
@@ -111,7 +112,7 @@ pub(super) fn bodies(
     run: &Run,
     jobs: &[(&SnapshotJob, &Staging)],
 ) -> Result<()> {
-    let mut layers: BTreeMap<Origin, Wanted<'_>> = BTreeMap::new();
+    let mut layers: BTreeMap<&BlobCopy, Wanted<'_>> = BTreeMap::new();
     for (job, staging) in jobs {
         let restored = job
             .changes
@@ -119,37 +120,42 @@ pub(super) fn bodies(
             .filter(|(_, remedy)| *remedy == Remedy::Restore)
             .filter_map(|(path, _)| job.body(path));
         for entry in restored.collect::<std::collections::BTreeSet<_>>() {
-            let Some(origin) = job.origins[usize::from(entry.layer)] else { continue };
+            let Some(copy) = &job.copies[usize::from(entry.layer)] else { continue };
             layers
-                .entry(origin)
+                .entry(copy)
                 .or_default()
                 .entry(entry.index)
                 .or_default()
                 .push((staging, body_name(job.id, entry)));
         }
     }
-    let (origins, wanted): (Vec<_>, Vec<_>) = layers.into_iter().unzip();
-    let results = read_each(
-        &containerd.root,
-        settings.against.as_deref(),
-        run,
-        &origins,
-        |position, pass, bytes| {
-            let mut extractor = Extractor {
-                wanted: &wanted[position],
-                current: None,
-                header: (0, 0),
-                failure: None,
-            };
-            let scan = pass.scan(bytes, Some(&mut extractor))?;
-            extractor.failure.map_or(Ok(scan), Err)
-        },
-    )?;
-    let unproven = origins
-        .iter()
-        .zip(results)
-        .find(|(origin, scan)| !scan.as_ref().is_ok_and(|scan| scan.digest == origin.digest));
-    unproven.map_or(Ok(()), |(origin, _)| Err(changed(settings, *origin)))
+    let (copies, wanted): (Vec<_>, Vec<_>) =
+        layers.into_iter().map(|(copy, wanted)| (copy.clone(), wanted)).unzip();
+    let blobs = Blobs { root: &containerd.root, sources: &settings.against, run };
+    let results = blobs.read_each(&copies, |position, pass, bytes| {
+        let wanted = &wanted[position];
+        let mut extractor = Extractor { wanted, current: None, header: (0, 0), failure: None };
+        let scan = pass.scan(bytes, Some(&mut extractor))?;
+        if let Some(failure) = extractor.failure {
+            return Err(failure);
+        }
+        let received = copies[position].accept(scan).map(drop);
+        if !matches!(received, Received::Accepted(())) {
+            for (staging, name) in wanted.values().flatten() {
+                discard(staging, name)?;
+            }
+        }
+        Ok(received)
+    })?;
+    match copies.iter().zip(results).find(|(_, result)| result.is_err()) {
+        Some((copy, _)) => Err(changed(settings, copy)),
+        None => Ok(()),
+    }
+}
+
+/// Removes what was staged from wrong bytes, because a source may offer another copy.
+fn discard(staging: &Staging, name: &[u8]) -> Result<()> {
+    write::remove_tree(staging.folder.as_fd(), name).map_err(error::writing(&staging.path))
 }
 
 /// Stages each blob under its hex digest.
@@ -174,37 +180,38 @@ pub(super) fn blobs(
             _ => Ok(source.finish().is_ok_and(|digest| digest == Some(job.digest))),
         }
     };
+    let blobs = Blobs { root: &containerd.root, sources: &settings.against, run };
     for job in jobs {
-        let (origin, decompress) = match &job.source {
+        let (copy, decompress) = match &job.source {
             BlobSource::Document(bytes) => {
                 store(job, &mut &bytes[..])?;
                 continue;
             }
-            BlobSource::Copy(origin) => (*origin, false),
-            BlobSource::Decompress(origin) => (*origin, true),
+            BlobSource::Copy(copy) => (copy, false),
+            BlobSource::Decompress(copy) => (copy, true),
         };
-        let results = read_each(
-            &containerd.root,
-            settings.against.as_deref(),
-            run,
-            &[origin],
-            |_, _, bytes| {
-                let mut head = Vec::new();
-                let _ = bytes.take(8).read_to_end(&mut head);
-                let mut input = BufReader::new(head.chain(bytes));
-                let proven = match Some(Compression::sniff(&head)).filter(|_| decompress) {
-                    Some(Compression::Gzip) => store(job, &mut codec::gzip(input)),
-                    Some(Compression::Zstd) => store(
-                        job,
-                        &mut codec::Zstd::new(input, &mut 0).map_err(crate::parallel::internal)?,
-                    ),
-                    _ => store(job, &mut input),
-                };
-                proven.map(Ok)
-            },
-        )?;
-        if !matches!(results[..], [Ok(true)]) {
-            return Err(changed(settings, origin));
+        let results = blobs.read_each(std::slice::from_ref(copy), |_, _, bytes| {
+            let mut head = Vec::new();
+            let _ = bytes.take(8).read_to_end(&mut head);
+            let compression =
+                if decompress { Compression::sniff(&head) } else { Compression::None };
+            let mut input = BufReader::new(head.chain(bytes));
+            let is_proven = match compression {
+                Compression::Gzip => store(job, &mut codec::gzip(input))?,
+                Compression::Zstd => store(
+                    job,
+                    &mut codec::Zstd::new(input, &mut 0).map_err(crate::parallel::internal)?,
+                )?,
+                _ => store(job, &mut input)?,
+            };
+            if is_proven {
+                return Ok(Received::Accepted(()));
+            }
+            discard(staging, job.digest.hex().as_bytes())?;
+            Ok(Received::Wrong)
+        })?;
+        if !matches!(results[..], [Ok(())]) {
+            return Err(changed(settings, copy));
         }
     }
     Ok(())

@@ -2,6 +2,8 @@
 
 use std::{
     borrow::Cow,
+    cell::RefCell,
+    collections::HashMap,
     fs::File,
     io::{self, Read},
     path::{Path, PathBuf},
@@ -9,9 +11,9 @@ use std::{
 
 use super::records::Namespace;
 use crate::{
-    Code, Digest, Result,
+    Digest, Result,
     image::{Blob, Store},
-    node::{disk, scan::Spare},
+    node::disk::{self, ReadFailure},
     report::Draft,
 };
 
@@ -35,85 +37,111 @@ pub(crate) fn files(root: &Path) -> Vec<Digest> {
     entries.filter_map(|entry| Digest::from_hex(entry.file_name().as_encoded_bytes())).collect()
 }
 
-/// The finding for a blob whose file is gone or cannot be read.
-pub(crate) fn unreadable(root: &Path, blob: &Blob, error: &io::Error) -> Draft {
-    let name = format!("{} {}", blob.noun, blob.digest.short());
-    let draft = match error.kind() {
-        io::ErrorKind::NotFound => blob
-            .missing()
-            .cause("containerd has a record of it, and its file is gone")
-            .fix("import the image again, or run imgverify repair --against ARCHIVE"),
-        io::ErrorKind::InvalidInput => {
-            mendable(Draft::new(Code::BlobCorrupt, format!("{name} is not a regular file")), blob)
+/// Why the node's copy of a blob is of no use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum BlobFault {
+    /// The image's namespace has no record of it.
+    Unrecorded,
+    /// It has a record, and no file.
+    Gone,
+    NotAFile,
+    /// What its file has in place of the blob's size and digest. One with the wrong size is not hashed.
+    Differs {
+        size: u64,
+        digest: Option<Digest>,
+    },
+    Unreadable(ReadFailure),
+}
+
+impl BlobFault {
+    pub(crate) fn of_error(error: &io::Error) -> Self {
+        match error.kind() {
+            _ if disk::is_absence(error) => Self::Gone,
+            io::ErrorKind::InvalidInput => Self::NotAFile,
+            _ => Self::Unreadable(ReadFailure::of(error)),
         }
-        _ => disk::unreadable(&name, error),
-    };
-    draft.blob(blob.digest).location(blob_path(root, blob.digest).display())
-}
-
-/// The finding, if a file of `size` bytes is not `blob`.
-pub(crate) fn mismatch(
-    root: &Path,
-    blob: &Blob,
-    size: u64,
-    digest: Option<Digest>,
-) -> Option<Draft> {
-    blob.mismatch(size, digest)
-        .map(|draft| mendable(draft, blob).location(blob_path(root, blob.digest).display()))
-}
-
-fn mendable(draft: Draft, blob: &Blob) -> Draft {
-    draft.fix(format!("imgverify repair --against ARCHIVE, or ctr -n NAMESPACE content rm {} and import again; an import alone keeps it", blob.digest))
-}
-
-/// Fills in the `ctr` command of a damaged blob's fix, once the blob's namespace is known.
-pub(crate) fn with_ctr(mut draft: Draft, ctr: impl FnOnce() -> Option<String>) -> Draft {
-    if let (Code::BlobCorrupt, Some(fix)) = (draft.0.code, &mut draft.0.fix)
-        && let Some(ctr) = ctr()
-    {
-        *fix = fix.replace("ctr -n NAMESPACE", &ctr);
     }
-    draft
-}
 
-/// The finding for a blob that the image's namespace has no record of.
-pub(crate) fn unrecorded(blob: &Blob) -> Draft {
-    blob.missing().fix("import or pull the image again, from a source that has all its blobs")
-}
+    /// The fault, if a file with this size and digest is not `blob`.
+    pub(crate) fn of_file(blob: &Blob, size: u64, digest: Option<Digest>) -> Option<Self> {
+        let is_blob = size == blob.size && digest.is_none_or(|digest| digest == blob.digest);
+        if is_blob { None } else { Some(Self::Differs { size, digest }) }
+    }
 
-/// The blobs as one namespace sees them.
-pub(crate) struct Content<'a> {
-    pub(crate) root: &'a Path,
-    pub(crate) namespace: &'a Namespace,
-    /// Whether meta.db is whole, so that a blob with no record is out of containerd's reach.
-    pub(crate) whole: bool,
-    pub(crate) spare: &'a Spare<'a>,
-}
-
-impl Content<'_> {
-    fn read(&self, blob: &Blob) -> Result<Vec<u8>, Box<Draft>> {
-        if !self.claims(blob.digest) {
-            return Err(unrecorded(blob).into());
+    /// Whether the blob's file is gone or wrong, so that putting a good copy there would mend it.
+    pub(crate) fn is_file_damage(self) -> bool {
+        match self {
+            Self::Unrecorded => false,
+            Self::Gone | Self::NotAFile | Self::Differs { .. } => true,
+            Self::Unreadable(failure) => failure.is_damage(),
         }
+    }
+}
+
+/// Whether a namespace can use a blob. With meta.db damaged, the record of one that has a file
+/// may only be out of reach.
+pub(crate) fn is_recorded(
+    root: &Path,
+    namespace: &Namespace,
+    has_whole_records: bool,
+    digest: Digest,
+) -> bool {
+    namespace.content.contains_key(&digest)
+        || (!has_whole_records && blob_path(root, digest).exists())
+}
+
+/// The documents of one namespace.
+pub(crate) struct Content<'a> {
+    root: &'a Path,
+    namespace: &'a Namespace,
+    has_whole_records: bool,
+    /// Gives a good copy, from elsewhere, of a document that the node cannot read.
+    fetched: &'a dyn Fn(Digest) -> Option<&'a [u8]>,
+    faults: RefCell<HashMap<Digest, (Blob, BlobFault)>>,
+}
+
+impl<'a> Content<'a> {
+    pub(crate) fn new(
+        root: &'a Path,
+        namespace: &'a Namespace,
+        has_whole_records: bool,
+        fetched: &'a dyn Fn(Digest) -> Option<&'a [u8]>,
+    ) -> Self {
+        Self { root, namespace, has_whole_records, fetched, faults: RefCell::default() }
+    }
+
+    /// What was wrong with a document that was asked for.
+    pub(crate) fn fault(&self, digest: Digest) -> Option<(Blob, BlobFault)> {
+        self.faults.borrow().get(&digest).copied()
+    }
+
+    fn read(&self, blob: &Blob) -> Result<Vec<u8>, BlobFault> {
+        if !self.claims(blob.digest) {
+            return Err(BlobFault::Unrecorded);
+        }
+        let unreadable = |error| BlobFault::of_error(&error);
+        let (file, size) = open(self.root, blob.digest).map_err(unreadable)?;
         let mut bytes = Vec::new();
-        let read = open(self.root, blob.digest)
-            .and_then(|(file, size)| file.take(blob.size).read_to_end(&mut bytes).map(|_| size));
-        let size = read.map_err(|error| unreadable(self.root, blob, &error))?;
-        mismatch(self.root, blob, size, Some(Digest::of(&bytes)))
-            .map_or(Ok(bytes), |draft| Err(draft.into()))
+        file.take(blob.size).read_to_end(&mut bytes).map_err(unreadable)?;
+        match BlobFault::of_file(blob, size, Some(Digest::of(&bytes))) {
+            Some(fault) => Err(fault),
+            None => Ok(bytes),
+        }
     }
 }
 
 impl Store for Content<'_> {
     fn claims(&self, digest: Digest) -> bool {
-        self.namespace.content.contains_key(&digest)
-            || (!self.whole && blob_path(self.root, digest).exists())
+        is_recorded(self.root, self.namespace, self.has_whole_records, digest)
     }
 
     fn document(&self, blob: &Blob) -> (Option<Cow<'_, [u8]>>, Option<Draft>) {
         match self.read(blob) {
             Ok(bytes) => (Some(bytes.into()), None),
-            Err(problem) => (self.spare.document(blob.digest).map(Cow::from), Some(*problem)),
+            Err(fault) => {
+                self.faults.borrow_mut().insert(blob.digest, (*blob, fault));
+                ((self.fetched)(blob.digest).map(Cow::from), Some(blob.missing()))
+            }
         }
     }
 }

@@ -11,9 +11,10 @@ use std::{
     os::{fd::OwnedFd, unix::fs::FileExt},
 };
 
+use super::difference::Fault;
 use crate::{
     layer::{Bodies, tar::Header},
-    node::disk::{self, Folder},
+    node::disk::{self, Folder, ReadFailure},
     path,
 };
 
@@ -25,39 +26,42 @@ const OPEN_COPIES: usize = 4;
 pub(crate) struct Compared {
     /// By entry, the number of an inode that has the same bytes, or 0.
     same: Vec<u64>,
-    /// By entry and inode, the first byte that differs, or why it could not be read.
-    different: HashMap<(u32, u64), Result<u64, io::Error>>,
-    /// Further inodes that have the same bytes.
+    /// Further inodes that have the same bytes, with their entries.
     also_same: HashMap<u64, u32>,
+    /// By entry and inode.
+    faults: HashMap<(u32, u64), Fault>,
+    /// By entry, why a second pass could not open its file.
+    unopened: HashMap<u32, ReadFailure>,
 }
 
-pub(crate) enum Verdict<'a> {
+pub(crate) enum Verdict {
     Same,
-    DiffersAt(u64),
-    Unreadable(&'a io::Error),
-    /// That inode was not compared with that entry.
-    Unknown,
+    Fault(Fault),
 }
 
 impl Compared {
-    pub(crate) fn verdict(&self, entry: u32, inode: u64) -> Verdict<'_> {
-        match self.different.get(&(entry, inode)) {
-            Some(Ok(offset)) => Verdict::DiffersAt(*offset),
-            Some(Err(error)) => Verdict::Unreadable(error),
-            None if self.same.get(entry as usize) == Some(&inode)
-                || self.also_same.get(&inode) == Some(&entry) =>
-            {
-                Verdict::Same
-            }
-            None => Verdict::Unknown,
+    /// Absent if that inode was not compared with that entry.
+    pub(crate) fn verdict(&self, entry: u32, inode: u64) -> Option<Verdict> {
+        if let Some(fault) = self.faults.get(&(entry, inode)) {
+            return Some(Verdict::Fault(fault.clone()));
         }
+        if self.same.get(entry as usize) == Some(&inode)
+            || self.also_same.get(&inode) == Some(&entry)
+        {
+            return Some(Verdict::Same);
+        }
+        self.unopened.get(&entry).map(|failure| Verdict::Fault(Fault::Unreadable(*failure)))
     }
 
     fn record_same(&mut self, entry: u32, inode: u64) {
-        self.same.resize(self.same.len().max(entry as usize + 1), 0);
-        match &mut self.same[entry as usize] {
-            slot @ 0 => *slot = inode,
-            _ => drop(self.also_same.insert(inode, entry)),
+        let position = entry as usize;
+        if self.same.len() <= position {
+            self.same.resize(position + 1, 0);
+        }
+        if self.same[position] == 0 {
+            self.same[position] = inode;
+        } else {
+            self.also_same.insert(inode, entry);
         }
     }
 }
@@ -67,20 +71,20 @@ struct Target<'a> {
     folder: &'a Folder,
     compared: Compared,
     /// The directory of the last file, which is often that of the next.
-    directory: Option<(Vec<u8>, Option<OwnedFd>)>,
+    directory: Option<(Vec<u8>, OwnedFd)>,
 }
 
 impl Target<'_> {
-    fn open(&mut self, path: &[u8], keep: bool) -> io::Result<(File, disk::Inode)> {
+    fn open(&mut self, path: &[u8], keep_directory: bool) -> io::Result<(File, disk::Inode)> {
         let (parent, name) = path::split(path);
-        let kept = self.directory.take().filter(|(known, _)| known == parent);
-        let (parent, directory) =
-            kept.unwrap_or_else(|| (parent.into(), self.folder.open(parent).ok()));
-        let opened = directory
-            .as_ref()
-            .ok_or(io::ErrorKind::NotFound.into())
-            .and_then(|directory| disk::open_file(directory, name));
-        self.directory = keep.then_some((parent, directory));
+        let (parent, directory) = match self.directory.take() {
+            Some((last, directory)) if last == parent => (last, directory),
+            _ => (parent.to_vec(), self.folder.open(parent)?),
+        };
+        let opened = disk::open_file(&directory, name);
+        if keep_directory {
+            self.directory = Some((parent, directory));
+        }
         opened
     }
 }
@@ -123,35 +127,35 @@ impl<'a> Comparer<'a> {
     }
 
     fn add_candidate(&mut self, target: usize, path: &[u8], size: u64) {
-        let keep = self.targets.len() <= OPEN_COPIES;
-        // What is absent, of another type or size, or closed to us shows when the trees are compared.
-        if let Ok((file, inode)) = self.targets[target].open(path, keep)
-            && inode.size == size
-        {
-            let file = (self.candidates.len() < OPEN_COPIES).then_some(file);
-            self.candidates.push(Candidate {
-                target,
-                path: path.into(),
-                inode: inode.number,
-                file,
-            });
+        let keep_directory = self.targets.len() <= OPEN_COPIES;
+        match self.targets[target].open(path, keep_directory) {
+            Ok((file, inode)) if inode.size == size => {
+                let file = if self.candidates.len() < OPEN_COPIES { Some(file) } else { None };
+                let path = path.into();
+                self.candidates.push(Candidate { target, path, inode: inode.number, file });
+            }
+            Err(error) if self.places.is_some() => {
+                self.targets[target].compared.unopened.insert(self.entry, ReadFailure::of(&error));
+            }
+            // What is absent, of another type or size, or closed to us shows when the trees are compared.
+            Ok(_) | Err(_) => {}
         }
     }
 }
 
 impl Bodies for Comparer<'_> {
     fn begin(&mut self, index: u32, path: &[u8], header: &Header) {
-        (self.entry, self.offset) = (index, 0);
+        self.entry = index;
+        self.offset = 0;
         self.candidates.clear();
-        match self.places {
-            Some(places) => places
-                .get(&index)
-                .into_iter()
-                .flatten()
-                .for_each(|(target, path)| self.add_candidate(*target, path, header.size)),
-            None if header.size > 0 => (0..self.targets.len())
-                .for_each(|target| self.add_candidate(target, path, header.size)),
-            None => {}
+        if let Some(places) = self.places {
+            for (target, path) in places.get(&index).into_iter().flatten() {
+                self.add_candidate(*target, path, header.size);
+            }
+        } else if header.size > 0 {
+            for target in 0..self.targets.len() {
+                self.add_candidate(target, path, header.size);
+            }
         }
     }
 
@@ -167,15 +171,15 @@ impl Bodies for Comparer<'_> {
                     .open(&candidate.path, false)
                     .and_then(|(file, _)| file.read_exact_at(buffer, *offset)),
             };
-            if read.is_ok() && buffer == bytes {
-                return true;
-            }
-            let first = || {
-                *offset
-                    + buffer.iter().zip(bytes).position(|(own, other)| own != other).unwrap_or(0)
-                        as u64
+            let fault = match read {
+                Ok(()) if buffer == bytes => return true,
+                Ok(()) => {
+                    let same = buffer.iter().zip(bytes).take_while(|(own, other)| own == other);
+                    Fault::Bytes { offset: *offset + same.count() as u64 }
+                }
+                Err(error) => Fault::Unreadable(ReadFailure::of(&error)),
             };
-            target.compared.different.insert((*entry, candidate.inode), read.map(|()| first()));
+            target.compared.faults.insert((*entry, candidate.inode), fault);
             false
         });
         *offset += bytes.len() as u64;

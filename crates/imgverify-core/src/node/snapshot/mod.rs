@@ -3,6 +3,7 @@
 pub(crate) mod bodies;
 pub(crate) mod compare;
 pub(crate) mod difference;
+mod metadata;
 pub(crate) mod owners;
 pub(crate) mod reader;
 pub(crate) mod stack;

@@ -1,24 +1,175 @@
-//! Disk usage, counted as containerd counts it when it commits a snapshot.
+//! Disk usage, counted as containerd counts it when it commits a snapshot. Where a layer has been
+//! discarded, that count is the only trace of what its snapshot held.
 
-use std::{collections::HashSet, io, path::Path};
+use std::{
+    collections::{BTreeSet, HashSet},
+    io,
+    os::fd::AsFd,
+};
 
-use walkdir::os::unix::MetadataExt;
+use bstr::ByteSlice;
+use rustix::fs::{self, AtFlags, FileType, StatxFlags};
 
-#[derive(Clone, Copy, Debug, Default)]
+use crate::{
+    node::{
+        containerd::records::{BackendRecord, Time},
+        disk::{self, Folder},
+    },
+    path,
+};
+
+/// How many empty files are named.
+const NAMED_FILES: usize = 10;
+/// The usual size of a filesystem's blocks.
+const PAGE: u64 = 4 << 10;
+/// The largest block of a filesystem whose counts are multiples of it.
+const LARGE_PAGE: u64 = 64 << 10;
+/// ZFS counts in sectors, and rounds large files up to this.
+const ZFS_RECORD: u64 = 128 << 10;
+/// More than any directory entry takes.
+const DIRECTORY_ENTRY: u64 = 512;
+/// By `statfs` type: btrfs, ZFS, bcachefs and F2FS. Their counts can drop after a file is written.
+const COMPRESSING: [u32; 4] = [0x9123_683E, 0x2FC1_2FC1, 0xCA45_1A4E, 0xF2F5_2010];
+/// File times come from a coarser clock than containerd's.
+const CLOCK_SLACK: Time = 1_000_000_000;
+
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Usage {
     pub(crate) bytes: u64,
     pub(crate) inodes: u64,
+    /// The most bytes that any filesystem would have counted for these files.
+    pub(crate) most_bytes: u64,
+    /// Whether the files still have the blocks that were counted at the commit: they have not
+    /// been copied since, and their filesystem does not make them smaller.
+    pub(crate) has_original_blocks: bool,
+    pub(crate) empty_files: u64,
+    /// The rooted paths of the empty files that are least likely to be meant so.
+    pub(crate) suspect_files: Vec<Vec<u8>>,
 }
 
-/// The blocks and the number of the distinct inodes at and below `top`. No link is followed.
-pub(crate) fn measure(top: &Path) -> io::Result<Usage> {
-    let (mut usage, mut linked) = (Usage::default(), HashSet::new());
-    for entry in walkdir::WalkDir::new(top).follow_root_links(false).max_open(16) {
-        let found = entry?.metadata()?;
-        if found.is_dir() || found.nlink() == 1 || linked.insert((found.dev(), found.ino())) {
-            usage.bytes += found.blocks() * 512;
-            usage.inodes += 1;
+impl Usage {
+    pub(crate) fn has_lost_bytes(&self, record: &BackendRecord) -> bool {
+        let now = if self.has_original_blocks { self.bytes } else { self.most_bytes };
+        now < record.bytes
+    }
+}
+
+/// Counts the distinct inodes of the snapshot that has `record`. No link is followed.
+pub(crate) fn measure(folder: &Folder, record: &BackendRecord) -> io::Result<Usage> {
+    let top = folder.open(b"")?;
+    let is_in_place = birth(&top).is_some_and(|born| born <= record.created + CLOCK_SLACK);
+    #[allow(clippy::unnecessary_cast)] // The type differs between architectures.
+    let compresses = COMPRESSING.contains(&(fs::fstatfs(&top)?.f_type as u32));
+    drop(top);
+
+    let counter = count(folder, block_size(record.bytes))?;
+    Ok(Usage {
+        has_original_blocks: is_in_place && !compresses && !counter.has_holes,
+        suspect_files: counter.suspects.into_iter().map(|(_, path)| path).collect(),
+        ..counter.usage
+    })
+}
+
+/// The bytes that the files in `folder` take.
+pub(crate) fn bytes(folder: &Folder) -> io::Result<u64> {
+    Ok(count(folder, PAGE)?.usage.bytes)
+}
+
+/// The largest block that the filesystem can have had on which containerd counted `recorded` bytes.
+fn block_size(recorded: u64) -> u64 {
+    if !recorded.is_multiple_of(PAGE) {
+        return ZFS_RECORD;
+    }
+    let mut block = LARGE_PAGE;
+    while !recorded.is_multiple_of(block) {
+        block /= 2;
+    }
+    block
+}
+
+/// When a file was made, if its filesystem says. No tool that copies files can keep that time.
+fn birth(file: impl AsFd) -> Option<Time> {
+    let found = fs::statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::BTIME).ok()?;
+    if found.stx_mask & StatxFlags::BTIME.bits() == 0 {
+        return None;
+    }
+    Some(Time::from(found.stx_btime.tv_sec) * 1_000_000_000 + Time::from(found.stx_btime.tv_nsec))
+}
+
+#[derive(Default)]
+struct Counter {
+    usage: Usage,
+    block: u64,
+    linked: HashSet<u64>,
+    /// Whether a file takes less than its size.
+    has_holes: bool,
+    suspects: BTreeSet<(Suspicion, Vec<u8>)>,
+}
+
+/// How odd it is for a file to be empty. The oddest come first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Suspicion {
+    Program,
+    Library,
+    Other,
+}
+
+fn count(folder: &Folder, block: u64) -> io::Result<Counter> {
+    let mut counter = Counter { block, ..Counter::default() };
+    let mut pending = vec![Vec::new()];
+    while let Some(parent) = pending.pop() {
+        let directory = folder.open(&parent)?;
+        counter.add(&fs::fstat(&directory)?, &parent, b"");
+        for name in disk::names(&directory)? {
+            let stat = fs::statat(&directory, &*name, AtFlags::SYMLINK_NOFOLLOW)?;
+            if FileType::from_raw_mode(stat.st_mode) == FileType::Directory {
+                pending.push(path::join(&parent, &name));
+            } else {
+                counter.add(&stat, &parent, &name);
+            }
         }
     }
-    Ok(usage)
+    Ok(counter)
+}
+
+impl Counter {
+    // The types of these fields differ between architectures.
+    #[allow(clippy::unnecessary_cast)]
+    fn add(&mut self, stat: &fs::Stat, parent: &[u8], name: &[u8]) {
+        let kind = FileType::from_raw_mode(stat.st_mode);
+        let is_linked = kind != FileType::Directory && stat.st_nlink > 1;
+        if is_linked && !self.linked.insert(stat.st_ino as u64) {
+            return;
+        }
+        let (size, bytes) = (stat.st_size as u64, (stat.st_blocks as u64).saturating_mul(512));
+        let usage = &mut self.usage;
+        usage.inodes += 1;
+        usage.bytes = usage.bytes.saturating_add(bytes);
+
+        // A large file has blocks that list its blocks, and any inode can have one for its xattrs.
+        let data = size.saturating_add(size / 256).div_ceil(self.block);
+        let most = (data + 1).saturating_mul(self.block).saturating_add(DIRECTORY_ENTRY);
+        usage.most_bytes = usage.most_bytes.saturating_add(most);
+        if kind != FileType::RegularFile {
+            return;
+        }
+        self.has_holes |= size > PAGE && bytes < size;
+        if size == 0 {
+            usage.empty_files += 1;
+            self.suspects.insert((suspicion(stat.st_mode, name), path::join(parent, name)));
+            if self.suspects.len() > NAMED_FILES {
+                self.suspects.pop_last();
+            }
+        }
+    }
+}
+
+fn suspicion(mode: u32, name: &[u8]) -> Suspicion {
+    if name.ends_with(b".so") || name.contains_str(".so.") {
+        Suspicion::Library
+    } else if mode & 0o111 != 0 {
+        Suspicion::Program
+    } else {
+        Suspicion::Other
+    }
 }

@@ -1,0 +1,62 @@
+//! One scan of a node: inventory, evidence, checks, confirmation, report.
+
+use super::{
+    banner, checks,
+    confirm::{self, Changes},
+    containerd::Containerd,
+    evidence::{self, Context, Evidence},
+    inventory::{self, Inventory},
+    problem::Problem,
+    report,
+    settings::Settings,
+};
+use crate::{Report, Result, Run, ledger::Ledger};
+
+/// Scans of a node on which an image that seems damaged keeps changing.
+const ATTEMPTS: usize = 3;
+
+/// All that a scan found. A repair is planned from it.
+pub(crate) struct Scan {
+    pub(crate) inventory: Inventory,
+    pub(crate) evidence: Evidence,
+    /// Those that still stood when the records were read again.
+    pub(crate) problems: Vec<Problem>,
+    pub(crate) changes: Changes,
+    /// It has the head of the report, and the time at which the scan began.
+    ledger: Ledger,
+}
+
+pub(crate) fn scan(containerd: &Containerd, settings: &Settings, run: &Run) -> Result<Scan> {
+    let mut ledger = Ledger::default();
+    let mut attempts = 0;
+    loop {
+        attempts += 1;
+        let inventory = inventory::read(containerd, settings, run)?;
+        let evidence =
+            evidence::gather(&Context { containerd, settings, run, inventory: &inventory })?;
+        let problems = checks::run(&inventory, &evidence);
+        let changes = confirm::changes(containerd, &inventory, &problems)?;
+        if !changes.changed_images.is_empty() && attempts < ATTEMPTS {
+            continue;
+        }
+        let problems = changes.confirm(&inventory, problems);
+        let (snapshotters, namespaces) =
+            (inventory.snapshotters.values(), &inventory.scope.namespaces);
+        ledger.node = Some(banner::node_name(containerd, settings));
+        ledger.sources = banner::sources(containerd, snapshotters, namespaces);
+        return Ok(Scan { inventory, evidence, problems, changes, ledger });
+    }
+}
+
+impl Scan {
+    pub(crate) fn into_report(self, run: &Run) -> Report {
+        let Self { inventory, evidence, problems, changes, mut ledger } = self;
+        report::add_images(&mut ledger, &inventory, &changes);
+        report::add_totals(&mut ledger, &inventory, &evidence, &changes);
+        drop(evidence);
+        for problem in &problems {
+            report::add_problem(&mut ledger, &inventory, &changes, problem);
+        }
+        ledger.finish(run)
+    }
+}
