@@ -29,6 +29,7 @@ pub fn configure(mut node: Node, args: &args::Node) -> Result<Node, Failure> {
     let given = |text: &&String| !text.is_empty();
     node =
         args.images.iter().fold(node, Node::image).mount_views(args.mount_views).quick(args.quick);
+    node = args.pod.iter().fold(node, Node::pod);
     node = args.namespace.iter().filter(given).fold(node, Node::namespace);
     node = args.snapshotter.iter().filter(given).fold(node, Node::snapshotter);
     node = args.node_name.iter().filter(given).fold(node, Node::name);
@@ -37,11 +38,9 @@ pub fn configure(mut node: Node, args: &args::Node) -> Result<Node, Failure> {
     if !args.against.is_empty() {
         node = node.against(inputs::archives(&args.against)?);
     }
-    if args.mount_views {
-        // Each view is an open descriptor. If this fails, those past the limit are reported as unverified.
-        let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
-        let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
-    }
+    // Each thread and each view holds descriptors. If this fails, what is past the limit is unverified.
+    let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
+    let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
     Ok(node)
 }
 

@@ -10,6 +10,7 @@ pub const EXAMPLES: &str = "\
 Examples:
   imgverify node
   imgverify node --snapshotter fuse-overlayfs rancher/klipper-helm
+  imgverify node --pod kube-system/coredns-5d78c9869d-x7k2p
   imgverify node --root /mnt/var/lib/rancher/k3s/agent/containerd
   imgverify node --against k3s-airgap-images-amd64.tar.zst";
 
@@ -18,6 +19,9 @@ pub struct Node {
     /// Check only these images and their containers
     #[arg(value_name = "IMAGE")]
     pub images: Vec<String>,
+    /// Check only this pod's containers and their images; repeatable
+    #[arg(long, value_name = "[NAMESPACE/]NAME")]
+    pub pod: Vec<String>,
     /// A running containerd [env: CONTAINERD_ADDRESS] [default: discovered]
     #[arg(long, value_name = "SOCKET", conflicts_with = "root")]
     pub address: Option<PathBuf>,
