@@ -39,6 +39,13 @@ pub struct Header {
     pub(crate) xattrs: Vec<(Vec<u8>, Vec<u8>)>,
 }
 
+/// A part of a body: bytes that are stored, or a hole.
+#[derive(Clone, Copy)]
+struct Extent {
+    stored: bool,
+    left: u64,
+}
+
 /// Reads entries in turn. Between calls of [`next_header`](Self::next_header), it reads as the
 /// body of the current one.
 ///
@@ -47,8 +54,8 @@ pub struct Reader<R> {
     input: R,
     parser: Parser,
     blocks: Vec<u8>,
-    /// What is left of the current body: runs of stored bytes (`true`) and of holes.
-    runs: VecDeque<(bool, u64)>,
+    /// What is left of the current body.
+    extents: VecDeque<Extent>,
     padding: u64,
     offset: u64,
     /// What the entries may still unpack to.
@@ -68,8 +75,7 @@ impl<R: BufRead> Reader<R> {
         parser.set_allow_empty_path(true);
         // Go accepts times before 1970, which tar-core cannot hold.
         parser.set_ignore_pax_errors(true);
-        let (blocks, runs) = Default::default();
-        Self { input, parser, blocks, runs, padding: 0, offset: 0, budget, marker: false }
+        Self { input, parser, blocks: Vec::new(), extents: VecDeque::new(), padding: 0, offset: 0, budget, marker: false }
     }
 
     /// How many bytes of the stream have been consumed.
@@ -92,16 +98,18 @@ impl<R: BufRead> Reader<R> {
         &mut self,
         skip: impl FnOnce(&mut R, u64) -> io::Result<()>,
     ) -> io::Result<()> {
-        let stored = self.runs.drain(..).filter(|(stored, _)| *stored).map(|(_, size)| size).sum();
+        let stored = self.extents.drain(..).filter(|extent| extent.stored).map(|extent| extent.left).sum();
         self.offset += stored;
         skip(&mut self.input, stored)
     }
 
     /// Moves to the next entry, past what is left of the current one.
     pub fn next_header(&mut self) -> io::Result<Option<Header>> {
-        self.skip_body(|input, size| match discard(input, size)? == size {
-            true => Ok(()),
-            false => Err(io::ErrorKind::UnexpectedEof.into()),
+        self.skip_body(|input, size| {
+            if discard(input, size)? < size {
+                return Err(io::ErrorKind::UnexpectedEof.into());
+            }
+            Ok(())
         })?;
         // Old builders leave out the last padding, and Go takes that as the end.
         self.offset += discard(&mut self.input, std::mem::take(&mut self.padding))?;
@@ -174,42 +182,47 @@ impl<R: BufRead> Reader<R> {
     ) -> io::Result<()> {
         let whole = || vec![SparseEntry { offset: 0, length: header.size }];
         let stored = if header.size == 0 && map.is_none() { 0 } else { stored };
-        let (mut position, mut data) = (0, 0);
+        let mut position = 0;
+        let mut data = 0;
         for SparseEntry { offset, length } in map.unwrap_or_else(whole) {
-            let end =
-                offset.checked_add(length).filter(|end| offset >= position && *end <= header.size);
-            let end = end.ok_or_else(|| invalid("a sparse map is out of order"))?;
-            self.runs.extend([(false, offset - position), (true, length)]);
-            (position, data) = (end, data + length);
+            if offset < position || offset > header.size || length > header.size - offset {
+                return Err(invalid("a sparse map is out of order"));
+            }
+            self.extents.push_back(Extent { stored: false, left: offset - position });
+            self.extents.push_back(Extent { stored: true, left: length });
+            position = offset + length;
+            data += length;
         }
-        self.runs.push_back((false, header.size - position));
-        self.runs.retain(|(_, size)| *size > 0);
+        self.extents.push_back(Extent { stored: false, left: header.size - position });
+        self.extents.retain(|extent| extent.left > 0);
         self.padding = stored.wrapping_neg() % BLOCK as u64;
         if data == stored { Ok(()) } else { Err(invalid("a sparse map does not match its data")) }
     }
 
     fn advance(&mut self, size: usize) {
-        if let Some((stored, left)) = self.runs.front_mut() {
-            *left -= size as u64;
-            self.offset += if *stored { size as u64 } else { 0 };
-            if *left == 0 {
-                self.runs.pop_front();
-            }
+        let Some(extent) = self.extents.front_mut() else { return };
+        extent.left -= size as u64;
+        if extent.stored {
+            self.offset += size as u64;
+        }
+        if extent.left == 0 {
+            self.extents.pop_front();
         }
     }
 }
 
 impl<R: BufRead> BufRead for Reader<R> {
     fn fill_buf(&mut self) -> io::Result<&[u8]> {
-        let Some(&(stored, left)) = self.runs.front() else { return Ok(&[]) };
-        match if stored { self.input.fill_buf()? } else { &ZEROS } {
-            [] => Err(io::ErrorKind::UnexpectedEof.into()),
-            bytes => Ok(&bytes[..at_most(bytes.len(), left)]),
+        let Some(&Extent { stored, left }) = self.extents.front() else { return Ok(&[]) };
+        let bytes = if stored { self.input.fill_buf()? } else { &ZEROS };
+        if bytes.is_empty() {
+            return Err(io::ErrorKind::UnexpectedEof.into());
         }
+        Ok(&bytes[..at_most(bytes.len(), left)])
     }
 
     fn consume(&mut self, size: usize) {
-        if self.runs.front().is_some_and(|(stored, _)| *stored) {
+        if self.extents.front().is_some_and(|extent| extent.stored) {
             self.input.consume(size);
         }
         self.advance(size);
@@ -218,15 +231,13 @@ impl<R: BufRead> BufRead for Reader<R> {
 
 impl<R: BufRead> Read for Reader<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let Some(&(stored, left)) = self.runs.front().filter(|_| !buffer.is_empty()) else {
+        let Some(&Extent { stored, left }) = self.extents.front() else { return Ok(0) };
+        if buffer.is_empty() {
             return Ok(0);
-        };
+        }
         let wanted = at_most(buffer.len(), left);
         // Not through `fill_buf`: a large read goes straight from a decoder into `buffer`.
-        let size = match stored {
-            true => self.input.read(&mut buffer[..wanted])?,
-            false => io::repeat(0).read(&mut buffer[..wanted])?,
-        };
+        let size = if stored { self.input.read(&mut buffer[..wanted])? } else { io::repeat(0).read(&mut buffer[..wanted])? };
         self.advance(size);
         if size == 0 { Err(io::ErrorKind::UnexpectedEof.into()) } else { Ok(size) }
     }

@@ -12,7 +12,7 @@ pub(super) const ENTRY: u64 = 4096;
 /// For a directory that a layer lists, implies or changes. In memory it is as large as 4 entries.
 pub(super) const DIRECTORY: u64 = 4 * ENTRY;
 /// For a name that is looked up in one layer.
-pub(super) const LOOKUP: u64 = 64;
+pub(super) const LOOKUP: u64 = 256;
 /// For a byte that is copied and kept in memory.
 pub(super) const KEPT_BYTE: u64 = 32;
 
