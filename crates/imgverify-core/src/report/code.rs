@@ -131,10 +131,10 @@ codes! {
         "Download or save the archive again, as the finding describes.";
     ArchiveImportRefused "archive-import-refused" Archive Error [Image]
         "The importer would reject or skip this file. Its contents are verified even so."
-        "A suffix that k3s does not know or that disagrees with the compression, a zstd window over 32 MiB, or an `index.json` that overrides a usable `manifest.json`."
+        "A suffix that k3s does not know or that disagrees with the compression, a zstd window over 32 MiB, or an `index.json` that overrides a usable `manifest.json`. For rke2, a runtime image that no `manifest.json` lists. For k0s, any compression or subfolder. For ctr, an index that lacks a compatible platform, or artifacts."
         "Run the command in the finding. If the file is not meant for k3s, choose other rules with `--importer`.";
     ChecksumMismatch "checksum-mismatch" Archive Error [Image]
-        "The file's SHA-256 is not the one in the checksum list."
+        "The file's SHA-256 is not the one in the checksum list, or a Zarf package does not match its own list."
         "A damaged copy, or a list from another release or architecture."
         "Fetch the archive and the list again, from the same release.";
     ImageMissing "image-missing" Names Error [Node]
@@ -166,7 +166,7 @@ codes! {
         "A bad disk, a power loss, or an edited file. containerd hashes a blob only when it writes it."
         "For an archive, copy or save it again. On a node, run `imgverify repair --against ARCHIVE`, or `ctr -n NAMESPACE content rm DIGEST` and then import. An import alone keeps the bad blob.";
     ManifestInvalid "manifest-invalid" Content Error [Image]
-        "An index, a manifest or `manifest.json` cannot be used."
+        "An index, a manifest or `manifest.json` cannot be used. It is a warning if a descriptor only misstates the size of an intact blob."
         "Malformed JSON, a Docker schema 1 manifest, or a manifest that is labelled as an index."
         "Build or save the image again with a current tool.";
     ConfigInvalid "config-invalid" Content Error [Image]
@@ -182,7 +182,7 @@ codes! {
         "Changed bytes in a docker-save archive, layers in the wrong order, or a tool that rewrote a layer and not the config."
         "Copy or save the archive again. If that does not help, build the image again.";
     PlatformMissing "platform-missing" Content Error [Image]
-        "The image has no content for the wanted platform. The platforms that it does have are verified."
+        "The image has no content for the wanted platform. The platforms that it does have are verified. It is a warning if only the label in its config is wrong, so that containerd runs it."
         "A bundle for another architecture, or an image saved on a machine of another one."
         "Get the right bundle, or pull with `--platform` before saving. To check a bundle for another machine, give `--platform`.";
     SnapshotMissing "snapshot-missing" Snapshot Error [Node]
