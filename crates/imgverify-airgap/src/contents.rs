@@ -11,7 +11,7 @@ use std::{
 };
 
 use imgverify_core::{
-    Code, Digest, Limit, Result, Run,
+    Code, Digest, Limit, Result, Run, error,
     image::{Blob, Store, json},
     layer::{Listing, Pass, Scan, Wanted},
     limit, path,
@@ -64,7 +64,7 @@ impl Contents {
             let scan = pass.scan(&mut bytes.chain(body), None)?;
             if let Ok(Scan { listing: Ok(listing), unpacked_size, .. }) = &scan {
                 run.unpack(listing.size_in_memory(*unpacked_size) * limit::KEPT_BYTE)
-                    .map_err(|limit| limit::passed(limit, &name))?;
+                    .map_err(|limit| error::past_limit(limit, &name))?;
             }
             Ok(scan.map(|scan| File { scan, document: is_document.then(|| bytes.into()) }))
         };
@@ -257,7 +257,7 @@ impl<'a> DocumentReader<'a> {
         }
         let total = self.total.fetch_add(size, Ordering::Relaxed) + size;
         limit::check(Limit::DocumentsTotal, total)
-            .map_err(|limit| limit::passed(limit, self.archive))?;
+            .map_err(|limit| error::past_limit(limit, self.archive))?;
         Ok(body.read_to_end(&mut bytes).map(|_| Start { bytes, is_document: true }))
     }
 }

@@ -116,7 +116,7 @@ pub fn collect(top: &Path, found: &mut Found) -> Result<()> {
             children.push(entry.map_err(error::reading(&path))?.path());
             count += 1;
             limit::check(Limit::Members, count)
-                .map_err(|limit| limit::passed(limit, top.display()))?;
+                .map_err(|limit| error::past_limit(limit, top.display()))?;
         }
         if is_unpacked(&path) {
             let is_zarf = is_zarf_package(&path);

@@ -173,6 +173,11 @@ pub fn input(place: impl ToString, problem: impl ToString) -> Error {
     Error::Input { place: place.to_string(), problem: problem.to_string() }
 }
 
+/// The error for `subject` having passed `limit`.
+pub fn past_limit(limit: Limit, subject: impl ToString) -> Error {
+    Error::Limit { limit, subject: subject.to_string() }
+}
+
 fn advice(error: &io::Error) -> &'static str {
     use io::ErrorKind::*;
     match error.kind() {

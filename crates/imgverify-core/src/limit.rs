@@ -2,9 +2,7 @@
 
 use std::fmt;
 
-use crate::Error;
-
-/// A limit on input. Passing one stops the run with [`Error::Limit`].
+/// A limit on input. Passing one stops the run with [`Error::Limit`](crate::Error::Limit).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Limit {
@@ -93,9 +91,4 @@ pub const PARSED_BYTE: u64 = 64;
 /// The most that a stream of `packed` bytes may unpack to.
 pub fn unpacked_size(packed: u64) -> u64 {
     packed.saturating_mul(EXPANSION_RATIO).saturating_add(Limit::Expansion.value())
-}
-
-/// The error for `subject` having passed `limit`.
-pub fn passed(limit: Limit, subject: impl fmt::Display) -> Error {
-    Error::Limit { limit, subject: subject.to_string() }
 }

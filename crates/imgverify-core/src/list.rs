@@ -16,7 +16,7 @@ pub fn read_text(path: &Path) -> Result<String> {
         .and_then(|file| file.take(Limit::DocumentSize.value() + 1).read_to_end(&mut bytes))
         .map_err(error::reading(path))?;
     limit::check(Limit::DocumentSize, bytes.len() as u64)
-        .map_err(|limit| limit::passed(limit, path.display()))?;
+        .map_err(|limit| error::past_limit(limit, path.display()))?;
     Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
 }
 

@@ -16,7 +16,7 @@ use std::{
 use crate::{
     Code, Digest, Error, ImageList, Limit, Platform, Result,
     cache::Cache,
-    limit,
+    error, limit,
     reading::{RateLimit, Reading},
 };
 
@@ -282,7 +282,7 @@ impl Run {
         if self.options.cancel.0.load(Ordering::Relaxed) {
             Err(Error::Cancelled)
         } else if self.exploded.load(Ordering::Relaxed) {
-            Err(limit::passed(Limit::Expansion, "the input"))
+            Err(error::past_limit(Limit::Expansion, "the input"))
         } else {
             Ok(())
         }

@@ -1,8 +1,8 @@
 //! The docker-save format, of which containerd makes a manifest for each image.
 
 use imgverify_core::{
-    Code, Digest, Limit, Result, image::Descriptor, layer::Compression, limit, name::Reference,
-    path, report::Draft,
+    Code, Digest, Limit, Result, error, image::Descriptor, layer::Compression, limit,
+    name::Reference, path, report::Draft,
 };
 use serde::Deserialize;
 
@@ -37,7 +37,7 @@ pub fn add_images(
     for image in saved {
         limit::check(Limit::Layers, image.layers.len() as u64)
             .and(limit::check(Limit::DocumentsTotal, total_size))
-            .map_err(|limit| limit::passed(limit, format!("manifest.json in {name}")))?;
+            .map_err(|limit| error::past_limit(limit, format!("manifest.json in {name}")))?;
         catalog.problems.extend(renamed_config(import.contents, &image.config));
         let manifest = import.manifest(image);
         total_size += manifest.len() as u64;

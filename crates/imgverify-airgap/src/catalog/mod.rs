@@ -9,7 +9,7 @@ pub mod zarf;
 use std::{collections::HashMap, fmt};
 
 use imgverify_core::{
-    Code, Limit, Platform, Result,
+    Code, Limit, Platform, Result, error,
     image::{Descriptor, json},
     limit,
     report::Draft,
@@ -99,7 +99,7 @@ impl Catalog {
         let Some(file) = contents.file(member) else { return Ok(None) };
         limit::check(Limit::DocumentSize, file.scan.size)
             .and(limit::check(Limit::DocumentsTotal, json::cost(file.json())))
-            .map_err(|limit| limit::passed(limit, format!("{member} in {name}")))?;
+            .map_err(|limit| error::past_limit(limit, format!("{member} in {name}")))?;
         match decode(file.json()) {
             Ok(value) => Ok(Some(value)),
             Err(why) => {

@@ -4,7 +4,7 @@
 use std::collections::{BTreeSet, HashSet};
 
 use imgverify_core::{
-    Code, Digest, Limit, Result,
+    Code, Digest, Limit, Result, error,
     image::{Document, json},
     limit, name, path,
     report::Draft,
@@ -91,7 +91,7 @@ pub fn check(
 fn text_of(archive: &str, contents: &Contents, member: &str) -> Result<String> {
     let Some(file) = contents.file(member) else { return Ok(String::new()) };
     limit::check(Limit::DocumentSize, file.scan.size)
-        .map_err(|limit| limit::passed(limit, format!("{member} in {archive}")))?;
+        .map_err(|limit| error::past_limit(limit, format!("{member} in {archive}")))?;
     Ok(String::from_utf8_lossy(file.json()).into_owned())
 }
 

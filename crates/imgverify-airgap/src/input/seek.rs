@@ -93,7 +93,7 @@ pub fn read_folder<T: Send>(folder: &Path, reading: &Reading<'_, T>) -> Result<V
     for entry in walkdir::WalkDir::new(folder).min_depth(1).max_open(16).sort_by_file_name() {
         let entry = entry.map_err(error::reading(folder))?;
         limit::check(Limit::Members, members.len() as u64 + 1)
-            .map_err(|limit| limit::passed(limit, folder.display()))?;
+            .map_err(|limit| error::past_limit(limit, folder.display()))?;
         let path = entry.path();
         let body = if entry.file_type().is_file() {
             let size = entry.metadata().map_err(error::reading(path))?.len();

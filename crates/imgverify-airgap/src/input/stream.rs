@@ -82,7 +82,7 @@ pub fn read<T>(
 
     run.proceed()?;
     if let Some(limit) = undecodable.as_ref().and_then(tar::limit_in).or(passed_limit) {
-        return Err(limit::passed(limit, name.display()));
+        return Err(error::past_limit(limit, name.display()));
     }
     let (stopped_at, ran_out) = (stored.size, stored.ended);
     if reading.checksum || stored.failure.is_some() {

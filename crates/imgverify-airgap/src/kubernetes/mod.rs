@@ -78,7 +78,7 @@ impl Manifests {
     /// If the text is not YAML, or is past [`Limit::DocumentSize`].
     pub fn parse(name: &str, text: &str) -> Result<Self> {
         limit::check(Limit::DocumentSize, text.len() as u64)
-            .map_err(|limit| limit::passed(limit, name))?;
+            .map_err(|limit| error::past_limit(limit, name))?;
         let mut found = Found::default();
         add_text(name, text.trim_start_matches('\u{feff}'), &mut found)?;
         Ok(Self::new(name.into(), found))

@@ -12,7 +12,8 @@ use imgverify_core::{
     image::{Blob, Image},
     label,
     layer::{Listing, Scan, Wanted},
-    report::{Draft, Ledger},
+    ledger::Ledger,
+    report::Draft,
     rootfs::{Forest, Rules, Tree},
 };
 

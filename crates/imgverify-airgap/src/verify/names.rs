@@ -31,7 +31,8 @@ impl Bundle<'_> {
         }
         // What is expected and absent may well have been in a damaged archive.
         let mut cause = String::from("its index was not reached, so all its images are lost");
-        let absent: Vec<_> = self.run.expected().iter().filter(|name| !names.contains(*name)).collect();
+        let absent: Vec<_> =
+            self.run.expected().iter().filter(|name| !names.contains(*name)).collect();
         if !absent.is_empty() {
             cause = format!("{cause}: {}", text::some_of(absent, 20));
         }

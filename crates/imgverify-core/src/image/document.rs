@@ -50,8 +50,10 @@ impl Descriptor {
     /// The digest, if it is a valid SHA-256 one.
     pub fn sha256(&self) -> Option<Digest> {
         let digest = self.digest.parse::<oci_spec::image::Digest>().ok()?;
+        if *digest.algorithm() != oci_spec::image::DigestAlgorithm::Sha256 {
+            return None;
+        }
         Digest::from_hex(digest.digest())
-            .filter(|_| *digest.algorithm() == oci_spec::image::DigestAlgorithm::Sha256)
     }
 
     /// The platform that it names, if any.

@@ -12,9 +12,8 @@ pub use self::{
     walk::{first_absent, present, resolve},
 };
 use crate::{
-    Code, Digest, Platform, Result, Severity,
+    Code, Digest, Platform, Result, Severity, error,
     layer::{Compression, Fault, Scan},
-    limit,
     report::{Draft, Origin},
 };
 
@@ -172,7 +171,7 @@ impl Layer {
             Draft::new(Code::LayerInvalid, format!("{name} cannot be unpacked")).cause(why)
         };
         let draft = match (&scan.listing, scan.diff_id) {
-            (Err(Fault::Limit(limit)), _) => return Err(limit::passed(*limit, name)),
+            (Err(Fault::Limit(limit)), _) => return Err(error::past_limit(*limit, name)),
             _ if self.plain && scan.compression != Compression::None => {
                 invalid(&format!("it is {}, and its media type says plain tar", scan.compression))
                     .symptom("archive/tar: invalid tar header")

@@ -10,7 +10,7 @@ use super::{
     json,
     manifest::{self, invalid},
 };
-use crate::{Code, Digest, Limit, Platform, Result, limit, report::Draft, text};
+use crate::{Code, Digest, Limit, Platform, Result, error, limit, report::Draft, text};
 
 /// The images below `target`: for each of the `wanted` platforms, the one that containerd would
 /// choose. Where it would find none, every image that is there stands in, marked as foreign.
@@ -196,7 +196,7 @@ impl<'a> Walk<'a> {
 
     fn check(&self, limit: Limit, value: u64) -> Result<()> {
         limit::check(limit, value)
-            .map_err(|limit| limit::passed(limit, format!("image {}", self.blank().id.short())))
+            .map_err(|limit| error::past_limit(limit, format!("image {}", self.blank().id.short())))
     }
 
     fn spend(&mut self, cost: u64) -> Result<()> {
@@ -226,7 +226,7 @@ impl<'a> Walk<'a> {
     ) -> Result<Option<Cow<'a, [u8]>>> {
         let Some(blob) = manifest::blob(node, noun, image) else { return Ok(None) };
         limit::check(Limit::DocumentSize, blob.size)
-            .map_err(|limit| limit::passed(limit, format!("{noun} {}", blob.digest.short())))?;
+            .map_err(|limit| error::past_limit(limit, format!("{noun} {}", blob.digest.short())))?;
         image.documents.push(blob);
         let inline =
             base64::engine::general_purpose::STANDARD.decode(&node.data).unwrap_or_default();

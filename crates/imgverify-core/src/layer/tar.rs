@@ -75,7 +75,16 @@ impl<R: BufRead> Reader<R> {
         parser.set_allow_empty_path(true);
         // Go accepts times before 1970, which tar-core cannot hold.
         parser.set_ignore_pax_errors(true);
-        Self { input, parser, blocks: Vec::new(), extents: VecDeque::new(), padding: 0, offset: 0, budget, marker: false }
+        Self {
+            input,
+            parser,
+            blocks: Vec::new(),
+            extents: VecDeque::new(),
+            padding: 0,
+            offset: 0,
+            budget,
+            marker: false,
+        }
     }
 
     /// How many bytes of the stream have been consumed.
@@ -98,7 +107,8 @@ impl<R: BufRead> Reader<R> {
         &mut self,
         skip: impl FnOnce(&mut R, u64) -> io::Result<()>,
     ) -> io::Result<()> {
-        let stored = self.extents.drain(..).filter(|extent| extent.stored).map(|extent| extent.left).sum();
+        let stored =
+            self.extents.drain(..).filter(|extent| extent.stored).map(|extent| extent.left).sum();
         self.offset += stored;
         skip(&mut self.input, stored)
     }
@@ -237,7 +247,11 @@ impl<R: BufRead> Read for Reader<R> {
         }
         let wanted = at_most(buffer.len(), left);
         // Not through `fill_buf`: a large read goes straight from a decoder into `buffer`.
-        let size = if stored { self.input.read(&mut buffer[..wanted])? } else { io::repeat(0).read(&mut buffer[..wanted])? };
+        let size = if stored {
+            self.input.read(&mut buffer[..wanted])?
+        } else {
+            io::repeat(0).read(&mut buffer[..wanted])?
+        };
         self.advance(size);
         if size == 0 { Err(io::ErrorKind::UnexpectedEof.into()) } else { Ok(size) }
     }

@@ -14,7 +14,8 @@ use std::{
 pub use self::{apply::Rules, tree::Tree};
 use self::{apply::Why, budget::Budget};
 use crate::{
-    Code, Digest, Limit, Result, Run, image::Layer, layer::Listing, limit, path, report::Draft,
+    Code, Digest, Limit, Result, Run, error, image::Layer, layer::Listing, limit, path,
+    report::Draft,
 };
 
 /// A tree, or else the finding if a layer does not apply, or nothing if its file list is unknown.
@@ -58,7 +59,7 @@ impl Forest {
         let merged = self.merge_for(Some(run), layers, listing);
         run.proceed()?;
         if self.budget == 0 {
-            return Err(limit::passed(Limit::Expansion, "the input"));
+            return Err(error::past_limit(Limit::Expansion, "the input"));
         }
         Ok(merged)
     }
