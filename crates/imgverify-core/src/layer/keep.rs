@@ -7,8 +7,9 @@ use std::{
     sync::Arc,
 };
 
-use super::program::{self, Bytes, Program};
+use super::program::{self, Bytes, Program, busybox::Applets};
 use crate::{Digest, path};
+use bstr::ByteSlice;
 
 /// The largest text that the start check reads. containerd caps passwd and group at the same size.
 pub(crate) const TEXT_SIZE: u64 = 10 << 20;
@@ -17,6 +18,13 @@ const LIKELY_TEXT_SIZE: u64 = 1 << 20;
 const HEAD: u64 = 4096;
 /// How many bytes of script heads, ELF needs and small texts are kept for one layer.
 const BUDGET: usize = 16 << 20;
+/// How many bytes of shell scripts are kept for one layer, and how many of symbols.
+const SCRIPTS_BUDGET: usize = 2 << 20;
+const SYMBOLS_BUDGET: usize = 4 << 20;
+/// The largest shell script that is kept before anyone has asked for it.
+const LIKELY_SCRIPT_SIZE: u64 = 64 << 10;
+/// The largest busybox whose applets are looked for.
+const BUSYBOX_SIZE: u64 = 4 << 20;
 
 /// A file of which another pass is to keep more.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -80,19 +88,24 @@ pub(super) struct KeptFilesBuilder {
     files: KeptFiles,
     slots: HashMap<Kept, u32>,
     bytes: usize,
+    script_bytes: usize,
+    symbol_bytes: usize,
 }
 
 impl KeptFilesBuilder {
     /// Gives the slot of `kept`. What was `requested` is kept whatever the budget says.
-    pub(super) fn add(&mut self, kept: Kept, requested: bool) -> u32 {
+    pub(super) fn add(&mut self, mut kept: Kept, requested: bool) -> u32 {
         if let Some(slot) = self.slots.get(&kept) {
             return *slot;
         }
         if !requested && kept != Kept::Data {
-            if self.bytes + kept.weight() > BUDGET {
+            kept = self.within_budgets(kept);
+            if let Some(slot) = self.slots.get(&kept) {
+                return *slot;
+            }
+            if !matches!(kept, Kept::Script(_)) && !spend(&mut self.bytes, kept.weight(), BUDGET) {
                 return KeptFiles::NOTHING;
             }
-            self.bytes += kept.weight();
         }
         let slot = self.files.0.len() as u32;
         self.files.0.push(kept.clone());
@@ -100,9 +113,40 @@ impl KeptFilesBuilder {
         slot
     }
 
+    /// Drops a script's text or a program's symbols if their budget is used up.
+    fn within_budgets(&mut self, kept: Kept) -> Kept {
+        match &kept {
+            Kept::Script(text) if !spend(&mut self.script_bytes, kept.weight(), SCRIPTS_BUDGET) => {
+                Program::of(text).map_or(Kept::Data, |program| Kept::Program(program.into()))
+            }
+            Kept::Program(program) => {
+                let symbols = program.elf.as_ref().and_then(|elf| elf.symbols.as_ref());
+                let weight = symbols.map_or(0, |symbols| symbols.weight());
+                if spend(&mut self.symbol_bytes, weight, SYMBOLS_BUDGET) {
+                    return kept;
+                }
+                let mut program = Program::clone(program);
+                if let Some(elf) = &mut program.elf {
+                    elf.symbols = None;
+                }
+                Kept::Program(program.into())
+            }
+            _ => kept,
+        }
+    }
+
     pub(super) fn finish(self) -> KeptFiles {
         self.files
     }
+}
+
+/// Adds `amount` to `spent` if `budget` allows, and says whether it did.
+fn spend(spent: &mut usize, amount: usize, budget: usize) -> bool {
+    let fits = *spent + amount <= budget;
+    if fits {
+        *spent += amount;
+    }
+    fits
 }
 
 /// What is known of a regular file's bytes.
@@ -111,41 +155,87 @@ pub(crate) enum Kept {
     /// Neither executable nor ELF.
     Data,
     Program(Arc<Program>),
+    Busybox(Arc<Program>, Option<Applets>),
     Whole(Arc<[u8]>),
+    /// The whole of what looks like a shell script.
+    Script(Arc<[u8]>),
     /// Not enough; another pass must keep these ranges too.
     Lacking(Vec<Range<u64>>),
 }
 
 impl Kept {
-    /// Roughly the memory that it takes.
+    /// Roughly the memory that it takes, without a program's symbols.
     fn weight(&self) -> usize {
-        let text = |text: &Vec<u8>| text.len() + 32;
         128 + match self {
-            Self::Whole(bytes) => bytes.len(),
-            Self::Program(program) => {
-                let texts = program.elf.iter().flat_map(|elf| {
-                    let single = [&elf.interpreter, &elf.soname, &elf.rpath, &elf.runpath]
-                        .into_iter()
-                        .flatten();
-                    let versions = elf
-                        .versions_needed
-                        .iter()
-                        .flat_map(|(library, version)| [library, version]);
-                    single.chain(&elf.needed).chain(versions).chain(&elf.versions_defined)
-                });
-                256 + texts.chain([&program.head]).map(text).sum::<usize>()
+            Self::Whole(bytes) | Self::Script(bytes) => bytes.len(),
+            Self::Program(program) => weight_of(program),
+            Self::Busybox(program, applets) => {
+                weight_of(program) + applets.as_ref().map_or(0, Applets::weight)
             }
-            _ => 0,
+            Self::Data | Self::Lacking(_) => 0,
         }
     }
 }
 
-impl Bytes for &[u8] {
-    type Error = Range<u64>;
-
-    fn at(&self, range: Range<u64>) -> Result<Cow<'_, [u8]>, Range<u64>> {
-        self.get(range.start as usize..range.end as usize).map(Cow::from).ok_or(range)
+fn weight_of(program: &Program) -> usize {
+    let mut texts = vec![&program.head];
+    if let Some(elf) = &program.elf {
+        texts.extend(
+            [&elf.interpreter, &elf.soname, &elf.rpath, &elf.runpath].into_iter().flatten(),
+        );
+        texts.extend(&elf.needed);
+        texts.extend(elf.versions_needed.iter().flat_map(|(library, version)| [library, version]));
+        texts.extend(&elf.versions_defined);
     }
+    256 + texts.iter().map(|text| text.len() + 32).sum::<usize>()
+}
+
+/// What a file is taken for, and so how much of it is kept.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Guess {
+    /// Its head decides.
+    #[default]
+    Other,
+    /// A script by its head only if it has a shell's `#!` line.
+    MaybeScript,
+    Script,
+    Text,
+    Busybox,
+}
+
+impl Guess {
+    fn from_path(path: &[u8], size: u64) -> Self {
+        let (folder, name) = path::split(path);
+        let starts = |starts: &[&str]| starts.iter().any(|start| name.starts_with_str(start));
+        let ends = |ends: &[&str]| ends.iter().any(|end| name.ends_with_str(end));
+        // The loaders' own files, and glibc's loader itself, which holds its search path.
+        let of_loader = starts(&["ld-", "ld.so.", "ld64.so."]);
+        if (of_loader || ends(&["passwd", "group"])) && size <= LIKELY_TEXT_SIZE {
+            return Self::Text;
+        }
+        // Where the applets are hard links, the first of them holds the bytes.
+        if (starts(&["busybox"]) || name == b"[") && size <= BUSYBOX_SIZE {
+            return Self::Busybox;
+        }
+        let never_run = ["/var/lib/dpkg", "/usr/share/doc", "/usr/share/bash-completion"];
+        if size > LIKELY_SCRIPT_SIZE
+            || never_run.iter().any(|top| path::within(folder, top.as_bytes()))
+        {
+            return Self::Other;
+        }
+        let sourced = ends(&[".sh", ".bash", ".envsh", ".env", "envvars", "os-release"])
+            || [&b"/etc/default"[..], b"/etc/sysconfig"].contains(&folder);
+        if sourced { Self::Script } else { Self::MaybeScript }
+    }
+}
+
+/// Whether `head` starts with a `#!` line that names a shell.
+fn names_a_shell(head: &[u8]) -> bool {
+    let Some(line) = head.strip_prefix(b"#!").and_then(|rest| rest.lines().next()) else {
+        return false;
+    };
+    let is_shell = |word: &[u8]| matches!(path::split(word).1, b"sh" | b"bash" | b"dash" | b"ash");
+    line.fields_with(char::is_whitespace).any(is_shell)
 }
 
 /// Collects parts of one file after another, in one buffer.
@@ -157,7 +247,7 @@ pub(super) struct Keeper {
     asked: Vec<Range<u64>>,
     position: u64,
     size: u64,
-    whole: bool,
+    guess: Guess,
     executable: bool,
 }
 
@@ -170,29 +260,21 @@ impl Keeper {
         size: u64,
         asked: Option<&[Range<u64>]>,
     ) {
-        let name = path::split(path).1;
-        // The loaders' own files, and glibc's loader itself, which holds its search path.
-        let of_loader =
-            [&b"ld-"[..], b"ld.so.", b"ld64.so."].iter().any(|start| name.starts_with(start));
-        let likely = of_loader || name.ends_with(b"passwd") || name.ends_with(b"group");
-        self.whole = size
-            <= if asked.is_some() {
-                TEXT_SIZE
-            } else if likely {
-                LIKELY_TEXT_SIZE
-            } else {
-                0
-            };
+        self.guess = match Guess::from_path(path, size) {
+            Guess::Busybox => Guess::Busybox,
+            _ if asked.is_some() && size <= TEXT_SIZE => Guess::Text,
+            guess => guess,
+        };
         self.executable = asked.is_some() || mode & 0o111 != 0;
         self.asked = asked.unwrap_or_default().to_vec();
         (self.position, self.size) = (0, size);
         self.bytes.clear();
         self.parts.clear();
-        self.parts.push(0..if self.whole { size } else { size.min(HEAD) });
+        self.parts.push(0..size.min(HEAD));
     }
 
     pub(super) fn feed(&mut self, mut chunk: &[u8]) {
-        if self.position < HEAD && !self.whole {
+        if self.position < HEAD {
             let (head, rest) = chunk.split_at(chunk.len().min((HEAD - self.position) as usize));
             self.collect(head);
             if self.position == HEAD {
@@ -213,26 +295,47 @@ impl Keeper {
         self.position = end;
     }
 
+    /// Corrects the guess, now that the head is there.
+    fn examine_head(&mut self) {
+        if self.guess == Guess::MaybeScript && names_a_shell(&self.bytes) {
+            self.guess = Guess::Script;
+        } else if self.guess == Guess::Script && self.bytes.starts_with(b"\x7fELF") {
+            self.guess = Guess::Other;
+        }
+    }
+
     fn plan(&mut self) {
+        self.examine_head();
+        if matches!(self.guess, Guess::Script | Guess::Text | Guess::Busybox) {
+            self.parts.clear();
+            self.parts.push(0..self.size);
+            return;
+        }
         let mut more = program::likely_parts(&self.bytes, self.size);
         more.extend_from_slice(&self.asked);
         more.sort_by_key(|part| part.start);
         for part in more.into_iter().filter(|part| !part.is_empty() && part.start < self.size) {
             let end = part.end.min(self.size);
-            match self.parts.last_mut().filter(|last| part.start <= last.end) {
-                Some(last) => last.end = last.end.max(end),
-                None => self.parts.push(part.start..end),
+            match self.parts.last_mut() {
+                Some(last) if part.start <= last.end => last.end = last.end.max(end),
+                _ => self.parts.push(part.start..end),
             }
         }
     }
 
     pub(super) fn end(&mut self) -> Kept {
-        if self.whole {
-            return Kept::Whole(self.bytes[..].into());
-        } else if !self.executable && !self.bytes.starts_with(b"\x7fELF") {
-            return Kept::Data;
+        self.examine_head();
+        match self.guess {
+            Guess::Text => return Kept::Whole(self.bytes[..].into()),
+            Guess::Script => return Kept::Script(self.bytes[..].into()),
+            _ if !self.executable && !self.bytes.starts_with(b"\x7fELF") => return Kept::Data,
+            _ => {}
         }
         match Program::read(self, self.size) {
+            Ok(program) if self.guess == Guess::Busybox && program.elf.is_some() => {
+                Kept::Busybox(program.into(), Applets::find(&self.bytes))
+            }
+            Ok(_) if self.guess == Guess::Busybox => Kept::Whole(self.bytes[..].into()),
             Ok(program) => Kept::Program(program.into()),
             Err(lacking) => {
                 // The other strings lie near the first that is asked for.

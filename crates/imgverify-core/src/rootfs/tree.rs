@@ -15,7 +15,7 @@ use crate::{
         keep::{Kept, Request, TEXT_SIZE},
         listing::{Action, Entry},
         meta::{IMPLICIT_DIRECTORY, Kind, Meta},
-        program::Program,
+        program::{Program, busybox::Applets},
     },
     path,
 };
@@ -113,6 +113,16 @@ pub struct Tree {
 }
 
 impl Tree {
+    /// A path that a layer gives an owner or group above `highest`, and that id.
+    pub fn owned_above(&self, highest: u32) -> Option<(Vec<u8>, u32)> {
+        let entries = self.layers.iter().flat_map(|listing| listing.entries());
+        let mut owned = entries.filter(|(_, entry)| entry.is_owned());
+        owned.find_map(|(_, entry)| {
+            let id = entry.meta.uid.max(entry.meta.gid);
+            (id > highest).then(|| (entry.path(), id))
+        })
+    }
+
     pub(crate) fn entry(&self, id: EntryId) -> Entry<'_> {
         self.layers[usize::from(id.layer)].entry(id.index)
     }
@@ -217,8 +227,8 @@ impl View for TreeView<'_> {
         let executable =
             self.tree.node(path).is_some_and(|node| self.tree.meta(&node).mode & 0o111 != 0);
         self.kept(path, |kept| match kept {
-            Kept::Program(program) => Some(program.clone()),
-            Kept::Whole(bytes) => Program::read(&&bytes[..], bytes.len() as u64).ok().map(Arc::new),
+            Kept::Program(program) | Kept::Busybox(program, _) => Some(program.clone()),
+            Kept::Whole(bytes) | Kept::Script(bytes) => Program::of(bytes).map(Arc::new),
             // Only the loader opens such a file, and all that matters to it is that this is not ELF.
             Kept::Data if !executable => Some(Arc::new(Program { head: vec![0], elf: None })),
             _ => None,
@@ -226,27 +236,47 @@ impl View for TreeView<'_> {
     }
 
     fn text(&self, path: &[u8]) -> Result<Arc<[u8]>, Unreadable> {
-        self.kept(
-            path,
-            |kept| if let Kept::Whole(bytes) = kept { Some(bytes.clone()) } else { None },
-        )
+        self.kept(path, |kept| match kept {
+            Kept::Whole(bytes) | Kept::Script(bytes) => Some(bytes.clone()),
+            _ => None,
+        })
+    }
+
+    fn applets(&self, path: &[u8]) -> Result<Option<Applets>, Unreadable> {
+        self.kept(path, |kept| match kept {
+            Kept::Busybox(_, applets) => Some(applets.clone()),
+            Kept::Whole(bytes) => Some(Applets::find(bytes)),
+            Kept::Lacking(_) => None,
+            _ => Some(None),
+        })
+    }
+
+    fn list(&self, directory: &[u8]) -> Option<Vec<Vec<u8>>> {
+        let node = self.tree.node(directory)?;
+        Some(node.as_directory()?.children().into_keys().map(<[u8]>::to_vec).collect())
+    }
+
+    fn size(&self, path: &[u8]) -> Option<u64> {
+        Some(self.tree.entry(self.tree.node(path)?.entry()?).size)
     }
 
     fn find(&self, wanted: &[u8]) -> Option<Vec<u8>> {
         let entries = self.tree.layers.iter().rev().flat_map(|listing| listing.entries());
-        let paths =
-            entries.filter(|(_, entry)| entry.name == wanted).map(|(_, entry)| entry.path());
-        let files = paths.filter_map(|path| {
-            Some((self.tree.node(&path).filter(|node| node.as_directory().is_none())?, path))
-        });
-        files
-            .take(100)
-            .min_by_key(|(node, _)| self.tree.meta(node).mode & 0o111 == 0)
-            .map(|(_, path)| path)
+        let named = entries.filter(|(_, entry)| entry.name == wanted);
+        let mut first = None;
+        for (_, entry) in named.take(100) {
+            let path = entry.path();
+            match self.tree.node(&path) {
+                None | Some(Node::Directory(_)) => {}
+                Some(node) if self.tree.meta(&node).mode & 0o111 != 0 => return Some(path),
+                Some(_) => first = first.or(Some(path)),
+            }
+        }
+        first
     }
 
     fn deleted_by(&self, path: &[u8]) -> Option<usize> {
         let had = self.tree.history().find(|tree| tree.node(path).is_some())?;
-        Some(had.layers.len() + 1).filter(|layer| *layer <= self.tree.layers.len())
+        (had.layers.len() < self.tree.layers.len()).then_some(had.layers.len() + 1)
     }
 }

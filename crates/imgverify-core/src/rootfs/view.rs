@@ -6,7 +6,7 @@ use crate::{
     layer::{
         keep::Request,
         meta::{Kind, Meta},
-        program::Program,
+        program::{Program, busybox::Applets},
     },
     path,
 };
@@ -41,6 +41,21 @@ pub(crate) trait View {
     fn stat(&self, path: &[u8]) -> Result<Option<Stat>, Unreadable>;
     fn program(&self, path: &[u8]) -> Result<Arc<Program>, Unreadable>;
     fn text(&self, path: &[u8]) -> Result<Arc<[u8]>, Unreadable>;
+
+    /// The applets of the busybox program at `path`, if its table can be found.
+    fn applets(&self, path: &[u8]) -> Result<Option<Applets>, Unreadable> {
+        Ok(Applets::find(&self.text(path)?))
+    }
+
+    /// The names in a directory, if they can be had.
+    fn list(&self, _directory: &[u8]) -> Option<Vec<Vec<u8>>> {
+        None
+    }
+
+    /// The size of a regular file, if it can be had.
+    fn size(&self, _path: &[u8]) -> Option<u64> {
+        None
+    }
 
     /// Some other path whose last name is `name`, if looking is cheap.
     fn find(&self, _name: &[u8]) -> Option<Vec<u8>> {
