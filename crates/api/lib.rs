@@ -46,8 +46,8 @@ pub use imgverify_core::{
     node::Node,
     repair::{Action, Advice, Halt, Plan, Repair, Step, Unattended, Unfinished},
     report::{
-        Code, Container, Explanation, Finding, Image, ImagePath, Mode, Origin, Report, Severity,
-        Totals, Verdict,
+        Code, Container, End, Explanation, Finding, Image, ImagePath, Mode, Origin, Reach, Report,
+        Severity, Totals, Verdict,
     },
     source::{BlobKind, LayerSource, Reply, Request, Wanted},
 };

@@ -36,6 +36,23 @@ pub fn table(page: &mut Page<'_>, report: &Report) {
         page.line(format!("and {} more; --verbose lists them", text::grouped(hidden as u64)));
     }
     page.line("");
+    if page.is_verbose() {
+        starts(page, &shown);
+    }
+}
+
+/// How far the start of each image's own command was followed.
+fn starts(page: &mut Page<'_>, images: &[&Image]) {
+    let mut rows = Vec::new();
+    for image in images {
+        if let Some(reach) = &image.start {
+            rows.push((style::PLAIN, [image.label(), reach.to_string()]));
+        }
+    }
+    if !rows.is_empty() {
+        page.out += &style::table(["IMAGE", "START CHECKED"], rows);
+        page.line("");
+    }
 }
 
 /// The codes of each image's errors and warnings, those that matter most first.

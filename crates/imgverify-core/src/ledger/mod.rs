@@ -75,6 +75,7 @@ impl Ledger {
             platform: None,
             user: None,
             unpacked: None,
+            start: None,
             status: Verdict::Ok,
         });
         entry.names.extend_from_slice(names);

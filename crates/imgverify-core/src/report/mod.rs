@@ -3,6 +3,7 @@
 mod code;
 mod finding;
 mod origin;
+mod reach;
 mod severity;
 
 use std::{fmt, time::Duration};
@@ -14,6 +15,7 @@ pub use self::{
     code::{Code, Explanation},
     finding::{Container, Draft, Finding, ImagePath},
     origin::Origin,
+    reach::{End, Reach},
     severity::Severity,
 };
 use crate::Digest;
@@ -189,6 +191,9 @@ pub struct Image {
     /// config cannot be read.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub unpacked: Option<bool>,
+    /// How far the start of its own command was followed. Absent if that was not checked.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub start: Option<Reach>,
     /// The verdict on this image.
     pub status: Verdict,
 }
