@@ -1,0 +1,187 @@
+//! The variables of a process or a shell.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use super::text::{self, Text};
+
+/// What a variable holds.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub(super) enum Value {
+    #[default]
+    Unset,
+    Scalar(Text),
+    /// An indexed array of bash, with no gaps.
+    Array(Arc<[Text]>),
+}
+
+impl Value {
+    pub(super) const ANY: Self = Self::Scalar(Text::Any);
+
+    /// What `$name` gives, or `None` if it is unset.
+    pub(super) fn text(&self) -> Option<Text> {
+        match self {
+            Self::Unset => None,
+            Self::Scalar(text) => Some(text.clone()),
+            Self::Array(items) => items.first().cloned(),
+        }
+    }
+
+    /// What `"${name[@]}"` gives.
+    pub(super) fn items(&self) -> Vec<Text> {
+        match self {
+            Self::Unset => Vec::new(),
+            Self::Scalar(text) => vec![text.clone()],
+            Self::Array(items) => items.to_vec(),
+        }
+    }
+
+    fn join(&self, other: &Self) -> Self {
+        match (self, other) {
+            (Self::Unset, Self::Unset) => Self::Unset,
+            (Self::Scalar(own), Self::Scalar(other)) => Self::Scalar(own.join(other)),
+            (Self::Array(own), Self::Array(other)) => {
+                Self::Array(text::join_lists(own, other).into())
+            }
+            _ => Self::ANY,
+        }
+    }
+}
+
+#[derive(Clone, Default, PartialEq, Eq)]
+pub(super) struct Variable {
+    pub(super) value: Value,
+    pub(super) exported: bool,
+    pub(super) read_only: bool,
+    /// It has an attribute that changes what is assigned, such as that of `declare -i`.
+    pub(super) converts: bool,
+}
+
+impl Variable {
+    pub(super) fn join(&self, other: &Self) -> Self {
+        Self {
+            value: if self.exported == other.exported {
+                self.value.join(&other.value)
+            } else {
+                Value::ANY
+            },
+            exported: self.exported || other.exported,
+            read_only: self.read_only || other.read_only,
+            converts: self.converts || other.converts,
+        }
+    }
+}
+
+/// What is known of the variables that are not listed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Unlisted {
+    /// They are unset.
+    #[default]
+    Unset,
+    /// They are unset, except for those that kubelet adds for Services.
+    Services,
+    /// Any may be set.
+    Unknown,
+}
+
+/// Variables by name. They may be secrets, so there is no `Debug`.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub struct Environment {
+    variables: Arc<BTreeMap<Arc<str>, Variable>>,
+    /// What is known of all other variables.
+    pub unlisted: Unlisted,
+}
+
+impl Environment {
+    /// Applies `NAME=value` entries. The last one wins, and one with no `=` unsets the name.
+    pub fn extend<'a>(&mut self, entries: impl IntoIterator<Item = &'a String>) {
+        for entry in entries {
+            match entry.split_once('=') {
+                Some((name, value)) => self.export(name, value.into()),
+                None => self.put(entry, Variable::default()),
+            }
+        }
+    }
+
+    /// Sets a variable that child processes inherit.
+    pub fn export(&mut self, name: &str, text: Text) {
+        self.put(
+            name,
+            Variable { value: Value::Scalar(text), exported: true, ..Variable::default() },
+        );
+    }
+
+    /// Takes into account a source of variables that cannot be seen. The search paths are taken to stay.
+    pub fn allow_any(&mut self) {
+        self.unlisted = Unlisted::Unknown;
+        for (name, variable) in Arc::make_mut(&mut self.variables) {
+            if !matches!(&**name, "PATH" | "LD_LIBRARY_PATH") {
+                variable.value = Value::Scalar(Text::unknown());
+            }
+        }
+    }
+
+    pub(super) fn put(&mut self, name: &str, variable: Variable) {
+        Arc::make_mut(&mut self.variables).insert(name.into(), variable);
+    }
+
+    pub(super) fn variable(&self, name: &str) -> Variable {
+        if let Some(variable) = self.variables.get(name) {
+            return variable.clone();
+        }
+        let may_be_set = match self.unlisted {
+            Unlisted::Unset => false,
+            Unlisted::Services => is_service_link(name),
+            Unlisted::Unknown => true,
+        };
+        Variable {
+            value: if may_be_set { Value::ANY } else { Value::Unset },
+            ..Variable::default()
+        }
+    }
+
+    pub(super) fn get(&self, name: &str) -> Option<Text> {
+        self.variable(name).value.text()
+    }
+
+    /// The value of a variable that is known to have been set, such as `LD_PRELOAD`.
+    pub(super) fn listed(&self, name: &str) -> Option<Text> {
+        self.variables.get(name)?.value.text()
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.variables.len()
+    }
+
+    /// What a child process gets.
+    pub(super) fn inherited(&self) -> Self {
+        let mut child = BTreeMap::new();
+        for (name, variable) in self.variables.iter() {
+            if variable.exported && matches!(variable.value, Value::Scalar(_)) {
+                let value = variable.value.clone();
+                child.insert(
+                    name.clone(),
+                    Variable { value, exported: true, ..Variable::default() },
+                );
+            }
+        }
+        Self { variables: child.into(), unlisted: self.unlisted }
+    }
+
+    /// What is known of an environment that is either this one or `other`.
+    pub(super) fn join(&self, other: &Self) -> Self {
+        let mut joined = Self { unlisted: self.unlisted.max(other.unlisted), ..self.clone() };
+        if self.variables != other.variables {
+            for name in self.variables.keys().chain(other.variables.keys()) {
+                let (own, other) = (self.variable(name), other.variable(name));
+                if own != other {
+                    joined.put(name, own.join(&other));
+                }
+            }
+        }
+        joined
+    }
+}
+
+fn is_service_link(name: &str) -> bool {
+    name.ends_with("_SERVICE_HOST") || name.ends_with("_PORT") || name.contains("_PORT_")
+}
