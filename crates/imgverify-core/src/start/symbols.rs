@@ -1,0 +1,87 @@
+//! The symbols and symbol versions that the loader must find before a program starts.
+
+use bstr::ByteSlice;
+
+use super::{
+    container::Container,
+    failure::{Halt, Reason, Step},
+    loader::{Loader, Object},
+};
+use crate::{Code, layer::program::Symbols, path, report::Draft};
+
+impl Container<'_> {
+    /// glibc refuses a library that has symbol versions, but not the one that `object` requires.
+    pub(super) fn check_versions(&mut self, loader: &Loader, object: &Object) -> Result<(), Halt> {
+        for (name, version) in &object.elf.versions_needed {
+            let Some(library) = loader.names.get(name).map(|index| &loader.objects[*index]) else {
+                continue;
+            };
+            let defined = &library.elf.versions_defined;
+            if defined.is_empty() || defined.contains(version) {
+                continue;
+            }
+            self.step(Step::Library(name.clone()));
+            let (found, version) = (path::rooted(&library.path), version.as_bstr());
+            let message = format!("the library {} lacks the version {version}", name.as_bstr());
+            let draft = Draft::new(Code::LibraryMissing, message)
+                .path(&found)
+                .cause("the program was built against a newer library than the image has")
+                .symptom(format!(
+                    "{}: version `{version}' not found (required by {})",
+                    found.as_bstr(),
+                    object.path.as_bstr()
+                ))
+                .fix("build on the same distribution release as the image's base");
+            return Err(self.fail(Reason::Version.of(&found), draft, "too old"));
+        }
+        Ok(())
+    }
+
+    /// musl resolves every symbol at start. glibc leaves functions to their first call, unless told not to.
+    pub(super) fn check_symbols(&mut self, loader: &Loader) -> Result<(), Halt> {
+        let tables: Option<Vec<&Symbols>> =
+            loader.objects.iter().map(|object| object.elf.symbols.as_deref()).collect();
+        // An object whose table is not at hand may define anything.
+        let Some(tables) = tables else { return Ok(()) };
+        let bind_now = self.process.environment.listed("LD_BIND_NOW");
+        let with_lazy =
+            loader.musl || bind_now.is_some_and(|value| value.is_empty() == Some(false));
+        for (index, table) in tables.iter().enumerate() {
+            for name in table.required(with_lazy) {
+                match tables.iter().position(|table| table.defines(name)) {
+                    Some(searched) if self.budget.spend_lookups(searched + 1) => {}
+                    Some(_) => return Ok(()),
+                    None => return Err(self.symbol_missing(loader, index, name)),
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn symbol_missing(&mut self, loader: &Loader, index: usize, name: &[u8]) -> Halt {
+        self.retrace(loader, index, None);
+        let object = &loader.objects[index];
+        let (real, name) = (path::rooted(&object.path), name.as_bstr());
+        let shown = path::show(&real);
+        let draft = Draft::new(
+            Code::LibraryMissing,
+            format!("no library defines the symbol {name}, which {shown} needs"),
+        );
+        let for_glibc = object.elf.needed.iter().any(|needed| needed == b"libc.so.6");
+        let draft = if loader.musl && for_glibc {
+            draft
+                .cause("it was built for glibc, and the image has musl")
+                .fix("use a base image with glibc, or build the program for musl")
+        } else {
+            draft
+                .cause("it was built against another version of a library than the image has")
+                .fix("build on the same distribution release as the image's base")
+        };
+        let symptom = if loader.musl {
+            format!("Error relocating {shown}: {name}: symbol not found")
+        } else {
+            format!("symbol lookup error: {shown}: undefined symbol: {name}")
+        };
+        self.fail(Reason::Symbol.of(name), draft.path(&real).symptom(symptom), "symbol not found")
+    }
+}
