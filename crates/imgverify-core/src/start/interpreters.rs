@@ -1,0 +1,114 @@
+//! Interpreters that are given a script or a jar to run.
+
+use bstr::ByteSlice;
+
+use super::{
+    access::READ,
+    container::{Container, Refusal},
+    failure::{Halt, Step},
+    lookup,
+    options::Syntax,
+    process::Ending,
+    refusal::Need,
+    text::Text,
+};
+use crate::path;
+
+/// An option that is not listed, such as `-c` or `-m`, may stand in for a script.
+const PYTHON: Syntax = Syntax { flags: "-b -B -d -E -I -O -P -q -s -S -u -v", with_value: "-W -X" };
+const NODE: Syntax = Syntax {
+    flags: "--enable-source-maps --expose-gc --inspect --no-deprecation --no-warnings --trace-warnings",
+    with_value: "-r --require --import --max-old-space-size --max_old_space_size --unhandled-rejections",
+};
+const PERL: Syntax = Syntax { flags: "-w -W -T -t", with_value: "-I" };
+const RUBY: Syntax = Syntax { flags: "-w --yjit --jit", with_value: "-I -r" };
+const PHP: Syntax = Syntax { flags: "-n -q", with_value: "-c -d" };
+
+/// The file that the interpreter `name` is to run, and the endings that it tries on that name.
+fn script_of<'a>(name: &str, arguments: &'a [Text]) -> Option<(&'a str, &'static [&'static str])> {
+    let first_operand =
+        |syntax: Syntax| syntax.split(arguments)?.1.first()?.known().filter(|file| *file != "-");
+    let file = match name.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.') {
+        "python" | "pypy" => first_operand(PYTHON)?,
+        "perl" => first_operand(PERL)?,
+        "ruby" => first_operand(RUBY)?,
+        "php" => first_operand(PHP)?,
+        "java" => jar_of(arguments)?,
+        "dotnet" => arguments.first()?.known().filter(|file| file.ends_with(".dll"))?,
+        "node" | "nodejs" => {
+            let file = first_operand(NODE).filter(|file| *file != "inspect")?;
+            return Some((file, &["", ".js", ".json", ".node"]));
+        }
+        _ => return None,
+    };
+    Some((file, &[""]))
+}
+
+fn jar_of(arguments: &[Text]) -> Option<&str> {
+    let mut arguments = arguments.iter();
+    let mut has_jar = false;
+    while let Some(argument) = arguments.next() {
+        match argument.prefix() {
+            "-jar" => has_jar = true,
+            "-cp" | "-classpath" | "--class-path" | "--add-opens" | "--add-exports"
+            | "--add-modules" => {
+                arguments.next();
+            }
+            "-server" | "-ea" => {}
+            option
+                if ["-D", "-X", "-javaagent:", "-agentlib:"]
+                    .iter()
+                    .any(|start| option.starts_with(start)) => {}
+            option if option.starts_with("--add-") && option.contains('=') => {}
+            file if has_jar && !file.starts_with(['-', '@']) => return argument.known(),
+            _ => return None,
+        }
+    }
+    None
+}
+
+impl Container<'_> {
+    /// `None` if `name` is no interpreter, or these arguments name no file for it.
+    pub(super) fn run_interpreter(
+        &mut self,
+        name: &str,
+        real: &[u8],
+        arguments: &[Text],
+    ) -> Option<Ending> {
+        let (file, endings) = script_of(name, arguments)?;
+        let mark = self.touched.len();
+        Some(match self.open_for(name, file, endings) {
+            Ok(_) => self.unknown_program(real),
+            Err(halt) => self.halted(halt, mark),
+        })
+    }
+
+    /// Opens `file` with one of `endings` for the interpreter `name`. Gives `None` for a directory or a device.
+    pub(super) fn open_for(
+        &mut self,
+        name: &str,
+        file: &str,
+        endings: &[&str],
+    ) -> Result<Option<Vec<u8>>, Halt> {
+        let mut first_refusal = None;
+        for ending in endings {
+            match self.open(format!("{file}{ending}").as_bytes(), READ)? {
+                Ok((real, _)) => return Ok(Some(real)),
+                Err(Refusal::NotAFile(..)) => return Ok(None),
+                Err(Refusal::Undecided(end)) => return Err(Halt::Undecided(end)),
+                Err(refusal) => first_refusal = first_refusal.or(Some(refusal)),
+            }
+        }
+        let Some(refusal) = first_refusal else { return Ok(None) };
+        let shown = lookup::shown(file).as_bytes().as_bstr();
+        self.step(Step::Program(shown.to_vec()));
+        let noun = if name == "java" { "jar" } else { "script" };
+        let symptom = format!("{name}: can't open '{shown}': {}", refusal.errno());
+        let halt =
+            self.refuse(&format!("the {noun} {shown}"), shown, &refusal, Need::Script, symptom);
+        if file.ends_with('\r') {
+            return Err(halt.because_of_crlf());
+        }
+        Err(halt.or_cause(|| self.elsewhere(path::split(file.as_bytes()).1)).or_unsplit(file))
+    }
+}
