@@ -14,6 +14,8 @@ mod repeats;
 mod search;
 mod template;
 mod value;
+mod variables;
+mod volumes;
 mod yaml;
 
 use std::{

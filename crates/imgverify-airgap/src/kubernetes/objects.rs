@@ -1,11 +1,11 @@
-//! The ConfigMaps and Secrets of the input, which pods mount and take variables from.
+//! The objects of the input that pods mount and take variables from.
 
 use std::collections::HashMap;
 
 use serde_json::Value;
 
 /// The kinds that [`Objects`] holds.
-pub const KINDS: [&str; 2] = ["ConfigMap", "Secret"];
+pub const KINDS: [&str; 3] = ["ConfigMap", "Secret", "ServiceAccount"];
 
 /// Objects by kind, namespace and name. They hold secrets, so there is no `Debug`.
 #[derive(Default)]
@@ -26,9 +26,16 @@ impl<'a> Objects<'a> {
 
     /// The whole object that a pod in `namespace` means by `name`, if the input has it.
     /// An object with no namespace goes wherever the rest of its chart goes.
-    #[allow(dead_code)]
     pub fn get(&self, kind: &str, namespace: Option<&str>, name: &str) -> Option<&'a Value> {
         let exact = self.0.get(&(kind, namespace, name));
         exact.or_else(|| self.0.get(&(kind, None, name))).copied()
     }
+}
+
+/// The keys of a ConfigMap or a Secret.
+pub fn keys(object: &Value) -> Vec<&str> {
+    let maps = ["data", "binaryData", "stringData"]
+        .into_iter()
+        .filter_map(|field| object[field].as_object());
+    maps.flat_map(|map| map.keys().map(String::as_str)).collect()
 }

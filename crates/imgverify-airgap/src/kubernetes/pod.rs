@@ -5,15 +5,20 @@ use std::sync::Arc;
 use imgverify_core::{
     Code, Result,
     image::Process,
-    report::{Container, Draft},
-    start::{Capabilities, Mount, Overrides, User, Workload},
+    report::{Container, Draft, Origin},
+    start::{Capabilities, Occasion, Overrides, Probe, Text, User, Workload},
 };
 use serde_json::Value;
 
 use super::{
     objects::Objects,
-    value::{containers_of, flag, id, items, scalar, scalars},
+    value::{flag, id, items, scalar, scalars},
+    variables::Variables,
+    volumes::Volumes,
 };
+
+/// The last id of the user namespace that kubelet gives a pod with `hostUsers: false`.
+const HIGHEST_POD_ID: u32 = 65535;
 
 /// One container of one pod template.
 #[derive(Clone)]
@@ -34,30 +39,20 @@ impl PodContainer {
         Self { label, image, spec: spec.clone(), pod, complete }
     }
 
-    fn mounts(&self) -> impl Iterator<Item = Mount> {
-        items(&self.spec["volumeMounts"]).iter().filter_map(|mount| {
-            let empty = self.complete && stays_empty(&self.pod, &mount["name"]);
-            Some(Mount { destination: scalar(&mount["mountPath"])?, empty })
-        })
-    }
-
+    /// A field of the container's security context, or else of the pod's.
     fn security(&self, field: &str) -> &Value {
-        Some(&self.spec["securityContext"][field])
-            .filter(|own| !own.is_null())
-            .unwrap_or(&self.pod["securityContext"][field])
+        let own = &self.spec["securityContext"][field];
+        if own.is_null() { &self.pod["securityContext"][field] } else { own }
     }
 
     /// The process that CRI would start from `image`, or why kubelet would not let it, or why that cannot be told.
-    pub fn workload(
-        &self,
-        image: &Process,
-        _objects: &Objects<'_>,
-    ) -> Result<Workload, Box<Draft>> {
+    pub fn workload(&self, image: &Process, objects: &Objects<'_>) -> Result<Workload, Box<Draft>> {
         if let Some((field, kind)) = self.mistyped_field() {
-            let message = format!("the start could not be checked: {field} is not {kind}");
-            return Err(Draft::new(Code::Unverified, message)
-                .fix("correct it; Kubernetes refuses it too")
-                .into());
+            let draft = unverified(&format!("{field} is not {kind}"));
+            return Err(draft.fix("correct it; Kubernetes refuses it too").into());
+        }
+        if let Some(subject) = self.depends_on_cluster(image) {
+            return Err(unverified(&format!("{subject} is only known in the cluster")).into());
         }
         // CRI reports only the user half of the image's USER to kubelet, so the group half is lost.
         let image_user =
@@ -68,8 +63,21 @@ impl PodContainer {
         {
             return Err(self.runs_as_root(&user).into());
         }
-        let mut workload =
-            Workload::new(image, &self.overrides(image)?).with_capabilities(self.capabilities());
+
+        let namespace = self.label.namespace.as_deref();
+        let variables = Variables::of(&self.spec, objects, namespace);
+        let expand =
+            |words: &Value| scalars(words).iter().map(|word| variables.expand(word)).collect();
+        let overrides = Overrides {
+            command: expand(&self.spec["command"]),
+            args: expand(&self.spec["args"]),
+            working_dir: scalar(&self.spec["workingDir"]).unwrap_or_default(),
+        };
+        let mut workload = Workload::new(image, &overrides).with_capabilities(self.capabilities());
+        if !self.complete {
+            workload.environment.allow_any();
+        }
+        variables.apply(&mut workload.environment);
         let groups = items(&self.pod["securityContext"]["supplementalGroups"])
             .iter()
             .chain([&self.pod["securityContext"]["fsGroup"]]);
@@ -80,101 +88,120 @@ impl PodContainer {
             image_groups: self.pod["securityContext"]["supplementalGroupsPolicy"] != "Strict",
         };
         workload.no_new_privileges = flag(self.security("allowPrivilegeEscalation")) == Some(false);
-        workload.mounts.extend(self.mounts());
+        if flag(&self.pod["hostUsers"]) == Some(false) {
+            workload.highest_id = Some(HIGHEST_POD_ID);
+        }
+        workload.runtime = scalar(&self.pod["runtimeClassName"]);
+        workload.probes = self.probes(&variables);
+        let volumes = Volumes { pod: &self.pod, objects, namespace, complete: self.complete };
+        workload.mounts.extend(volumes.mounts(&self.spec));
         Ok(workload)
     }
 
     /// A field that decides the start and has the wrong type, and the type that it should have.
     fn mistyped_field(&self) -> Option<(&'static str, &'static str)> {
-        let lists =
+        let capabilities = self.security("capabilities");
+        let of_spec =
             ["command", "args", "env", "volumeMounts"].map(|field| (field, &self.spec[field]));
-        let lists = lists
-            .into_iter()
-            .chain(["add", "drop"].map(|field| (field, &self.security("capabilities")[field])));
-        let lists =
-            lists.map(|(field, value)| (field, "a list", value.is_null() || value.is_array()));
-        let ids = ["runAsUser", "runAsGroup", "fsGroup"].map(|field| {
-            let value = self.security(field);
-            (field, "a numeric id", value.is_null() || id(value).is_some())
-        });
-        let flags = ["runAsNonRoot", "allowPrivilegeEscalation", "privileged"].map(|field| {
-            let value = self.security(field);
-            (field, "true or false", value.is_null() || flag(value).is_some())
-        });
-        lists
-            .chain(ids)
-            .chain(flags)
-            .find(|(.., valid)| !valid)
-            .map(|(field, kind, _)| (field, kind))
+        let of_capabilities = ["add", "drop"].map(|field| (field, &capabilities[field]));
+        for (field, value) in of_spec.into_iter().chain(of_capabilities) {
+            if !value.is_null() && !value.is_array() {
+                return Some((field, "a list"));
+            }
+        }
+        for field in ["runAsUser", "runAsGroup", "fsGroup"] {
+            if !self.security(field).is_null() && id(self.security(field)).is_none() {
+                return Some((field, "a numeric id"));
+            }
+        }
+        for field in ["runAsNonRoot", "allowPrivilegeEscalation", "privileged"] {
+            if !self.security(field).is_null() && flag(self.security(field)).is_none() {
+                return Some((field, "true or false"));
+            }
+        }
+        None
+    }
+
+    /// What decides the first program and is made of other variables. A finding would show their values.
+    fn depends_on_cluster(&self, image: &Process) -> Option<String> {
+        // With envFrom, any name may be defined.
+        let mut references = Vec::new();
+        if !items(&self.spec["envFrom"]).is_empty() {
+            references.push("$(".to_owned());
+        }
+        for variable in items(&self.spec["env"]) {
+            let [name, value] =
+                ["name", "value"].map(|key| scalar(&variable[key]).unwrap_or_default());
+            if ["PATH", "LD_LIBRARY_PATH"].contains(&&*name) {
+                // kubelet expands only the pod's own variables, so the image's PATH is not among them.
+                let is_expanded = references.iter().any(|reference| value.contains(reference));
+                if is_expanded || !variable["valueFrom"].is_null() {
+                    return Some(name);
+                }
+            }
+            references.push(format!("$({name})"));
+        }
+        let mut words = scalars(&self.spec["command"]);
+        if !image.has_entrypoint() {
+            words.extend(scalars(&self.spec["args"]));
+        }
+        words.first()?.contains("$(").then(|| "a command with $(VARIABLE)".into())
     }
 
     fn runs_as_root(&self, user: &str) -> Draft {
-        let (message, symptom) = match (id(self.security("runAsUser")), user.parse::<i64>()) {
-            (Some(_), _) => {
-                ("runAsUser is 0".into(), "container's runAsUser breaks non-root policy".into())
-            }
-            (None, Ok(_)) => (
+        let (message, symptom): (String, String) = if id(self.security("runAsUser")).is_some() {
+            ("runAsUser is 0".into(), "container's runAsUser breaks non-root policy".into())
+        } else if user.parse::<i64>().is_ok() {
+            (
                 "the image runs as root".into(),
                 "container has runAsNonRoot and image will run as root".into(),
-            ),
-            (None, Err(_)) => (
+            )
+        } else {
+            (
                 format!("the image's user {user:?} is not a number"),
                 format!(
                     "container has runAsNonRoot and image has non-numeric user ({user}), cannot verify user is non-root"
                 ),
-            ),
+            )
         };
-        let (message, symptom): (String, String) = (message, symptom);
         Draft::new(Code::RunAsRoot, format!("runAsNonRoot is set, and {message}"))
             .symptom(symptom)
             .fix("set runAsUser to a number other than 0")
     }
 
-    fn overrides(&self, image: &Process) -> Result<Overrides, Box<Draft>> {
-        let mut overrides = Overrides {
-            command: scalars(&self.spec["command"]),
-            args: scalars(&self.spec["args"]),
-            env: Vec::new(),
-            working_dir: scalar(&self.spec["workingDir"]).unwrap_or_default(),
-        };
-        let unknown = |what: &str| {
-            Draft::new(
-                Code::Unverified,
-                format!("the start could not be checked: {what} is only known in the cluster"),
-            )
-        };
-        // With envFrom, any name may be defined.
-        let mut references =
-            Vec::from_iter(items(&self.spec["envFrom"]).first().map(|_| "$(".to_owned()));
-        for variable in items(&self.spec["env"]) {
-            let [name, value] =
-                ["name", "value"].map(|key| scalar(&variable[key]).unwrap_or_default());
-            // kubelet expands only the pod's own variables, so the image's PATH is not among them.
-            let expanded = references.iter().any(|reference| value.contains(reference));
-            if (expanded || !variable["valueFrom"].is_null())
-                && ["PATH", "LD_LIBRARY_PATH"].contains(&&*name)
-            {
-                return Err(unknown(&name).into());
+    fn probes(&self, variables: &Variables) -> Vec<Probe> {
+        let lifecycle = &self.spec["lifecycle"];
+        let handlers = [
+            (Occasion::Startup, &self.spec["startupProbe"]),
+            (Occasion::Liveness, &self.spec["livenessProbe"]),
+            (Occasion::Readiness, &self.spec["readinessProbe"]),
+            (Occasion::PostStart, &lifecycle["postStart"]),
+            (Occasion::PreStop, &lifecycle["preStop"]),
+        ];
+        let mut probes = Vec::new();
+        for (occasion, handler) in handlers {
+            let words = scalars(&handler["exec"]["command"]);
+            // kubelet expands variables in a probe, and not in a hook.
+            let arguments: Vec<Text> = match occasion {
+                Occasion::PostStart | Occasion::PreStop => {
+                    words.into_iter().map(Text::from).collect()
+                }
+                _ => words.iter().map(|word| variables.expand(word)).collect(),
+            };
+            if !arguments.is_empty() {
+                probes.push(Probe { occasion, arguments });
             }
-            references.push(format!("$({name})"));
-            overrides.env.push(format!("{name}={value}"));
         }
-        // A finding would show the expanded command, and with it an environment value.
-        let first = overrides
-            .command
-            .first()
-            .or(overrides.args.first().filter(|_| !image.has_entrypoint()));
-        if first.is_some_and(|command| command.contains("$(")) {
-            return Err(unknown("a command with $(VARIABLE)").into());
-        }
-        Ok(overrides)
+        probes
     }
 
     fn capabilities(&self) -> Capabilities {
         let [add, drop] = ["add", "drop"].map(|list| scalars(&self.security("capabilities")[list]));
         let all = |names: &[String]| names.iter().any(|name| name.eq_ignore_ascii_case("ALL"));
+        if flag(self.security("privileged")) == Some(true) {
+            return Capabilities::ALL;
+        }
         let base = match (all(&drop), all(&add)) {
-            _ if flag(self.security("privileged")) == Some(true) => return Capabilities::ALL,
             (true, _) => Capabilities::default(),
             (false, true) => Capabilities::ALL,
             (false, false) => Capabilities::runtime_default(),
@@ -183,11 +210,7 @@ impl PodContainer {
     }
 }
 
-/// Whether the volume `name` is an `emptyDir` that no second container could fill.
-fn stays_empty(pod: &Value, name: &Value) -> bool {
-    let named = |list: &'_ Value| items(list).iter().any(|item| item["name"] == *name);
-    items(&pod["volumes"])
-        .iter()
-        .any(|volume| volume["name"] == *name && volume["emptyDir"].is_object())
-        && containers_of(pod).filter(|container| named(&container["volumeMounts"])).count() == 1
+fn unverified(reason: &str) -> Draft {
+    Draft::new(Code::Unverified, format!("the start could not be checked: {reason}"))
+        .origin(Origin::Workload)
 }

@@ -1,15 +1,26 @@
 //! Whether the bundle's images start, by themselves and in the pods of Kubernetes manifests.
 
 use imgverify_core::{
-    Result,
+    Code, Result, Severity,
     layer::{Reread, Wanted, reread},
-    parallel,
-    report::Draft,
+    parallel, path,
+    report::{Draft, Origin, Reach},
+    rootfs::Tree,
     start::{self, Machine, Outcome, Workload},
 };
 
 use super::{Bundle, Offer, ReadAgain, names::Present};
 use crate::kubernetes::{Objects, PodContainer};
+
+/// What came of checking one image and its containers.
+#[derive(Default)]
+struct Checked {
+    findings: Vec<Draft>,
+    /// How far the image's own command was followed.
+    reach: Option<Reach>,
+    /// The bytes that the check lacked.
+    wanted: Wanted,
+}
 
 impl Bundle<'_> {
     pub(super) fn check_starts(
@@ -21,58 +32,98 @@ impl Bundle<'_> {
         let objects = Objects::new(self.manifests.iter().flat_map(|each| &each.objects));
         let work: Vec<_> = self.offers.iter().zip(uses).collect();
         let check = |reread: &Reread| {
-            let results = parallel::map(self.run, &work, |(offer, containers)| {
+            let checked = parallel::map(self.run, &work, |(offer, containers)| {
                 Ok(self.check_offer(offer, containers, &objects, reread))
             })?;
-            let (mut findings, mut wanted) = (Vec::new(), Wanted::default());
-            for (found, lacked) in results {
-                findings.extend(found);
-                wanted.merge(&lacked);
-            }
-            Ok((findings, wanted))
+            let mut wanted = Wanted::default();
+            checked.iter().for_each(|each| wanted.merge(&each.wanted));
+            Ok((checked, wanted))
         };
-        for draft in reread::until_complete(check, read_again)? {
-            self.ledger.add(draft);
+        let checked = reread::until_complete(check, read_again)?;
+        for (offer, checked) in self.offers.iter().zip(checked) {
+            if checked.reach.is_some() {
+                self.ledger.image(&offer.image, &[]).start = checked.reach;
+            }
+            for draft in checked.findings {
+                self.ledger.add(draft.images([offer.image.id]));
+            }
         }
         Ok(())
     }
 
-    /// The findings of one image and its containers, and the bytes that the check lacked.
     fn check_offer(
         &self,
         offer: &Offer,
         containers: &[&PodContainer],
         objects: &Objects<'_>,
         reread: &Reread,
-    ) -> (Vec<Draft>, Wanted) {
-        let (mut findings, mut wanted) = (Vec::new(), Wanted::default());
+    ) -> Checked {
         let (Some(config), Some(tree)) = (&offer.image.config, &offer.tree) else {
-            return (findings, wanted);
+            return Checked::default();
         };
         let machine = Machine::for_image(&self.wanted, &config.platform);
+        let mut wanted = Wanted::default();
         let mut check = |workload: &Workload| {
             let outcome = start::check(tree, reread, workload, &machine);
             wanted.merge(&outcome.wanted);
             outcome
         };
+
         let containers = if config.platform.is_linux() { containers } else { &[] };
-        let mut in_use = false;
+        let mut outcomes = Vec::new();
         for container in containers {
-            let found = match container.workload(&config.process, objects) {
-                Ok(workload) => self.problems(start::judge_workload(check(&workload))),
-                Err(draft) => vec![*draft],
-            };
-            in_use |= found.is_empty();
-            for draft in found {
+            let mut outcome = Outcome::default();
+            match container.workload(&config.process, objects) {
+                Ok(workload) => {
+                    outcome = start::judge_workload(check(&workload));
+                    outcome.others.extend(
+                        workload.highest_id.and_then(|highest| unmapped_owner(tree, highest)),
+                    );
+                }
+                Err(draft) => outcome.problem = Some(*draft),
+            }
+            outcomes.push(outcome);
+        }
+        let in_use = outcomes
+            .iter()
+            .any(|outcome| outcome.problem.is_none() && self.unmapped_user(outcome).is_none());
+        let own = start::judge_image(config, in_use, check);
+
+        let mut findings = Vec::new();
+        for (container, mut outcome) in containers.iter().zip(outcomes) {
+            outcome.blame_workload_unless(&own);
+            for draft in self
+                .unmapped_user(&outcome)
+                .into_iter()
+                .chain(outcome.problem)
+                .chain(outcome.others)
+            {
                 findings.push(draft.containers([container.label.clone()]));
             }
         }
-        findings.extend(self.problems(start::judge_image(config, in_use, check)));
-        (findings.into_iter().map(|draft| draft.images([offer.image.id])).collect(), wanted)
+        findings.extend(self.unmapped_user(&own));
+        findings.extend(own.problem);
+        Checked { findings, reach: own.reach, wanted }
     }
 
-    fn problems(&self, outcome: Outcome) -> Vec<Draft> {
-        let unmapped = self.idmap.as_ref().and_then(|idmap| idmap.check_user(&outcome));
-        unmapped.into_iter().chain(outcome.problem).collect()
+    fn unmapped_user(&self, outcome: &Outcome) -> Option<Draft> {
+        self.idmap.as_ref()?.check_user(outcome)
     }
+}
+
+/// The finding, if a pod whose user namespace ends at `highest` cannot hold an owner in `tree`.
+fn unmapped_owner(tree: &Tree, highest: u32) -> Option<Draft> {
+    let (owned, id) = tree.owned_above(highest)?;
+    let message = format!(
+        "{} has the owner {id}, and with hostUsers: false the ids end at {highest}",
+        path::show(&owned)
+    );
+    let draft = Draft::new(Code::IdmapTooSmall, message)
+        .severity(Severity::Warning)
+        .origin(Origin::Workload)
+        .path(&owned)
+        .cause("with id-mapped mounts the file belongs to nobody; without them the container cannot be created")
+        .symptom(format!("container ID {id} cannot be mapped to a host ID"))
+        .fix(format!("use ids up to {highest} in the image, or remove hostUsers: false"));
+    Some(draft)
 }

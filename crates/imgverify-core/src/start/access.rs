@@ -1,33 +1,60 @@
 //! The kernel's permission check.
 
-use super::{Capabilities, Identity};
+use super::{capabilities::Capabilities, workload::Identity};
 use crate::{
     layer::meta::{ACCESS_ACL, AclEntry, Kind},
     rootfs::view::Stat,
 };
 
 pub(super) const READ: u32 = 4;
+pub(super) const WRITE: u32 = 2;
 pub(super) const EXECUTE: u32 = 1;
 
-/// An owner on disk that cannot be told in the container's terms. It is given the benefit of the doubt.
+/// An id that cannot be told in the container's terms. It is given the benefit of the doubt.
 pub(crate) const UNKNOWN_ID: u32 = u32::MAX;
 
 /// The credentials that a permission check looks at.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(super) struct Credentials {
     pub(super) identity: Identity,
     pub(super) capabilities: Capabilities,
+    /// In a user namespace, capabilities do not apply to a file with a higher owner or group.
+    pub(super) highest_id: Option<u32>,
 }
 
 impl Credentials {
+    /// Some user who may do anything.
+    pub(super) fn unknown() -> Self {
+        let identity = Identity { uid: UNKNOWN_ID, gid: UNKNOWN_ID, groups: Vec::new() };
+        Self { identity, capabilities: Capabilities::ALL, highest_id: None }
+    }
+
+    pub(super) fn is_known(&self) -> bool {
+        self.identity.uid != UNKNOWN_ID
+    }
+
     pub(super) fn may(&self, access: u32, file: &Stat) -> bool {
-        let has = |capability| self.capabilities.0 & capability != 0;
-        let executes = access == EXECUTE && file.kind != Kind::Directory;
-        let overridden = match executes {
-            true => has(Capabilities::DAC_OVERRIDE) && file.meta.mode & 0o111 != 0,
-            false => has(Capabilities::DAC_OVERRIDE | Capabilities::DAC_READ_SEARCH),
-        };
-        overridden || self.identity.permissions(file) & access != 0
+        self.overrides(access, file) || self.identity.permissions(file) & access != 0
+    }
+
+    /// Whether it can write to `file`, or give itself the right to.
+    pub(super) fn may_change(&self, file: &Stat) -> bool {
+        let owns = [self.identity.uid, UNKNOWN_ID].contains(&file.meta.uid);
+        owns || (file.kind != Kind::Symlink && self.may(WRITE, file))
+    }
+
+    fn overrides(&self, access: u32, file: &Stat) -> bool {
+        let owner = file.meta.uid.max(file.meta.gid);
+        if owner != UNKNOWN_ID && self.highest_id.is_some_and(|highest| owner > highest) {
+            return false;
+        }
+        if access == WRITE {
+            self.capabilities.has(Capabilities::DAC_OVERRIDE)
+        } else if access == EXECUTE && file.kind != Kind::Directory {
+            self.capabilities.has(Capabilities::DAC_OVERRIDE) && file.meta.mode & 0o111 != 0
+        } else {
+            self.capabilities.has(Capabilities::DAC_OVERRIDE | Capabilities::DAC_READ_SEARCH)
+        }
     }
 }
 
@@ -37,32 +64,50 @@ impl Identity {
         self.permissions(directory) & EXECUTE != 0
     }
 
+    fn is_member(&self, gid: u32) -> bool {
+        self.gid == gid || self.groups.contains(&gid)
+    }
+
     fn permissions(&self, file: &Stat) -> u32 {
         let meta = &file.meta;
         let (owner, group, other) = (meta.mode >> 6 & 7, meta.mode >> 3 & 7, meta.mode & 7);
-        let member = |gid| self.gid == gid || self.groups.contains(&gid);
-        if meta.uid == self.uid {
+        if meta.uid == UNKNOWN_ID {
+            return owner | group | other;
+        } else if meta.uid == self.uid {
             return owner;
-        } else if meta.uid == UNKNOWN_ID || meta.gid == UNKNOWN_ID {
+        } else if meta.gid == UNKNOWN_ID {
             return owner | group | other;
         }
-        // With an ACL the group bits are its mask, and the kernel skips an ACL whose mask is empty.
-        let Some(acl) = meta.xattr(ACCESS_ACL).filter(|_| group != 0).map(AclEntry::all) else {
-            return if member(meta.gid) { group } else { other };
-        };
-        if let Some(entry) =
-            acl.clone().find(|entry| entry.tag == AclEntry::USER && entry.id == self.uid)
-        {
-            return entry.permissions & group;
+        match meta.xattr(ACCESS_ACL) {
+            // With an ACL the group bits are its mask, and the kernel skips an ACL whose mask is empty.
+            Some(acl) if group != 0 => match self.granted_by(acl, meta.gid) {
+                Some(granted) => granted & group,
+                None => other,
+            },
+            _ if self.is_member(meta.gid) => group,
+            _ => other,
         }
-        let masked = acl.clone().any(|entry| entry.tag == AclEntry::MASK);
-        let granted = acl.filter_map(|entry| match entry.tag {
-            AclEntry::OWNING_GROUP if member(meta.gid) => {
-                Some(if masked { entry.permissions } else { group })
-            }
-            AclEntry::GROUP if member(entry.id) => Some(entry.permissions),
-            _ => None,
-        });
-        granted.reduce(|all, more| all | more).map_or(other, |granted| granted & group)
+    }
+
+    /// What the entries of `acl` for this user or its groups grant, before the mask.
+    fn granted_by(&self, acl: &[u8], owning_group: u32) -> Option<u32> {
+        let has_mask = AclEntry::all(acl).any(|entry| entry.tag == AclEntry::MASK);
+        let mut granted = None;
+        for entry in AclEntry::all(acl) {
+            let permissions = match entry.tag {
+                AclEntry::USER if entry.id == self.uid => return Some(entry.permissions),
+                AclEntry::GROUP if self.is_member(entry.id) => entry.permissions,
+                AclEntry::OWNING_GROUP if self.is_member(owning_group) => {
+                    if has_mask {
+                        entry.permissions
+                    } else {
+                        7
+                    }
+                }
+                _ => continue,
+            };
+            granted = Some(granted.unwrap_or(0) | permissions);
+        }
+        granted
     }
 }

@@ -1,37 +1,68 @@
-//! The inside of a container that is about to start: its mounts, its credentials, and what a
-//! process there gets when it opens a path.
+//! The inside of a container that is about to start: its mounts, the current process, and what
+//! that process gets when it opens a path.
 
-use bstr::ByteSlice;
+use std::{
+    cell::RefCell,
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
 use super::{
-    Halt, Machine, Workload,
-    access::Credentials,
-    failure::{Failed, Failure, Reason, Step},
+    access::{Credentials, EXECUTE},
+    budget::Budget,
+    changes::{Changes, Effect, Scope},
+    failure::{Failed, Failure, Halt, Step},
+    machine::Machine,
+    process::Process,
+    syntax::Parsed,
+    volume::{Mount, Source},
+    workload::{Occasion, Workload},
 };
 use crate::{
-    Code,
-    layer::meta::{IMPLICIT_DIRECTORY, Kind},
+    layer::{
+        Wanted,
+        meta::{IMPLICIT_DIRECTORY, Kind},
+        program::{Program, busybox::Applets},
+    },
     path,
-    report::Draft,
+    report::{Draft, End, Reach},
     rootfs::view::{self, Stat, Stop, Unreadable, View, Walker},
 };
+
+/// A search of the whole image is slow, and only words a hint.
+const SEARCHES_OF_THE_IMAGE: usize = 8;
 
 pub(super) struct Container<'a> {
     pub(super) view: &'a dyn View,
     pub(super) workload: &'a Workload,
     pub(super) machine: &'a Machine,
-    pub(super) credentials: Credentials,
-    /// The resolved working directory.
-    pub(super) cwd: Vec<u8>,
-    /// The resolved mount points, and whether each is empty.
-    mounts: Vec<(Vec<u8>, bool)>,
-    /// Whether the last walk led into a volume.
-    in_volume: bool,
-    /// Every path that was looked at.
+    /// The process that opens paths.
+    pub(super) process: Process,
+    /// The working directory, which runc creates if it is absent.
+    pub(super) working_dir: Vec<u8>,
+    /// The mounts with their resolved mount points, in order.
+    pub(super) mounts: Vec<(Vec<u8>, &'a Mount)>,
+    /// Whether the last walk led into a volume whose contents are not known.
+    in_unknown_volume: bool,
+    /// Every path that was looked at, in order.
     pub(super) touched: Vec<Vec<u8>>,
     /// The way from the command to where the check is now.
     pub(super) way: Vec<Step>,
+    pub(super) budget: Budget,
+    pub(super) parsed: Parsed,
+    /// The programs whose libraries have been found, with the user and the library path.
+    pub(super) linked: HashSet<(Vec<u8>, u32, String)>,
+    found_anywhere: RefCell<HashMap<Vec<u8>, Option<Vec<u8>>>>,
+    /// What another pass over a layer would give.
+    pub(super) wanted: Wanted,
+    /// Why the container's first program could not be checked.
+    pub(super) unreadable: Option<Unreadable>,
+    /// Warnings that do not end the check.
+    pub(super) warnings: Vec<Draft>,
 }
+
+/// A file's resolved path and its metadata, or why a process cannot have it.
+pub(super) type Opened = Result<(Vec<u8>, Stat), Refusal>;
 
 /// Why a process cannot open a path.
 #[derive(Clone, Debug)]
@@ -39,8 +70,9 @@ pub(super) enum Refusal {
     Unresolved(Stop),
     NotAFile(Vec<u8>, Kind),
     Forbidden(Vec<u8>, Stat),
-    /// The path is in a volume, which may hold anything.
-    Volume,
+    NoExec(Vec<u8>),
+    /// It cannot be told what is there.
+    Undecided(End),
 }
 
 impl Refusal {
@@ -59,85 +91,233 @@ impl Refusal {
     }
 }
 
+fn directory() -> Stat {
+    Stat { kind: Kind::Directory, meta: IMPLICIT_DIRECTORY.clone(), link: Vec::new() }
+}
+
 impl Walker for Container<'_> {
     fn stat(&mut self, path: &[u8]) -> Result<Option<Stat>, Unreadable> {
-        let directory =
-            || Stat { kind: Kind::Directory, meta: IMPLICIT_DIRECTORY.clone(), link: Vec::new() };
-        let mut mounts = self.mounts.iter().rev();
-        if let Some((point, empty)) = mounts.find(|(point, _)| path::within(path, point)) {
-            let deeper =
-                self.mounts.iter().any(|(other, _)| other != point && path::within(other, path));
-            self.in_volume |= !empty;
-            return Ok((*empty && (path == point || deeper || path::within(&self.cwd, path)))
-                .then(directory));
-        }
         self.touched.push(path.to_vec());
-        // runc creates the working directory and the mount points.
-        let created = || {
-            path::within(&self.cwd, path)
-                || self.mounts.iter().any(|(point, _)| path::within(point, path))
-        };
-        Ok(self.view.stat(path)?.or_else(|| created().then(directory)))
+        match self.look(path) {
+            Ok(found) => Ok(found),
+            Err(Halt::Unreadable(unreadable)) => Err(unreadable),
+            Err(_) => {
+                self.in_unknown_volume = true;
+                Ok(None)
+            }
+        }
     }
 
     fn may_search(&self, directory: &Stat) -> bool {
-        self.credentials.may(super::access::EXECUTE, directory)
+        self.process.credentials.may(EXECUTE, directory)
     }
 }
 
 impl<'a> Container<'a> {
-    pub(super) fn new(
-        mut view: &'a dyn View,
-        workload: &'a Workload,
-        machine: &'a Machine,
-    ) -> Self {
-        let mut mounts = Vec::new();
-        for mount in &workload.mounts {
-            // Links on the way to a mount point are followed as far as they exist.
-            let wanted = path::rooted(mount.destination.as_bytes());
-            let mut point = Vec::new();
-            for name in path::names(&wanted) {
-                point = match view::resolve(&mut view, &point, name) {
-                    Ok((real, _)) | Err(Stop::Absent(real)) if real != point => real,
-                    _ => path::join(&point, name),
-                };
-            }
-            mounts.push((point, mount.empty));
+    /// The container with nothing mounted, as runc sees it with all its rights.
+    pub(super) fn new(view: &'a dyn View, workload: &'a Workload, machine: &'a Machine) -> Self {
+        let process = Process {
+            environment: workload.environment.clone(),
+            credentials: Credentials::unknown(),
+            cwd: Some(Vec::new()),
+            changes: Changes::default(),
+        };
+        Self {
+            view,
+            workload,
+            machine,
+            process,
+            working_dir: Vec::new(),
+            mounts: Vec::new(),
+            in_unknown_volume: false,
+            touched: Vec::new(),
+            way: Vec::new(),
+            budget: Budget::default(),
+            parsed: Parsed::default(),
+            linked: HashSet::new(),
+            found_anywhere: RefCell::default(),
+            wanted: Wanted::default(),
+            unreadable: None,
+            warnings: Vec::new(),
         }
-        let (credentials, cwd, touched, way) = Default::default();
-        Self { view, workload, machine, credentials, cwd, mounts, in_volume: false, touched, way }
     }
 
-    pub(super) fn resolve(
-        &mut self,
-        path: &[u8],
-    ) -> Result<Result<(Vec<u8>, Stat), Refusal>, Halt> {
-        self.in_volume = false;
-        let cwd = self.cwd.clone();
-        Ok(match view::resolve(self, &cwd, path) {
-            Err(Stop::Unreadable(unreadable)) => return Err(unreadable.into()),
-            _ if self.in_volume => Err(Refusal::Volume),
-            resolved => resolved.map_err(Refusal::Unresolved),
+    /// The mount that holds the resolved path `real`, and the rooted path inside it.
+    pub(super) fn mount_at<'p>(&self, real: &'p [u8]) -> Option<(&'a Mount, &'p [u8])> {
+        let (point, mount) =
+            self.mounts.iter().rev().find(|(point, _)| path::within(real, point))?;
+        Some((mount, &real[point.len()..]))
+    }
+
+    /// Asks the image or the volume that holds `real`.
+    fn ask<T>(
+        &self,
+        real: &[u8],
+        ask: impl FnOnce(&dyn View, &[u8]) -> Result<T, Unreadable>,
+    ) -> Result<T, Halt> {
+        match self.mount_at(real) {
+            None => Ok(ask(self.view, real)?),
+            Some((Mount { source: Source::Known(volume), .. }, inside)) => {
+                ask(&*volume.files, inside).map_err(|_| Halt::Undecided(End::Volume))
+            }
+            Some(_) => Err(Halt::Undecided(End::Volume)),
+        }
+    }
+
+    /// What is at the resolved path `real`, with no link followed.
+    pub(super) fn look(&self, real: &[u8]) -> Result<Option<Stat>, Halt> {
+        let above_a_mount =
+            || self.mounts.iter().any(|(point, _)| point != real && path::within(point, real));
+        // runc creates the working directory and the way to each mount point.
+        match self.ask(real, |view, path| view.stat(path)) {
+            Ok(None) if path::within(&self.working_dir, real) || above_a_mount() => {
+                Ok(Some(directory()))
+            }
+            Err(Halt::Undecided(_)) if above_a_mount() => Ok(Some(directory())),
+            found => found,
+        }
+    }
+
+    pub(super) fn program(&self, real: &[u8]) -> Result<Arc<Program>, Halt> {
+        self.ask(real, |view, path| view.program(path))
+    }
+
+    pub(super) fn text(&self, real: &[u8]) -> Result<Arc<[u8]>, Halt> {
+        self.ask(real, |view, path| view.text(path))
+    }
+
+    pub(super) fn applets(&self, real: &[u8]) -> Option<Applets> {
+        self.ask(real, |view, path| view.applets(path)).ok()?
+    }
+
+    pub(super) fn list(&self, real: &[u8]) -> Option<Vec<Vec<u8>>> {
+        self.ask(real, |view, path| Ok(view.list(path))).ok()?
+    }
+
+    pub(super) fn size(&self, real: &[u8]) -> Option<u64> {
+        self.ask(real, |view, path| Ok(view.size(path))).ok()?
+    }
+
+    /// Some path in the image whose last name is `name`.
+    pub(super) fn find_anywhere(&self, name: &[u8]) -> Option<Vec<u8>> {
+        let mut found = self.found_anywhere.borrow_mut();
+        if !found.contains_key(name) && found.len() < SEARCHES_OF_THE_IMAGE {
+            found.insert(name.to_vec(), self.view.find(name));
+        }
+        found.get(name)?.clone()
+    }
+
+    /// The directory from which a walk along `path` starts.
+    fn start_of(&self, path: &[u8]) -> Option<Vec<u8>> {
+        if path.starts_with(b"/") { Some(Vec::new()) } else { self.process.cwd.clone() }
+    }
+
+    /// `path` as a rooted path, with no link followed.
+    pub(super) fn rooted(&self, path: &[u8]) -> Option<Vec<u8>> {
+        Some(path::rooted(&path::join(&self.start_of(path)?, path)))
+    }
+
+    pub(super) fn resolve(&mut self, path: &[u8]) -> Result<Opened, Halt> {
+        if self.budget.is_spent(self.touched.len()) {
+            return Err(Halt::Undecided(End::Limit));
+        }
+        let Some(start) = self.start_of(path) else {
+            return Ok(Err(Refusal::Undecided(End::Undecided)));
+        };
+        self.in_unknown_volume = false;
+        match view::resolve(self, &start, path) {
+            Err(Stop::Unreadable(unreadable)) => Err(unreadable.into()),
+            _ if self.in_unknown_volume => Ok(Err(Refusal::Undecided(End::Volume))),
+            resolved => Ok(resolved.map_err(Refusal::Unresolved)),
+        }
+    }
+
+    /// Follows the links in `path` as far as it exists, and gives the rooted path of the rest.
+    pub(super) fn resolve_partly(&mut self, path: &[u8]) -> Option<Vec<u8>> {
+        let mut here = self.start_of(path)?;
+        for name in path::names(path) {
+            if self.budget.is_spent(self.touched.len()) {
+                return None;
+            }
+            here = match view::resolve(self, &here.clone(), name) {
+                Ok((real, _)) => real,
+                Err(Stop::Absent(at)) if at != here => self.end_of_links(&here, name, at),
+                Err(_) => path::rooted(&path::join(&here, name)),
+            };
+        }
+        Some(here)
+    }
+
+    /// Where `name` in `directory` leads, given that the walk found nothing `at` some point.
+    fn end_of_links(&self, directory: &[u8], name: &[u8], at: Vec<u8>) -> Vec<u8> {
+        let Ok(Some(link)) = self.look(&path::join(directory, name)) else { return at };
+        let start = if link.link.starts_with(b"/") { b"" } else { directory };
+        let target = path::rooted(&path::join(start, &link.link));
+        if path::within(&target, &at) { target } else { at }
+    }
+
+    /// Opens a regular file for `access`.
+    pub(super) fn open(&mut self, path: &[u8], access: u32) -> Result<Opened, Halt> {
+        let (real, stat) = match self.resolve(path)? {
+            Ok(found) => found,
+            Err(refusal) => return Ok(Err(refusal)),
+        };
+        Ok(if stat.kind != Kind::File {
+            Err(Refusal::NotAFile(real, stat.kind))
+        } else if access == EXECUTE && self.mount_at(&real).is_some_and(|(mount, _)| mount.no_exec)
+        {
+            Err(Refusal::NoExec(real))
+        } else if !self.process.credentials.may(access, &stat) {
+            Err(Refusal::Forbidden(real, stat))
+        } else {
+            Ok((real, stat))
         })
     }
 
-    /// Opens a regular file for `access`, and gives its real path.
-    pub(super) fn open(
-        &mut self,
-        path: &[u8],
-        access: u32,
-    ) -> Result<Result<(Vec<u8>, Stat), Refusal>, Halt> {
-        Ok(self.resolve(path)?.and_then(|(real, stat)| match stat.kind {
-            Kind::File if self.credentials.may(access, &stat) => Ok((real, stat)),
-            Kind::File => Err(Refusal::Forbidden(real, stat)),
-            kind => Err(Refusal::NotAFile(real, kind)),
-        }))
+    /// Whether `path` leads to a regular file of the image, for someone who may go anywhere.
+    pub(super) fn exists(&self, path: &[u8]) -> bool {
+        let Some(start) = self.start_of(path) else { return false };
+        view::resolve(&mut { self.view }, &start, path)
+            .is_ok_and(|(_, stat)| stat.kind == Kind::File)
     }
 
-    /// Whether `path` leads to a regular file for someone who may go anywhere.
-    pub(super) fn exists(&self, path: &[u8]) -> bool {
-        view::resolve(&mut { self.view }, &self.cwd, path)
-            .is_ok_and(|(_, stat)| stat.kind == Kind::File)
+    /// Whether earlier commands may have had one of `effects` on what was touched from `mark` on.
+    pub(super) fn may_have_changed(&mut self, mark: usize, effects: &[Effect]) -> bool {
+        let changes = &self.process.changes;
+        let scopes: Vec<&Scope> = changes.scopes(effects).collect();
+        if scopes.is_empty() && !changes.waited {
+            return false;
+        }
+        // That hook runs at the same time as the command.
+        if changes.waited
+            && self.workload.probes.iter().any(|probe| probe.occasion == Occasion::PostStart)
+        {
+            return true;
+        }
+        let paths: HashSet<&Vec<u8>> = self.touched[mark..].iter().collect();
+        self.budget.spend(paths.len() * scopes.len() / 256);
+        for real in paths {
+            if let Some((mount, _)) = self.mount_at(real) {
+                if changes.waited && matches!(&mount.source, Source::Known(volume) if volume.shared)
+                {
+                    return true;
+                }
+                if mount.read_only {
+                    continue;
+                }
+            }
+            let stat = self.look(real).ok().flatten();
+            let reaches = |scope: &&Scope| match (scope, &stat) {
+                (Scope::Below(top), Some(_)) => path::within(real, top),
+                (Scope::Below(top), None) => path::within(real, top) || path::within(top, real),
+                (Scope::WritableBy(user), Some(stat)) => user.may_change(stat),
+                (Scope::WritableBy(_), None) => false,
+            };
+            if scopes.iter().any(reaches) {
+                return true;
+            }
+        }
+        false
     }
 
     pub(super) fn step(&mut self, step: Step) {
@@ -152,114 +332,37 @@ impl<'a> Container<'a> {
         if !end.is_empty() {
             draft.0.way.push(end.into());
         }
-        Halt::Fails(Box::new(Failed { failure, way: self.way.clone(), draft }))
+        Halt::Fails(Box::new(Failed { failure, way: self.way.clone(), draft, certain: true }))
     }
 
-    /// Ends the check because `subject`, which is at `path`, cannot be opened for `verb`.
-    /// `absent` is the code for its absence, and `forbidden` for a lack of rights.
-    pub(super) fn refuse(
-        &mut self,
-        subject: &str,
-        path: &[u8],
-        refusal: &Refusal,
-        verb: &str,
-        [absent, forbidden]: [Code; 2],
-        symptom: String,
-    ) -> Halt {
-        let uid = self.credentials.identity.uid;
-        let owned = |real: &[u8], stat: &Stat| {
-            let acl = if stat.meta.xattr(crate::layer::meta::ACCESS_ACL).is_some() {
-                ", with an ACL"
-            } else {
-                ""
-            };
-            format!(
-                "{} has mode {:04o} and owner {}:{}{acl}",
-                path::show(real),
-                stat.meta.mode,
-                stat.meta.uid,
-                stat.meta.gid
-            )
-        };
-        let wanted =
-            path::rooted(&path::join(if path.starts_with(b"/") { b"" } else { &self.cwd }, path));
-        let (draft, end) = match refusal {
-            Refusal::Volume => return Halt::Volume,
-            Refusal::Unresolved(Stop::Unreadable(unreadable)) => return unreadable.clone().into(),
-            Refusal::Unresolved(Stop::Absent(at) | Stop::NotADirectory(at) | Stop::Loop(at)) => {
-                let cause = match refusal {
-                    Refusal::Unresolved(Stop::NotADirectory(_)) => {
-                        Some(format!("{} is not a directory", path::show(at)))
-                    }
-                    Refusal::Unresolved(Stop::Loop(_)) => {
-                        Some(format!("the links at {} form a loop", path::show(at)))
-                    }
-                    _ => self.near_miss(&wanted, at),
-                };
-                let mut draft =
-                    Draft::new(absent, format!("{subject} does not exist")).path(&wanted);
-                draft.0.cause = cause;
-                (draft.fix("add it to the image, or correct the path"), "absent".into())
+    /// The current line of the innermost script, or else the last program on the way.
+    pub(super) fn reach(&self, end: End) -> Reach {
+        let mut reach = Reach::new(end);
+        for step in &self.way {
+            match step {
+                Step::Line(script, line) => {
+                    (reach.path, reach.line) = (Some(path::show(script)), Some(*line))
+                }
+                Step::Program(program) if reach.line.is_none() => {
+                    reach.path = Some(path::show(program))
+                }
+                _ => {}
             }
-            Refusal::Unresolved(Stop::Unsearchable(directory, stat)) => (
-                Draft::new(forbidden, format!("user {uid} cannot reach {subject}"))
-                    .cause(owned(directory, stat))
-                    .path(directory)
-                    .fix(format!(
-                        "let that user search {} (chmod a+x), or run as another user",
-                        path::show(directory)
-                    )),
-                format!("no entry to {}", path::show(directory)),
-            ),
-            Refusal::NotAFile(real, kind) => (
-                Draft::new(forbidden, format!("{subject} is a {kind}"))
-                    .path(real)
-                    .fix("name a program"),
-                kind.to_string(),
-            ),
-            Refusal::Forbidden(real, stat) => {
-                let nobody = verb == "execute" && stat.meta.mode & 0o111 == 0;
-                let message = if nobody {
-                    format!("{subject} lacks its x bit")
-                } else {
-                    format!("user {uid} may not {verb} {subject}")
-                };
-                let fix = format!("chmod a+rx {} in the image", path::show(real));
-                (
-                    Draft::new(forbidden, message).cause(owned(real, stat)).path(real).fix(fix),
-                    "permission denied".into(),
-                )
-            }
-        };
-        let failure = match refusal {
-            Refusal::Unresolved(Stop::Unsearchable(directory, _)) => {
-                Reason::Unsearchable.of(directory)
-            }
-            Refusal::NotAFile(real, _) => Reason::NotAFile.of(real),
-            Refusal::Forbidden(real, _) => Reason::Forbidden.of(real),
-            _ => Reason::Absent.of(wanted),
-        };
-        self.fail(failure, draft.symptom(symptom), &end)
+        }
+        reach
     }
 
-    /// Why the walk to the rooted path `wanted` found nothing `at` some point, if that can be seen.
-    pub(super) fn near_miss(&self, wanted: &[u8], at: &[u8]) -> Option<String> {
-        let (parent, name) = path::split(wanted);
-        let parent = view::resolve(&mut { self.view }, b"", path::absolute(parent))
-            .map_or(parent.to_vec(), |(real, _)| real);
-        let own = path::join(&parent, name);
-        let link = self.view.stat(&own).ok().flatten().filter(|stat| stat.kind == Kind::Symlink);
-        let deleted = self.view.deleted_by(if link.is_some() { at } else { &own });
-        let deleted = deleted.map(|layer| format!("was deleted by layer {layer}"));
-        match (link, deleted) {
-            (Some(link), deleted) => Some(format!(
-                "{} is a link to {}, which {}",
-                path::show(wanted),
-                link.link.as_bstr(),
-                deleted.as_deref().unwrap_or("does not exist")
-            )),
-            (None, Some(deleted)) => Some(format!("{} {deleted}", path::show(wanted))),
-            (None, None) => None,
+    /// Why the check ends at a `halt` that is no failure. Notes what another pass would give.
+    pub(super) fn end_for(&mut self, halt: &Halt) -> End {
+        match halt {
+            Halt::Fails(_) => End::Failure,
+            Halt::Undecided(end) => *end,
+            Halt::Unreadable(unreadable) => {
+                if let Some(request) = &unreadable.request {
+                    self.wanted.add(request);
+                }
+                End::Unread
+            }
         }
     }
 }

@@ -3,11 +3,14 @@
 use bstr::ByteSlice;
 
 use super::{
-    Capabilities, Halt, Reason, Step,
     access::{EXECUTE, READ},
+    capabilities::Capabilities,
     container::{Container, Refusal},
-    lookup::Search,
+    failure::{Halt, Reason, Step},
+    lookup::Caller,
     machine,
+    refusal::Need,
+    text::Text,
 };
 use crate::{
     Code,
@@ -16,7 +19,7 @@ use crate::{
         program::{Elf, Program},
     },
     path,
-    report::Draft,
+    report::{Draft, End},
     rootfs::view::Stat,
 };
 
@@ -24,115 +27,135 @@ use crate::{
 const SCRIPTS: usize = 5;
 /// The size of the kernel's buffer for a `#!` line.
 const LINE: usize = 256;
-/// A bound on `env` starting a script that starts `env`.
-const ENV_HOPS: usize = 8;
-const INTERPRETER_CODES: [Code; 2] = [Code::InterpreterMissing, Code::EntrypointDenied];
 
-/// The last script of a chain, which the final program is given to read.
-struct Script {
-    path: Vec<u8>,
-    interpreter: Vec<u8>,
-    argument: Vec<u8>,
+/// The binary that runs after `execve`.
+pub(super) struct Loaded {
+    /// Its resolved path.
+    pub(super) real: Vec<u8>,
+    /// Its arguments, with the name that it was called by first.
+    pub(super) arguments: Vec<Text>,
+    /// Whether it runs as the interpreter of a `#!` line.
+    pub(super) interprets: bool,
+}
+
+/// The command that `execve` was given, for the wording of its errors.
+#[derive(Clone, Copy)]
+struct Call<'a> {
+    caller: Caller<'a>,
+    program: &'a [u8],
+}
+
+impl Call<'_> {
+    fn symptom(self, errno: &str) -> String {
+        self.caller.symptom(&self.program.to_str_lossy(), errno)
+    }
+}
+
+fn text_of(bytes: &[u8]) -> Text {
+    Text::from(&*bytes.to_str_lossy())
 }
 
 impl Container<'_> {
-    /// Follows the start of `program` until some program runs.
-    pub(super) fn start(&mut self, program: Vec<u8>) -> Result<(), Halt> {
-        let mut last_script = self.execve(&program, false)?;
-        for _ in 0..ENV_HOPS {
-            let Some(script) = &last_script else { return Ok(()) };
-            if path::split(&script.interpreter).1 != b"env" {
-                break;
-            }
-            let Some(target) = self.env_target(&script.argument)? else { return Ok(()) };
-            match self.execve(&target, true)? {
-                Some(inner) => last_script = Some(inner),
-                None => break,
-            }
-        }
-        last_script.map_or(Ok(()), |script| self.read_script(&script))
-    }
-
-    /// One `execve`. With `execvp`, a file in no known format goes to the shell.
-    fn execve(&mut self, program: &[u8], execvp: bool) -> Result<Option<Script>, Halt> {
-        let symptom = |errno: &str| match execvp {
-            true => format!("env: '{}': {errno}", path::split(program).1.as_bstr()),
-            false => format!("exec {}: {errno}", program.as_bstr()),
-        };
-        let (mut next, mut script) = (program.to_vec(), None);
+    /// Executes `program`, and gives the current process the credentials that it has afterwards.
+    pub(super) fn execve(
+        &mut self,
+        program: &[u8],
+        arguments: &[Text],
+        caller: Caller<'_>,
+    ) -> Result<Loaded, Halt> {
+        let call = Call { caller, program };
+        let mut arguments = arguments.to_vec();
+        let mut next = program.to_vec();
+        // The last script of the chain, which the binary is given to read.
+        let mut script: Option<Vec<u8>> = None;
         self.step(Step::Program(program.into()));
         for _ in 0..=SCRIPTS {
             let (real, stat) = match self.open(&next, EXECUTE)? {
                 Ok(opened) => opened,
-                Err(refusal) => {
-                    return Err(self.no_interpreter(&next, &refusal, symptom(refusal.errno())));
-                }
+                Err(refusal) => return Err(self.no_interpreter(&next, &refusal, call)),
             };
             if real != next {
                 self.step(Step::Program(real.clone()));
             }
-            let file = self.view.program(&real)?;
-            if let Some(handler) =
-                self.machine.handlers.iter().find(|handler| handler.takes(&next, &file.head))
+            let file = self.program(&real)?;
+            let handler =
+                self.machine.handlers.iter().find(|handler| handler.takes(&next, &file.head));
+            let runs = |elf: &Elf| match handler {
+                // An emulator loads the program in the usual way.
+                Some(handler) => handler.preloaded,
+                None => elf.loadable && self.machine.runs(elf.target),
+            };
+            if let Some(elf) = &file.elf
+                && runs(elf)
             {
+                self.load(&real, &stat, elf, call)?;
+                if let Some(script) = &script {
+                    self.open_script(&next, script, &arguments)?;
+                }
+                return Ok(Loaded { real, arguments, interprets: script.is_some() });
+            }
+
+            let (interpreter, option) = if let Some(handler) = handler {
                 if handler.preloaded {
-                    // The emulator loads the program in the usual way.
-                    let Some(elf) = &file.elf else { return Ok(None) };
-                    return self.load(&real, &stat, elf, &symptom).map(|()| script);
+                    return Err(Halt::Undecided(End::Runtime));
                 }
                 self.step(Step::Handler(handler.interpreter.clone().into()));
-                next = handler.interpreter.clone().into();
-            } else if let Some((interpreter, argument)) = shebang(&file.head) {
+                (handler.interpreter.as_bytes(), &b""[..])
+            } else if let Some((interpreter, option)) = shebang(&file.head) {
                 self.step(Step::Interpreter(interpreter.into()));
-                let path = std::mem::replace(&mut next, interpreter.to_vec());
-                script =
-                    Some(Script { path, interpreter: next.clone(), argument: argument.to_vec() });
-            } else if let Some(elf) =
-                file.elf.as_ref().filter(|elf| elf.loadable && self.machine.runs(elf.target))
-            {
-                return self.load(&real, &stat, elf, &symptom).map(|()| script);
-            } else if execvp && !file.head.starts_with(b"\x7fELF") && self.exists(b"/bin/sh") {
-                next = b"/bin/sh".into();
-                script = Some(Script {
-                    path: program.into(),
-                    interpreter: next.clone(),
-                    argument: Vec::new(),
-                });
+                (interpreter, option)
+            } else if caller.falls_back_to_shell() && !file.head.starts_with(b"\x7fELF") {
+                // Which shell reads it depends on the caller, so its commands are not followed.
+                return Err(Halt::Undecided(End::Unparsed));
             } else {
-                return Err(self.bad_format(&real, &file, symptom("exec format error")));
+                return Err(self.bad_format(&real, &file, call));
+            };
+            let mut inserted = vec![text_of(interpreter)];
+            if !option.is_empty() {
+                inserted.push(text_of(option));
             }
+            inserted.push(text_of(&next));
+            arguments.splice(..1, inserted);
+            script = Some(std::mem::replace(&mut next, interpreter.to_vec()));
         }
-        let draft = Draft::new(
-            Code::EntrypointFormat,
-            format!("{} starts a chain of more than {SCRIPTS} scripts", program.as_bstr()),
-        );
-        Err(self.fail(
-            Reason::Format.of(program),
-            draft
-                .symptom(symptom("too many levels of symbolic links"))
-                .fix("name a binary in the #! line"),
-            "too deep",
-        ))
+        let message =
+            format!("{} starts a chain of more than {SCRIPTS} scripts", program.as_bstr());
+        let draft = Draft::new(Code::EntrypointFormat, message)
+            .symptom(call.symptom("too many levels of symbolic links"))
+            .fix("name a binary in the #! line");
+        Err(self.fail(Reason::Format.of(program), draft, "too deep"))
     }
 
-    fn no_interpreter(&mut self, interpreter: &[u8], refusal: &Refusal, symptom: String) -> Halt {
+    fn no_interpreter(&self, interpreter: &[u8], refusal: &Refusal, call: Call<'_>) -> Halt {
         let subject = format!("the interpreter {:?}", interpreter.as_bstr());
-        let halt =
-            self.refuse(&subject, interpreter, refusal, "execute", INTERPRETER_CODES, symptom);
-        match refusal.is_absence() {
-            true if interpreter.ends_with(b"\r") => crlf(halt),
-            true if !interpreter.starts_with(b"/") => {
-                halt.or_cause(|| Some("the kernel does not search PATH for a #! name".into()))
-            }
-            true => halt.or_cause(|| self.elsewhere(path::split(interpreter).1)),
-            false => halt,
+        let symptom = call.symptom(refusal.errno());
+        let halt = self.refuse(&subject, interpreter, refusal, Need::Interpreter, symptom);
+        if !refusal.is_absence() {
+            halt
+        } else if interpreter.ends_with(b"\r") {
+            halt.because_of_crlf()
+        } else if !interpreter.starts_with(b"/") {
+            halt.or_cause(|| Some("the kernel does not search PATH for a #! name".into()))
+        } else {
+            halt.or_cause(|| self.elsewhere(path::split(interpreter).1))
         }
     }
 
-    fn bad_format(&self, real: &[u8], file: &Program, symptom: String) -> Halt {
+    fn bad_format(&self, real: &[u8], file: &Program, call: Call<'_>) -> Halt {
         let platform = &self.machine.platform;
-        let (state, fix) = match (&file.head[..], &file.elf) {
+        let mut reason = Reason::Format;
+        let (state, fix): (String, String) = match (&file.head[..], &file.elf) {
             ([], _) => ("is empty".into(), "build the image again".into()),
+            ([0, b'a', b's', b'm', ..], _) if self.workload.runtime.is_some() => {
+                return Halt::Undecided(End::Runtime);
+            }
+            ([0, b'a', b's', b'm', ..], _) => {
+                reason = Reason::WebAssembly;
+                (
+                    "is a WebAssembly module".into(),
+                    "run it with the runtimeClassName of a WebAssembly shim".into(),
+                )
+            }
             ([0xef, 0xbb, 0xbf, ..] | [0xff, 0xfe, ..], _) => (
                 "starts with a byte-order mark".into(),
                 "save the script as UTF-8 with no byte-order mark".into(),
@@ -151,73 +174,60 @@ impl Container<'_> {
             ),
             _ => (
                 "has no #! line and is not a Linux program".into(),
-                String::from("make #!/bin/sh or the like its first line"),
+                "make #!/bin/sh or the like its first line".into(),
             ),
         };
-        let draft = Draft::new(Code::EntrypointFormat, format!("{} {state}", path::show(real)));
-        self.fail(Reason::Format.of(real), draft.path(real).symptom(symptom).fix(fix), &state)
+        let draft = Draft::new(Code::EntrypointFormat, format!("{} {state}", path::show(real)))
+            .path(real)
+            .symptom(call.symptom("exec format error"))
+            .fix(fix);
+        self.fail(reason.of(real), draft, &state)
     }
 
     /// Starts an ELF program: its loader, its new credentials, then its libraries.
-    fn load(
-        &mut self,
-        real: &[u8],
-        stat: &Stat,
-        elf: &Elf,
-        symptom: &dyn Fn(&str) -> String,
-    ) -> Result<(), Halt> {
+    fn load(&mut self, real: &[u8], stat: &Stat, elf: &Elf, call: Call<'_>) -> Result<(), Halt> {
         let depth = self.way.len();
         let loader = match &elf.interpreter {
-            Some(name) => Some((name, self.open_loader(name, elf, symptom)?)),
+            Some(name) => Some((name, self.open_loader(name, elf, call)?)),
             None => None,
         };
         self.way.truncate(depth);
-        let secure = self.change_credentials(real, stat, symptom)?;
+        let secure = self.change_credentials(real, stat, call)?;
         if elf.cut {
             let draft =
                 Draft::new(Code::EntrypointFormat, format!("{} is cut off", path::show(real)))
                     .cause("its segments reach past the end of the file")
-                    .symptom("the process dies at once with SIGSEGV or SIGBUS");
-            return Err(self.fail(
-                Reason::Format.of(real),
-                draft.path(real).fix("build the image again"),
-                "cut off",
-            ));
+                    .symptom("the process dies at once with SIGSEGV or SIGBUS")
+                    .path(real)
+                    .fix("build the image again");
+            return Err(self.fail(Reason::Format.of(real), draft, "cut off"));
         }
-        if let Some((name, loader)) = loader {
-            self.load_libraries(real, elf, name, &loader, secure)?;
+        self.check_page_size(real, elf)?;
+        match loader {
+            Some((name, loader)) => self.link(real, elf, name, &loader, secure)?,
+            None => self.check_cpu_level(real, elf)?,
         }
         self.way.truncate(depth);
         Ok(())
     }
 
-    fn open_loader(
-        &mut self,
-        name: &[u8],
-        program: &Elf,
-        symptom: &dyn Fn(&str) -> String,
-    ) -> Result<Vec<u8>, Halt> {
+    fn open_loader(&mut self, name: &[u8], program: &Elf, call: Call<'_>) -> Result<Vec<u8>, Halt> {
         self.step(Step::Loader(name.into()));
         let subject = format!("the ELF loader {}", name.as_bstr());
         let real = match self.open(name, EXECUTE)? {
             Ok((real, _)) => real,
             Err(refusal) => {
-                let halt = self.refuse(
-                    &subject,
-                    name,
-                    &refusal,
-                    "execute",
-                    INTERPRETER_CODES,
-                    symptom(refusal.errno()),
-                );
+                let symptom = call.symptom(refusal.errno());
                 let libc = if name.contains_str("ld-musl") { "musl" } else { "glibc" };
-                return Err(halt.or_explain(
-                    format!("the program is linked against {libc}, which the image lacks"),
-                    format!("use a base image with {libc}, or link the program statically"),
-                ));
+                return Err(self
+                    .refuse(&subject, name, &refusal, Need::Interpreter, symptom)
+                    .or_explain(
+                        format!("the program is linked against {libc}, which the image lacks"),
+                        format!("use a base image with {libc}, or link the program statically"),
+                    ));
             }
         };
-        let file = self.view.program(&real)?;
+        let file = self.program(&real)?;
         if file
             .elf
             .as_ref()
@@ -233,12 +243,11 @@ impl Container<'_> {
         let draft = Draft::new(
             Code::EntrypointFormat,
             format!("{subject} is empty, cut off or for another CPU"),
-        );
-        Err(self.fail(
-            Reason::Format.of(&real),
-            draft.path(&real).symptom(symptom(errno)).fix("build the image again"),
-            "unusable",
-        ))
+        )
+        .path(&real)
+        .symptom(call.symptom(errno))
+        .fix("build the image again");
+        Err(self.fail(Reason::Format.of(&real), draft, "unusable"))
     }
 
     /// Applies setuid, setgid and file capabilities. Says whether the loader is in secure mode.
@@ -246,7 +255,7 @@ impl Container<'_> {
         &mut self,
         real: &[u8],
         stat: &Stat,
-        symptom: &dyn Fn(&str) -> String,
+        call: Call<'_>,
     ) -> Result<bool, Halt> {
         let bounding = self.workload.bounding;
         let granted = stat
@@ -254,106 +263,60 @@ impl Container<'_> {
             .xattr(CAPABILITY)
             .and_then(FileCapabilities::parse)
             .filter(|set| set.root == 0);
-        let effective =
-            granted.filter(|set| set.effective).map(|set| set.permitted & Capabilities::ALL.0);
-        let outside = Capabilities(effective.unwrap_or(0) & !bounding.0);
+        let effective = match granted {
+            Some(set) if set.effective => Some(Capabilities(set.permitted & Capabilities::ALL.0)),
+            _ => None,
+        };
+        let outside = Capabilities(effective.unwrap_or_default().0 & !bounding.0);
         if outside.0 != 0 {
             let names = crate::text::some_of(outside.names(), 8);
-            let draft = Draft::new(Code::EntrypointDenied, format!("{} has the file capability {names}, which the container lacks", path::show(real)))
+            let message = format!(
+                "{} has the file capability {names}, which the container lacks",
+                path::show(real)
+            );
+            let draft = Draft::new(Code::EntrypointDenied, message)
                 .path(real)
-                .symptom(symptom("operation not permitted"))
+                .symptom(call.symptom("operation not permitted"))
                 .fix(format!("add {names} to securityContext.capabilities, or remove it from the file with setcap -r"));
             return Err(self.fail(Reason::FileCapability.of(real), draft, ""));
         }
-        let identity = &mut self.credentials.identity;
+        let credentials = &mut self.process.credentials;
+        if !credentials.is_known() {
+            return Ok(false);
+        }
+        let identity = &mut credentials.identity;
         let before = (identity.uid, identity.gid);
-        if !self.workload.no_new_privileges {
-            identity.uid = if stat.meta.mode & 0o4000 != 0 { stat.meta.uid } else { identity.uid };
-            identity.gid =
-                if stat.meta.mode & 0o2010 == 0o2010 { stat.meta.gid } else { identity.gid };
+        if !self.workload.no_new_privileges && stat.meta.mode & 0o4000 != 0 {
+            identity.uid = stat.meta.uid;
+        }
+        if !self.workload.no_new_privileges && stat.meta.mode & 0o2010 == 0o2010 {
+            identity.gid = stat.meta.gid;
         }
         let root = identity.uid == 0;
-        self.credentials.capabilities =
-            if root { bounding } else { effective.map_or(self.workload.ambient, Capabilities) };
+        credentials.capabilities =
+            if root { bounding } else { effective.unwrap_or(self.workload.ambient) };
         Ok(before != (identity.uid, identity.gid) || (!root && granted.is_some()))
     }
 
-    /// The program that `#!/usr/bin/env ARGUMENT` starts, unless the line is too clever to follow.
-    fn env_target(&mut self, argument: &[u8]) -> Result<Option<Vec<u8>>, Halt> {
-        let name = match argument.strip_prefix(b"-S") {
-            Some(words) => words
-                .fields_with(char::is_whitespace)
-                .find(|word| !word.contains(&b'=') || word.starts_with(b"PATH=")),
-            None => Some(argument),
-        };
-        let plain = |name: &&[u8]| {
-            !name.is_empty() && !name.starts_with(b"-") && name.find_byteset(b"=$\"'\\").is_none()
-        };
-        let Some(name) = name.filter(plain) else { return Ok(None) };
-        if name.contains(&b'/') {
-            return Ok(Some(name.to_vec()));
-        }
-        // Only the first word is shown: the rest of the line is the file's contents.
-        let shown = name.split_str(" ").next().unwrap_or_default().as_bstr();
-        self.step(Step::Env(shown.to_vec()));
-        let subject = format!("the interpreter {shown:?}");
-        let search_path =
-            if self.workload.path.is_empty() { "/bin:/usr/bin" } else { &self.workload.path };
-        let halt = match self.search(search_path, name)? {
-            Search::Found(found) => return Ok(Some(found)),
-            Search::Refused(candidate, refusal) => {
-                let symptom = format!("env: '{shown}': Permission denied");
-                self.refuse(&subject, &candidate, &refusal, "execute", INTERPRETER_CODES, symptom)
-            }
-            Search::Nothing(near_miss) => {
-                let draft =
-                    Draft::new(Code::InterpreterMissing, format!("{subject} is not in PATH"))
-                        .symptom(format!("env: '{shown}': No such file or directory"))
-                        .fix("add it to the image, or correct the #! line");
-                let joined = name
-                    .contains(&b' ')
-                    .then(|| "env gets the rest of the #! line as one name; use env -S".into());
-                self.fail(Reason::NotFound.of(name), draft, "not in PATH")
-                    .or_cause(|| joined.or(near_miss))
-            }
-        };
-        Err(if name.ends_with(b"\r") { crlf(halt) } else { halt })
-    }
-
     /// The interpreter opens its script after `execve`, when a user other than root has lost runc's capabilities.
-    fn read_script(&mut self, script: &Script) -> Result<(), Halt> {
-        let (interpreter, path) = (script.interpreter.as_bstr(), script.path.as_bstr());
-        if script.interpreter.ends_with(b"sh")
-            && script.argument.starts_with(b"-")
-            && script.argument.ends_with(b"\r")
-        {
-            let draft = Draft::new(
-                Code::EntrypointFormat,
-                format!("the #! line of {path} ends in a carriage return"),
-            );
-            return Err(crlf(self.fail(
-                Reason::Format.of(path),
-                draft.symptom(format!("{interpreter}: illegal option -")),
-                "CRLF",
-            )));
+    fn open_script(
+        &mut self,
+        interpreter: &[u8],
+        script: &[u8],
+        arguments: &[Text],
+    ) -> Result<(), Halt> {
+        let (interpreter, script) = (interpreter.as_bstr(), script.as_bstr());
+        let option = arguments.get(1).map_or("", Text::prefix);
+        if interpreter.ends_with(b"sh") && option.starts_with('-') && option.ends_with('\r') {
+            let message = format!("the #! line of {script} ends in a carriage return");
+            let draft = Draft::new(Code::EntrypointFormat, message)
+                .symptom(format!("{interpreter}: illegal option -"));
+            return Err(self.fail(Reason::Format.of(script), draft, "CRLF").because_of_crlf());
         }
-        let Err(refusal) = self.open(path, READ)? else { return Ok(()) };
-        let symptom = format!("{interpreter}: can't open '{path}': Permission denied");
-        Err(self.refuse(
-            &format!("the script {path}"),
-            path,
-            &refusal,
-            "read",
-            INTERPRETER_CODES,
-            symptom,
-        ))
+        let Err(refusal) = self.open(script, READ)? else { return Ok(()) };
+        let symptom = format!("{interpreter}: can't open '{script}': Permission denied");
+        Err(self.refuse(&format!("the script {script}"), script, &refusal, Need::Script, symptom))
     }
-}
-
-fn crlf(halt: Halt) -> Halt {
-    halt.reword(|draft| {
-        draft.cause("the script has CRLF line ends").fix("save the script with LF line ends")
-    })
 }
 
 /// The interpreter and its one argument, as the kernel's `binfmt_script` splits them.

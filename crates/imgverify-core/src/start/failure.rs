@@ -4,7 +4,11 @@ use std::fmt;
 
 use bstr::ByteSlice;
 
-use crate::{path, report::Draft, rootfs::view::Unreadable};
+use crate::{
+    path,
+    report::{Draft, End},
+    rootfs::view::Unreadable,
+};
 
 /// What identifies a failure, apart from its wording. Two trees fail alike if these are equal.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -37,6 +41,20 @@ pub(crate) enum Reason {
     FileCapability,
     /// The library lacks a symbol version.
     Version,
+    /// No object defines the symbol.
+    Symbol,
+    /// The file needs a newer CPU, or a smaller page size.
+    Machine,
+    /// The file is a WebAssembly module.
+    WebAssembly,
+    /// The file is on a `noexec` mount.
+    NoExec,
+    /// busybox was built without the applet.
+    Applet,
+    /// The wrapper lacks the capabilities to switch users.
+    SwitchDenied,
+    /// The volume cannot be mounted at the path.
+    Mount,
 }
 
 impl Reason {
@@ -58,6 +76,8 @@ pub(crate) enum Step {
     Handler(Vec<u8>),
     Loader(Vec<u8>),
     Library(Vec<u8>),
+    /// A line of a script. For `sh -c`, the script is the shell.
+    Line(Vec<u8>, u32),
 }
 
 impl Step {
@@ -69,7 +89,8 @@ impl Step {
             | Self::Env(name)
             | Self::Handler(name)
             | Self::Loader(name)
-            | Self::Library(name) => path::split(name).1,
+            | Self::Library(name)
+            | Self::Line(name, _) => path::split(name).1,
         }
     }
 }
@@ -83,6 +104,7 @@ impl fmt::Display for Step {
             Self::Handler(name) => write!(f, "binfmt_misc {}", name.as_bstr()),
             Self::Loader(name) => write!(f, "loader {}", name.as_bstr()),
             Self::Library(name) => write!(f, "needs {}", name.as_bstr()),
+            Self::Line(script, line) => write!(f, "line {line} of {}", script.as_bstr()),
         }
     }
 }
@@ -93,21 +115,23 @@ pub(super) struct Failed {
     pub(super) failure: Failure,
     pub(super) way: Vec<Step>,
     pub(super) draft: Draft,
+    /// False if the script gets here only after a program that may run for ever.
+    pub(super) certain: bool,
 }
 
 /// Why a check stopped before the program ran.
 #[derive(Clone, Debug)]
 pub(super) enum Halt {
     Fails(Box<Failed>),
-    /// A volume may supply what is needed.
-    Volume,
+    /// It cannot be told whether the program runs.
+    Undecided(End),
     Unreadable(Unreadable),
 }
 
 impl Halt {
     /// A failure that comes before the command is looked up.
     pub(super) fn early(failure: Failure, draft: Draft) -> Self {
-        Self::Fails(Box::new(Failed { failure, way: Vec::new(), draft }))
+        Self::Fails(Box::new(Failed { failure, way: Vec::new(), draft, certain: true }))
     }
 
     /// Rewords a failure. Any other halt stays as it is.
@@ -131,6 +155,13 @@ impl Halt {
         self.reword(|draft| match draft.0.cause {
             Some(_) => draft,
             None => draft.cause(cause).fix(fix),
+        })
+    }
+
+    /// Says that the script has CRLF line ends.
+    pub(super) fn because_of_crlf(self) -> Self {
+        self.reword(|draft| {
+            draft.cause("the script has CRLF line ends").fix("save the script with LF line ends")
         })
     }
 

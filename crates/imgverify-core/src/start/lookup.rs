@@ -1,15 +1,77 @@
-//! What runc does before `execve`: the working directory, and the search of PATH.
+//! What comes before `execve`: the working directory, and the search of PATH.
 
 use bstr::ByteSlice;
 
 use super::{
-    Halt, Reason, Step,
     access::EXECUTE,
     container::{Container, Refusal},
+    failure::{Halt, Reason, Step},
+    refusal::Need,
+    text::Text,
 };
-use crate::{Code, layer::meta::Kind, path, report::Draft, rootfs::view::Stop};
+use crate::{
+    Code,
+    layer::meta::Kind,
+    path,
+    report::{Draft, End},
+    rootfs::view::Stop,
+};
 
-const COMMAND_CODES: [Code; 2] = [Code::EntrypointNotFound, Code::EntrypointDenied];
+/// What glibc or musl searches if PATH is unset.
+const FALLBACK_PATH: &str = "/usr/local/bin:/bin:/usr/bin";
+/// The programs that the NVIDIA runtime adds to a container as it starts.
+const NVIDIA_PROGRAMS: [&str; 7] = [
+    "nvidia-smi",
+    "nvidia-debugdump",
+    "nvidia-persistenced",
+    "nvidia-cuda-mps-control",
+    "nvidia-cuda-mps-server",
+    "nvidia-imex",
+    "nvidia-imex-ctl",
+];
+
+/// Who looks a command up and executes it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Caller<'a> {
+    Runc,
+    /// `env` in a `#!` line.
+    Env,
+    /// A wrapper, by its name.
+    Wrapper(&'a str),
+    /// A shell, by the prefix of its messages.
+    Shell(&'a str),
+}
+
+impl Caller<'_> {
+    /// Roughly what it prints when `execve` fails with Go's text `errno`.
+    pub(super) fn symptom(self, command: &str, errno: &str) -> String {
+        let mut capitalised = errno.to_owned();
+        if let Some(first) = capitalised.get_mut(..1) {
+            first.make_ascii_uppercase();
+        }
+        match self {
+            Self::Runc => format!("exec {command}: {errno}"),
+            Self::Env => format!("env: '{}': {capitalised}", shown(command)),
+            Self::Shell(prefix) if errno.starts_with("no such") => {
+                format!("{prefix}: {}: not found", shown(command))
+            }
+            Self::Wrapper(name) | Self::Shell(name) => {
+                format!("{name}: {}: {capitalised}", shown(command))
+            }
+        }
+    }
+
+    /// Whether it hands a file in no known format to the shell, as `execvp` does.
+    pub(super) fn falls_back_to_shell(self) -> bool {
+        !matches!(self, Self::Runc | Self::Wrapper("gosu"))
+    }
+}
+
+/// A command's first word. What follows it was meant as arguments, and may be a secret.
+pub(super) fn shown(command: &str) -> &str {
+    let end = command.find([' ', '\t', '\n', '=']).unwrap_or(command.len());
+    &command[..end]
+}
 
 /// What a search of PATH gave.
 pub(super) enum Search {
@@ -24,136 +86,201 @@ impl Container<'_> {
     /// Creates and enters the working directory. runc does it as root, so no mode matters.
     pub(super) fn enter_working_dir(&mut self) -> Result<(), Halt> {
         let wanted = &self.workload.working_dir;
-        let invalid = |why: String, symptom: String| {
+        let invalid = |why: &str, symptom: &str| {
             Draft::new(Code::WorkdirInvalid, format!("the working directory {wanted:?} {why}"))
                 .symptom(symptom)
                 .fix("give an absolute path that is a directory or does not exist")
         };
         if !wanted.starts_with('/') {
-            return Err(Halt::early(
-                Reason::WorkingDirectory.of(wanted),
-                invalid("is not absolute".into(), "Cwd must be an absolute path".into()),
-            ));
+            let draft = invalid("is not absolute", "Cwd must be an absolute path");
+            return Err(Halt::early(Reason::WorkingDirectory.of(wanted), draft));
         }
         for name in path::names(wanted.as_bytes()) {
-            let own = path::rooted(&path::join(&self.cwd, name));
-            self.cwd = match self.resolve(name)? {
+            let own = path::rooted(&path::join(&self.working_dir, name));
+            self.working_dir = match self.resolve(name)? {
                 Ok((real, stat)) if stat.kind == Kind::Directory => real,
-                Err(Refusal::Volume) => own,
+                Err(Refusal::Undecided(_)) => own,
                 Err(Refusal::Unresolved(Stop::Absent(at))) if at == own => own,
                 blocked => {
-                    let (why, errno) = match blocked {
-                        Ok((_, stat)) => (format!("a {}", stat.kind), "not a directory"),
-                        Err(_) => ("a link that leads nowhere".into(), "file exists"),
+                    let (kind, errno) = match blocked {
+                        Ok((_, stat)) => (stat.kind.to_string(), "not a directory"),
+                        Err(_) => ("link that leads nowhere".into(), "file exists"),
                     };
                     let at = path::show(&own);
-                    let draft = invalid(
-                        format!("cannot be created: {at} is {why}"),
-                        format!("mkdir {at}: {errno}"),
-                    );
+                    let why = format!("cannot be created: {at} is a {kind}");
+                    let draft = invalid(&why, &format!("mkdir {at}: {errno}"));
                     return Err(Halt::early(Reason::WorkingDirectory.of(&own), draft.path(&own)));
                 }
             };
+            self.process.cwd = Some(self.working_dir.clone());
         }
         Ok(())
     }
 
-    /// Go's `exec.LookPath`. Gives the path that runc would pass to `execve`.
-    pub(super) fn look_path(&mut self, command: &str) -> Result<Vec<u8>, Halt> {
-        self.step(Step::Program(command.into()));
-        let subject = format!("the command {command:?}");
+    /// The path that `caller` would pass to `execve`.
+    pub(super) fn find_command(
+        &mut self,
+        command: &str,
+        caller: Caller<'_>,
+    ) -> Result<Vec<u8>, Halt> {
+        let name = if caller == Caller::Runc { command } else { shown(command) };
+        let found = if caller == Caller::Env {
+            self.step(Step::Env(name.into()));
+            self.find_as(command, name, Need::Interpreter, caller)
+        } else {
+            self.step(Step::Program(name.into()));
+            self.find_as(command, name, Need::Command, caller)
+        };
+        found.map_err(|halt| match halt {
+            Halt::Fails(_)
+                if NVIDIA_PROGRAMS.contains(&command.trim_start_matches("/usr/bin/")) =>
+            {
+                Halt::Undecided(End::Runtime)
+            }
+            _ if command.ends_with('\r') => halt.because_of_crlf(),
+            _ if caller == Caller::Env && command.contains(' ') => halt.or_explain(
+                "env gets the rest of the #! line as one name; use env -S",
+                "correct the #! line",
+            ),
+            _ => halt.or_unsplit(command),
+        })
+    }
+
+    fn find_as(
+        &mut self,
+        command: &str,
+        name: &str,
+        need: Need,
+        caller: Caller<'_>,
+    ) -> Result<Vec<u8>, Halt> {
+        let noun = if need == Need::Interpreter { "interpreter" } else { "command" };
+        let subject = format!("the {noun} {name:?}");
+        let symptom = |of_runc: &str, errno: &str| match caller {
+            Caller::Runc => format!("exec: {command:?}: {of_runc}"),
+            _ => caller.symptom(command, errno),
+        };
         if command.contains('/') {
             let Err(refusal) = self.open(command.as_bytes(), EXECUTE)? else {
                 return Ok(command.into());
             };
-            let errno = match &refusal {
+            let of_runc = match &refusal {
                 Refusal::Unresolved(_) => format!("stat {command}: {}", refusal.errno()),
                 Refusal::NotAFile(_, Kind::Directory) => "is a directory".into(),
                 _ => refusal.errno().into(),
             };
-            let symptom = format!("exec: {command:?}: {errno}");
+            if matches!(refusal, Refusal::Undecided(End::Volume)) {
+                self.warn_if_hidden(command.as_bytes());
+            }
             let halt = self.refuse(
                 &subject,
-                command.as_bytes(),
+                name.as_bytes(),
                 &refusal,
-                "execute",
-                COMMAND_CODES,
-                symptom,
+                need,
+                symptom(&of_runc, refusal.errno()),
             );
-            return Err(halt
-                .or_cause(|| self.elsewhere(path::split(command.as_bytes()).1))
-                .or_unsplit(command));
+            return Err(halt.or_cause(|| self.elsewhere(path::split(command.as_bytes()).1)));
         }
 
-        let symptom = format!("exec: {command:?}: executable file not found in $PATH");
-        match self.search(&self.workload.path, command.as_bytes())? {
-            Search::Found(found) if found.starts_with(b"/") => Ok(found),
-            Search::Found(_) => Err(self.fail(
-                Reason::RelativePath.of(command),
-                Draft::new(
-                    Code::EntrypointNotFound,
-                    format!("{subject} is found only through a relative entry of PATH"),
-                )
-                .symptom(format!(
-                    "exec: {command:?}: cannot run executable found relative to current directory"
-                ))
-                .fix(format!("write the command as ./{command}")),
-                "relative",
-            )),
+        let not_in_path = "executable file not found in $PATH";
+        match self.search(command, EXECUTE, caller)? {
+            Search::Found(found) if caller == Caller::Runc && !found.starts_with(b"/") => {
+                let message = format!("{subject} is found only through a relative entry of PATH");
+                let draft = Draft::new(Code::EntrypointNotFound, message)
+                    .symptom(symptom(
+                        "cannot run executable found relative to current directory",
+                        "",
+                    ))
+                    .fix(format!("write the command as ./{command}"));
+                Err(self.fail(Reason::RelativePath.of(command), draft, "relative"))
+            }
+            Search::Found(found) => Ok(found),
             Search::Refused(candidate, refusal) => {
                 self.step(Step::Program(candidate.clone()));
-                Err(self.refuse(&subject, &candidate, &refusal, "execute", COMMAND_CODES, symptom))
+                Err(self.refuse(
+                    &subject,
+                    &candidate,
+                    &refusal,
+                    need,
+                    symptom(not_in_path, refusal.errno()),
+                ))
             }
             Search::Nothing(near_miss) => {
-                let draft =
-                    Draft::new(Code::EntrypointNotFound, format!("{subject} is not in PATH"))
-                        .symptom(symptom)
-                        .fix("add it to the image, give its full path, or add its folder to PATH");
-                Err(self
-                    .fail(Reason::NotFound.of(command), draft, "not in PATH")
-                    .or_cause(|| near_miss)
-                    .or_unsplit(command))
-            }
-        }
-    }
-
-    /// Tries `name` in each entry of `search_path`. Every failure just moves on to the next.
-    pub(super) fn search(&mut self, search_path: &str, name: &[u8]) -> Result<Search, Halt> {
-        let (mut refused, mut near_miss, mut volume) = (None, None, false);
-        for entry in search_path.split(':').filter(|_| !search_path.is_empty()) {
-            let entry = if entry.is_empty() { "." } else { entry };
-            let candidate = path::clean(&path::join(entry.as_bytes(), name));
-            match self.open(&candidate, EXECUTE)? {
-                Ok(_) => return Ok(Search::Found(candidate)),
-                Err(Refusal::Volume) => volume = true,
-                Err(Refusal::Unresolved(Stop::Absent(at))) if near_miss.is_none() => {
-                    near_miss = self.near_miss(&path::rooted(&candidate), &at);
-                }
-                Err(refusal) if refused.is_none() && self.exists(&candidate) => {
-                    refused = Some((candidate, refusal))
-                }
-                Err(_) => {}
-            }
-        }
-        match refused {
-            _ if volume => Err(Halt::Volume),
-            Some((candidate, refusal)) => Ok(Search::Refused(candidate, refusal)),
-            None => {
-                let outside = || {
-                    self.view
-                        .find(name)
-                        .map(|found| format!("{} exists, outside PATH", found.as_bstr()))
+                let fix = match need {
+                    Need::Interpreter => "add it to the image, or correct the #! line",
+                    _ => "add it to the image, give its full path, or add its folder to PATH",
                 };
-                Ok(Search::Nothing(near_miss.or_else(outside)))
+                let draft = Draft::new(need.code_if_absent(), format!("{subject} is not in PATH"))
+                    .symptom(symptom(not_in_path, "no such file or directory"))
+                    .fix(fix);
+                let outside = || {
+                    let found = self.find_anywhere(command.as_bytes())?;
+                    Some(match self.mount_at(&found) {
+                        Some((mount, _)) => {
+                            format!("the volume at {} hides {}", mount.destination, found.as_bstr())
+                        }
+                        None => format!("{} exists, outside PATH", found.as_bstr()),
+                    })
+                };
+                let halt = self.fail(Reason::NotFound.of(command), draft, "not in PATH");
+                Err(halt.or_cause(|| near_miss.or_else(outside)))
             }
         }
     }
 
-    /// The near miss that a file called `name` is somewhere else.
-    pub(super) fn elsewhere(&self, name: &[u8]) -> Option<String> {
-        self.view
-            .find(name)
-            .filter(|found| self.exists(found))
-            .map(|found| format!("the image has {} instead", found.as_bstr()))
+    /// Tries `name` in each entry of PATH. Every failure just moves on to the next.
+    pub(super) fn search(
+        &mut self,
+        name: &str,
+        access: u32,
+        caller: Caller<'_>,
+    ) -> Result<Search, Halt> {
+        let search_path = match self.process.environment.listed("PATH") {
+            Some(search_path) => search_path,
+            None if caller == Caller::Runc => Text::from(""),
+            None if matches!(caller, Caller::Shell(_)) => Text::Any,
+            None => FALLBACK_PATH.into(),
+        };
+        let mut entries: Vec<&str> = search_path.prefix().split(':').collect();
+        let mut undecided = None;
+        if search_path.known().is_none() {
+            entries.pop();
+            undecided = Some(End::Undecided);
+        } else if search_path.is("") && caller == Caller::Runc {
+            entries.clear();
+        }
+
+        let (mut refused, mut near_miss, mut in_volumes) = (None, None, Vec::new());
+        for entry in entries {
+            let entry = if entry.is_empty() { "." } else { entry };
+            let candidate = path::clean(&path::join(entry.as_bytes(), name.as_bytes()));
+            match self.open(&candidate, access)? {
+                Ok(_) => return Ok(Search::Found(candidate)),
+                Err(Refusal::Undecided(end)) => {
+                    undecided = Some(end);
+                    in_volumes.push(candidate);
+                }
+                Err(Refusal::Unresolved(Stop::Absent(at))) => {
+                    if near_miss.is_none() {
+                        near_miss = self.near_miss(&path::rooted(&candidate), &at);
+                    }
+                }
+                Err(refusal) => {
+                    let is_file = matches!(refusal, Refusal::Forbidden(..) | Refusal::NoExec(_));
+                    if refused.is_none() && (is_file || self.exists(&candidate)) {
+                        refused = Some((candidate, refusal));
+                    }
+                }
+            }
+        }
+        if let Some(end) = undecided {
+            for candidate in in_volumes {
+                self.warn_if_hidden(&candidate);
+            }
+            return Err(Halt::Undecided(end));
+        }
+        Ok(match refused {
+            Some((candidate, refusal)) => Search::Refused(candidate, refusal),
+            None => Search::Nothing(near_miss),
+        })
     }
 }

@@ -23,24 +23,60 @@ const ARCHITECTURES: [(&str, elf::Machine, bool, &str); 9] = [
 pub struct Machine {
     pub(crate) platform: Platform,
     pub(crate) handlers: Vec<Handler>,
+    /// The x86-64 level, from 1 to 4, if it is known.
+    pub(crate) cpu_level: Option<u32>,
+    /// The page size, or the smallest that Linux has.
+    pub(crate) page_size: u64,
 }
 
 impl Machine {
     /// A kernel for `platform` with no binfmt_misc handlers.
     pub fn new(platform: Platform) -> Self {
-        Self { platform, handlers: Vec::new() }
+        Self { platform, handlers: Vec::new(), cpu_level: None, page_size: 4096 }
     }
 
     /// The machine that an image for `platform` is judged on: one of `wanted` if any runs it.
     pub fn for_image(wanted: &[Platform], platform: &Platform) -> Self {
         let best = wanted.iter().filter_map(|host| Some((host.rank(platform)?, host))).min();
-        Self::new(best.map_or(platform, |(_, host)| host).clone())
+        let Some((_, host)) = best else { return Self::new(platform.clone()) };
+        // Plain linux/amd64 stands for any such machine.
+        let cpu_level =
+            host.to_string().strip_prefix("linux/amd64/v").and_then(|level| level.parse().ok());
+        Self { cpu_level, ..Self::new(host.clone()) }
+    }
+
+    /// Takes the page size of the kernel that this process runs on, and its CPU's level unless one was named.
+    pub(crate) fn on_this_host(self) -> Self {
+        if self.platform.architecture != Platform::host().architecture {
+            return self;
+        }
+        let page_size = rustix::param::page_size() as u64;
+        Self { cpu_level: self.cpu_level.or_else(own_cpu_level), page_size, ..self }
     }
 
     pub(super) fn runs(&self, target: Target) -> bool {
         let own = ARCHITECTURES.iter().find(|(name, ..)| *name == self.platform.architecture);
         own.is_none_or(|&(name, _, _, older)| [name, older].contains(&&*architecture(target)))
     }
+}
+
+/// The highest level of the x86-64 psABI whose instructions this CPU has.
+#[cfg(target_arch = "x86_64")]
+fn own_cpu_level() -> Option<u32> {
+    macro_rules! has {
+        ($($feature:tt),*) => { $(is_x86_feature_detected!($feature))&&* };
+    }
+    let higher_levels = [
+        has!("cmpxchg16b", "popcnt", "sse3", "ssse3", "sse4.1", "sse4.2"),
+        has!("avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "lzcnt", "movbe"),
+        has!("avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"),
+    ];
+    Some(1 + higher_levels.into_iter().take_while(|has| *has).count() as u32)
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+fn own_cpu_level() -> Option<u32> {
+    None
 }
 
 /// The name of the architecture that an ELF file is for.

@@ -1,31 +1,64 @@
 //! Whether a container will start, worked out with nothing executed.
+//!
+//! The check takes the steps of containerd and runc (`user`, `mounts`, `lookup`), of the kernel
+//! (`exec`) and of the loader (`libraries`, `symbols`). `follow` then goes on through `wrappers`,
+//! `interpreters` and `shell` scripts, until it comes to a program whose behaviour is not known.
 
 mod access;
+mod budget;
+mod capabilities;
+mod changes;
 mod container;
+mod environment;
 mod exec;
 mod failure;
+mod follow;
+mod hardware;
+mod interpreters;
 pub(crate) mod ldcache;
 mod libraries;
+mod loader;
 mod lookup;
 mod machine;
+mod mounts;
+mod options;
+mod probes;
+mod process;
+mod refusal;
+mod shell;
+mod switch;
+mod symbols;
+mod syntax;
+mod text;
 mod user;
+mod utilities;
+mod volume;
 mod workload;
+mod wrappers;
 
+use std::rc::Rc;
+
+use self::{
+    access::Credentials, container::Container, failure::Halt, lookup::Caller, process::Ending,
+};
 pub(crate) use self::{
     access::UNKNOWN_ID,
     failure::{Failure, Reason, Step},
     machine::Handler,
 };
-use self::{container::Container, failure::Halt};
 pub use self::{
+    capabilities::Capabilities,
+    environment::{Environment, Unlisted},
     machine::Machine,
-    workload::{Capabilities, Identity, Mount, Overrides, User, Workload},
+    text::Text,
+    volume::{Mount, Purpose, Source, Volume, VolumeFile},
+    workload::{Identity, Occasion, Overrides, Probe, User, Workload},
 };
 use crate::{
     Code, Severity,
     image::Config,
     layer::{Reread, Wanted},
-    report::Draft,
+    report::{Draft, End, Origin, Reach},
     rootfs::{Tree, tree::TreeView, view::View},
 };
 
@@ -34,6 +67,10 @@ use crate::{
 pub struct Outcome {
     /// Why it does not start, or could not be checked. `None` if it starts.
     pub problem: Option<Draft>,
+    /// What else is wrong with a pod: its probes and hooks, and volumes that may be in the way.
+    pub others: Vec<Draft>,
+    /// How far the check got, if it began.
+    pub reach: Option<Reach>,
     /// Who would run it, if that could be worked out.
     pub(crate) identity: Option<Identity>,
     /// Every path that was looked at, sorted.
@@ -42,14 +79,46 @@ pub struct Outcome {
     pub(crate) failure: Option<Failure>,
     /// The way from the command to the failure.
     pub(crate) way: Vec<Step>,
+    /// Whether a script may exit with an error by its own decision.
+    pub(crate) gives_up: bool,
     /// What the check lacked, and another pass over a layer would give.
     pub wanted: Wanted,
 }
 
 impl Outcome {
     /// Whether the workload is known not to start.
-    pub(crate) fn fails(&self) -> bool {
+    pub fn fails(&self) -> bool {
         self.failure.is_some()
+    }
+
+    /// Blames the pod's spec for a failure that the image's own command, with `own`, does not have.
+    pub fn blame_workload_unless(&mut self, own: &Outcome) {
+        if self.fails()
+            && self.failure != own.failure
+            && let Some(Draft(problem)) = &mut self.problem
+        {
+            problem.origin = Some(Origin::Workload);
+        }
+    }
+
+    fn add_halt(&mut self, halt: Halt) {
+        match halt {
+            Halt::Fails(failed) if failed.certain => {
+                self.problem = Some(failed.draft);
+                self.failure = Some(failed.failure);
+                self.way = failed.way;
+            }
+            Halt::Fails(failed) => {
+                let mut draft = failed.draft.severity(Severity::Warning);
+                draft.0.message.insert_str(0, "if the program before it ends, ");
+                self.problem = Some(draft);
+            }
+            Halt::Undecided(_) => {}
+            Halt::Unreadable(unreadable) => {
+                let message = format!("the start could not be checked: {}", unreadable.why);
+                self.problem = Some(Draft::new(Code::Unverified, message));
+            }
+        }
     }
 }
 
@@ -60,43 +129,76 @@ pub fn check(tree: &Tree, reread: &Reread, workload: &Workload, machine: &Machin
 
 pub(crate) fn check_view(view: &dyn View, workload: &Workload, machine: &Machine) -> Outcome {
     let mut container = Container::new(view, workload, machine);
-    let identity = user::resolve(view, &workload.user, &mut container.touched);
-    let result = identity.clone().and_then(|identity| {
-        let command = workload.command.as_deref().ok_or_else(|| {
-            let draft = Draft::new(
-                Code::CommandUnset,
-                "the image has no command, so its start was not checked",
-            )
-            .symptom("no command specified")
-            .fix("give a command in each pod that uses it");
-            Halt::early(Reason::CommandUnset.of(""), draft)
-        })?;
-        container.credentials.capabilities = Capabilities::ALL;
-        container.enter_working_dir()?;
-        container.credentials = access::Credentials { identity, capabilities: workload.effective };
-        let program = container.look_path(command)?;
-        container.start(program)
-    });
-    let mut touched = container.touched;
-    touched.sort();
-    touched.dedup();
-    let mut outcome = Outcome { identity: identity.ok(), touched, ..Outcome::default() };
-    match result {
-        Ok(()) | Err(Halt::Volume) => {}
-        Err(Halt::Fails(failed)) => {
-            outcome.problem = Some(failed.draft);
-            outcome.failure = Some(failed.failure);
-            outcome.way = failed.way;
-        }
-        Err(Halt::Unreadable(unreadable)) => {
-            let message = format!("the start could not be checked: {}", unreadable.why);
-            outcome.problem = Some(Draft::new(Code::Unverified, message));
-            if let Some(request) = &unreadable.request {
-                outcome.wanted.add(request);
+    let mut outcome = Outcome::default();
+    let prepared =
+        user::resolve(view, &workload.user, &mut container.touched).and_then(|identity| {
+            outcome.identity = Some(identity.clone());
+            prepare(&mut container, identity)
+        });
+    match prepared {
+        Ok(()) => start(&mut container, &mut outcome),
+        Err(halt) => {
+            let end = container.end_for(&halt);
+            if !workload.arguments.is_empty() {
+                outcome.reach = Some(Reach::new(end));
             }
+            outcome.add_halt(halt);
         }
     }
+    outcome.others.append(&mut container.warnings);
+    outcome.wanted = container.wanted;
+    outcome.touched = container.touched;
+    outcome.touched.sort();
+    outcome.touched.dedup();
+    outcome.touched.shrink_to_fit();
     outcome
+}
+
+/// What runc does before it looks the command up.
+fn prepare(container: &mut Container<'_>, identity: Identity) -> Result<(), Halt> {
+    let workload = container.workload;
+    if workload.arguments.is_empty() {
+        let draft = Draft::new(
+            Code::CommandUnset,
+            "the image has no command, so its start was not checked",
+        )
+        .symptom("no command specified")
+        .fix("give a command in each pod that uses it");
+        return Err(Halt::early(Reason::CommandUnset.of(""), draft));
+    }
+    if workload.runs_webassembly() {
+        return Err(Halt::Undecided(End::Runtime));
+    }
+    if let Some(highest) = workload.highest_id {
+        user::check_mapped(&identity, highest)?;
+    }
+    container.mount_all()?;
+    container.enter_working_dir()?;
+    let process = &mut container.process;
+    process.credentials =
+        Credentials { identity, capabilities: workload.effective, highest_id: workload.highest_id };
+    if process.environment.listed("HOME").is_none() {
+        process.environment.export("HOME", Text::unknown());
+    }
+    Ok(())
+}
+
+/// Follows the command, and then the probes and hooks.
+fn start(container: &mut Container<'_>, outcome: &mut Outcome) {
+    let workload = container.workload;
+    let process = container.process.clone();
+    let Ending { status, fault, preparations, reach, gives_up, .. } =
+        container.run(process.clone(), &workload.arguments, Caller::Runc);
+    outcome.gives_up = gives_up;
+    outcome.reach = Some(reach);
+    if let Some(fault) = fault {
+        outcome.add_halt(Halt::Fails(Box::new(Rc::unwrap_or_clone(fault))));
+    } else if let Some(unreadable) = container.unreadable.take() {
+        outcome.add_halt(unreadable.into());
+    } else if !status.is_failure() && !workload.probes.is_empty() {
+        container.process = process.clone();
+        outcome.others = container.check_probes(&process, preparations);
+    }
 }
 
 /// Checks an image's own command through `check`, and gives the problem its severity.
@@ -113,30 +215,47 @@ pub fn judge_image(
             ..Outcome::default()
         };
     }
-    let workload = Workload::new(&config.process, &Overrides::default());
+    let mut wanted = Wanted::default();
+    let mut check = |workload: &Workload| {
+        let mut outcome = check(workload);
+        wanted.merge(&outcome.wanted);
+        outcome.wanted = wanted.clone();
+        outcome
+    };
+    let mut workload = Workload::new(&config.process, &Overrides::default());
     let mut outcome = check(&workload);
+    // A script that gives up may be asking for a variable, such as a password, that pods will set.
+    if outcome.gives_up && outcome.reach.as_ref().is_some_and(|reach| reach.end <= End::Failure) {
+        workload.environment.unlisted = Unlisted::Unknown;
+        outcome = check(&workload);
+    }
+    let reason = |outcome: &Outcome| outcome.failure.as_ref().map(|failure| failure.reason);
+    let needs_runtime_class = reason(&outcome) == Some(Reason::WebAssembly);
     if let Some(Draft(problem)) = &mut outcome.problem {
-        if in_use {
+        if in_use || needs_runtime_class {
             problem.severity = problem.severity.min(Severity::Warning);
         }
         return outcome;
     }
-    let wanted = outcome.wanted;
-    let mut outcome = check(&workload.with_capabilities(Capabilities::default()));
-    outcome.wanted.merge(&wanted);
-    let file_capability =
-        outcome.failure.as_ref().is_some_and(|failure| failure.reason == Reason::FileCapability);
-    if let Some(Draft(problem)) = &mut outcome.problem {
-        problem.severity = if file_capability { Severity::Note } else { Severity::Warning };
+
+    let mut dropped = check(&workload.with_capabilities(Capabilities::default()));
+    // An image that asks for a capability in these ways does so on purpose.
+    let severity = match reason(&dropped) {
+        Some(Reason::SwitchDenied) | None => return Outcome { wanted: dropped.wanted, ..outcome },
+        Some(Reason::FileCapability) => Severity::Note,
+        Some(_) => Severity::Warning,
+    };
+    if let Some(Draft(problem)) = &mut dropped.problem {
+        problem.severity = severity;
         problem.message.insert_str(0, "with all capabilities dropped, ");
     }
-    outcome
+    Outcome { reach: outcome.reach, ..dropped }
 }
 
 /// Gives the problem of a known workload its severity: any failure is an error.
 pub fn judge_workload(mut outcome: Outcome) -> Outcome {
-    if let Some(Draft(problem)) =
-        outcome.problem.as_mut().filter(|problem| problem.0.code == Code::CommandUnset)
+    if let Some(Draft(problem)) = &mut outcome.problem
+        && problem.code == Code::CommandUnset
     {
         problem.severity = Severity::Error;
         problem.message = "neither the container nor its image has a command".into();

@@ -2,18 +2,28 @@
 
 use std::sync::Arc;
 
-use super::{Halt, Identity, Reason, User};
+use super::{
+    failure::{Halt, Reason},
+    workload::{Identity, User},
+};
 use crate::{
     Code,
     layer::meta::Kind,
-    report::Draft,
+    report::{Draft, Origin},
     rootfs::view::{self, Stop, View},
 };
 
 /// The lines of passwd or group, split at colons. `None` if the image has no such file.
-struct Database(Option<Vec<Vec<String>>>);
+pub(super) struct Database(Option<Vec<Vec<String>>>);
 
 impl Database {
+    pub(super) fn parse(text: Option<&[u8]>) -> Self {
+        let Some(text) = text else { return Self(None) };
+        let split = |line: &str| line.trim().split(':').map(String::from).collect();
+        let text = String::from_utf8_lossy(text);
+        Self(Some(text.lines().filter(|line| !line.trim().is_empty()).map(split).collect()))
+    }
+
     fn read(mut view: &dyn View, path: &str, touched: &mut Vec<Vec<u8>>) -> Result<Self, Halt> {
         touched.push(path.into());
         let text: Arc<[u8]> = match view::resolve(&mut view, b"", path.as_bytes()) {
@@ -24,13 +34,28 @@ impl Database {
             Err(Stop::Unreadable(unreadable)) => return Err(unreadable.into()),
             _ => return Ok(Self(None)),
         };
-        let split = |line: &str| line.trim().split(':').map(String::from).collect();
-        let text = String::from_utf8_lossy(&text);
-        Ok(Self(Some(text.lines().filter(|line| !line.trim().is_empty()).map(split).collect())))
+        Ok(Self::parse(Some(&text)))
     }
 
     fn rows(&self) -> impl Iterator<Item = &Vec<String>> {
         self.0.iter().flatten()
+    }
+
+    /// The first row with this name, or with this id if `key` is a number.
+    pub(super) fn row(&self, key: &str) -> Option<&Vec<String>> {
+        match key.parse::<u32>() {
+            Ok(id) => self.rows().find(|row| number(row, 2) == id),
+            Err(_) => self.rows().find(|row| row[0] == key),
+        }
+    }
+
+    /// The ids of the groups that list the user `name`, with their names.
+    pub(super) fn groups_of<'a>(&'a self, name: &'a str) -> impl Iterator<Item = (u32, &'a str)> {
+        let lists_user = move |row: &&Vec<String>| {
+            let members = row.get(3).map_or("", String::as_str);
+            !row[0].starts_with('#') && members.split(',').any(|member| member == name)
+        };
+        self.rows().filter(lists_user).map(|row| (number(row, 2), row[0].as_str()))
     }
 
     fn named(&self, name: &str, noun: &str, path: &str) -> Result<&Vec<String>, Halt> {
@@ -53,7 +78,7 @@ impl Database {
 }
 
 /// A numeric field. Like containerd's parser, this takes a malformed one as 0.
-fn number(row: &[String], field: usize) -> u32 {
+pub(super) fn number(row: &[String], field: usize) -> u32 {
     row.get(field).and_then(|text| text.parse().ok()).unwrap_or(0)
 }
 
@@ -95,14 +120,23 @@ pub(super) fn resolve(
         None => account.map_or(0, |row| number(row, 3)),
     };
     let mut groups = more_groups.clone();
-    if let Some(name) = account.map(|row| &row[0]).filter(|_| image_groups) {
-        let lists_user = |row: &&Vec<String>| {
-            let members = row.get(3).map(|members| members.split(','));
-            !row[0].starts_with('#')
-                && row[0] != *name
-                && members.is_some_and(|mut all| all.any(|member| member == name))
-        };
-        groups.extend(group.rows().filter(lists_user).map(|row| number(row, 2)));
+    if image_groups && let Some(account) = account {
+        // containerd skips a group that has the user's own name.
+        let others = group.groups_of(&account[0]).filter(|(_, name)| *name != account[0]);
+        groups.extend(others.map(|(gid, _)| gid));
     }
     Ok(Identity { uid, gid, groups })
+}
+
+/// runc cannot switch to an id that the container's user namespace does not map.
+pub(super) fn check_mapped(identity: &Identity, highest: u32) -> Result<(), Halt> {
+    let ids = [identity.uid, identity.gid].into_iter().chain(identity.groups.iter().copied());
+    let Some(id) = ids.max().filter(|id| *id > highest) else { return Ok(()) };
+    let message =
+        format!("the container runs with the id {id}, and its user namespace ends at {highest}");
+    let draft = Draft::new(Code::IdmapTooSmall, message)
+        .origin(Origin::Workload)
+        .symptom("unable to setup user: invalid argument")
+        .fix(format!("use ids up to {highest}, or remove hostUsers: false"));
+    Err(Halt::early(Reason::UnknownUser.of(id.to_string()), draft))
 }

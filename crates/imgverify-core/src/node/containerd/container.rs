@@ -9,13 +9,15 @@ use crate::{
     Digest, name,
     node::disk,
     report::Container,
-    start::{Capabilities, Identity, Mount, User, Workload},
+    start::{
+        Capabilities, Environment, Identity, Mount, Purpose, Source, Text, User, Volume, Workload,
+    },
 };
 
 /// Shorter values are too common in an error text to be secrets.
 const SECRET_LENGTH: usize = 5;
 
-/// A container, decoded. It keeps no argument past the first, and of the environment only the search paths.
+/// A container, decoded. It holds arguments and variables, so there is no `Debug`.
 pub(crate) struct Details {
     pub(crate) label: Container,
     /// Absent if the spec has no process.
@@ -125,13 +127,11 @@ fn workload(spec: &Value) -> Option<Workload> {
         gid: id(&user["gid"]),
         groups: items(&user["additionalGids"]).map(id).collect(),
     };
-    let (command, env) = (strings(&process["args"]).into_iter().next(), strings(&process["env"]));
-    let mut workload = Workload::bare(
-        command,
-        env.iter(),
-        process["cwd"].as_str().unwrap_or("/"),
-        User::Resolved(identity),
-    );
+    let arguments = strings(&process["args"]).into_iter().map(Text::from).collect();
+    let mut environment = Environment::default();
+    environment.extend(&strings(&process["env"]));
+    let cwd = process["cwd"].as_str().unwrap_or("/");
+    let mut workload = Workload::bare(arguments, environment, cwd, User::Resolved(identity));
     let set = |name: &str| {
         Capabilities::named(
             strings(&process["capabilities"][name])
@@ -148,7 +148,8 @@ fn workload(spec: &Value) -> Option<Workload> {
         let empty = mount["type"] == "tmpfs"
             && destination != "/dev"
             && !items(&mount["options"]).any(|option| option == "tmpcopyup");
-        Some(Mount { destination, empty })
+        let source = if empty { Source::Known(Volume::empty()) } else { Source::Unknown };
+        Some(Mount::new(&destination, source, Purpose::Runtime))
     };
     workload.mounts = items(&spec["mounts"]).filter_map(mount).collect();
     Some(workload)

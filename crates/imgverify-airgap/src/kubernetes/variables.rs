@@ -1,0 +1,97 @@
+//! A container's variables, and kubelet's expansion of `$(NAME)`.
+
+use std::collections::HashMap;
+
+use imgverify_core::start::{Environment, Text};
+use serde_json::Value;
+
+use super::{
+    objects::{self, Objects},
+    value::{items, scalar},
+};
+
+/// The kernel takes no longer argument or variable.
+const LONGEST: usize = 128 << 10;
+
+/// The variables that a pod spec defines. They may be secrets, so there is no `Debug`.
+#[derive(Default)]
+pub struct Variables {
+    values: HashMap<String, Text>,
+    /// Whether `envFrom` names an object that is not in the input.
+    has_unknown_source: bool,
+}
+
+impl Variables {
+    /// Reads `envFrom` and `env` of the container `spec`. No value is taken from a Secret.
+    pub fn of(spec: &Value, objects: &Objects<'_>, namespace: Option<&str>) -> Self {
+        let find =
+            |kind, reference: &Value| objects.get(kind, namespace, reference["name"].as_str()?);
+        let mut variables = Self::default();
+        for source in items(&spec["envFrom"]) {
+            let prefix = scalar(&source["prefix"]).unwrap_or_default();
+            let (config_map, secret) =
+                (find("ConfigMap", &source["configMapRef"]), find("Secret", &source["secretRef"]));
+            let keys = config_map.or(secret).map(objects::keys).unwrap_or_default();
+            if keys.is_empty() {
+                variables.has_unknown_source = true;
+                variables.values.values_mut().for_each(|value| *value = Text::unknown());
+            }
+            for key in keys {
+                let value = config_map.and_then(|object| scalar(&object["data"][key]));
+                variables
+                    .values
+                    .insert(format!("{prefix}{key}"), value.map_or(Text::unknown(), Text::from));
+            }
+        }
+        for variable in items(&spec["env"]) {
+            let value = if variable["valueFrom"].is_null() {
+                variables.expand(&scalar(&variable["value"]).unwrap_or_default())
+            } else {
+                let reference = &variable["valueFrom"]["configMapKeyRef"];
+                let value = find("ConfigMap", reference)
+                    .and_then(|object| scalar(&object["data"][reference["key"].as_str()?]));
+                value.map_or(Text::Any, Text::from)
+            };
+            variables.values.insert(scalar(&variable["name"]).unwrap_or_default(), value);
+        }
+        variables
+    }
+
+    /// Puts them over the image's variables.
+    pub fn apply(&self, environment: &mut Environment) {
+        if self.has_unknown_source {
+            environment.allow_any();
+        }
+        for (name, value) in &self.values {
+            environment.export(name, value.clone());
+        }
+    }
+
+    /// Replaces each `$(NAME)` that is defined, and each `$$`. The image's own variables do not count.
+    pub fn expand(&self, text: &str) -> Text {
+        let mut expanded = String::new();
+        let mut rest = text;
+        while let Some((before, after)) = rest.split_once('$') {
+            expanded.push_str(before);
+            rest = after;
+            let Some((name, after)) = rest.strip_prefix('(').and_then(|rest| rest.split_once(')'))
+            else {
+                expanded.push('$');
+                rest = rest.strip_prefix('$').unwrap_or(rest);
+                continue;
+            };
+            rest = after;
+            // A Service or an unknown source may define a name. Others are a shell's own `$(command)`.
+            let looks_like_variable =
+                name.chars().all(|c| c.is_ascii_uppercase() || c.is_ascii_digit() || c == '_');
+            match self.values.get(name).map(Text::known) {
+                Some(Some(value)) if expanded.len() + value.len() < LONGEST => {
+                    expanded.push_str(value)
+                }
+                None if !looks_like_variable => expanded.push_str(&format!("$({name})")),
+                _ => return Text::Starts(expanded.into()),
+            }
+        }
+        (expanded + rest).into()
+    }
+}
