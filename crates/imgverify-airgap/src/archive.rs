@@ -1,22 +1,18 @@
 //! The public face of an archive.
 
-use std::{collections::BTreeSet, fs::File, io::Read, path::Path};
+use std::{fs::File, io::Read, path::Path};
 
 use imgverify_core::{
     Digest, Options, Report, Result, Run, error,
-    layer::Pass,
     list::Checksums,
     parallel,
     source::{LayerSource, Request},
-    supply::{Held, Place, Receiver, Supply},
 };
 
 use crate::{
     Importer, Manifests,
-    catalog::Catalog,
-    contents::Contents,
     folder::{self, Found, Item},
-    input::{Input, Place as Member, Reading},
+    input::Input,
     inspect::{self, Settings},
     source::{self, Indexes},
 };
@@ -123,10 +119,6 @@ impl Archive {
         let options = options.clone();
         parallel::unblock(move || self.verify(&options)).await
     }
-
-    pub(crate) fn inputs(&self) -> impl Iterator<Item = &Input> {
-        self.found.items.iter().map(|item| &item.input)
-    }
 }
 
 /// A stream is first copied to a temporary file, since a source can be asked several times.
@@ -142,66 +134,5 @@ impl LayerSource for Archive {
 
     fn diff_ids(&self, run: &Run) -> Result<Vec<Digest>> {
         source::diff_ids(&self.found, &self.indexes, run)
-    }
-}
-
-impl Supply for Archive {
-    fn describe(&self) -> String {
-        source::describe(&self.found)
-    }
-
-    fn inventory(&self, run: &Run) -> Result<Vec<Held>> {
-        let mut held = Vec::new();
-        for (number, item) in self.found.items.iter().enumerate() {
-            let input = &item.input;
-            input.make_rereadable(run)?;
-            let mut contents = Contents::read(input, run, false)?;
-            Catalog::read(item, &mut contents, &[], true)?;
-            for (position, file) in (0..contents.members.len())
-                .filter_map(|position| Some((position, contents.file_at(position)?)))
-            {
-                let (scan, document) = (&file.scan, file.document.clone());
-                held.push(Held {
-                    place: Some((number, position)),
-                    digest: scan.digest,
-                    size: scan.size,
-                    diff_id: scan.diff_id,
-                    document,
-                });
-            }
-            for (digest, bytes) in contents.made {
-                held.push(Held {
-                    place: None,
-                    digest,
-                    size: bytes.len() as u64,
-                    diff_id: None,
-                    document: Some(bytes),
-                });
-            }
-        }
-        if held.is_empty() {
-            return Err(error::input(
-                source::describe(&self.found),
-                "this holds no image; `imgverify airgap` says what it is",
-            ));
-        }
-        Ok(held)
-    }
-
-    fn deliver(&self, run: &Run, places: &BTreeSet<Place>, receiver: Receiver<'_>) -> Result<()> {
-        for (number, input) in self
-            .inputs()
-            .enumerate()
-            .filter(|(number, _)| places.iter().any(|place| place.0 == *number))
-        {
-            let visit = |Member { position, .. }: Member<'_>, _: Pass<'_>, body: &mut dyn Read| {
-                match places.contains(&(number, position)) {
-                    true => receiver((number, position), body).map(Ok),
-                    false => Ok(Ok(())),
-                }
-            };
-            input.read(&Reading::new(run, &visit))?;
-        }
-        Ok(())
     }
 }

@@ -32,7 +32,6 @@ pub mod report;
 pub mod rootfs;
 pub mod source;
 pub mod start;
-pub mod supply;
 pub mod text;
 
 pub use crate::{
