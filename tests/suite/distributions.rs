@@ -180,11 +180,13 @@ root_tests!(ctr_fails_where_the_report_says {
 fn a_wrong_label_or_size_is_a_warning_if_the_program_runs() {
     let node = Setup::new("overlayfs").start();
     let other = other_architecture();
-    // k3s imports all platforms, and unpacks at the first start.
+    // k3s imports all platforms, and unpacks at the first start. The node must agree with the archive.
     let check = |image: &Image, archive: Archive, findings: &[&str]| {
         let path = node.import(&archive, &["--all-platforms", "--no-unpack"]);
         let report = airgap(path, &[]).finds(findings);
+        node.verify(&[&image.name]).finds(findings);
         let ran = node.run(image, &[]);
+        node.verify(&[&image.name]).finds(findings);
         assert_eq!(ran.status == 0, report.status == 0, "{ran:?}");
         (report, ran)
     };

@@ -6,33 +6,51 @@ use crate::{
     Code, Platform,
     image::Image,
     layer::Reread,
+    report::Draft,
     rootfs::Tree,
-    start::{self, Machine, Overrides, Workload},
+    start::{self, Machine, Outcome, Overrides, Workload},
 };
+
+const REASON: &str =
+    "containerd does not check a single manifest's platform, and its program is for";
 
 /// Turns the `platform-missing` error of `image` into a warning, if its program is for the one
 /// `wanted` platform. It then counts as an image for that platform.
 pub fn correct(image: &mut Image, tree: &Tree, wanted: &[Platform]) {
-    let ([machine], Some(config)) = (wanted, &image.config) else { return };
+    let check = |workload: &Workload, machine: &Machine| {
+        start::check(tree, &Reread::default(), workload, machine)
+    };
+    if is_wrong(image, wanted, check) {
+        image.correct_platform(wanted[0].clone(), REASON);
+    }
+}
+
+/// The warning that takes the place of `platform-missing` for an image whose label [`is_wrong`].
+pub(crate) fn warning(image: &Image, machine: &Platform) -> Option<Draft> {
+    image.wrong_label(machine, REASON)
+}
+
+/// Whether `image` is labelled for another architecture than the one that is `wanted`, although
+/// `check` finds its program to be for that one.
+pub(crate) fn is_wrong(
+    image: &Image,
+    wanted: &[Platform],
+    check: impl Fn(&Workload, &Machine) -> Outcome,
+) -> bool {
+    let ([machine], Some(config)) = (wanted, &image.config) else { return false };
     let is_single_manifest = image.documents.iter().all(|blob| blob.noun != "index");
     if !image.foreign || !is_single_manifest || config.platform.os != machine.os {
-        return;
+        return false;
     }
     let workload = Workload::new(&config.process, &Overrides::default());
     let problem_on = |platform: &Platform| {
-        let outcome =
-            start::check(tree, &Reread::default(), &workload, &Machine::new(platform.clone()));
+        let outcome = check(&workload, &Machine::new(platform.clone()));
         outcome.problem.map(|problem| problem.0.code)
     };
-    let is_for_machine = match problem_on(machine) {
+    match problem_on(machine) {
         None => true,
         Some(Code::EntrypointFormat) => false,
         // It fails at a later step, which the start check will report.
         Some(_) => problem_on(&config.platform) == Some(Code::EntrypointFormat),
-    };
-    if is_for_machine {
-        let reason =
-            "containerd does not check a single manifest's platform, and its program is for";
-        image.correct_platform(machine.clone(), reason);
     }
 }

@@ -116,23 +116,31 @@ pub enum Artifact {
 
 impl Image {
     /// Takes it for an image for `platform`, whatever its config says, and warns of the label.
-    /// `reason` ends where the platform's name is to follow.
     pub(crate) fn correct_platform(&mut self, platform: Platform, reason: &str) {
-        let Some(config) = &mut self.config else { return };
-        let message = format!("the image is labelled {}, and is run all the same", config.platform);
+        self.problems.retain(|problem| problem.0.code != Code::PlatformMissing);
+        self.problems.extend(self.wrong_label(&platform, reason));
+        self.foreign = false;
+        if let Some(config) = &mut self.config {
+            config.platform = platform;
+        }
+    }
+
+    /// The warning that it is run on `platform`, if its config names any other architecture.
+    /// `reason` ends where the platform's name is to follow.
+    pub(crate) fn wrong_label(&self, platform: &Platform, reason: &str) -> Option<Draft> {
+        let label = &self.config.as_ref()?.platform;
+        if label.architecture.is_empty() {
+            return None;
+        }
+        let message = format!("the image is labelled {label}, and is run all the same");
         let warning = Draft::new(Code::PlatformMissing, message)
             .severity(Severity::Warning)
             .cause(format!("{reason} {platform}"))
-            .expected(&platform)
-            .found(&config.platform)
-            .fix(format!("build it with --platform {platform}; some tools go by the label"));
-        let was_labelled = !config.platform.architecture.is_empty();
-        config.platform = platform;
-        self.foreign = false;
-        self.problems.retain(|problem| problem.0.code != Code::PlatformMissing);
-        if was_labelled {
-            self.problems.push(warning);
-        }
+            .expected(platform)
+            .found(label);
+        Some(
+            warning.fix(format!("build it with --platform {platform}; some tools go by the label")),
+        )
     }
 
     /// Its layers and other blobs, without its documents.

@@ -1,7 +1,7 @@
 //! Whether each image is valid, is for this machine, and can be unpacked here.
 
 use crate::{
-    Code, Severity,
+    Code, Severity, label,
     node::{
         evidence::Evidence,
         inventory::{Image, Inventory},
@@ -14,7 +14,13 @@ pub(super) fn check(inventory: &Inventory, evidence: &Evidence) -> Vec<Problem> 
     let mut findings = evidence.layers.invalid.clone();
     for (id, image) in inventory.images.iter() {
         for finding in &image.content.problems {
-            findings.push((id, with_severity(finding.clone(), image, evidence)));
+            if finding.0.code == Code::PlatformMissing && evidence.starts.mislabelled.contains(&id)
+            {
+                let warning = label::warning(&image.content, &inventory.scope.platforms[0]);
+                findings.extend(warning.map(|warning| (id, warning)));
+            } else {
+                findings.push((id, with_severity(finding.clone(), image, evidence)));
+            }
         }
     }
     for (id, tree) in &evidence.trees.images {

@@ -46,7 +46,7 @@ fn expected_images(inventory: &Inventory) -> Vec<Problem> {
 fn unreachable_names(inventory: &Inventory) -> Vec<Problem> {
     let mut by_id: BTreeMap<_, Vec<ImageId>> = BTreeMap::new();
     for (id, image) in inventory.images.iter() {
-        if image.namespace == CRI_NAMESPACE {
+        if image.namespace == CRI_NAMESPACE && image.content.artifact.is_none() {
             by_id.entry(image.content.id).or_default().push(id);
         }
     }

@@ -11,7 +11,7 @@ use std::{
 
 use super::records::Namespace;
 use crate::{
-    Digest, Result,
+    Digest, Limit, Result,
     image::{Blob, Store},
     node::disk::{self, ReadFailure},
     report::Draft,
@@ -122,11 +122,13 @@ impl<'a> Content<'a> {
         let unreadable = |error| BlobFault::of_error(&error);
         let (file, size) = open(self.root, blob.digest).map_err(unreadable)?;
         let mut bytes = Vec::new();
-        file.take(blob.size).read_to_end(&mut bytes).map_err(unreadable)?;
-        match BlobFault::of_file(blob, size, Some(Digest::of(&bytes))) {
-            Some(fault) => Err(fault),
-            None => Ok(bytes),
+        // containerd reads the whole file, whatever size the descriptor states.
+        file.take(Limit::DocumentSize.value() + 1).read_to_end(&mut bytes).map_err(unreadable)?;
+        let digest = Digest::of(&bytes);
+        if digest != blob.digest {
+            return Err(BlobFault::Differs { size, digest: Some(digest) });
         }
+        Ok(bytes)
     }
 }
 
@@ -137,7 +139,10 @@ impl Store for Content<'_> {
 
     fn document(&self, blob: &Blob) -> (Option<Cow<'_, [u8]>>, Option<Draft>) {
         match self.read(blob) {
-            Ok(bytes) => (Some(bytes.into()), None),
+            Ok(bytes) => {
+                let warning = blob.misstated_size(bytes.len() as u64);
+                (Some(bytes.into()), warning)
+            }
             Err(fault) => {
                 self.faults.borrow_mut().insert(blob.digest, (*blob, fault));
                 ((self.fetched)(blob.digest).map(Cow::from), Some(blob.missing()))

@@ -1,7 +1,7 @@
 //! Runs the start check on the tree that is on disk and, where that fails, on the tree that the
 //! layers give.
 
-use std::cell::RefCell;
+use std::{cell::RefCell, collections::BTreeSet};
 
 use super::{
     context::Context,
@@ -13,6 +13,7 @@ use super::{
 use crate::{
     Code, Platform, Result,
     image::Config,
+    label,
     layer::{Reread, Wanted, reread},
     node::inventory::{
         Container, ContainerId, ImageId, Inventory, SnapshotId, SnapshotterId, Table,
@@ -30,6 +31,8 @@ const NOBODY: u32 = 65534;
 pub(crate) struct Starts {
     pub(crate) images: Vec<ImageStart>,
     pub(crate) containers: Vec<ContainerStart>,
+    /// The images whose programs are for this machine, although their configs name another.
+    pub(crate) mislabelled: BTreeSet<ImageId>,
 }
 
 /// The start of an image's own command, in one snapshotter.
@@ -98,6 +101,8 @@ pub(super) fn check(
     let mut containers: Vec<_> = inventory.containers.ids().collect();
     containers.retain(|id| inventory.containers[*id].is_current());
     let usual_platform = usual_platform(inventory);
+    let mislabelled: BTreeSet<_> =
+        inventory.images.ids().filter(|id| is_mislabelled(filesystems, *id)).collect();
 
     let check_all = |reread: &Reread| {
         let checker = || Checker {
@@ -105,6 +110,7 @@ pub(super) fn check(
             next_roots,
             host,
             usual_platform,
+            mislabelled: &mislabelled,
             reread,
             wanted: RefCell::default(),
         };
@@ -129,7 +135,30 @@ pub(super) fn check(
         Ok((starts, wanted))
     };
     let read_again = |wanted: &Wanted| layers::read_again(context, filesystems.layers, wanted);
-    reread::until_complete(check_all, read_again)
+    let starts = reread::until_complete(check_all, read_again)?;
+    Ok(Starts { mislabelled, ..starts })
+}
+
+fn is_mislabelled(filesystems: &Filesystems<'_>, id: ImageId) -> bool {
+    let image = &filesystems.inventory.images[id];
+    let wanted = &filesystems.inventory.scope.platforms;
+    if !image.content.foreign {
+        return false;
+    }
+    if let Some(disk) = image.tops().find_map(|top| filesystems.on_disk(top)) {
+        let view = disk.view(open_root());
+        return label::is_wrong(&image.content, wanted, |workload, machine| {
+            start::check_view(&view, workload, machine)
+        });
+    }
+    let tree = match image.tops().next() {
+        Some(top) => filesystems.of_layers(top),
+        None => filesystems.trees.images.get(&id).and_then(|tree| tree.as_deref().ok()),
+    };
+    let Some(tree) = tree else { return false };
+    label::is_wrong(&image.content, wanted, |workload, machine| {
+        start::check(tree, &Reread::default(), workload, machine)
+    })
 }
 
 /// What a container whose image is gone is taken to be built for.
@@ -148,6 +177,7 @@ struct Checker<'a> {
     next_roots: &'a Table<SnapshotterId, Option<Root>>,
     host: &'a HostState,
     usual_platform: &'a Platform,
+    mislabelled: &'a BTreeSet<ImageId>,
     reread: &'a Reread,
     /// The bytes that the checks on layers lacked.
     wanted: RefCell<Wanted>,
@@ -157,7 +187,10 @@ impl Checker<'_> {
     fn machine(&self, image: Option<ImageId>) -> Machine {
         let inventory = self.filesystems.inventory;
         let config = image.and_then(|id| inventory.images[id].content.config.as_ref());
-        let platform = config.map_or(self.usual_platform, |config| &config.platform);
+        let mut platform = config.map_or(self.usual_platform, |config| &config.platform);
+        if image.is_some_and(|id| self.mislabelled.contains(&id)) {
+            platform = &inventory.scope.platforms[0];
+        }
         Machine {
             handlers: self.host.handlers.clone(),
             ..Machine::for_image(&inventory.scope.platforms, platform)
