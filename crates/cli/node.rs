@@ -38,6 +38,11 @@ pub fn configure(mut node: Node, args: &args::Node) -> Result<Node, Failure> {
     if !args.against.is_empty() {
         node = node.against(inputs::archives(&args.against)?);
     }
+    #[cfg(feature = "registry")]
+    if args.fetch {
+        let source = imgverify::RegistrySource::new(&node, args.access.config()?);
+        node = node.against(source);
+    }
     // Each thread and each view holds descriptors. If this fails, what is past the limit is unverified.
     let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
     let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });

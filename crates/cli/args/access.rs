@@ -2,7 +2,7 @@
 
 use std::{path::PathBuf, time::Duration};
 
-use clap::Args;
+use clap::{ArgGroup, Args};
 use imgverify::RegistryConfig;
 
 use super::common::duration;
@@ -25,6 +25,12 @@ pub struct Access {
     /// The longest wait for an answer, or for the next bytes of one [default: 30s]
     #[arg(long, value_name = "DURATION", value_parser = duration)]
     pub registry_timeout: Option<Duration>,
+}
+
+/// Refuses these options without `flag`, as they would do nothing.
+pub fn only_with(flag: &'static str) -> ArgGroup {
+    let options = ["hosts_dir", "registries", "auth_file", "plain_http", "registry_timeout"];
+    ArgGroup::new("registry_options").args(options).multiple(true).requires(flag)
 }
 
 impl Access {

@@ -103,7 +103,7 @@ impl Command {
             }
             Self::Node(node)
             | Self::Repair(Repair { node, .. })
-            | Self::Watch(Watch { node, .. }) => (&node.common, node.against.iter().collect()),
+            | Self::Watch(Watch { node, .. }) => (&node.common, node.inputs()),
             _ => return None,
         };
         let output = common.output.as_ref()?.canonicalize().ok().filter(|path| path.is_file())?;

@@ -4,6 +4,8 @@ use std::path::PathBuf;
 
 use clap::Args;
 
+#[cfg(feature = "registry")]
+use super::access::{self, Access};
 use super::common::Common;
 
 pub const EXAMPLES: &str = "\
@@ -12,9 +14,11 @@ Examples:
   imgverify node --snapshotter fuse-overlayfs rancher/klipper-helm
   imgverify node --pod kube-system/coredns-5d78c9869d-x7k2p
   imgverify node --root /mnt/var/lib/rancher/k3s/agent/containerd
+  imgverify node --fetch --cache /var/cache/imgverify
   imgverify node --against k3s-airgap-images-amd64.tar.zst";
 
 #[derive(Args)]
+#[cfg_attr(feature = "registry", command(group = access::only_with("fetch")))]
 pub struct Node {
     /// Check only these images and their containers
     #[arg(value_name = "IMAGE")]
@@ -43,6 +47,10 @@ pub struct Node {
     /// An archive that holds layers which the node has discarded or damaged; repeatable
     #[arg(long, value_name = "ARCHIVE")]
     pub against: Vec<PathBuf>,
+    /// Get discarded or damaged layers from where this node would pull them
+    #[cfg(feature = "registry")]
+    #[arg(long)]
+    pub fetch: bool,
     /// Mount leased views of snapshots that have no readable directory, such as those of erofs
     #[arg(long)]
     pub mount_views: bool,
@@ -52,6 +60,19 @@ pub struct Node {
     /// The node's name in the report [default: the host name]
     #[arg(long, value_name = "NAME", env = "NODE_NAME", hide_env_values = true)]
     pub node_name: Option<String>,
+    #[cfg(feature = "registry")]
+    #[command(flatten)]
+    pub access: Access,
     #[command(flatten)]
     pub common: Common,
+}
+
+impl Node {
+    /// The files that it names to be read.
+    pub fn inputs(&self) -> Vec<&PathBuf> {
+        let inputs = self.against.iter();
+        #[cfg(feature = "registry")]
+        let inputs = inputs.chain(self.access.files());
+        inputs.collect()
+    }
 }

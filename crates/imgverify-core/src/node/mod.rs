@@ -29,6 +29,7 @@ use self::{
     containerd::{
         Containerd, Location, content,
         discover::{self, Target},
+        pulls::PullConfig,
     },
     host::{
         Host,
@@ -235,18 +236,18 @@ impl Node {
         parallel::unblock(move || node.verify(&options)).await
     }
 
+    /// Where the node would pull from, for the registry crate.
+    #[doc(hidden)]
+    pub fn pull_config(&self) -> Result<PullConfig> {
+        parallel::apart(|| Ok(PullConfig::read(&Containerd::open(&self.settings.location)?)))
+    }
+
     /// Runs `work` on a thread of its own: the daemon's runtime must not nest in the caller's.
     pub(crate) fn with_containerd<T: Send>(
         &self,
         options: &Options,
         work: impl FnOnce(&Containerd, &Run) -> Result<T> + Send,
     ) -> Result<T> {
-        std::thread::scope(|scope| {
-            let thread =
-                std::thread::Builder::new().stack_size(8 << 20).spawn_scoped(scope, || {
-                    work(&Containerd::open(&self.settings.location)?, &Run::new(options))
-                });
-            parallel::joined(thread.map_err(parallel::internal)?.join())?
-        })
+        parallel::apart(|| work(&Containerd::open(&self.settings.location)?, &Run::new(options)))
     }
 }

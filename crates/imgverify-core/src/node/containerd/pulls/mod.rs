@@ -45,14 +45,6 @@ pub struct PullConfig {
     pub providers: Option<ProviderPaths>,
 }
 
-impl crate::node::Node {
-    /// Where the node would pull from.
-    #[doc(hidden)]
-    pub fn pull_config(&self) -> crate::Result<PullConfig> {
-        crate::parallel::apart(|| Ok(PullConfig::read(&Containerd::open(&self.settings.location)?)))
-    }
-}
-
 impl PullConfig {
     pub(crate) fn read(containerd: &Containerd) -> Self {
         let process = containerd.process.as_ref();
