@@ -140,10 +140,17 @@ pub(crate) fn discover(host: &Host) -> Result<Target> {
 
 /// Every daemon of `host` that is not inside a container, and every store that no daemon serves,
 /// as far as they belong to this user.
-pub(crate) fn all(host: &Host) -> Vec<Target> {
-    let mut candidates = Search::run(host).candidates;
+pub(crate) fn all(host: &Host) -> Result<Vec<Target>> {
+    let Search { mut candidates, refusal, .. } = Search::run(host);
     candidates.retain(|candidate| !candidate.in_container && candidate.is_own());
-    candidates.into_iter().map(|candidate| candidate.target).collect()
+    // A user is refused other users' stores, but root only by a security policy.
+    if let Some(refusal) = refusal
+        && candidates.is_empty()
+        && rustix::process::geteuid().is_root()
+    {
+        return Err(refusal);
+    }
+    Ok(candidates.into_iter().map(|candidate| candidate.target).collect())
 }
 
 struct Search<'a> {
