@@ -5,5 +5,6 @@ pub(crate) mod data_dirs;
 pub(crate) mod layout;
 pub(crate) mod process;
 mod root;
+pub(crate) mod selinux;
 
 pub(crate) use self::root::{Host, read_text};

@@ -115,6 +115,10 @@ impl Process {
         u32::from_str_radix(&self.status("Umask:")?, 8).ok()
     }
 
+    pub(crate) fn selinux_context(&self) -> Option<String> {
+        Some(self.read("attr/current")?.trim_end_matches(['\0', '\n']).into())
+    }
+
     /// Whether it has a pid namespace and a root directory of its own, like a node of kind or k3d.
     /// Rootless k3s has only the first.
     pub(crate) fn is_in_container(&self, host: &Host) -> bool {
