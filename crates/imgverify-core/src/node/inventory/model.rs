@@ -55,7 +55,7 @@ pub(crate) struct Scope {
     pub(crate) quick: bool,
     /// The normalised names of the images that must be present.
     pub(crate) expected: Vec<String>,
-    /// The platforms that containers are judged for. The first is the machine's own.
+    /// The platforms that containers are judged for: the kernel's, unless the user named some.
     pub(crate) platforms: Vec<Platform>,
     /// What a report calls each layer source.
     pub(crate) sources: Vec<String>,
@@ -75,6 +75,8 @@ pub(crate) struct Runtime {
     pub(crate) has_cri_snapshotter: bool,
     /// The normalised name of the sandbox image, if CRI is in use.
     pub(crate) sandbox_image: Option<String>,
+    /// One that the config names to no effect.
+    pub(crate) ignored_sandbox_image: Option<String>,
 }
 
 /// One platform of an image in one namespace, with every record that has its target.

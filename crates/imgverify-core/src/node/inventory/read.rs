@@ -74,7 +74,7 @@ fn namespaces(settings: &Settings, records: &Records) -> Result<BTreeSet<String>
 fn scope(settings: &Settings, run: &Run, namespaces: BTreeSet<String>) -> Scope {
     let mut platforms = run.platforms().to_vec();
     if platforms.is_empty() {
-        platforms.push(Platform::host());
+        platforms.push(Platform::kernel());
     }
     Scope {
         namespaces,
@@ -101,6 +101,7 @@ fn runtime(containerd: &Containerd, records: &Records) -> Runtime {
         runs_kubernetes,
         has_cri_snapshotter: containerd.config.cri_snapshotter().is_some(),
         sandbox_image: sandbox::image_name(containerd, records, runs_kubernetes),
+        ignored_sandbox_image: containerd.config.ignored_sandbox_image().map(String::from),
     }
 }
 

@@ -5,12 +5,13 @@ use std::{collections::BTreeSet, path::PathBuf};
 use super::fix::Fix;
 use crate::{
     Code, Digest, Severity,
+    name::image_missing,
     node::{
         containerd::records::{CRI_NAMESPACE, Health},
         evidence::strays::Leftover,
         inventory::{Inventory, SnapshotterId},
     },
-    report::{self, Draft},
+    report::Draft,
     text,
 };
 
@@ -54,22 +55,13 @@ impl StoreProblem {
         match self {
             Self::Database(health) => word_database(health),
             Self::ImageMissing { name, present, found_in } => {
-                let draft = report::image_missing(name, present);
-                let Some(namespace) = found_in else { return draft };
-                draft
-                    .cause(format!("it is in another containerd namespace, {namespace}"))
-                    .fix("import it with ctr -n k8s.io")
+                let draft = image_missing(name, present);
+                match found_in {
+                    Some(namespace) => word_misplaced(draft, inventory, name, namespace),
+                    None => draft,
+                }
             }
-            Self::SandboxImageMissing(name) => {
-                let message = format!("the sandbox image {name} is not present");
-                let mut draft = Draft::new(Code::SandboxImageMissing, message)
-                    .expected(name)
-                    .symptom(format!("failed to get sandbox image {name:?}"))
-                    .fix("import it, and label it io.cri-containerd.pinned=pinned so that kubelet keeps it");
-                let present = inventory.image_names(CRI_NAMESPACE);
-                draft.0.found = report::image_missing(name, &present).0.found;
-                draft
-            }
+            Self::SandboxImageMissing(name) => word_sandbox_image(inventory, name),
             Self::UnusedSnapshotLost { snapshotter, namespace, key } => {
                 let snapshotter = &inventory.snapshotters[*snapshotter].name;
                 let message = format!(
@@ -110,6 +102,38 @@ impl StoreProblem {
             }
         }
     }
+}
+
+/// Adds to the finding for an image that is only in the namespace `holder`.
+fn word_misplaced(draft: Draft, inventory: &Inventory, name: &str, holder: &str) -> Draft {
+    let namespaces = &inventory.scope.namespaces;
+    let wanted = match namespaces.first() {
+        Some(first) if !namespaces.contains(CRI_NAMESPACE) => first,
+        _ => CRI_NAMESPACE,
+    };
+    let ctr = &inventory.runtime.ctr;
+    let export = ctr.namespace(holder).literal("images export -").arg(name);
+    let import = ctr.namespace(wanted).literal("images import -");
+    draft
+        .cause(format!("it is in the containerd namespace {holder}, not in {wanted}"))
+        .fix(export.pipe(import))
+}
+
+fn word_sandbox_image(inventory: &Inventory, name: &str) -> Draft {
+    let message = format!("the sandbox image {name} is not present");
+    let mut draft = Draft::new(Code::SandboxImageMissing, message)
+        .expected(name)
+        .symptom(format!("failed to get sandbox image {name:?}"))
+        .fix("import it, and label it io.cri-containerd.pinned=pinned so that kubelet keeps it");
+    draft.0.found = image_missing(name, &inventory.image_names(CRI_NAMESPACE)).0.found;
+    let Some(ignored) = &inventory.runtime.ignored_sandbox_image else { return draft };
+    draft
+        .cause(format!(
+            "the config names {ignored}, which this containerd ignores: the key is of another config version, or an imported file overrides it"
+        ))
+        .fix(format!(
+            "import {name}, or change the config until containerd config dump shows {ignored}, and restart containerd"
+        ))
 }
 
 /// What they are, and what to do.
