@@ -49,11 +49,8 @@ pub(super) fn read(
     let mut groups = groups(inventory);
     let platforms = inventory.scope.platforms.clone();
     let mut resolver = Resolver { inventory, platforms, fetched: HashMap::new() };
-    if run.platforms().is_empty()
-        && !containerd.sees_host()
-        && let Some(platform) = resolver.platform_of_another_machine(&groups)?
-    {
-        resolver.platforms = vec![platform];
+    if run.platforms().is_empty() {
+        resolver.platforms = vec![resolver.platform_of_containerd(containerd, &groups)?];
     }
     if inventory.scope.some_images {
         groups = resolver.select(groups, &settings.images, containers)?;
@@ -92,6 +89,10 @@ fn groups(inventory: &Inventory) -> Vec<Group<'_>> {
 
 impl Resolver<'_> {
     fn resolve(&self, group: &Group<'_>) -> Result<Vec<Image>> {
+        self.resolve_for(group, &self.platforms)
+    }
+
+    fn resolve_for(&self, group: &Group<'_>, platforms: &[Platform]) -> Result<Vec<Image>> {
         let Some(first) = group.records.first() else { return Ok(Vec::new()) };
         let fetched = |digest| self.fetched.get(&digest).map(|document| &*document.bytes);
         let store = Content::new(
@@ -101,7 +102,7 @@ impl Resolver<'_> {
             &fetched,
         );
         let mut images = Vec::new();
-        for mut content in image::resolve(&store, &first.target, &self.platforms)? {
+        for mut content in image::resolve(&store, &first.target, platforms)? {
             // The walk calls every document missing that it cannot have. The store knows why.
             let mut bad_documents = Vec::new();
             for problem in std::mem::take(&mut content.problems) {
@@ -122,26 +123,75 @@ impl Resolver<'_> {
         Ok(images)
     }
 
+    /// The platform that containerd was built for. A running one says it; for a stopped one the
+    /// store must tell.
+    fn platform_of_containerd(
+        &self,
+        containerd: &Containerd,
+        groups: &[Group<'_>],
+    ) -> Result<Platform> {
+        if let Some(platform) = containerd.about.platform() {
+            return Ok(platform.clone());
+        }
+        if !containerd.sees_host()
+            && let Some(platform) = self.platform_of_another_machine(groups)?
+        {
+            return Ok(platform);
+        }
+        let kernel = Platform::kernel();
+        Ok(if self.is_of_32_bits(groups, &kernel)? { kernel.in_32_bits() } else { kernel })
+    }
+
     /// A disk from another machine is judged by the platform that most of its unpacked images have.
     fn platform_of_another_machine(&self, groups: &[Group<'_>]) -> Result<Option<Platform>> {
         let mut counts: BTreeMap<Platform, usize> = BTreeMap::new();
         for group in groups {
-            let snapshots = &self.inventory.namespace(group.namespace).snapshots;
-            for Image { content, .. } in self.resolve(group)? {
-                let (Some(config), Some(top)) = (content.config, content.layers.last()) else {
-                    continue;
-                };
-                let key = top.chain_id.to_string();
-                if !snapshots.values().any(|records| records.contains_key(&key)) {
+            for image in self.resolve(group)? {
+                if !self.is_unpacked(&image) {
                     continue;
                 }
-                if !content.foreign {
+                if !image.content.foreign {
                     return Ok(None);
                 }
-                *counts.entry(config.platform).or_default() += 1;
+                if let Some(config) = image.content.config {
+                    *counts.entry(config.platform).or_default() += 1;
+                }
             }
         }
         Ok(counts.into_iter().max_by_key(|(_, count)| *count).map(|(platform, _)| platform))
+    }
+
+    /// Whether a 32-bit containerd filled the store. It takes other entries from an index than a
+    /// 64-bit one does, so more of its own are unpacked, or else present.
+    fn is_of_32_bits(&self, groups: &[Group<'_>], kernel: &Platform) -> Result<bool> {
+        let platforms = [kernel.clone(), kernel.in_32_bits()];
+        let mut unpacked = [0; 2];
+        let mut present = [0; 2];
+        for group in groups {
+            if group.records.iter().any(|record| record.target.is_manifest()) {
+                continue;
+            }
+            for (position, platform) in platforms.iter().enumerate() {
+                for image in self.resolve_for(group, std::slice::from_ref(platform))? {
+                    if image.content.config.is_some() && !image.content.foreign {
+                        present[position] += 1;
+                        unpacked[position] += usize::from(self.is_unpacked(&image));
+                    }
+                }
+            }
+            // A clear lead spares a usual node from reading every index twice more.
+            if unpacked[0] >= unpacked[1] + 3 {
+                return Ok(false);
+            }
+        }
+        Ok((unpacked[1], present[1]) > (unpacked[0], present[0]))
+    }
+
+    fn is_unpacked(&self, image: &Image) -> bool {
+        let Some(top) = image.content.layers.last() else { return false };
+        let key = top.chain_id.to_string();
+        let snapshots = &self.inventory.namespace(&image.namespace).snapshots;
+        snapshots.values().any(|records| records.contains_key(&key))
     }
 
     /// The groups that `typed_images` name, and those that the named pods use.
