@@ -1,5 +1,7 @@
 //! Containers, causes on the host, and finding the daemon.
 
+mod settings;
+
 use serde_json::json;
 use testkit::{Archive, Image, Layer, Setup, archive::save, programs::tiny_base};
 
@@ -143,6 +145,8 @@ fn selinux_cgroups_and_binfmt_are_read_from_the_host_root() {
         ))
         .success();
     };
+    let contexts = "ro_file = \"system_u:object_r:container_ro_file_t:s0\"";
+    save(&host, "etc/selinux/targeted/contexts/lxc_contexts", contexts);
     save(&host, "sys/fs/selinux/enforce", "0");
     label("var_lib_t");
     verify().finds(&[]);
