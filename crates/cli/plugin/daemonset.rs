@@ -52,6 +52,12 @@ pub fn is_running(pod: &Value) -> bool {
         && statuses.iter().any(|one| one["name"] == NAME && one["state"]["running"].is_object())
 }
 
+/// Whether a temporary pod runs in the namespace of `pod`, and so can use its Secrets.
+pub fn shares_namespace(pod: &Value, args: &args::Plugin) -> bool {
+    let namespace = text_at(pod, "/metadata/namespace");
+    args.helper_namespace.as_ref().is_none_or(|chosen| chosen == namespace)
+}
+
 /// The arguments of the pod's `watch` that say where the node, the cache and the registries are.
 /// Each is one word.
 pub fn node_arguments(pod: &Value) -> Vec<String> {

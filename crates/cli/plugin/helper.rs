@@ -183,13 +183,20 @@ fn spec(args: &args::Plugin, node: &str, daemon: Option<&Value>) -> Value {
     if let Some(pod) = daemon
         && let Some(model) = daemonset::container(pod)
     {
-        for field in ["image", "imagePullPolicy", "env", "envFrom"] {
-            container[field] = model[field].clone();
+        container["image"] = model["image"].clone();
+        container["imagePullPolicy"] = model["imagePullPolicy"].clone();
+        let has_secrets = daemonset::shares_namespace(pod, args);
+        if has_secrets {
+            container["env"] = model["env"].clone();
+            container["envFrom"] = model["envFrom"].clone();
+            spec["imagePullSecrets"] = pod["spec"]["imagePullSecrets"].clone();
         }
-        spec["imagePullSecrets"] = pod["spec"]["imagePullSecrets"].clone();
         // The cache and the pull secrets. The service account's token is a projected volume.
         for volume in list_at(pod, "/spec/volumes") {
             if text_at(volume, "/hostPath/path") == "/" || volume["projected"].is_object() {
+                continue;
+            }
+            if !has_secrets && !volume["hostPath"].is_object() {
                 continue;
             }
             volumes.push(volume.clone());

@@ -82,8 +82,9 @@ pub fn run(kubectl: &Kubectl, args: &args::Plugin, typed: &str) -> Result<Verdic
         found => found?,
     };
     let daemon = daemons.iter().max_by_key(|pod| daemonset::is_running(pod));
-    // The DaemonSet's pod starts at once, but it cannot write.
-    let needs_own_pod = args.repair || args.image.is_some() || args.helper_namespace.is_some();
+    // The DaemonSet's pod answers at once, but it may be unable to write or to reach a registry.
+    let is_chosen = args.image.is_some() || args.helper_namespace.is_some();
+    let needs_own_pod = args.repair || args.fetch || is_chosen;
     let helper;
     let (runner_namespace, runner) = match daemon {
         Some(pod) if daemonset::is_running(pod) && !needs_own_pod => {

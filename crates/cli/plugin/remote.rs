@@ -34,6 +34,9 @@ pub fn arguments(args: &args::Plugin, daemon: Option<&Value>) -> Vec<String> {
         Some(pod) => daemonset::node_arguments(pod),
         None => vec!["--host-root=/host".into()],
     };
+    if daemon.is_some_and(|pod| !daemonset::shares_namespace(pod, args)) {
+        words.retain(|word| flag_of(word) != "--auth-file");
+    }
     if args.fetch || args.repair {
         words.retain(|word| word != "--fetch");
         words.push("--fetch".into());
