@@ -19,7 +19,6 @@ pub use self::{
     severity::Severity,
 };
 use crate::Digest;
-pub use crate::{ledger::Ledger, name::image_missing};
 
 /// The result of verifying archives or a node. With serde it is the JSON report.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
