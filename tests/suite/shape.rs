@@ -153,6 +153,21 @@ fn cycles(imports: &Imports) -> BTreeSet<Vec<String>> {
 }
 
 #[test]
+fn no_modules_import_each_other() {
+    let mut found = Vec::new();
+    for entry in fs::read_dir(crates()).unwrap() {
+        let top = entry.unwrap().path();
+        let source = if top.join("src").is_dir() { top.join("src") } else { top.clone() };
+        let mut modules = Modules::new();
+        read_modules(&source, &[], &mut modules);
+        for cycle in cycles(&imports(&modules)) {
+            found.push(format!("{}: {}", top.file_name().unwrap().display(), cycle.join("; ")));
+        }
+    }
+    assert!(found.is_empty(), "import cycles:\n{}", found.join("\n"));
+}
+
+#[test]
 fn a_cycle_is_found_through_exports_and_inner_modules() {
     let count = |last: &str| {
         let modules = [
