@@ -2,6 +2,7 @@
 
 mod distribution;
 mod faults;
+mod fetch;
 mod logins;
 mod settings;
 
