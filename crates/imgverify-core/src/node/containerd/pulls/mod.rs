@@ -58,12 +58,9 @@ impl PullConfig {
             host_files: Files::new(containerd.host.clone(), None),
             ..Self::default()
         };
-        // A store on a mounted disk is not this host's, and nor are the paths in its config.
-        if !containerd.sees_host() {
-            return config;
-        }
         config.hosts_dirs = hosts_dirs(&config.registry_table);
-        if owner.is_none() {
+        // A store on a mounted disk has nothing to do with this host's kubelet.
+        if owner.is_none() && containerd.sees_host() {
             config.environment = process.map(environment).unwrap_or_default();
             let kubelet = kubelet::find(&containerd.host);
             config.auth_files = kubelet::auth_files(kubelet.as_ref(), &home(containerd));
