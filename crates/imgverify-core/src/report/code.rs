@@ -160,11 +160,11 @@ codes! {
     BlobMissing "blob-missing" Content Error [Node]
         "A manifest, config or layer that the image needs is absent."
         "An export that lacked the content, a file deleted from the content store, or a discarded layer that the snapshotter in use has no snapshot of."
-        "For an archive, pull the image again and export it again. On a node, import or pull the image again, or run `imgverify repair --against ARCHIVE`.";
+        "For an archive, pull the image again and export it again. On a node, import or pull the image again, or run `imgverify repair` with `--fetch` or `--against ARCHIVE`. In a registry, push the image again.";
     BlobCorrupt "blob-corrupt" Content Error [Node]
         "A blob's size or digest is not the one that names it."
         "A bad disk, a power loss, or an edited file. containerd hashes a blob only when it writes it."
-        "For an archive, copy or save it again. On a node, run `imgverify repair --against ARCHIVE`, or `ctr -n NAMESPACE content rm DIGEST` and then import. An import alone keeps the bad blob.";
+        "For an archive, copy or save it again. In a registry, delete the blob from its storage and push the image again. On a node, run `imgverify repair` with `--fetch` or `--against ARCHIVE`, or `ctr -n NAMESPACE content rm DIGEST` and then import. An import alone keeps the bad blob.";
     ManifestInvalid "manifest-invalid" Content Error [Image]
         "An index, a manifest or `manifest.json` cannot be used. It is a warning if a descriptor only misstates the size of an intact blob."
         "Malformed JSON, a Docker schema 1 manifest, or a manifest that is labelled as an index."
@@ -216,7 +216,7 @@ codes! {
     SnapshotShrunk "snapshot-shrunk" Snapshot Warning [Node]
         "A snapshot that was not compared with its layer has fewer bytes or inodes than containerd recorded."
         "Emptied or deleted files. A store that was moved to another filesystem, or a snapshot that was rebuilt, can cause it too."
-        "Compare it in full: run without `--quick`, and with `--against ARCHIVE` if the layer was discarded.";
+        "Compare it in full: run without `--quick`, and with `--fetch` or `--against ARCHIVE` if the layer was discarded.";
     Leftover "leftover" Snapshot Note [Node]
         "A directory, blob or record that nothing refers to takes up space."
         "An interrupted pull or removal, or garbage collection that has not run yet."
@@ -308,7 +308,7 @@ codes! {
     LayerDiscarded "layer-discarded" Coverage Warning []
         "The node keeps no blob of a layer, so its snapshot could not be compared. The verdict is incomplete."
         "`discard_unpacked_layers`, the default on EKS, Talos and kind, or a pull that skipped a layer which was already unpacked."
-        "Supply the layers with `--against ARCHIVE`, or accept it with `--allow layer-discarded`.";
+        "Supply the layers with `--fetch` or `--against ARCHIVE`, or accept it with `--allow layer-discarded`.";
     Unverified "unverified" Coverage Warning []
         "Something could not be checked, for the reason in the finding. The verdict is incomplete."
         "Too few rights, a snapshotter whose data cannot be read, an unrendered template or chart among the manifests, or nothing to check at all."
