@@ -1,15 +1,21 @@
 //! `repair`: plans a repair, and carries it out.
 
-use imgverify::{Node, Options, Unattended, Verdict};
+use imgverify::{Archive, Node, Options, Origin, Repair, Report, Severity, Unattended, Verdict};
 
-use crate::{Failure, args, inputs, node, output::Output, progress::Bar, render::Outcome, stop};
+use crate::{
+    Failure, args, inputs, node,
+    output::{self, Output},
+    progress::Bar,
+    render::Outcome,
+    stop,
+};
 
 pub fn run(args: &args::Repair, output: &Output) -> Result<Verdict, Failure> {
     let options = inputs::options(&args.node.common)?;
-    let mut node = node::open(&args.node)?.force(args.force);
-    if let Some(folder) = &args.quarantine {
-        node = node.quarantine(folder);
+    if args.boot {
+        return at_boot(args, output, &options.cancel_with(stop::cancel_on_signal()?));
     }
+    let node = configure(node::open(&args.node)?, args)?;
     if !args.apply {
         let plan = Bar::show(output, options, |options| node.plan_repair(options))?;
         return output.write(Outcome::Plan(&plan));
@@ -20,12 +26,24 @@ pub fn run(args: &args::Repair, output: &Output) -> Result<Verdict, Failure> {
     output.write(Outcome::Repair(&repair))
 }
 
-fn apply(
-    args: &args::Repair,
-    node: &Node,
-    options: &Options,
-) -> imgverify::Result<imgverify::Repair> {
-    if !args.unattended {
+fn configure(mut node: Node, args: &args::Repair) -> Result<Node, Failure> {
+    if let Some(folder) = &args.quarantine {
+        node = node.quarantine(folder);
+    }
+    if args.node.against.is_empty()
+        && let Some(folder) = node.images_folder()?
+    {
+        match Archive::open(folder) {
+            Ok(archives) => node = node.against(archives),
+            // The node's own blobs may be enough.
+            Err(error) => output::warn(error),
+        }
+    }
+    Ok(node.force(args.force))
+}
+
+fn apply(args: &args::Repair, node: &Node, options: &Options) -> imgverify::Result<Repair> {
+    if !args.unattended && !args.boot {
         return node.repair(options);
     }
     let mut unattended = Unattended::default();
@@ -33,4 +51,47 @@ fn apply(
         unattended = unattended.quarantine_limit(bytes);
     }
     node.repair_unattended(options, &unattended)
+}
+
+/// Repairs each store in turn. One that cannot be repaired does not keep the others from it.
+fn at_boot(args: &args::Repair, output: &Output, options: &Options) -> Result<Verdict, Failure> {
+    let nodes = Node::discover_all();
+    if nodes.is_empty() {
+        output::warn("this user has no containerd store here, so there is nothing to repair");
+    }
+    let repair_one = |node| -> Result<Verdict, Failure> {
+        let node = configure(node::configure(node, &args.node)?, args)?;
+        let repair = apply(args, &node, options)?;
+        output.write(Outcome::Repair(&repair))?;
+        Ok(verdict_on_node(&repair.report))
+    };
+    let mut worst = Verdict::Ok;
+    let mut last_failure = None;
+    for node in nodes {
+        match repair_one(node) {
+            Ok(Verdict::Ok) => {}
+            Ok(Verdict::Incomplete) if worst == Verdict::Failed => {}
+            Ok(verdict) => worst = verdict,
+            Err(failure) => {
+                // The caller reports the last one.
+                if let Some(earlier) = last_failure.replace(failure) {
+                    output.fail(&earlier);
+                }
+            }
+        }
+    }
+    last_failure.map_or(Ok(worst), Err)
+}
+
+/// A faulty image or a pod's typo must not mark the machine as degraded.
+fn verdict_on_node(report: &Report) -> Verdict {
+    let mut incomplete = false;
+    for finding in report.findings() {
+        let is_of_others = matches!(finding.origin, Some(Origin::Image | Origin::Workload));
+        if finding.severity == Severity::Error && !is_of_others {
+            return Verdict::Failed;
+        }
+        incomplete |= finding.code.is_gap() && finding.severity == Severity::Warning;
+    }
+    if incomplete { Verdict::Incomplete } else { Verdict::Ok }
 }

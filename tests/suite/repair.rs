@@ -1,5 +1,6 @@
 //! What a repair promises beyond mending: nothing lost, nothing made worse, nothing out of bounds.
 
+mod boot;
 mod live;
 mod store;
 mod unattended;

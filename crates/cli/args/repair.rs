@@ -24,11 +24,15 @@ pub struct Repair {
     #[arg(long, value_name = "DIR")]
     pub quarantine: Option<PathBuf>,
     /// For when nobody is watching: bound the quarantine, and stop if the same file goes bad again
-    #[arg(long, requires = "apply", conflicts_with = "force")]
+    #[arg(long, requires = "apply", conflicts_with = "force", group = "nobody_watches")]
     pub unattended: bool,
     /// The bound on the quarantine of an unattended repair [default: 1 GiB, or 5% of the filesystem]
-    #[arg(long, value_name = "BYTES", requires = "unattended")]
+    #[arg(long, value_name = "BYTES", requires = "nobody_watches")]
     pub quarantine_limit: Option<u64>,
+    /// As --unattended, for every store of this user; only a node's own damage makes it fail
+    #[arg(long, requires = "apply", group = "nobody_watches")]
+    #[arg(conflicts_with_all = ["force", "address", "root", "host_root", "output"])]
+    pub boot: bool,
     #[command(flatten)]
     pub node: Node,
 }

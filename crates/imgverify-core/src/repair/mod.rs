@@ -5,6 +5,7 @@
 
 mod advice;
 mod apply;
+mod boot;
 mod folders;
 mod in_use;
 mod lock;

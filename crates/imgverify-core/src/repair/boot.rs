@@ -1,0 +1,43 @@
+//! What a repair at boot needs to run with no arguments: every store, and each one's archives.
+
+use std::path::PathBuf;
+
+use crate::{
+    Options, Result,
+    node::{
+        Node,
+        containerd::{Location, discover},
+        disk::links,
+        host::Host,
+        settings::Settings,
+    },
+};
+
+impl Node {
+    /// Finds every containerd on this machine that belongs to this user, running or stopped.
+    /// A host with k3s and Docker has two.
+    pub fn discover_all() -> Vec<Self> {
+        let mut nodes = Vec::new();
+        for target in discover::all(&Host::new(None)) {
+            let location = Location { target, discovered: true, host_root: None };
+            nodes.push(Self { settings: Settings::new(location) });
+        }
+        nodes
+    }
+
+    /// The folder of archives that this node's k3s, rke2 or k0s imports when it starts, if there is
+    /// one. Root is not given the folder of an unprivileged user, whose links could lead anywhere.
+    ///
+    /// # Errors
+    /// If the daemon or the store cannot be reached.
+    pub fn images_folder(&self) -> Result<Option<PathBuf>> {
+        self.with_containerd(&Options::default(), |containerd, _| {
+            if containerd.idmap.is_some() && links::is_host_root() {
+                return Ok(None);
+            }
+            let folder =
+                containerd.layout.and_then(|layout| layout.images_folder(&containerd.root));
+            Ok(folder.filter(|folder| folder.is_dir()))
+        })
+    }
+}

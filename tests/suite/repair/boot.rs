@@ -1,0 +1,95 @@
+//! The command of the boot units, on hosts whose runtime has not started yet.
+
+use testkit::{Archive, Node, Ran, Setup, node::USER};
+
+use crate::faults::Fixture;
+
+const K3S: &str = "/var/lib/rancher/k3s/agent";
+/// Hides the machine's own stores and settings from discovery.
+const PRIVATE_HOST: &str =
+    "for folder in /var/lib /var/snap /home /etc/containerd /etc/rancher /etc/docker /etc/k0s; do
+    [ ! -d $folder ] || mount -t tmpfs tmpfs $folder
+done";
+
+/// The `ExecStart` of a shipped unit, for the program under test.
+fn command_of(unit: &str) -> String {
+    let unit = std::fs::read_to_string(format!("deploy/{unit}")).unwrap();
+    let command = unit.lines().find_map(|line| line.strip_prefix("ExecStart=")).unwrap();
+    command.replace("/usr/local/bin/", "").replace("%C", "$HOME/cache")
+}
+
+fn boot(node: &Node) -> Ran {
+    node.sh(&command_of("imgverify-boot.service"))
+}
+
+fn k3s() -> Setup {
+    let layout = [
+        format!("{K3S}/containerd"),
+        "/run/k3s/containerd/containerd.sock".into(),
+        format!("{K3S}/etc/containerd/config.toml"),
+    ];
+    Setup { before: PRIVATE_HOST.into(), layout: Some(layout), ..Setup::new("overlayfs") }
+}
+
+#[test]
+#[ignore = "needs root: run scripts/test"]
+fn every_store_is_mended_and_the_images_folder_supplies_discarded_layers() {
+    let mut fixture = Fixture::imported(k3s(), &["--discard-unpacked-layers"]);
+    let snapshots = fixture.snapshots();
+    fixture.node.stop();
+    let node = &fixture.node;
+    node.sh(&format!(
+        "mkdir {K3S}/images; zstd -q {:?} -o {K3S}/images/all.tar.zst",
+        fixture.archive
+    ))
+    .success();
+    node.sh(&format!("cd {K3S}/images; : >emptied.tar; head -c 999 all.tar.zst >cut.tar.zst"))
+        .success();
+    fixture.damage(&snapshots, ": >$TOP/usr/bin/entry; : >$BASE/bin/busybox");
+
+    // A second store, which has no source for its damage, comes before or after this one.
+    node.sh("cp -a $ROOT /var/lib/containerd").success();
+    boot(node).says("Carried out 2 steps").says("/var/lib/containerd");
+    node.sh("rm -r /var/lib/containerd").success();
+    boot(node).success().says("Nothing was changed");
+    fixture.node.start();
+    fixture.node.run(&fixture.app, &[]).success().says("started");
+}
+
+#[test]
+#[ignore = "needs root: run scripts/test"]
+fn a_host_with_nothing_to_mend_boots_with_no_failed_unit() {
+    let mut node = k3s().prepare();
+    boot(&node).success().says("nothing to repair");
+    node.start();
+    node.stop();
+    let empty = boot(&node);
+    assert!([0, 3].contains(&empty.status), "{empty:?}");
+
+    node.start();
+    let [app, ..] = crate::faults::images();
+    node.import(&Archive::oci(&[&app]), &[]);
+    node.container(&["containers", "create"], &[], &app, "typo", &["entyr"]).success();
+    node.stop();
+    boot(&node).success().says("entyr");
+}
+
+#[test]
+#[ignore = "needs root: run scripts/test"]
+fn the_user_unit_mends_a_rootless_store() {
+    let setup = Setup { rootless: true, before: PRIVATE_HOST.into(), ..Setup::new("overlayfs") };
+    let mut fixture = Fixture::new(setup);
+    let snapshots = fixture.snapshots();
+    fixture.node.stop();
+    fixture.damage(&snapshots, ": >$TOP/usr/bin/entry; : >$MIDDLE/opt/private/key");
+    let as_user = format!("setpriv --reuid {USER} --regid {USER} --clear-groups");
+    let store = "$HOME/.rancher/k3s/agent/containerd";
+    let node = &fixture.node;
+    node.sh(&format!("{as_user} mkdir -p $(dirname {store}); mv $ROOT {store}")).success();
+    node.sh(&format!("cd /; {as_user} {}", command_of("imgverify-boot-rootless.service")))
+        .success()
+        .says("Carried out 2 steps");
+    node.sh(&format!("mv {store} $ROOT")).success();
+    fixture.node.start();
+    fixture.node.verify(&[]).finds(&[]);
+}
