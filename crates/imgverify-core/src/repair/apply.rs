@@ -11,17 +11,18 @@ use super::{
     in_use::InUse,
     mend::{self, Status},
     outcome::{Advice, Halt},
-    plan::{BlobJob, SnapshotJob, Work},
     quarantine::{self, Provenance, Quarantine},
     stage,
     staging::Staging,
     unattended::{self, History, Key, Record, Unattended},
+    work::{BlobJob, SnapshotJob, Work},
     write,
 };
 use crate::{
     Result, Run, error,
     layer::meta::Meta,
     node::{
+        blobs::Blobs,
         containerd::{Containerd, content},
         disk::{self, Inode},
         host::process,
@@ -138,7 +139,11 @@ struct Applier<'a> {
     progress: &'a mut Progress,
 }
 
-impl Applier<'_> {
+impl<'a> Applier<'a> {
+    fn sources(&self) -> Blobs<'a> {
+        Blobs { root: &self.containerd.root, sources: &self.settings.against, run: self.run }
+    }
+
     fn apply(&mut self, work: &Work) -> Result<()> {
         let mut stagings = BTreeMap::new();
         for job in &work.snapshots {
@@ -147,7 +152,7 @@ impl Applier<'_> {
             }
         }
         let jobs: Vec<_> = work.snapshots.iter().map(|job| (job, &stagings[&job.home])).collect();
-        stage::bodies(self.containerd, self.settings, self.run, &jobs)?;
+        stage::bodies(self.sources(), &jobs)?;
         if !work.blobs.is_empty() {
             self.replace_blobs(&work.blobs)?;
         }
@@ -162,7 +167,7 @@ impl Applier<'_> {
         let home = self.containerd.root.join(content::FOLDER);
         folders::open_or_restore(&home, 0o755, &mut self.quarantine)?;
         let staging = Staging::new(&home)?;
-        stage::blobs(self.containerd, self.settings, self.run, jobs, &staging)?;
+        stage::blobs(self.sources(), jobs, &staging)?;
         folders::open_or_restore(&home.join("blobs"), 0o755, &mut self.quarantine)?;
         let blobs =
             folders::open_or_restore(&home.join("blobs/sha256"), 0o755, &mut self.quarantine)?;
@@ -206,33 +211,36 @@ impl Applier<'_> {
         job: &SnapshotJob,
         staging: &Staging,
     ) -> Result<()> {
-        let Some(name) = self.in_use.find(&job.home, job.id)? else { return Ok(()) };
-        let mut running = self.in_use.running_on(&name)?;
+        if !self.in_use.exists(job)? {
+            return Ok(());
+        }
+        let mut running = self.in_use.running_on(&job.name)?;
         if !running.is_empty() && !self.settings.force {
-            running = self.in_use.still_running_on(&name)?;
+            running = self.in_use.still_running_on(&job.name)?;
             if !running.is_empty() {
-                self.progress.advice.push(advice::in_use(job.layer, &running));
+                self.progress.advice.push(advice::in_use(job, &running));
                 return Ok(());
             }
         }
 
         let statuses = &mut self.progress.snapshots[position];
         let mended = mend::snapshot(self.run, job, staging, &mut self.quarantine, statuses);
-        let mut keys = Vec::new();
+        let (mut keys, mut refused) = (Vec::new(), Vec::new());
         for ((path, _), status) in job.changes.iter().zip(statuses.iter()) {
             match status {
                 Status::Done => keys.push(Key::of_path(job.id, job.layer, path)),
-                Status::NotPermitted => {
-                    self.progress.advice.push(advice::not_permitted(job.location(path).as_ref()));
-                }
+                Status::NotPermitted => refused.push(job.location(path)),
                 Status::NotDone | Status::NoRoom => {}
             }
+        }
+        if !refused.is_empty() {
+            self.progress.advice.push(advice::not_permitted(&refused));
         }
         if !statuses.contains(&Status::Done) {
             return mended;
         }
         self.progress.recreate.extend(running);
-        let started_meanwhile = self.in_use.running_on(&name);
+        let started_meanwhile = self.in_use.running_on(&job.name);
         self.progress.recreate.extend(started_meanwhile.iter().flatten().cloned());
         mended?;
         if let Some(record) = &mut self.record {

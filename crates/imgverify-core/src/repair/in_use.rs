@@ -1,49 +1,30 @@
 //! Which containers run on a snapshot at this moment, whatever they were when the plan was made.
 
-use std::{
-    collections::HashMap,
-    io,
-    os::unix::fs::FileExt,
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::{collections::HashMap, io, os::unix::fs::FileExt, path::Path, time::Duration};
 
+use super::work::{SnapshotJob, SnapshotName};
 use crate::{
     Result,
     node::{
-        containerd::{
-            Containerd, META_DB, container,
-            records::{Backend, Records},
-            tasks,
-        },
+        containerd::{Containerd, META_DB, container, records::Records, tasks},
         disk,
     },
     report::Container,
 };
 
 /// A crash-looping container has a process for a moment, and must not hold a repair up.
-const SECOND_LOOK: Duration = Duration::from_millis(1200);
+pub(super) const SECOND_LOOK: Duration = Duration::from_millis(1200);
 /// The part of a bolt meta page that ends with its transaction id and checksum.
 const META_SIZE: usize = 80;
 /// Where a meta page gives the page size.
 const PAGE_SIZE_AT: usize = 24;
 
-/// A snapshot, as meta.db names it.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(super) struct SnapshotName {
-    namespace: String,
-    snapshotter: String,
-    key: String,
-}
-
 /// Follows the records of a node. They are read again only after a transaction.
 pub(super) struct InUse<'a> {
     containerd: &'a Containerd,
     meta_pages: Option<[[u8; META_SIZE]; 2]>,
-    /// By the snapshotter's folder and the snapshot's id, its key in the snapshotter's database.
-    backend_keys: HashMap<PathBuf, HashMap<u64, String>>,
-    /// By that key.
-    names: HashMap<String, SnapshotName>,
+    /// Each snapshot's key in its snapshotter's database.
+    backend_keys: HashMap<SnapshotName, String>,
     /// Each snapshot, with the positions in `containers` of those that have it below them.
     above: HashMap<SnapshotName, Vec<usize>>,
     containers: Vec<Container>,
@@ -55,22 +36,15 @@ impl<'a> InUse<'a> {
             containerd,
             meta_pages: None,
             backend_keys: HashMap::new(),
-            names: HashMap::new(),
             above: HashMap::new(),
             containers: Vec::new(),
         }
     }
 
-    /// The snapshot with the directory `id` in the snapshotter's folder `home`, unless it is gone.
-    pub(super) fn find(&mut self, home: &Path, id: u64) -> Result<Option<SnapshotName>> {
+    /// Whether containerd still has the snapshot that `job` was planned for.
+    pub(super) fn exists(&mut self, job: &SnapshotJob) -> Result<bool> {
         self.refresh()?;
-        if !self.backend_keys.contains_key(home) {
-            let backend = Backend::read(&home.join("metadata.db"))?;
-            let keys = backend.snapshots.into_iter().map(|(key, record)| (record.id, key));
-            self.backend_keys.insert(home.into(), keys.collect());
-        }
-        let key = self.backend_keys[home].get(&id);
-        Ok(key.and_then(|key| self.names.get(key)).cloned())
+        Ok(self.backend_keys.get(&job.name) == Some(&job.backend_key))
     }
 
     /// The containers that have a process now, and the snapshot below them.
@@ -109,7 +83,7 @@ impl<'a> InUse<'a> {
     }
 
     fn index(&mut self, records: &Records) {
-        self.names.clear();
+        self.backend_keys.clear();
         self.above.clear();
         self.containers.clear();
         for (namespace_name, namespace) in &records.namespaces {
@@ -120,21 +94,14 @@ impl<'a> InUse<'a> {
             };
             for (snapshotter, snapshots) in &namespace.snapshots {
                 for (key, record) in snapshots {
-                    self.names.insert(record.backend_key.clone(), name(snapshotter, key));
+                    self.backend_keys.insert(name(snapshotter, key), record.backend_key.clone());
                 }
             }
             for record in &namespace.containers {
-                // Docker records no snapshot for a container, and names the snapshot after it.
-                let key =
-                    if record.snapshot_key.is_empty() { &record.id } else { &record.snapshot_key };
-                for snapshotter in namespace.snapshots.keys() {
-                    if !record.snapshotter.is_empty() && *snapshotter != record.snapshotter {
-                        continue;
-                    }
-                    for (lower, _) in namespace.ancestry(snapshotter, key) {
-                        let above = self.above.entry(name(snapshotter, lower)).or_default();
-                        above.push(self.containers.len());
-                    }
+                let Some((snapshotter, key)) = namespace.snapshot_of(record) else { continue };
+                for (lower, _) in namespace.ancestry(snapshotter, key) {
+                    let above = self.above.entry(name(snapshotter, lower)).or_default();
+                    above.push(self.containers.len());
                 }
                 self.containers.push(container::label(namespace_name, record));
             }

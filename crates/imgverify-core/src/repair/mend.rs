@@ -12,11 +12,10 @@ use rustix::{
 };
 
 use super::{
-    folders,
-    plan::SnapshotJob,
-    prepare,
+    folders, prepare,
     quarantine::{Provenance, Quarantine},
     staging::Staging,
+    work::SnapshotJob,
     write,
 };
 use crate::{
@@ -74,13 +73,6 @@ pub(super) fn snapshot(
     let made = mender.make_changes(run);
     let finished = mender.finish_batch();
     made.and(finished)
-}
-
-impl SnapshotJob {
-    /// Where the snapshot's `path` is on the node.
-    pub(super) fn location(&self, path: &[u8]) -> String {
-        self.folder.locate(path).unwrap_or_default()
-    }
 }
 
 struct Mender<'a> {

@@ -6,30 +6,29 @@
 mod advice;
 mod apply;
 mod boot;
+mod dependents;
 mod folders;
 mod in_use;
+mod ingest;
 mod lock;
 mod mend;
 mod outcome;
 mod plan;
 mod prepare;
 mod quarantine;
-mod running;
 mod stage;
 mod staging;
+mod steps;
 mod unattended;
+mod work;
 mod write;
 
-use std::{collections::HashSet, fmt, time::Duration};
+use std::{fmt, sync::Arc, time::SystemTime};
 
 use serde::Serialize;
 
 use self::{
-    apply::Progress,
-    lock::Lock,
-    mend::Status,
-    plan::{Planned, Work},
-    staging::Staging,
+    apply::Progress, ingest::Ingests, lock::Lock, mend::Status, staging::Staging, work::Work,
 };
 pub use self::{
     outcome::{Action, Advice, Halt, Repair, Step, Unfinished},
@@ -37,7 +36,7 @@ pub use self::{
 };
 use crate::{
     Error, Options, Report, Result, Run,
-    node::{Node, containerd::Containerd, scan},
+    node::{Node, containerd::Containerd, scan, settings::Settings},
 };
 
 /// What a repair would do. Making it has changed nothing.
@@ -47,6 +46,12 @@ pub struct Plan {
     node: Node,
     #[serde(skip)]
     options: Options,
+    /// The node's, with the layer sources that `work` refers to.
+    #[serde(skip)]
+    settings: Settings,
+    /// When its scan began.
+    #[serde(skip)]
+    began: SystemTime,
     #[serde(skip)]
     work: Work,
     #[serde(skip)]
@@ -90,11 +95,23 @@ impl Node {
     }
 
     fn plan(&self, containerd: &Containerd, run: &Run, options: &Options) -> Result<Plan> {
-        let node = self.clone().quick(false);
-        let scan = scan::scan(containerd, &node.settings, run)?;
-        let Planned { work, steps, advice } = plan::plan(containerd, &node.settings, run, &scan)?;
-        let report = scan.into_report(run);
-        Ok(Plan { node, options: options.clone(), work, report, steps, advice })
+        let began = SystemTime::now();
+        let mut settings = self.clone().quick(false).settings;
+        if let Some(ingests) = Ingests::of(&containerd.root) {
+            settings.against.insert(0, Arc::new(ingests));
+        }
+        let scan = scan::scan(containerd, &settings, run)?;
+        let (work, advice) = plan::plan(containerd, &settings, run, &scan)?;
+        Ok(Plan {
+            node: self.clone(),
+            options: options.clone(),
+            settings,
+            began,
+            report: scan.into_report(run),
+            steps: steps::planned(&work),
+            work,
+            advice,
+        })
     }
 }
 
@@ -127,10 +144,8 @@ impl Plan {
         let (node, options) = (self.node.clone(), self.options.clone());
         node.with_containerd(&options, |containerd, run| {
             let lock = Lock::take(&containerd.root)?;
-            // The report's times are rounded.
-            let began = self.report.finished() - self.report.duration() - Duration::from_secs(1);
             // An empty plan does not verify again, so its report must not be an old one.
-            if !lock.changed_since(began) && !self.steps.is_empty() {
+            if !lock.changed_since(self.began) && !self.steps.is_empty() {
                 return self.carry_out(containerd, &lock, None);
             }
             node.plan(containerd, run, &options)?.carry_out(containerd, &lock, None)
@@ -143,7 +158,7 @@ impl Plan {
         lock: &Lock,
         unattended: Option<&Unattended>,
     ) -> Result<Repair> {
-        let Self { node, options, work, report, steps, advice, .. } = self;
+        let Self { node, options, settings, work, report, steps, advice, .. } = self;
         let mut removed_leftovers = false;
         for home in &work.homes {
             folders::require_daemon_owns(containerd, home)?;
@@ -153,11 +168,14 @@ impl Plan {
         let mut applied = Ok(());
         if !steps.is_empty() {
             let run = Run::new(&options);
-            applied =
-                apply::apply(containerd, &node.settings, &run, &work, unattended, &mut progress);
+            applied = apply::apply(containerd, &settings, &run, &work, unattended, &mut progress);
         }
         let mut done = Repair {
-            steps: steps_done(&work, steps, &progress),
+            steps: steps::list(
+                &work,
+                |blob| progress.blobs[blob] == Status::Done,
+                |snapshot, change| progress.snapshots[snapshot][change] == Status::Done,
+            ),
             advice: progress.advice,
             quarantine: progress.quarantine,
             recreate: progress.recreate.into_iter().collect(),
@@ -177,24 +195,14 @@ impl Plan {
                 Err(error) => applied = Err(error),
             }
         }
-        done.advice.splice(..0, remaining);
-        let mut seen = HashSet::new();
-        done.advice.retain(|advice| seen.insert(advice.clone()));
+        remaining.append(&mut done.advice);
+        done.advice = advice::without_repeats(remaining);
         match applied {
             Ok(()) => Ok(done),
             Err(cause) if changed => Err(Error::Unfinished(Box::new(Unfinished { cause, done }))),
             Err(cause) => Err(cause),
         }
     }
-}
-
-fn steps_done(work: &Work, steps: Vec<Step>, progress: &Progress) -> Vec<Step> {
-    let mut statuses = progress.blobs.clone();
-    for (job, own) in work.snapshots.iter().zip(&progress.snapshots) {
-        statuses.extend(&own[..job.steps.len()]);
-    }
-    let done = steps.into_iter().zip(statuses).filter(|(_, status)| *status == Status::Done);
-    done.map(|(step, _)| step).collect()
 }
 
 impl fmt::Debug for Plan {

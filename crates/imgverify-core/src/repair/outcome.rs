@@ -22,6 +22,10 @@ pub struct Step {
     /// The path in the image.
     #[serde(flatten)]
     pub path: Option<ImagePath>,
+    /// How many paths it stands for, if a very large plan has folded them. It then has no `path`,
+    /// and `location` is the snapshot's directory.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub paths: Option<u64>,
     /// The diff ID of the snapshot's layer.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub layer: Option<Digest>,
@@ -101,6 +105,13 @@ pub struct Repair {
     pub report: Report,
 }
 
+impl Repair {
+    /// The number of steps, with each folded one counted for all its paths.
+    fn change_count(&self) -> u64 {
+        self.steps.iter().map(|step| step.paths.unwrap_or(1)).sum()
+    }
+}
+
 /// Why an unattended repair left damage for a person to look at.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
@@ -125,7 +136,7 @@ pub struct Unfinished {
 
 impl fmt::Display for Unfinished {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let steps = text::count(self.done.steps.len(), "step");
+        let steps = text::count(self.done.change_count(), "step");
         write!(f, "{}; the repair had carried out {steps}", self.cause)?;
         if let Some(folder) = &self.done.quarantine {
             write!(f, ", and what it displaced is in {}", folder.display())?;

@@ -8,7 +8,7 @@ use std::{
 
 use rustix::fs::{self, AtFlags, XattrFlags};
 
-use super::{plan::SnapshotJob, stage, staging::Staging, write};
+use super::{stage, staging::Staging, work::SnapshotJob, write};
 use crate::{
     layer::{
         listing::OPAQUE_MARKER,

@@ -21,10 +21,11 @@ use super::{
 use crate::{
     Result, error,
     layer::meta::DEFAULT_ACL,
-    node::disk::{self, Inode, links},
+    node::{
+        disk::{self, Inode, links},
+        evidence::strays::STAGING_FOLDER,
+    },
 };
-
-const FOLDER: &str = "imgverify-staging";
 
 /// A private folder of files that are on their way in. It holds nothing that was displaced.
 pub(super) struct Staging {
@@ -37,10 +38,10 @@ pub(super) struct Staging {
 impl Staging {
     /// Makes an empty one in `home`.
     pub(super) fn new(home: &Path) -> Result<Self> {
-        let path = home.join(FOLDER);
+        let path = home.join(STAGING_FOLDER);
         let create = || {
             let home = links::open_directory(home)?;
-            let folder = write::create_own_directory(&home, FOLDER.as_bytes())?;
+            let folder = write::create_own_directory(&home, STAGING_FOLDER.as_bytes())?;
             // A default ACL would be handed on to every file that is staged.
             write::remove_xattr(&folder, DEFAULT_ACL)?;
             io::Result::Ok((home, folder))
@@ -56,11 +57,11 @@ impl Staging {
                 Err(error) if disk::is_absence(&error) => return Ok(false),
                 opened => opened?,
             };
-            let found = Inode::at(&home, FOLDER.as_bytes())?.is_some();
-            write::remove_tree(home.as_fd(), FOLDER.as_bytes())?;
+            let found = Inode::at(&home, STAGING_FOLDER.as_bytes())?.is_some();
+            write::remove_tree(home.as_fd(), STAGING_FOLDER.as_bytes())?;
             io::Result::Ok(found)
         };
-        remove().map_err(error::writing(home.join(FOLDER)))
+        remove().map_err(error::writing(home.join(STAGING_FOLDER)))
     }
 
     /// Puts `staged` in place of `name`, which goes to the quarantine, and syncs both.
@@ -112,6 +113,6 @@ impl Staging {
 impl Drop for Staging {
     fn drop(&mut self) {
         // What cannot be removed now, the next repair clears away.
-        let _ = write::remove_tree(self.home.as_fd(), FOLDER.as_bytes());
+        let _ = write::remove_tree(self.home.as_fd(), STAGING_FOLDER.as_bytes());
     }
 }

@@ -1,0 +1,104 @@
+//! The work of a repair: what to write where, and from which bytes.
+
+use std::{path::PathBuf, sync::Arc};
+
+use super::outcome::Step;
+use crate::{
+    Digest,
+    idmap::IdMap,
+    layer::meta::Kind,
+    node::{blobs::BlobCopy, disk::Folder, snapshot::difference::Remedy, snapshotter::Format},
+    report::Container,
+    rootfs::{
+        Tree,
+        tree::{EntryId, Node},
+    },
+};
+
+#[derive(Default)]
+pub(super) struct Work {
+    /// The folders of the content store and of the snapshotters, where staging folders go.
+    pub(super) homes: Vec<PathBuf>,
+    /// What a report calls each layer source.
+    pub(super) sources: Vec<String>,
+    pub(super) blobs: Vec<BlobJob>,
+    pub(super) snapshots: Vec<SnapshotJob>,
+}
+
+pub(super) struct BlobJob {
+    pub(super) digest: Digest,
+    pub(super) source: BlobSource,
+    pub(super) step: Step,
+}
+
+pub(super) enum BlobSource {
+    Document(Arc<[u8]>),
+    Copy(BlobCopy),
+    /// The wanted blob is a plain layer, and this one is the same layer, perhaps compressed.
+    Decompress(BlobCopy),
+}
+
+/// A snapshot, as meta.db names it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct SnapshotName {
+    pub(super) namespace: String,
+    pub(super) snapshotter: String,
+    pub(super) key: String,
+}
+
+/// A rooted path in a snapshot, and what to do there.
+pub(super) type Change = (Box<[u8]>, Remedy);
+
+pub(super) struct SnapshotJob {
+    pub(super) name: SnapshotName,
+    /// Its key in the snapshotter's database, which is another if the layer is unpacked again.
+    pub(super) backend_key: String,
+    /// The snapshotter's own folder, which is on the snapshot's filesystem and outside `snapshots`.
+    pub(super) home: PathBuf,
+    pub(super) id: u64,
+    pub(super) folder: Folder,
+    pub(super) format: &'static Format,
+    pub(super) rootless: bool,
+    pub(super) idmap: IdMap,
+    pub(super) tree: Arc<Tree>,
+    pub(super) layer: Digest,
+    /// By position in the chain, where each layer's bytes are.
+    pub(super) copies: Vec<Option<BlobCopy>>,
+    /// Whether the whole directory is made anew.
+    pub(super) rebuild: bool,
+    /// Parents come before their children.
+    pub(super) changes: Vec<Change>,
+    pub(super) images: Vec<Digest>,
+    /// The containers that had it below them when it was planned.
+    pub(super) containers: Vec<Container>,
+}
+
+impl SnapshotJob {
+    /// The layer entry that holds the bytes to restore at `path`, if that is a regular file.
+    pub(super) fn body(&self, path: &[u8]) -> Option<EntryId> {
+        match self.tree.node(path)? {
+            ref node @ Node::Leaf { inode, .. } if self.tree.kind(node) == Kind::File => {
+                Some(inode)
+            }
+            _ => None,
+        }
+    }
+
+    /// The entries whose bytes it restores, sorted and each once.
+    pub(super) fn bodies(&self) -> Vec<EntryId> {
+        let mut bodies = Vec::new();
+        for (path, remedy) in &self.changes {
+            if *remedy == Remedy::Restore {
+                bodies.extend(self.body(path));
+            }
+        }
+        bodies.sort_unstable();
+        bodies.dedup();
+        bodies
+    }
+
+    /// Where the snapshot's `path` is on the node.
+    pub(super) fn location(&self, path: &[u8]) -> String {
+        self.folder.locate(path).unwrap_or_default()
+    }
+}
