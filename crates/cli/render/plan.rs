@@ -1,49 +1,50 @@
 //! Plans and repairs, as text.
 
-use imgverify::text::{self, count};
-use imgverify::{Advice, Plan, Repair, Step, Unfinished};
+use std::collections::BTreeSet;
+
+use imgverify::{
+    Advice, Plan, Repair, Step, Unfinished,
+    text::{self, count},
+};
 
 use super::{
     page::Page,
     style::{BOLD, PLAIN, paint},
 };
 
+/// How many steps are listed in all, unless the report is verbose.
+const LISTED: usize = 20;
+
 pub fn planned(page: &mut Page<'_>, plan: &Plan) {
-    match plan.steps().len() {
-        0 => page.line(paint(BOLD, "There is nothing that a repair would change.")),
-        number => page.line(paint(
-            BOLD,
-            format!(
-                "Plan: {}. Nothing has been changed; --apply carries it out.",
-                count(number, "step")
-            ),
-        )),
-    }
+    let heading = match plan.steps() {
+        [] => "There is nothing that a repair would change.".into(),
+        steps => {
+            format!("Plan: {}. Nothing has been changed; --apply carries it out.", counted(steps))
+        }
+    };
+    page.line(paint(BOLD, heading));
     page.line("");
     steps(page, plan.steps());
     advice(page, plan.advice());
 }
 
 pub fn done(page: &mut Page<'_>, repair: &Repair) {
-    match repair.steps.len() {
-        0 => page.line(paint(BOLD, "Nothing was changed.")),
-        number => page.line(paint(
-            BOLD,
-            format!("Carried out {}, and verified again.", count(number, "step")),
-        )),
-    }
+    let heading = match &repair.steps[..] {
+        [] => "Nothing was changed.".into(),
+        steps => format!("Carried out {}, and verified again.", counted(steps)),
+    };
+    page.line(paint(BOLD, heading));
     page.field("kept in", repair.quarantine.as_ref().map(|folder| folder.display()));
-    let stale = (!repair.recreate.is_empty()).then(|| text::some_of(&repair.recreate, usize::MAX));
-    page.field(
-        "recreate",
-        stale.map(|containers| format!("{containers}: they keep the old bytes while they run")),
-    );
+    if !repair.recreate.is_empty() {
+        let containers = text::some_of(&repair.recreate, usize::MAX);
+        page.field(
+            "recreate",
+            Some(format!("{containers}: they keep the old bytes while they run")),
+        );
+    }
     page.line("");
     steps(page, &repair.steps);
 }
-
-/// How many steps of an unfinished repair are listed.
-const LISTED: usize = 20;
 
 /// The error of a repair that was stopped, and the steps that it had carried out.
 pub fn unfinished(unfinished: &Unfinished, verbose: bool) -> String {
@@ -52,46 +53,68 @@ pub fn unfinished(unfinished: &Unfinished, verbose: bool) -> String {
     let mut lines = vec![paint(BOLD, format!("The repair was stopped: {unfinished}"))];
     lines.extend(steps[..shown].iter().map(step_line));
     if shown < steps.len() {
-        lines.push(format!("and {} more", text::grouped((steps.len() - shown) as u64)));
+        lines.push(format!("and {}", counted(&steps[shown..])));
     }
     lines.push("The node was not verified again. Another repair finishes the job.\n".into());
     lines.join("\n")
 }
 
-fn step_line(step: &Step) -> String {
-    format!("{} {}", paint(BOLD, format!("{:16}", step.action)), paint(PLAIN, &step.location))
+/// A folded step counts for each of its paths.
+fn counted(steps: &[Step]) -> String {
+    count(steps.iter().map(|step| step.paths.unwrap_or(1)).sum::<u64>(), "step")
 }
 
-/// Steps that touch the same layer from the same source share one entry.
+fn step_line(step: &Step) -> String {
+    let action = paint(BOLD, format!("{:16}", step.action));
+    let location = paint(PLAIN, &step.location);
+    match step.paths {
+        Some(paths) => format!("{action} {} paths in {location}", text::grouped(paths)),
+        None => format!("{action} {location}"),
+    }
+}
+
+/// Steps that touch the same layer and images share one entry.
 fn steps(page: &mut Page<'_>, steps: &[Step]) {
-    for group in
-        steps.chunk_by(|one, other| (one.layer, &one.images) == (other.layer, &other.images))
-    {
-        let shown = group.len().min(page.most.saturating_mul(4));
-        for step in &group[..shown] {
+    let same_entry =
+        |one: &Step, other: &Step| one.layer == other.layer && one.images == other.images;
+    let groups: Vec<_> = steps.chunk_by(same_entry).collect();
+    let shown_groups = &groups[..groups.len().min(page.most)];
+    let in_each = if page.is_verbose() { usize::MAX } else { LISTED / shown_groups.len().max(1) };
+    for group in shown_groups {
+        let (shown, rest) = group.split_at(group.len().min(in_each));
+        for step in shown {
             page.line(step_line(step));
         }
-        if shown < group.len() {
-            page.line(format!(
-                "and {} more; --verbose lists them",
-                text::grouped((group.len() - shown) as u64)
-            ));
+        if !rest.is_empty() {
+            page.line(format!("and {}; --verbose lists them", counted(rest)));
         }
-        let sources: std::collections::BTreeSet<_> =
-            group.iter().filter_map(|step| step.source.as_ref()).collect();
+        let sources: BTreeSet<_> = group.iter().filter_map(|step| step.source.as_ref()).collect();
         page.field("layer", group[0].layer);
         page.field("from", Some(text::some_of(sources, page.most)));
         page.field("touches", Some(page.affected(&group[0].images, &group[0].containers, false)));
         page.line("");
     }
+    let rest = &steps[shown_groups.iter().map(|group| group.len()).sum()..];
+    if !rest.is_empty() {
+        page.line(format!("and {} in other layers; --verbose lists them", counted(rest)));
+        page.line("");
+    }
 }
 
 pub fn advice(page: &mut Page<'_>, all: &[Advice]) {
-    for advice in all {
+    let (shown, rest) = all.split_at(all.len().min(page.most));
+    for advice in shown {
         page.line(format!("{} {}", paint(BOLD, "By hand:"), paint(PLAIN, &advice.problem)));
         for (number, step) in (1..).zip(&advice.steps) {
             page.line(format!("  {number}. {}", paint(PLAIN, step)));
         }
+        page.line("");
+    }
+    if !rest.is_empty() {
+        page.line(format!(
+            "and {} to mend by hand; --verbose lists them",
+            count(rest.len(), "problem")
+        ));
         page.line("");
     }
 }
