@@ -2,6 +2,7 @@
 
 mod boot;
 mod live;
+mod plans;
 mod store;
 mod unattended;
 
@@ -172,7 +173,9 @@ fn a_killed_repair_of_many_faults_is_finished_by_the_next(snapshotter: &'static 
                 .map(|line| line.rsplit(' ').next().unwrap().to_owned())
                 .collect::<Vec<_>>()
         };
-        let after = verify();
+        let mut after = verify();
+        // The staging folder that the kill may have left.
+        after.retain(|line| line != "note:leftover");
         assert!(
             paths(&after).iter().all(|path| paths(&before).contains(path)),
             "{before:?} became {after:?}"

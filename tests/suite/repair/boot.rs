@@ -4,7 +4,7 @@ use testkit::{Archive, Node, Ran, Setup, node::USER};
 
 use crate::faults::Fixture;
 
-const K3S: &str = "/var/lib/rancher/k3s/agent";
+pub const K3S: &str = "/var/lib/rancher/k3s/agent";
 /// Hides the machine's own stores and settings from discovery.
 const PRIVATE_HOST: &str =
     "for folder in /var/lib /var/snap /home /etc/containerd /etc/rancher /etc/docker /etc/k0s; do
@@ -22,7 +22,7 @@ fn boot(node: &Node) -> Ran {
     node.sh(&command_of("imgverify-boot.service"))
 }
 
-fn k3s() -> Setup {
+pub fn k3s() -> Setup {
     let layout = [
         format!("{K3S}/containerd"),
         "/run/k3s/containerd/containerd.sock".into(),

@@ -11,7 +11,7 @@ use crate::{faults::Fixture, root_tests};
 const TWO_LAYERS: &str = "flip $BASE/etc/motd 0; : >$TOP/usr/bin/entry";
 
 /// Runs `repair --apply`, and holds it after its first `call` while `meanwhile` runs.
-fn repair_paused_at(
+pub fn repair_paused_at(
     fixture: &mut Fixture,
     call: &str,
     meanwhile: impl FnOnce(&mut Fixture),
