@@ -55,7 +55,7 @@ fn apply(args: &args::Repair, node: &Node, options: &Options) -> imgverify::Resu
 
 /// Repairs each store in turn. One that cannot be repaired does not keep the others from it.
 fn at_boot(args: &args::Repair, output: &Output, options: &Options) -> Result<Verdict, Failure> {
-    let nodes = Node::discover_all();
+    let nodes = Node::discover_all()?;
     if nodes.is_empty() {
         output::warn("this user has no containerd store here, so there is nothing to repair");
     }

@@ -16,13 +16,16 @@ use crate::{
 impl Node {
     /// Finds every containerd on this machine that belongs to this user, running or stopped.
     /// A host with k3s and Docker has two.
-    pub fn discover_all() -> Vec<Self> {
+    ///
+    /// # Errors
+    /// If root finds none but one that it may not use.
+    pub fn discover_all() -> Result<Vec<Self>> {
         let mut nodes = Vec::new();
-        for target in discover::all(&Host::new(None)) {
+        for target in discover::all(&Host::new(None))? {
             let location = Location { target, discovered: true, host_root: None };
             nodes.push(Self { settings: Settings::new(location) });
         }
-        nodes
+        Ok(nodes)
     }
 
     /// The folder of archives that this node's k3s, rke2 or k0s imports when it starts, if there is
