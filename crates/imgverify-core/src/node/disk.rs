@@ -243,8 +243,10 @@ pub(crate) enum ReadFailure {
     Permission(Errno),
     /// This process lacks descriptors, memory or space.
     Resources(Errno),
-    /// The way to it has a link that an unprivileged user controls.
-    UserLink,
+    /// The way to it has a link that this unprivileged user controls.
+    UserLink {
+        user: u32,
+    },
     /// It is no longer what it was a moment before.
     Changed,
     Other(Option<Errno>),
@@ -252,8 +254,8 @@ pub(crate) enum ReadFailure {
 
 impl ReadFailure {
     pub(crate) fn of(error: &io::Error) -> Self {
-        if UserLink::caused(error) {
-            return Self::UserLink;
+        if let Some(user) = UserLink::user_behind(error) {
+            return Self::UserLink { user };
         }
         let Some(errno) = Errno::from_io_error(error) else {
             return match error.kind() {

@@ -35,8 +35,9 @@ impl UserLink {
     pub(crate) const ADVICE: &str =
         "run as that user, or put the folder itself in the link's place";
 
-    pub(crate) fn caused(error: &io::Error) -> bool {
-        error.get_ref().is_some_and(|inner| inner.is::<Self>())
+    /// The user whose link `error` refuses, if it does.
+    pub(crate) fn user_behind(error: &io::Error) -> Option<u32> {
+        Some(error.get_ref()?.downcast_ref::<Self>()?.user)
     }
 }
 

@@ -29,11 +29,10 @@ pub(super) fn word(what: &str, failure: ReadFailure) -> Draft {
         ReadFailure::Other(None) => {
             Draft::new(Code::Unverified, format!("{what} cannot be read")).fix("run it again")
         }
-        ReadFailure::UserLink => {
-            let why =
-                "the way to it has a link that a user controls, and root follows no such link";
-            Draft::new(Code::Unverified, format!("{what} cannot be read: {why}"))
-                .fix(UserLink::ADVICE)
+        ReadFailure::UserLink { user } => {
+            let why = format!("root does not follow a symbolic link that user {user} controls");
+            let message = format!("{what} cannot be read: {why}");
+            Draft::new(Code::Unverified, message).fix(UserLink::ADVICE)
         }
         ReadFailure::Changed => {
             let message =
