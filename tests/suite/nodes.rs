@@ -143,16 +143,12 @@ fn discarded_layers_are_a_gap(snapshotter: &'static str) {
     node.verify(&[]).finds(
         &[
             &rest[..],
-            &[
-                "file-modified /opt/big",
-                "entrypoint-format /usr/bin/entry",
-                "warning:snapshot-shrunk",
-            ],
+            &["file-modified /opt/big", "entrypoint-format /usr/bin/entry", "snapshot-shrunk"],
         ]
         .concat(),
     );
     node.verify(&["--quick"])
-        .finds(&["entrypoint-format /usr/bin/entry", "warning:snapshot-shrunk"])
+        .finds(&["entrypoint-format /usr/bin/entry", "snapshot-shrunk"])
         .says("imgverify repair --against ARCHIVE, with the archive");
     node.verify(&against).finds(&[
         "file-modified /opt/big",
@@ -222,7 +218,9 @@ fn findings_claim_no_more_than_is_known() {
     assert_eq!(Vec::from_iter(blamed.map(|finding| &finding["path"])), ["/bin/true"]);
 
     node.sh("rm $ROOT/io.containerd.content.v1.content/blobs/sha256/*").success();
-    assert_eq!(node.verify(&[]).finds(&["blob-missing"; 3]).json()["totals"]["not_unpacked"], 0);
+    // No manifest names the base layer now, and its snapshot has still lost the two files.
+    let findings = [&["blob-missing"; 3][..], &["warning:snapshot-shrunk"]].concat();
+    assert_eq!(node.verify(&[]).finds(&findings).json()["totals"]["not_unpacked"], 0);
 }
 
 #[test]
