@@ -373,3 +373,7 @@ fn elements<T>(page: &[u8], parse: impl FnMut(usize) -> Option<T>) -> Option<Vec
         .map(parse)
         .collect()
 }
+
+#[cfg(test)]
+#[path = "bolt_tests.rs"]
+mod tests;
