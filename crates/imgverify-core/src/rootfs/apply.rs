@@ -366,3 +366,7 @@ fn make_opaque(directory: &mut Directory, direct: bool, budget: &Budget<'_>) -> 
     }
     Ok(())
 }
+
+#[cfg(test)]
+#[path = "apply_tests.rs"]
+mod tests;
