@@ -7,5 +7,7 @@ mod metadata;
 pub(crate) mod owners;
 pub(crate) mod reader;
 pub(crate) mod stack;
+#[cfg(test)]
+mod tests;
 pub(crate) mod usage;
 pub(crate) mod views;
