@@ -168,3 +168,53 @@ impl Changes {
         problems
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::node::{
+        containerd::records::{CRI_NAMESPACE, Namespace},
+        inventory::fixture::{Fixture, diff_id},
+    };
+
+    /// The subjects that stand, of one problem each for the image `app`, the layers `base` and
+    /// `app`, and the pod `web`.
+    fn confirmed(change: fn(&mut Namespace)) -> Vec<&'static str> {
+        let inventory = Fixture::usual().link();
+        let subjects = [
+            ("image", Subject::Images(vec![inventory.image_named("app")])),
+            ("base", Subject::Snapshot(inventory.snapshot_of_layer("base"))),
+            ("top", Subject::Snapshot(inventory.snapshot_of_layer("app"))),
+            ("pod", Subject::Containers(vec![inventory.container_named("web-0")])),
+        ];
+        let problem = |(_, subject): &(_, Subject)| Problem {
+            kind: Kind::Gap(Gap::LayerDiscarded),
+            subject: subject.clone(),
+        };
+        let problems: Vec<_> = subjects.iter().map(problem).collect();
+        let mut now = inventory.records.clone();
+        change(now.namespaces.get_mut(CRI_NAMESPACE).unwrap());
+
+        let name = |problem: Problem| match problem.kind {
+            Kind::Gap(Gap::ImagesKeptChanging) => "changing",
+            _ => subjects.iter().find(|(_, subject)| *subject == problem.subject).unwrap().0,
+        };
+        let changes = compare(&inventory, &problems, &now);
+        changes.confirm(&inventory, problems).into_iter().map(name).collect()
+    }
+
+    #[test]
+    fn a_problem_goes_with_its_subject() {
+        assert_eq!(confirmed(|_| {}), ["image", "base", "top", "pod"]);
+        assert_eq!(confirmed(|now| now.containers.clear()), ["image", "base", "top"]);
+        assert_eq!(confirmed(|now| now.containers[0].created += 1), ["image", "base", "top"]);
+        assert_eq!(confirmed(|now| now.images[0].created += 1), ["base", "pod"]);
+        assert_eq!(confirmed(|now| now.images.clear()), ["pod"]);
+    }
+
+    #[test]
+    fn an_image_that_changes_becomes_a_gap() {
+        let discard = |now: &mut Namespace| now.content.retain(|blob, _| *blob != diff_id("app"));
+        assert_eq!(confirmed(discard), ["base", "changing"]);
+    }
+}

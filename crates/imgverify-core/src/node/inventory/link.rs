@@ -177,3 +177,52 @@ fn link_attempts(inventory: &mut Inventory) {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::node::inventory::fixture::Fixture;
+
+    #[test]
+    fn a_shared_layer_is_one_snapshot_that_knows_all_above_it() {
+        let mut fixture = Fixture::usual();
+        fixture.add_container("job", 0, "sibling");
+        let inventory = fixture.link();
+        let images = ["app", "sibling"].map(|name| inventory.image_named(name));
+        let containers = ["web-0", "job-0"].map(|id| inventory.container_named(id));
+        let [base, app] = ["base", "app"].map(|layer| inventory.snapshot_of_layer(layer));
+
+        assert_eq!(inventory.snapshots.values().len(), 2);
+        assert_eq!(inventory.snapshots[base].images, images);
+        assert_eq!(inventory.snapshots[base].containers, containers);
+        assert_eq!(inventory.snapshots[app].parent, Some(base));
+        assert_eq!(inventory.snapshots[app].containers, containers[..1]);
+        assert_eq!(inventory.containers[containers[1]].image, Some(images[1]));
+    }
+
+    #[test]
+    fn only_the_latest_attempt_counts() {
+        let mut fixture = Fixture::usual();
+        fixture.add_container("web", 2, "app");
+        fixture.add_container("web", 1, "app");
+        let inventory = fixture.link();
+        let attempts = ["web-0", "web-1", "web-2"].map(|id| inventory.container_named(id));
+        let next = attempts.map(|id| inventory.containers[id].next_attempt);
+        assert_eq!(next, [Some(attempts[1]), Some(attempts[2]), None]);
+        assert_eq!(inventory.images[inventory.image_named("app")].containers, attempts[2..]);
+    }
+
+    #[test]
+    fn a_named_pod_leaves_the_others_out() {
+        for (typed, expected) in
+            [("web", &["web-0"][..]), ("default/job", &["job-0"]), ("other/web", &[])]
+        {
+            let mut fixture = Fixture::usual();
+            fixture.add_container("job", 0, "app");
+            fixture.inventory.scope.pods = vec![typed.into()];
+            fixture.inventory.scope.some_images = true;
+            let inventory = fixture.link();
+            let ids: Vec<_> = inventory.containers.values().iter().map(|own| &own.id).collect();
+            assert_eq!(ids, expected, "{typed}");
+        }
+    }
+}

@@ -1,5 +1,7 @@
 //! What a node has on record, as plain data: its images, snapshots and containers, linked both ways.
 
+#[cfg(test)]
+pub(crate) mod fixture;
 mod ids;
 mod images;
 mod link;
