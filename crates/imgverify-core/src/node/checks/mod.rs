@@ -13,6 +13,8 @@ mod snapshots;
 mod stale;
 mod starts;
 mod strays;
+#[cfg(test)]
+mod tests;
 
 use super::{evidence::Evidence, inventory::Inventory, problem::Problem};
 
