@@ -22,6 +22,7 @@ mod registry;
 mod released_api;
 mod remedies;
 mod repair;
+mod scan;
 mod shape;
 mod start;
 mod workloads;
