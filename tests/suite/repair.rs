@@ -1,6 +1,7 @@
 //! What a repair promises beyond mending: nothing lost, nothing made worse, nothing out of bounds.
 
 mod boot;
+mod docker;
 mod live;
 mod plans;
 mod store;

@@ -10,7 +10,8 @@ pub const EXAMPLES: &str = "\
 Examples:
   imgverify repair                                      print the plan
   imgverify repair --apply
-  imgverify repair --against images.tar.zst --apply     if blobs are damaged or discarded";
+  imgverify repair --against images.tar.zst --apply     if blobs are damaged or discarded
+  imgverify repair --fetch --apply                      or get them from the node's registries";
 
 #[derive(Args)]
 pub struct Repair {

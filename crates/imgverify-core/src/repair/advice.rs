@@ -11,7 +11,7 @@ use crate::{
     command::Command,
     image::Blob,
     node::{
-        containerd::Containerd,
+        containerd::{Containerd, ctr::docker},
         evidence::files::Files,
         inventory::{ImageId, Inventory, SnapshotId},
         problem::{Kind, SnapshotProblem, StartProblem, StoreProblem},
@@ -21,8 +21,6 @@ use crate::{
     text,
 };
 
-/// Docker's containerd namespace. Docker keeps records of its own, so `ctr` must change nothing there.
-const DOCKER: &str = "moby";
 /// How many images or containers a sentence names. A command names them all.
 const NAMED: usize = 20;
 
@@ -38,7 +36,7 @@ pub(super) fn in_use(job: &SnapshotJob, running: &[Container]) -> Advice {
         job.layer.short(),
         text::some_of(running, NAMED)
     );
-    if job.name.namespace != DOCKER {
+    if job.name.namespace != docker::NAMESPACE {
         let step = "stop those containers and repair again; or repair with --force, and then create them again";
         return Advice { problem, steps: vec![step.into()] };
     }
@@ -107,7 +105,7 @@ impl<'a> Advisor<'a> {
     pub(super) fn no_blob(&self, blob: &Blob, images: &[ImageId]) -> Advice {
         let mut advice = self.no_source(&format!("{} {}", blob.noun, blob.digest.short()), images);
         if let Some(image) = images.first().map(|id| &self.inventory.images[*id])
-            && image.namespace != DOCKER
+            && image.namespace != docker::NAMESPACE
         {
             let ctr = self.inventory.runtime.ctr.namespace(&image.namespace);
             let remove = ctr.literal("content rm").arg(blob.digest.to_string());
@@ -141,7 +139,7 @@ impl<'a> Advisor<'a> {
     /// containerd unpacks a layer again only once nothing holds its snapshot.
     pub(super) fn unpack_again(&self, id: SnapshotId) -> Advice {
         let snapshot = &self.inventory.snapshots[id];
-        let mut steps = if snapshot.namespace == DOCKER {
+        let mut steps = if snapshot.namespace == docker::NAMESPACE {
             self.release_with_docker(id)
         } else {
             self.release_with_ctr(id)
@@ -212,19 +210,16 @@ impl<'a> Advisor<'a> {
             .collect();
         let mut has_other_leases = false;
         for lease in self.dependents.leases(id) {
-            let container = lease.strip_suffix("-init").unwrap_or(lease);
-            if Digest::from_hex(container.as_bytes()).is_some() {
-                containers.insert(container.into());
-            } else {
-                has_other_leases = true;
+            match docker::container_of(lease) {
+                Some(container) => {
+                    containers.insert(container.into());
+                }
+                None => has_other_leases = true,
             }
         }
         let mut steps = Vec::new();
         if !containers.is_empty() {
-            steps.push(format!(
-                "this deletes what these containers wrote outside volumes: {}",
-                Command::new("docker rm --force").args(containers)
-            ));
+            steps.push(docker::removal(containers.iter().map(String::as_str)));
         }
         if has_other_leases {
             steps.push("this deletes the build cache: docker builder prune --all --force".into());

@@ -21,3 +21,22 @@ impl Ctr {
         ctr.literal("-n").arg(namespace)
     }
 }
+
+/// Docker keeps records of its own beside containerd's, so its containers are removed with `docker`.
+pub(crate) mod docker {
+    use crate::{Digest, command::Command};
+
+    pub(crate) const NAMESPACE: &str = "moby";
+
+    /// The id of the container that a snapshot or a lease with this name belongs to.
+    pub(crate) fn container_of(name: &str) -> Option<&str> {
+        let id = name.strip_suffix("-init").unwrap_or(name);
+        Digest::from_hex(id.as_bytes()).map(|_| id)
+    }
+
+    /// The step that removes these containers.
+    pub(crate) fn removal<'a>(ids: impl IntoIterator<Item = &'a str>) -> String {
+        let command = Command::new("docker rm --force").args(ids);
+        format!("this deletes what these containers wrote outside volumes: {command}")
+    }
+}

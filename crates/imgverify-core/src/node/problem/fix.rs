@@ -2,7 +2,11 @@
 
 use std::{collections::BTreeSet, fmt, path::Path};
 
-use crate::{Digest, command::Command, node::containerd::ctr::Ctr};
+use crate::{
+    Digest,
+    command::Command,
+    node::containerd::ctr::{Ctr, docker},
+};
 
 pub(super) enum Fix<'a> {
     Repair,
@@ -76,6 +80,15 @@ impl fmt::Display for Fix<'_> {
             }
             Self::RemoveBlob { ctr, namespace, digest } => remove_blob(ctr, namespace, digest).fmt(f),
             Self::RemoveSnapshot { ctr, namespace, snapshotter, key } => {
+                if namespace == docker::NAMESPACE
+                    && let Some(container) = docker::container_of(key)
+                {
+                    return f.write_str(&docker::removal([container]));
+                }
+                // Any other key than a chain ID is a container's or a build's own.
+                if key.parse::<Digest>().is_err() {
+                    f.write_str("this gives up the files that were written in it: ")?;
+                }
                 let snapshots = ctr.namespace(namespace).literal("snapshots --snapshotter");
                 snapshots.arg(snapshotter).literal("rm").arg(key).fmt(f)
             }
