@@ -55,6 +55,14 @@ impl Container<'_> {
                 }
             }
         }
+        let Some((program, libraries)) = tables.split_first() else { return Ok(()) };
+        for name in program.copied() {
+            if self.budget.spend_lookups(libraries.len())
+                && !libraries.iter().any(|table| table.defines(name))
+            {
+                return Err(self.symbol_missing(loader, 0, name));
+            }
+        }
         Ok(())
     }
 

@@ -166,7 +166,7 @@ fn read_elf<H: FileHeader<Endian = Endianness>, B: Bytes>(
     found.versions_defined = dynamic.versions_defined()?;
     // MIPS binds through its GOT, with no relocations.
     if machine != elf::EM_MIPS {
-        found.symbols = Symbols::read(&dynamic).map(Arc::new);
+        found.symbols = Symbols::read(&dynamic, machine).map(Arc::new);
     }
     Ok(Some(found))
 }

@@ -19,6 +19,9 @@ const NAME_SIZE: usize = 512;
 const NAMES_SIZE: usize = 256 << 10;
 /// The longest chain of a GNU hash table that is followed.
 const CHAIN_LENGTH: u64 = 256;
+/// The number of `R_*_COPY` on each machine.
+const COPY_RELOCATIONS: [(elf::Machine, u32); 4] =
+    [(elf::EM_X86_64, 5), (elf::EM_386, 5), (elf::EM_AARCH64, 1024), (elf::EM_ARM, 20)];
 
 #[derive(Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Symbols {
@@ -29,6 +32,8 @@ pub(crate) struct Symbols {
     immediate: Vec<u8>,
     /// The names that glibc resolves only at their first call.
     lazy: Vec<u8>,
+    /// The variables that it defines itself, and that the loader fills from a library's.
+    copied: Vec<u8>,
 }
 
 impl Symbols {
@@ -42,13 +47,19 @@ impl Symbols {
         self.immediate.split_str("\0").chain(lazy.split_str("\0")).filter(|name| !name.is_empty())
     }
 
+    /// The names that some other object must define too.
+    pub(crate) fn copied(&self) -> impl Iterator<Item = &[u8]> {
+        self.copied.split_str("\0").filter(|name| !name.is_empty())
+    }
+
     /// Roughly the memory that it takes.
     pub(crate) fn weight(&self) -> usize {
-        96 + 4 * self.defined.len() + self.immediate.len() + self.lazy.len()
+        96 + 4 * self.defined.len() + self.immediate.len() + self.lazy.len() + self.copied.len()
     }
 
     pub(super) fn read<H: FileHeader<Endian = Endianness>, B: Bytes>(
         dynamic: &Dynamic<'_, H, B>,
+        machine: elf::Machine,
     ) -> Option<Self> {
         let mut defined = match dynamic.offset(elf::DT_GNU_HASH) {
             Some(offset) => hashes_in_gnu_table(dynamic, offset)?,
@@ -58,17 +69,26 @@ impl Symbols {
         defined.dedup();
         defined.shrink_to_fit();
 
-        let mut immediate = BTreeSet::new();
+        let (mut immediate, mut copied) = (BTreeSet::new(), BTreeSet::new());
         for (start, size, relative, addends) in [
             (elf::DT_RELA, elf::DT_RELASZ, elf::DT_RELACOUNT, true),
             (elf::DT_REL, elf::DT_RELSZ, elf::DT_RELCOUNT, false),
         ] {
             // The relative ones come first, are most of the table, and name no symbol.
             let skipped = dynamic.value(relative).unwrap_or(0);
-            immediate.extend(relocated(dynamic, [start, size], skipped, addends)?);
+            for Relocation { symbol, kind } in
+                relocations(dynamic, [start, size], skipped, addends)?
+            {
+                if COPY_RELOCATIONS.contains(&(machine, kind)) {
+                    copied.insert(symbol);
+                } else {
+                    immediate.insert(symbol);
+                }
+            }
         }
         let addends = dynamic.value(elf::DT_PLTREL) != Some(elf::DT_REL.0 as u64);
-        let mut lazy = relocated(dynamic, [elf::DT_JMPREL, elf::DT_PLTRELSZ], 0, addends)?;
+        let of_calls = relocations(dynamic, [elf::DT_JMPREL, elf::DT_PLTRELSZ], 0, addends)?;
+        let mut lazy: BTreeSet<u32> = of_calls.iter().map(|relocation| relocation.symbol).collect();
         let binds_now = dynamic.value(elf::DT_BIND_NOW).is_some()
             || dynamic.has_flag(elf::DT_FLAGS, elf::DF_BIND_NOW.0)
             || dynamic.has_flag(elf::DT_FLAGS_1, elf::DF_1_NOW.0);
@@ -80,8 +100,9 @@ impl Symbols {
         }
         Some(Self {
             defined,
-            immediate: undefined_names(dynamic, &immediate)?,
-            lazy: undefined_names(dynamic, &lazy)?,
+            immediate: names(dynamic, &immediate, true)?,
+            lazy: names(dynamic, &lazy, true)?,
+            copied: names(dynamic, &copied, false)?,
         })
     }
 }
@@ -142,37 +163,49 @@ fn name_at(strings: &[u8], offset: u32) -> Option<&[u8]> {
     Some(&rest[..length])
 }
 
-/// The indices of the symbols that a relocation table names, after its first `skipped` entries.
-fn relocated<H: FileHeader<Endian = Endianness>, B: Bytes>(
+struct Relocation {
+    /// Its index in the symbol table.
+    symbol: u32,
+    kind: u32,
+}
+
+/// The entries of a relocation table that name a symbol, after its first `skipped` entries.
+fn relocations<H: FileHeader<Endian = Endianness>, B: Bytes>(
     dynamic: &Dynamic<'_, H, B>,
     [start, size]: [elf::DynamicTag; 2],
     skipped: u64,
     addends: bool,
-) -> Option<BTreeSet<u32>> {
+) -> Option<Vec<Relocation>> {
     let size = dynamic.value(size).unwrap_or(0);
     if size == 0 {
-        return Some(BTreeSet::new());
+        return Some(Vec::new());
     }
     let word = size_of::<H::Word>();
     let entry_size = word * if addends { 3 } else { 2 };
     let skipped = skipped.checked_mul(entry_size as u64)?;
     let offset = dynamic.offset(start)?.checked_add(skipped)?;
     let entries = dynamic.bytes(offset, size.checked_sub(skipped)?)?;
-    let symbol = |entry: &[u8]| {
+    let mut found = Vec::new();
+    for entry in entries.chunks_exact(entry_size) {
         let mut info = words(&entry[word..2 * word], dynamic.endian);
-        match (word, dynamic.endian) {
-            (4, _) => Some(info.next()? >> 8),
-            (_, Endianness::Big) => info.next(),
-            (_, Endianness::Little) => info.nth(1),
+        let (symbol, kind) = match (info.next()?, info.next(), dynamic.endian) {
+            (both, None, _) => (both >> 8, both & 0xff),
+            (symbol, Some(kind), Endianness::Big) | (kind, Some(symbol), Endianness::Little) => {
+                (symbol, kind)
+            }
+        };
+        if symbol != 0 {
+            found.push(Relocation { symbol, kind });
         }
-    };
-    Some(entries.chunks_exact(entry_size).filter_map(symbol).filter(|index| *index != 0).collect())
+    }
+    Some(found)
 }
 
-/// The names of those symbols among `indices` that are undefined and not weak.
-fn undefined_names<H: FileHeader<Endian = Endianness>, B: Bytes>(
+/// The names of those symbols among `indices` that are not weak, and are `undefined` or not.
+fn names<H: FileHeader<Endian = Endianness>, B: Bytes>(
     dynamic: &Dynamic<'_, H, B>,
     indices: &BTreeSet<u32>,
+    undefined: bool,
 ) -> Option<Vec<u8>> {
     let endian = dynamic.endian;
     let Some(last) = indices.last() else { return Some(Vec::new()) };
@@ -182,7 +215,7 @@ fn undefined_names<H: FileHeader<Endian = Endianness>, B: Bytes>(
     let mut offsets = Vec::new();
     for index in indices {
         let symbol = symbols.get(*index as usize)?;
-        if symbol.is_undefined(endian) && symbol.st_bind() == elf::STB_GLOBAL {
+        if symbol.is_undefined(endian) == undefined && symbol.st_bind() == elf::STB_GLOBAL {
             offsets.push(symbol.st_name(endian));
         }
     }
