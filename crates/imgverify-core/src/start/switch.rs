@@ -122,7 +122,6 @@ impl Container<'_> {
 
     /// `/etc/passwd` or `/etc/group` as the current process sees it, if that is known.
     pub(super) fn accounts(&mut self, path: &str) -> Option<Database> {
-        let mark = self.touched.len();
         let text = match self.resolve(path.as_bytes()) {
             Ok(Ok((real, _))) => self.text(&real).map(Some),
             Ok(Err(Refusal::Undecided(_))) => return None,
@@ -130,8 +129,12 @@ impl Container<'_> {
             Err(halt) => Err(halt),
         };
         let text = text.map_err(|halt| self.end_for(&halt)).ok()?;
+        // A program that does not name the file is taken to leave its accounts as they are.
         // nss_wrapper, which is preloaded, answers from files of its own.
-        if self.may_have_changed(mark, &Effect::ON_CONTENTS) || self.preloads() {
+        let preloaded = self.process.environment.listed("LD_PRELOAD");
+        let has_wrapper =
+            preloaded.is_some_and(|list| list.known().is_none_or(|list| list.contains("nss")));
+        if self.process.changes.name(path.as_bytes(), &Effect::ON_CONTENTS) || has_wrapper {
             return None;
         }
         let within_budget = self.budget.spend(text.as_ref().map_or(0, |text| text.len() >> 9));

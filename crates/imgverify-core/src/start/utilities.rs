@@ -75,7 +75,12 @@ impl Container<'_> {
         real: &[u8],
         arguments: &[Text],
     ) -> Option<Ending> {
-        self.note_changes(name, arguments)?;
+        // Any program is taken to print its help or its version and do nothing else.
+        let only_prints = arguments.iter().any(|argument| argument.is("--help"))
+            || matches!(arguments, [only] if only.is("--version"));
+        if !only_prints {
+            self.note_changes(name, arguments)?;
+        }
         let mut ending =
             Ending::new(Status::Unknown, self.process.changes.clone(), program_reach(real));
         let known: Option<Vec<&str>> = arguments.iter().map(Text::known).collect();
@@ -175,6 +180,10 @@ impl Container<'_> {
                     return None;
                 }
             }
+            "tar" | "unzip" if !has_option(arguments, 'P', "--absolute-names") => {
+                self.note_unpacking(arguments)
+            }
+            "rsync" => self.note_change(Effect::Anything, operands().next_back()?),
             "uniq" if operands().count() < 2 => {}
             _ => READ_ONLY.split(' ').find(|known| *known == name).map(drop)?,
         }
@@ -184,6 +193,22 @@ impl Container<'_> {
     /// As [`Self::note_changes`], for a command that `find` or `xargs` starts.
     fn note_changes_of(&mut self, name: &str, arguments: &[Text]) -> Option<()> {
         if ["find", "xargs"].contains(&name) { None } else { self.note_changes(name, arguments) }
+    }
+
+    /// An archive is unpacked in the working directory, or in one that an argument names.
+    fn note_unpacking(&mut self, arguments: &[Text]) {
+        self.note_change(Effect::Anything, &".".into());
+        for argument in arguments {
+            match argument.prefix().find('/') {
+                Some(slash) if is_option(argument) && argument.known().is_some() => {
+                    self.note_change(Effect::Anything, &argument.prefix()[slash..].into());
+                }
+                _ if is_option(argument) && argument.known().is_none() => {
+                    self.note_change(Effect::Anything, &Text::Any)
+                }
+                _ => self.note_change(Effect::Anything, argument),
+            }
+        }
     }
 
     fn note_copy(&mut self, name: &str, arguments: &[Text]) {
