@@ -10,8 +10,9 @@ use crate::{
         bolt::{Database, Pages},
         records,
     },
+    report::End,
     rootfs::{Rules, Tree},
-    start::{self, Machine, ldcache},
+    start::{self, Machine, Overrides, Volume, VolumeFile, Workload, ldcache},
 };
 
 impl Pages for &[u8] {
@@ -64,6 +65,30 @@ pub fn layer(bytes: &[u8]) -> usize {
         })
     };
     [Rules::Direct, Rules::Mounted, Rules::Rootless].into_iter().filter(starts).count()
+}
+
+/// Follows `text` as a script of bash and of dash, in an image that has nothing but those two.
+/// Returns how far each check got.
+pub fn script(text: &[u8]) -> Vec<End> {
+    // A 64-bit program for x86-64 with one empty segment.
+    let mut shell = b"\x7fELF\x02\x01\x01".to_vec();
+    shell.resize(120, 0);
+    for (offset, value) in
+        [(16, 2), (18, 62), (20, 1), (32, 64), (52, 64), (54, 56), (56, 1), (64, 1)]
+    {
+        shell[offset] = value;
+    }
+    let file = |bytes: &[u8]| VolumeFile { mode: 0o755, gid: 0, contents: Some(bytes.into()) };
+    let files = [("bin/bash", file(&shell)), ("bin/dash", file(&shell)), ("script", file(text))];
+    let root = Volume::of_files(files.map(|(path, file)| (path.to_owned(), file)), &[]);
+    let machine = Machine::new(Platform::new("linux", "amd64", ""));
+    let follow = |shell: &str| {
+        let command = vec![shell.into(), "/script".into(), "-a".into()];
+        let workload =
+            Workload::new(&Default::default(), &Overrides { command, ..Overrides::default() });
+        Some(start::check_view(root.view(), &workload, &machine).reach?.end)
+    };
+    ["bash", "dash"].into_iter().filter_map(follow).collect()
 }
 
 /// Reads text as an image name, a platform and a line of a checksum file.

@@ -229,6 +229,11 @@ pub(crate) fn cannot_hold(file: impl AsFd, name: &[u8]) -> bool {
     fs::fgetxattr(file, name, &mut [0u8; 0][..]) == Err(Errno::NOTSUP)
 }
 
+/// When the inode last changed, in nanoseconds since 1970.
+pub(crate) fn change_time(stat: &fs::Stat) -> i128 {
+    i128::from(stat.st_ctime) * 1_000_000_000 + i128::from(stat.st_ctime_nsec)
+}
+
 /// Whether `error` says that there is no directory at a path.
 pub(crate) fn is_absence(error: &io::Error) -> bool {
     matches!(Errno::from_io_error(error), Some(Errno::NOENT | Errno::NOTDIR | Errno::LOOP))

@@ -57,6 +57,11 @@ pub(crate) trait View {
         None
     }
 
+    /// When the file on disk last changed, in nanoseconds since 1970.
+    fn changed_at(&self, _path: &[u8]) -> Option<i128> {
+        None
+    }
+
     /// Some other path whose last name is `name`, if looking is cheap.
     fn find(&self, _name: &[u8]) -> Option<Vec<u8>> {
         None

@@ -25,7 +25,7 @@ use crate::{
         program::{Program, busybox::Applets},
     },
     path,
-    report::{Draft, End, Reach},
+    report::{Draft, End, Origin, Reach},
     rootfs::view::{self, Stat, Stop, Unreadable, View, Walker},
 };
 
@@ -158,7 +158,7 @@ impl<'a> Container<'a> {
         match self.mount_at(real) {
             None => Ok(ask(self.view, real)?),
             Some((Mount { source: Source::Known(volume), .. }, inside)) => {
-                ask(&*volume.files, inside).map_err(|_| Halt::Undecided(End::Volume))
+                ask(volume.view(), inside).map_err(|_| Halt::Undecided(End::Volume))
             }
             Some(_) => Err(Halt::Undecided(End::Volume)),
         }
@@ -196,6 +196,14 @@ impl<'a> Container<'a> {
 
     pub(super) fn size(&self, real: &[u8]) -> Option<u64> {
         self.ask(real, |view, path| Ok(view.size(path))).ok()?
+    }
+
+    /// When the last of the paths that were touched from `mark` on changed on disk.
+    pub(super) fn last_change(&self, mark: usize) -> Option<i128> {
+        let paths: HashSet<&Vec<u8>> = self.touched[mark..].iter().collect();
+        let changed_at =
+            |real: &Vec<u8>| self.ask(real, |view, path| Ok(view.changed_at(path))).ok()?;
+        paths.into_iter().filter_map(changed_at).max()
     }
 
     /// Some path in the image whose last name is `name`.
@@ -328,6 +336,9 @@ impl<'a> Container<'a> {
 
     /// Ends the check with `draft`, whose way ends in `end`.
     pub(super) fn fail(&self, failure: Failure, mut draft: Draft, end: &str) -> Halt {
+        if failure.subject.starts_with(b"/") && self.mount_at(&failure.subject).is_some() {
+            draft.0.origin = Some(Origin::Workload);
+        }
         draft.0.way = self.way.iter().map(Step::to_string).collect();
         if !end.is_empty() {
             draft.0.way.push(end.into());

@@ -79,6 +79,8 @@ pub struct Outcome {
     pub(crate) failure: Option<Failure>,
     /// The way from the command to the failure.
     pub(crate) way: Vec<Step>,
+    /// When a file that the start depends on last changed on disk, if the workload asks for that.
+    pub(crate) last_change: Option<i128>,
     /// Whether a script may exit with an error by its own decision.
     pub(crate) gives_up: bool,
     /// What the check lacked, and another pass over a layer would give.
@@ -187,8 +189,12 @@ fn prepare(container: &mut Container<'_>, identity: Identity) -> Result<(), Halt
 fn start(container: &mut Container<'_>, outcome: &mut Outcome) {
     let workload = container.workload;
     let process = container.process.clone();
+    let mark = container.touched.len();
     let Ending { status, fault, preparations, reach, gives_up, .. } =
         container.run(process.clone(), &workload.arguments, Caller::Runc);
+    if workload.asks_for_change_time {
+        outcome.last_change = container.last_change(mark);
+    }
     outcome.gives_up = gives_up;
     outcome.reach = Some(reach);
     if let Some(fault) = fault {

@@ -30,7 +30,7 @@ fn is_folder(mount: &Mount) -> Option<bool> {
         Source::Unknown => None,
         Source::File => Some(false),
         Source::Directory => Some(true),
-        Source::Known(volume) => Some(volume.files.stat(b"").ok()??.kind == Kind::Directory),
+        Source::Known(volume) => Some(volume.view().stat(b"").ok()??.kind == Kind::Directory),
     }
 }
 

@@ -67,7 +67,7 @@ pub enum Source {
 /// The files of a volume.
 #[derive(Clone)]
 pub struct Volume {
-    pub(super) files: Arc<dyn View + Send + Sync>,
+    files: Arc<dyn View + Send + Sync>,
     /// Whether something outside the container may write to it.
     pub(super) shared: bool,
 }
@@ -118,6 +118,10 @@ impl Volume {
     /// A volume on a node, as it is now.
     pub(crate) fn on_node(files: impl View + Send + Sync + 'static) -> Self {
         Self { files: Arc::new(files), shared: true }
+    }
+
+    pub(crate) fn view(&self) -> &dyn View {
+        &*self.files
     }
 
     fn listed(listed: Listed) -> Self {

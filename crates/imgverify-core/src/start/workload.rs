@@ -110,6 +110,8 @@ pub struct Workload {
     pub probes: Vec<Probe>,
     /// The runtime class or containerd runtime, if one is named.
     pub runtime: Option<String>,
+    /// Whether to find out when the files that the start depends on last changed.
+    pub(crate) asks_for_change_time: bool,
 }
 
 impl Workload {
@@ -163,6 +165,7 @@ impl Workload {
             mounts: Vec::new(),
             probes: Vec::new(),
             runtime: None,
+            asks_for_change_time: false,
         }
     }
 

@@ -7,6 +7,7 @@ use super::snapshots;
 use crate::{
     Code, Digest, Severity,
     node::{
+        containerd::{container::Exit, start_error::StartError},
         evidence::{
             Evidence,
             starts::{ContainerStart, ImageStart, Trial},
@@ -16,7 +17,7 @@ use crate::{
         snapshot::difference::Difference,
     },
     path,
-    report::{Draft, Origin},
+    report::{Draft, End, Origin},
     start::{Failure, Outcome},
 };
 
@@ -33,12 +34,40 @@ pub(super) fn check(inventory: &Inventory, evidence: &Evidence) -> Vec<Problem> 
             in_use.insert(inventory.images[image].content.id);
         }
     }
+    problems.extend(unchecked_start_errors(inventory, evidence));
     for start in &evidence.starts.images {
         for kind in judge.image(start, &in_use) {
             problems.push(Problem::of_image(start.image, kind));
         }
     }
     problems
+}
+
+/// The recorded errors of containers whose start could not be checked at all.
+fn unchecked_start_errors(inventory: &Inventory, evidence: &Evidence) -> Vec<Problem> {
+    let checked: HashSet<_> =
+        evidence.starts.containers.iter().map(|start| start.container).collect();
+    let mut problems = Vec::new();
+    for (id, container) in inventory.containers.iter() {
+        if container.is_current()
+            && !checked.contains(&id)
+            && let Some(error) = &container.details.start_error
+        {
+            let problem = StartProblem::Unexplained { error: error.gist.clone() };
+            problems.push(Problem::of_container(id, Kind::Start(problem)));
+        }
+    }
+    problems
+}
+
+/// What to say of a recorded `error` that the check, with `outcome`, does not explain.
+fn unexplained(error: &StartError, outcome: &Outcome) -> StartProblem {
+    let has_changed = outcome.last_change.is_some_and(|time| time > error.recorded_at);
+    if error.is_of_lookup && has_changed {
+        StartProblem::Mended { error: error.gist.clone() }
+    } else {
+        StartProblem::Unexplained { error: error.gist.clone() }
+    }
 }
 
 /// How each image's own command fails, on disk and on its layers.
@@ -92,19 +121,22 @@ impl Judge<'_> {
         let outcome = start.trial.outcome();
         let mut problems =
             self.judge(&start.trial, container.base, Starter::Container(container.image));
-        if container.is_running && outcome.fails() {
-            // It runs, so a hook or the like has supplied what the image lacks.
+        let has_started = container.is_running || container.details.exit == Exit::Succeeded;
+        if has_started
+            && (outcome.fails()
+                || outcome.reach.as_ref().is_some_and(|reach| reach.end == End::Failure))
+        {
+            // A hook or the like has supplied what the image lacks.
             problems.retain(|problem| matches!(problem, StartProblem::Damage { .. }));
         }
-        let was_examined = outcome.identity.is_some();
-        let starts = was_examined && problems.is_empty();
+        let starts = outcome.identity.is_some() && problems.is_empty();
 
-        if let (Some(finding), false) = (&start.own_layer, container.is_running) {
+        if let (Some(finding), false) = (&start.own_layer, has_started) {
             problems.push(StartProblem::OwnLayer(finding.clone().into()));
         }
-        let is_explained = !problems.is_empty() || start.lockout.is_some();
-        if container.details.label.error.is_some() && was_examined && !is_explained {
-            problems.push(StartProblem::Unexplained);
+        let is_explained = outcome.fails() || start.own_layer.is_some() || start.lockout.is_some();
+        if let (Some(error), false) = (&container.details.start_error, is_explained) {
+            problems.push(unexplained(error, outcome));
         }
         (problems, starts)
     }
@@ -112,7 +144,10 @@ impl Judge<'_> {
     fn judge(&self, trial: &Trial, top: Option<SnapshotId>, starter: Starter) -> Vec<StartProblem> {
         let outcome = trial.outcome();
         let Some(finding) = &outcome.problem else { return Vec::new() };
-        let depends_on_files = outcome.fails() && finding.0.code != Code::CommandUnset;
+        // The check itself blames the workload for what lies in its volumes.
+        let is_of_spec =
+            finding.0.code == Code::CommandUnset || finding.0.origin == Some(Origin::Workload);
+        let depends_on_files = outcome.fails() && !is_of_spec;
         let (Trial::OnDisk { on_layers, .. }, Some(top), true) = (trial, top, depends_on_files)
         else {
             return Vec::from_iter(self.failure(outcome, Blame::NoCopy, starter));
@@ -142,8 +177,6 @@ impl Judge<'_> {
         let finding = outcome.problem.clone()?;
         let origin = match (outcome.fails(), self.is_of_workload(outcome, starter)) {
             (false, _) => finding.0.origin,
-            // A check that has found the host at fault, as for a CPU that is too old, says so itself.
-            (true, _) if finding.0.origin == Some(Origin::Node) => Some(Origin::Node),
             (true, true) => Some(Origin::Workload),
             (true, false) => Some(Origin::Image),
         };
@@ -159,8 +192,12 @@ impl Judge<'_> {
         // A program that is there and cannot run is the image's, whoever asks for it.
         if matches!(
             finding.code,
-            Code::EntrypointFormat | Code::InterpreterMissing | Code::LibraryMissing
-        ) {
+            Code::EntrypointFormat
+                | Code::InterpreterMissing
+                | Code::LibraryMissing
+                | Code::CpuUnsupported
+        ) && finding.origin != Some(Origin::Workload)
+        {
             return false;
         }
         let own = image.and_then(|image| self.own_failures.get(&image));

@@ -1,27 +1,42 @@
 //! What a container's record and CRI's status file say about it.
 
-use std::{io::Read, path::Path};
+use std::{
+    io::Read,
+    path::{Path, PathBuf},
+};
 
 use serde_json::Value;
 
-use super::records::{ContainerRecord, Time};
+use super::{
+    records::{ContainerRecord, Time},
+    start_error::StartError,
+};
 use crate::{
     Digest, name,
     node::disk,
     report::Container,
-    start::{
-        Capabilities, Environment, Identity, Mount, Purpose, Source, Text, User, Volume, Workload,
-    },
+    start::{Capabilities, Environment, Identity, Mount, Source, Text, User, Volume, Workload},
 };
 
-/// Shorter values are too common in an error text to be secrets.
-const SECRET_LENGTH: usize = 5;
+/// How a container ended, as far as CRI has recorded it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Exit {
+    NotYet,
+    Succeeded,
+    Failed,
+    /// A signal or a reboot ended it.
+    Stopped,
+}
 
 /// A container, decoded. It holds arguments and variables, so there is no `Debug`.
 pub(crate) struct Details {
     pub(crate) label: Container,
     /// Absent if the spec has no process.
     pub(crate) workload: Option<Workload>,
+    /// The source of each bind mount, with its place among the workload's mounts.
+    pub(crate) binds: Vec<(usize, PathBuf)>,
+    pub(crate) start_error: Option<StartError>,
+    pub(crate) exit: Exit,
     /// The image id that CRI resolved when it created the container.
     pub(crate) image_id: Option<Digest>,
     pub(crate) is_sandbox: bool,
@@ -66,12 +81,15 @@ impl Details {
         let status = status(root, &record.id);
         let at = |field: &str| status[field].as_i64().filter(|time| *time != 0).map(Time::from);
         let mut label = label(namespace, record);
-        label.error = status["Message"]
-            .as_str()
-            .filter(|_| status["Reason"] == "StartError")
-            .map(|text| redact(text, &spec["process"]));
+        let process = &spec["process"];
+        let start_error =
+            StartError::read(&status, &strings(&process["args"]), &strings(&process["env"]));
+        label.error = start_error.as_ref().map(|error| error.text.clone());
         Self {
-            workload: workload(&spec),
+            workload: workload(&spec, &record.runtime),
+            binds: binds(&spec),
+            start_error,
+            exit: exit(&status),
             image_id: cri["Metadata"]["ImageRef"].as_str().and_then(name::image_id),
             is_sandbox: record
                 .labels
@@ -99,26 +117,7 @@ fn status(root: &Path, id: &str) -> Value {
     json(&bytes)
 }
 
-/// Takes environment values and later arguments out of an error that the runtime wrote.
-fn redact(message: &str, process: &Value) -> String {
-    let (args, env) = (strings(&process["args"]), strings(&process["env"]));
-    let values =
-        env.iter().map(|entry| entry.split_once('=').map_or(&entry[..], |(_, value)| value));
-    let mut secrets: Vec<_> = values
-        .chain(args.iter().skip(1).map(String::as_str))
-        .filter(|text| text.len() >= SECRET_LENGTH)
-        .collect();
-    secrets.retain(|secret| !args.first().is_some_and(|command| command.contains(secret)));
-    secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
-    // runc quotes a whole entry that it rejects, with escapes that no value would match.
-    let message = match message.find("invalid environment variable") {
-        Some(start) => format!("{}invalid environment variable", &message[..start]),
-        None => message.into(),
-    };
-    secrets.into_iter().fold(message, |message, secret| message.replace(secret, "[redacted]"))
-}
-
-fn workload(spec: &Value) -> Option<Workload> {
+fn workload(spec: &Value, runtime: &str) -> Option<Workload> {
     let process = spec.get("process").filter(|process| process.is_object())?;
     let id = |value: &Value| value.as_u64().and_then(|id| id.try_into().ok()).unwrap_or(0);
     let user = &process["user"];
@@ -132,43 +131,70 @@ fn workload(spec: &Value) -> Option<Workload> {
     environment.extend(&strings(&process["env"]));
     let cwd = process["cwd"].as_str().unwrap_or("/");
     let mut workload = Workload::bare(arguments, environment, cwd, User::Resolved(identity));
+
     let set = |name: &str| {
-        Capabilities::named(
-            strings(&process["capabilities"][name])
-                .iter()
-                .map(|name| name.trim_start_matches("CAP_")),
-        )
+        let names = strings(&process["capabilities"][name]);
+        Capabilities::named(names.iter().map(|name| name.trim_start_matches("CAP_")))
     };
-    (workload.effective, workload.bounding, workload.ambient) =
-        (set("effective"), set("bounding"), set("ambient"));
+    workload.effective = set("effective");
+    workload.bounding = set("bounding");
+    workload.ambient = set("ambient");
     workload.no_new_privileges = process["noNewPrivileges"] == true;
-    let mount = |mount: &Value| {
-        let destination: String = mount["destination"].as_str()?.into();
-        // runc fills /dev, and a tmpfs with tmpcopyup starts with what it covers.
-        let empty = mount["type"] == "tmpfs"
-            && destination != "/dev"
-            && !items(&mount["options"]).any(|option| option == "tmpcopyup");
-        let source = if empty { Source::Known(Volume::empty()) } else { Source::Unknown };
-        Some(Mount::new(&destination, source, Purpose::Runtime))
-    };
-    workload.mounts = items(&spec["mounts"]).filter_map(mount).collect();
+    workload.mounts = items(&spec["mounts"]).map(mount).collect();
+    // crun runs WebAssembly when an annotation asks for it.
+    let asks_for_wasm = spec["annotations"]
+        .as_object()
+        .is_some_and(|all| all.contains_key("module.wasm.image/variant"));
+    if asks_for_wasm {
+        workload.runtime = Some("crun".into());
+    } else if !runtime.is_empty() && !runtime.contains("runc") {
+        workload.runtime = Some(runtime.into());
+    }
     Some(workload)
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+fn has_option(mount: &Value, name: &str) -> bool {
+    items(&mount["options"]).any(|option| option == name)
+}
 
-    #[test]
-    fn a_recorded_error_loses_its_secrets() {
-        let process = serde_json::json!({"args": ["entry", "--key=opensesame"], "env": ["TOKEN=hunter22", "APP=entry"]});
-        assert_eq!(
-            redact(r#"exec: "entry": hunter22 --key=opensesame"#, &process),
-            r#"exec: "entry": [redacted] [redacted]"#
-        );
-        assert_eq!(
-            redact(r#"init: invalid environment variable "A=b\x00c""#, &process),
-            "init: invalid environment variable"
-        );
+fn mount(spec: &Value) -> Mount {
+    let destination = spec["destination"].as_str().unwrap_or("/dev");
+    let mut mount = Mount::unknown(destination);
+    // runc fills /dev, and a tmpfs with tmpcopyup starts with what it covers.
+    if spec["type"] == "tmpfs" && destination != "/dev" && !has_option(spec, "tmpcopyup") {
+        mount.source = Source::Known(Volume::empty());
+    }
+    mount.read_only = has_option(spec, "ro");
+    mount.no_exec = has_option(spec, "noexec");
+    mount
+}
+
+/// The source of each bind mount, with its place among the mounts.
+fn binds(spec: &Value) -> Vec<(usize, PathBuf)> {
+    let mut binds = Vec::new();
+    for (index, mount) in items(&spec["mounts"]).enumerate() {
+        let is_bind =
+            mount["type"] == "bind" || has_option(mount, "bind") || has_option(mount, "rbind");
+        if is_bind
+            && let Some(source) = mount["source"].as_str().filter(|source| source.starts_with('/'))
+        {
+            binds.push((index, source.into()));
+        }
+    }
+    binds
+}
+
+fn exit(status: &Value) -> Exit {
+    if status["Reason"] == "StartError" {
+        return Exit::Failed;
+    }
+    if status["FinishedAt"].as_i64().unwrap_or(0) == 0 {
+        return Exit::NotYet;
+    }
+    // Zero values are left out.
+    match status["ExitCode"].as_i64().unwrap_or(0) {
+        0 => Exit::Succeeded,
+        1..=127 => Exit::Failed,
+        _ => Exit::Stopped,
     }
 }

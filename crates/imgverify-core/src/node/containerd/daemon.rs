@@ -158,6 +158,7 @@ impl Daemon {
         let record = |mut container: api::Container| ContainerRecord {
             created: container.created_at.map_or(0, |at| time(at.seconds, at.nanos)),
             cri: container.extensions.remove(CRI_METADATA).unwrap_or_default().value,
+            runtime: container.runtime.unwrap_or_default().name,
             spec: container.spec.unwrap_or_default().value,
             id: container.id,
             image: container.image,

@@ -13,6 +13,7 @@ pub(crate) mod discover;
 mod open;
 pub mod pulls;
 pub(crate) mod records;
+pub(crate) mod start_error;
 pub(crate) mod tasks;
 
 pub(crate) use self::open::{Containerd, Location, META_DB, probe};

@@ -41,6 +41,8 @@ pub(crate) struct ContainerRecord {
     pub(crate) snapshotter: String,
     pub(crate) snapshot_key: String,
     pub(crate) labels: HashMap<String, String>,
+    /// The name of its shim, such as `io.containerd.runc.v2`.
+    pub(crate) runtime: String,
     /// The OCI runtime spec, as JSON.
     pub(crate) spec: Vec<u8>,
     /// CRI's own description, as JSON.
@@ -249,6 +251,7 @@ fn namespace(bucket: &Bucket) -> Namespace {
             .iter()
             .map(|(name, value)| (lossy(name), lossy(value)))
             .collect(),
+        runtime: record.bucket("runtime").text("name"),
         spec: any_value(record.bytes("spec")),
         cri: any_value(record.bucket("extensions").bytes(CRI_METADATA)),
         created: time(record.bytes("createdat")),

@@ -10,7 +10,7 @@ use crate::{
         program::Program,
     },
     node::{
-        disk::Folder,
+        disk::{self, Folder},
         inventory::{SnapshotId, SnapshotterId, Table},
         snapshotter::ContainerRoot,
     },
@@ -28,6 +28,8 @@ pub(crate) struct Root {
 pub(crate) enum RootCause {
     /// It inherits the default ACL of this `snapshots` folder.
     DefaultAcl(PathBuf),
+    /// fuse-overlayfs asks this `snapshots` folder's filesystem for ACLs, and it has none.
+    NoAcls(PathBuf),
     /// The snapshotter's process has this umask.
     Umask { snapshotter: SnapshotterId, pid: u32, umask: u32 },
     /// The snapshotter has no process to ask, and its newest container has such a root.
@@ -91,6 +93,16 @@ fn next_root(filesystems: &Filesystems<'_>, id: SnapshotterId) -> Option<Root> {
     let snapshotter = &filesystems.inventory.snapshotters[id];
     if snapshotter.format.container_root != ContainerRoot::NewDirectory {
         return None;
+    }
+    // Through FUSE, the failed search for an ACL ends every check for anyone but a file's owner.
+    if snapshotter.format.marks.marker_files
+        && let Some(folder) = snapshotter.snapshots()
+        && let Ok(directory) = Folder::Below(folder.clone(), Vec::new()).open(b"")
+        && disk::cannot_hold(directory, ACCESS_ACL)
+    {
+        let mut stat = open_root();
+        stat.meta.mode = 0o700;
+        return Some(Root { stat, cause: RootCause::NoAcls(folder) });
     }
     // Where there is a default ACL, the kernel ignores the umask.
     if let Some(folder) = snapshotter.snapshots()

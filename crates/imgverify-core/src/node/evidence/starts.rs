@@ -1,6 +1,8 @@
 //! Runs the start check on the tree that is on disk and, where that fails, on the tree that the
 //! layers give.
 
+mod volumes;
+
 use std::{cell::RefCell, collections::BTreeSet};
 
 use super::{
@@ -15,6 +17,7 @@ use crate::{
     image::Config,
     label,
     layer::{Reread, Wanted, reread},
+    node::containerd::{Containerd, container::Exit},
     node::inventory::{
         Container, ContainerId, ImageId, Inventory, SnapshotId, SnapshotterId, Table,
     },
@@ -106,6 +109,7 @@ pub(super) fn check(
 
     let check_all = |reread: &Reread| {
         let checker = || Checker {
+            containerd: context.containerd,
             filesystems,
             next_roots,
             host,
@@ -173,6 +177,7 @@ fn usual_platform(inventory: &Inventory) -> &Platform {
 
 /// Checks one image or container.
 struct Checker<'a> {
+    containerd: &'a Containerd,
     filesystems: &'a Filesystems<'a>,
     next_roots: &'a Table<SnapshotterId, Option<Root>>,
     host: &'a HostState,
@@ -191,10 +196,11 @@ impl Checker<'_> {
         if image.is_some_and(|id| self.mislabelled.contains(&id)) {
             platform = &inventory.scope.platforms[0];
         }
-        Machine {
+        let machine = Machine {
             handlers: self.host.handlers.clone(),
             ..Machine::for_image(&inventory.scope.platforms, platform)
-        }
+        };
+        if self.containerd.sees_host() { machine.on_this_host() } else { machine }
     }
 
     fn on_tree(&self, tree: &Tree, workload: &Workload, machine: &Machine) -> Outcome {
@@ -254,7 +260,7 @@ impl Checker<'_> {
 
     fn container(&self, id: ContainerId) -> Option<ContainerStart> {
         let container = &self.filesystems.inventory.containers[id];
-        let workload = container.details.workload.as_ref()?;
+        let workload = &self.workload_of(container)?;
         let snapshotter = container.snapshotter?;
         let machine = self.machine(container.image);
         let on_layers = || {
@@ -291,12 +297,29 @@ impl Checker<'_> {
         Some(ContainerStart { container: id, trial, own_layer, lockout })
     }
 
+    /// A container's process, with its volumes if they may show why it does not start.
+    fn workload_of(&self, container: &Container) -> Option<Workload> {
+        let details = &container.details;
+        let mut workload = details.workload.clone()?;
+        if !container.is_running
+            && !details.is_sandbox
+            && matches!(details.exit, Exit::NotYet | Exit::Failed)
+        {
+            volumes::attach(self.containerd, details, &mut workload);
+        }
+        workload.asks_for_change_time = details.start_error.is_some();
+        Some(workload)
+    }
+
     /// The `/` that a container has, if its user may not enter it.
     fn closed_root(&self, container: &Container, outcome: &Outcome) -> Option<Stat> {
         if container.details.remapped || container.details.is_sandbox {
             return None;
         }
-        let root = self.filesystems.root_of(container)?;
+        let root = match &self.next_roots[container.snapshotter?] {
+            Some(Root { stat, cause: RootCause::NoAcls(_) }) => stat.clone(),
+            _ => self.filesystems.root_of(container)?,
+        };
         if outcome.identity.as_ref()?.may_enter(&root) { None } else { Some(root) }
     }
 }

@@ -20,7 +20,9 @@ pub(crate) enum StartProblem {
     /// Only what the container has written itself makes it fail.
     OwnLayer(Box<Draft>),
     /// The runtime recorded an error, and the check finds none.
-    Unexplained,
+    Unexplained { error: String },
+    /// The runtime recorded an error whose cause is gone.
+    Mended { error: String },
     /// A user may not enter the container's `/`. With what the runtime would print.
     LockedOut { root: Root, symptom: Option<String> },
     /// Any user but root would be locked out.
@@ -57,11 +59,17 @@ impl StartProblem {
                     "the container changed this in its own layer; a new container is not affected",
                 )
                 .fix("create the container again"),
-            Self::Unexplained => {
-                let message = "containers failed to start, and their images do not show why";
-                Draft::new(Code::Unverified, message).severity(Severity::Note).fix(
-                    "read the recorded error; if its cause has been mended, the next attempt will run",
-                )
+            Self::Unexplained { error } => Draft::new(
+                Code::StartFailed,
+                format!("the runtime could not start a container: {error}"),
+            )
+            .cause("the start check finds nothing wrong with its files")
+            .fix("read the error; hooks, devices, limits and security profiles are not checked"),
+            Self::Mended { error } => {
+                Draft::new(Code::StartFailed, format!("an earlier start failed: {error}"))
+                    .severity(Severity::Note)
+                    .cause("its files have changed since, and the start check now passes")
+                    .fix("wait for the next attempt, or delete the pod")
             }
             Self::LockedOut { root, symptom } => {
                 let mut draft = word_lock(inventory, root);
@@ -118,6 +126,12 @@ fn word_lock(inventory: &Inventory, root: &Root) -> Draft {
                 folder.display()
             ))
             .fix(Fix::RemoveDefaultAcl { folder }),
+        RootCause::NoAcls(folder) => draft
+            .cause(format!(
+                "{} is on a filesystem without POSIX ACLs, where fuse-overlayfs lets only a file's owner in",
+                folder.display()
+            ))
+            .fix("mount that filesystem with ACLs (on ZFS, zfs set acltype=posixacl), or move the snapshotter's root"),
         RootCause::Umask { snapshotter, pid, umask } => {
             let (process, unit) = process_and_unit(inventory, *snapshotter);
             draft

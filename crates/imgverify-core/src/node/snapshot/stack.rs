@@ -3,13 +3,15 @@
 use std::{
     borrow::Cow,
     cell::RefCell,
-    collections::HashMap,
+    collections::{BTreeSet, HashMap},
     fs::File,
     io::{self, Read},
     ops::Range,
     os::unix::fs::FileExt,
     sync::Arc,
 };
+
+use rustix::fs::AtFlags;
 
 use super::reader::{Reader, Slot};
 use crate::{
@@ -121,5 +123,38 @@ impl View for Stack<'_> {
                 Ok(bytes.into())
             }
         })
+    }
+
+    fn list(&self, directory: &[u8]) -> Option<Vec<Vec<u8>>> {
+        let mut names = BTreeSet::new();
+        for index in self.look_up(directory).ok()??.1 {
+            names.extend(disk::names(self.folders[index].open(directory).ok()?).ok()?);
+        }
+        let mut present = Vec::new();
+        for name in names.into_iter().filter(|name| !self.reader.is_marker(name)) {
+            if self.look_up(&path::join(directory, &name)).ok()?.is_some() {
+                present.push(name.into_vec());
+            }
+        }
+        Some(present)
+    }
+
+    fn size(&self, path: &[u8]) -> Option<u64> {
+        self.read(path, |_, size| Ok(size)).ok()
+    }
+
+    fn changed_at(&self, path: &[u8]) -> Option<i128> {
+        let (parent, name) = path::split(path);
+        let folders = self.look_up(path).ok()??.1;
+        let in_folder = |index: usize| {
+            let directory = self.folders[index].open(parent).ok()?;
+            let stat = rustix::fs::statat(
+                directory,
+                name,
+                AtFlags::SYMLINK_NOFOLLOW | AtFlags::EMPTY_PATH,
+            );
+            Some(disk::change_time(&stat.ok()?))
+        };
+        folders.into_iter().filter_map(in_folder).max()
     }
 }

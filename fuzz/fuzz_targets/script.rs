@@ -1,0 +1,6 @@
+//! Shell scripts.
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    imgverify_core::fuzz::script(bytes);
+});
