@@ -11,6 +11,7 @@ mod damage;
 mod distributions;
 mod faults;
 mod fleet;
+mod following;
 mod formats;
 mod healthy;
 mod hosts;

@@ -1,6 +1,6 @@
 //! Real programs to put in images.
 
-use std::{fs, path::Path, process::Command};
+use std::{collections::BTreeSet, fs, path::Path, process::Command};
 
 use crate::{Layer, Ran};
 
@@ -72,4 +72,21 @@ pub fn compile(folder: &Path, compiler: &str, name: &str, source: &str, flags: &
         .args(flags.split_whitespace());
     Ran::of(&mut command).success();
     fs::read(folder.join(name)).unwrap()
+}
+
+/// Adds this machine's `programs` to `layer` in `/usr/bin`, with the libraries that they need.
+pub fn with_host_programs(mut layer: Layer, programs: &[&str]) -> Layer {
+    let mut libraries = BTreeSet::new();
+    for program in programs {
+        let name = program.rsplit('/').next().unwrap();
+        layer = layer.program(&format!("usr/bin/{name}"), host_file(program));
+        let listed = Ran::of(Command::new("ldd").arg(program)).stdout;
+        libraries.extend(
+            listed.split_whitespace().filter_map(|word| word.strip_prefix('/')).map(String::from),
+        );
+    }
+    for library in libraries {
+        layer = layer.program(&library, host_file(format!("/{library}")));
+    }
+    layer
 }
