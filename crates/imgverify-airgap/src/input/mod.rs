@@ -9,6 +9,7 @@ use std::{
     fmt,
     fs::File,
     io::{self, Read},
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     sync::{Mutex, OnceLock, PoisonError},
 };
@@ -24,6 +25,14 @@ pub enum Input {
     /// An archive that was unpacked into a folder, such as an OCI layout.
     Unpacked(PathBuf),
     Stream(Stream),
+}
+
+/// Differs once a file has been changed or replaced.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stamp {
+    inode: u64,
+    size: u64,
+    changed: (i64, i64),
 }
 
 /// Something that can be read only once, unless it is first copied to a file.
@@ -66,6 +75,17 @@ impl Input {
             Self::File(path) | Self::Unpacked(path) => Some(path),
             Self::Stream(_) => None,
         }
+    }
+
+    /// The stamp of the file. For a folder it is that of the index, if it has one.
+    pub fn stamp(&self) -> Option<Stamp> {
+        let path = self.path()?;
+        let file = path.join("index.json").metadata().or_else(|_| path.metadata()).ok()?;
+        Some(Stamp {
+            inode: file.ino(),
+            size: file.size(),
+            changed: (file.ctime(), file.ctime_nsec()),
+        })
     }
 
     pub fn is_stream(&self) -> bool {

@@ -12,7 +12,7 @@ use imgverify_core::{
     source::{BlobKind, Wanted},
 };
 
-use crate::{catalog::Saved, contents::Contents};
+use crate::{catalog::Saved, contents::Contents, input::Stamp};
 
 /// A regular file in an archive. Its digests are claims until the archive has been hashed.
 #[derive(Debug)]
@@ -65,6 +65,8 @@ pub enum Depth {
 
 #[derive(Debug, Default)]
 pub struct Index {
+    /// The state of the input that this was learned from.
+    pub stamp: Option<Stamp>,
     pub depth: Depth,
     /// By their positions among the members.
     pub files: BTreeMap<usize, Candidate>,

@@ -52,7 +52,7 @@ pub fn fetch(found: &Found, indexes: &Indexes, request: &Request<'_>) -> Result<
             if offers.is_done() {
                 return offers.into_result();
             }
-            let index = indexes.entry(number).or_default();
+            let index = current_index(&mut indexes, number, item);
             let search = Search { item, number, run, offers: &offers };
             let result = search.offer_all(index, depth);
             tolerate(result, item.role, index, run)?;
@@ -78,7 +78,7 @@ pub fn diff_ids(found: &Found, indexes: &Indexes, run: &Run) -> Result<Vec<Diges
     let mut indexes = lock(&indexes.0);
     let mut diff_ids = Vec::new();
     for (number, item) in found.items.iter().enumerate() {
-        let index = indexes.entry(number).or_default();
+        let index = current_index(&mut indexes, number, item);
         if index.depth == Depth::Unread {
             let search = Search { item, number, run, offers: &Offers::new(Vec::new()) };
             tolerate(search.list(index, &|| false), item.role, index, run)?;
@@ -91,12 +91,25 @@ pub fn diff_ids(found: &Found, indexes: &Indexes, run: &Run) -> Result<Vec<Diges
     Ok(diff_ids)
 }
 
+/// What is known of an input. It is forgotten if the input was replaced, as can be between two scans.
+fn current_index<'a>(
+    indexes: &'a mut HashMap<usize, Index>,
+    number: usize,
+    item: &Item,
+) -> &'a mut Index {
+    let (index, stamp) = (indexes.entry(number).or_default(), item.input.stamp());
+    if index.stamp != stamp {
+        *index = Index { stamp, ..Index::default() };
+    }
+    index
+}
+
 /// A file in a folder that cannot be read must not keep the others from being used.
 fn tolerate(result: Result<()>, role: Role, index: &mut Index, run: &Run) -> Result<()> {
     run.proceed()?;
     match result {
         Err(error @ (Error::Read { .. } | Error::Limit { .. })) if role != Role::Named => {
-            *index = Index { depth: Depth::Hashed, ..Index::default() };
+            *index = Index { stamp: index.stamp, depth: Depth::Hashed, ..Index::default() };
             index.damage = Some(error.to_string());
             Ok(())
         }

@@ -121,3 +121,14 @@ fn broken_files_in_a_folder_do_not_hide_a_good_one() {
     let reasons = ask(&open(&folder), &[by_diff_id(&wanted)]).0.concat().join("\n");
     assert!(reasons.contains("a.tar is damaged") && reasons.contains("b.tar is cut"), "{reasons}");
 }
+
+#[test]
+fn a_replaced_file_is_read_again() {
+    let (old, new, folder) = (layer("old"), layer("newer"), tempfile::tempdir().unwrap());
+    let write =
+        |layer| testkit::Archive::oci(&[&Image::new("a").layer(layer)]).save(&folder, "a.tar");
+    let source = open(write(&old));
+    assert_eq!(ask(&source, &[by_diff_id(&new)]).0.len(), 1);
+    write(&new);
+    assert_eq!(ask(&source, &[by_diff_id(&new)]).0.len(), 0);
+}
