@@ -235,3 +235,27 @@ fn what_skopeo_syncs_is_named_by_its_folders() {
     fs::write(single.join(&app.blob_digest(0)[7..]), "").unwrap();
     airgap(&single, &[]).finds(&["blob-corrupt"]);
 }
+
+#[test]
+#[ignore = "needs root: run scripts/test"]
+fn a_folder_a_pipe_and_a_package_supply_discarded_layers() {
+    let (node, app) = (testkit::Setup::new("overlayfs").start(), image("app"));
+    let archive = Archive::oci(&[&app]);
+    node.import(&archive, &["--discard-unpacked-layers"]);
+    node.ctr(&["content", "prune", "references"]).success();
+    node.verify(&[]).finds(&["warning:layer-discarded"]);
+
+    let images = node.folder().join("images");
+    save(&images, "a.tar", "<html>");
+    Archive::oci(&[&image("other")]).save(&images, "b.tar");
+    save(&images, "more/package.tar.zst", zstd(&zarf(&app, REF_NAME, "app:1").tar()));
+    node.verify(&["--against", images.to_str().unwrap()]).finds(&[]);
+
+    fs::write(node.snapshot_with("name").join("name"), "bad").unwrap();
+    let piped = |command, options: &[&str]| {
+        let options = [options, &["--against", "-"]].concat();
+        Ran::fed(&mut node.json_command(command, &options), &gzip(&archive.tar()))
+    };
+    piped("node", &[]).finds(&["file-modified /name"]);
+    piped("repair", &["--apply"]).finds(&[]);
+}
