@@ -82,3 +82,19 @@ fn a_docker_save_image_has_no_more_layers_than_another() {
         .edit_json("manifest.json", |list| list[0]["Layers"] = vec!["x"; 100_000].into());
     is_refused(&archive, "layers per image");
 }
+
+#[test]
+fn the_start_check_counts_for_each_image() {
+    let passwd = Layer::new().file("etc/passwd", "#".repeat(900_000));
+    let base = image("a").layer(&passwd);
+    let mut archive = Archive::docker(&[&base]);
+    let mut list = Vec::new();
+    let layers = [0, 1].map(|layer| format!("{}/layer.tar", &base.blob_digest(layer)[7..]));
+    for number in 0..1500 {
+        let mut config = base.config.clone();
+        config["config"]["User"] = format!("user{number}").into();
+        archive = archive.with(&number.to_string(), config.to_string());
+        list.push(json!({"Config": number.to_string(), "Layers": layers}));
+    }
+    is_refused(&archive.with("manifest.json", Value::from(list).to_string()), "expansion");
+}

@@ -3,7 +3,7 @@
 //! containerd does not check the platform of a single manifest, so only the program decides.
 
 use crate::{
-    Code, Platform,
+    Code, Platform, Run,
     image::Image,
     layer::Reread,
     report::Draft,
@@ -16,9 +16,9 @@ const REASON: &str =
 
 /// Turns the `platform-missing` error of `image` into a warning, if its program is for the one
 /// `wanted` platform. It then counts as an image for that platform.
-pub fn correct(image: &mut Image, tree: &Tree, wanted: &[Platform]) {
+pub fn correct(run: &Run, image: &mut Image, tree: &Tree, wanted: &[Platform]) {
     let check = |workload: &Workload, machine: &Machine| {
-        start::check(tree, &Reread::default(), workload, machine)
+        start::check_within(run, tree, &Reread::default(), workload, machine)
     };
     if is_wrong(image, wanted, check) {
         image.correct_platform(wanted[0].clone(), REASON);

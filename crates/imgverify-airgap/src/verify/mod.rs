@@ -125,7 +125,7 @@ impl<'a> Bundle<'a> {
         let mut of_layers = Vec::new();
         let tree = self.check_layers(&image, scans, &mut of_layers)?;
         if let Some(tree) = &tree {
-            label::correct(&mut image, tree, &self.wanted);
+            label::correct(self.run, &mut image, tree, &self.wanted);
         }
         let problems = [std::mem::take(&mut image.problems), of_layers].concat();
         let problems = problems.into_iter().map(|draft| draft.images([image.id])).collect();

@@ -35,6 +35,7 @@ impl Bundle<'_> {
             let checked = parallel::map(self.run, &work, |(offer, containers)| {
                 Ok(self.check_offer(offer, containers, &objects, reread))
             })?;
+            self.run.proceed()?;
             let mut wanted = Wanted::default();
             checked.iter().for_each(|each| wanted.merge(&each.wanted));
             Ok((checked, wanted))
@@ -64,7 +65,7 @@ impl Bundle<'_> {
         let machine = Machine::for_image(&self.wanted, &config.platform);
         let mut wanted = Wanted::default();
         let mut check = |workload: &Workload| {
-            let outcome = start::check(tree, reread, workload, &machine);
+            let outcome = start::check_within(self.run, tree, reread, workload, &machine);
             wanted.merge(&outcome.wanted);
             outcome
         };

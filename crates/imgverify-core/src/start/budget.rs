@@ -43,6 +43,11 @@ impl Budget {
         self.steps > STEPS || paths > PATHS
     }
 
+    /// The steps that were spent, with the searches for symbols counted as steps too.
+    pub(super) fn spent(&self) -> usize {
+        self.steps.min(STEPS) + self.lookups.min(LOOKUPS) / (LOOKUPS / STEPS)
+    }
+
     /// Goes one level deeper if that is allowed. [`Self::leave`] must follow.
     pub(super) fn enter(&mut self) -> bool {
         let allowed = self.depth < DEPTH && self.spend(1);

@@ -9,6 +9,7 @@ mod budget;
 mod capabilities;
 mod changes;
 mod container;
+mod cost;
 mod environment;
 mod exec;
 mod failure;
@@ -48,6 +49,7 @@ pub(crate) use self::{
 };
 pub use self::{
     capabilities::Capabilities,
+    cost::check_within,
     environment::{Environment, Unlisted},
     machine::Machine,
     text::Text,
@@ -83,6 +85,8 @@ pub struct Outcome {
     pub(crate) last_change: Option<i128>,
     /// Whether a script may exit with an error by its own decision.
     pub(crate) gives_up: bool,
+    /// How much of its budget the check spent.
+    pub(crate) steps: usize,
     /// What the check lacked, and another pass over a layer would give.
     pub wanted: Wanted,
 }
@@ -148,6 +152,7 @@ pub(crate) fn check_view(view: &dyn View, workload: &Workload, machine: &Machine
         }
     }
     outcome.others.append(&mut container.warnings);
+    outcome.steps = container.budget.spent();
     outcome.wanted = container.wanted;
     outcome.touched = container.touched;
     outcome.touched.sort();
