@@ -46,8 +46,6 @@ pub(crate) struct Details {
     pub(crate) slot: Option<(String, String)>,
     pub(crate) attempt: u64,
     pub(crate) created: Time,
-    /// Whether CRI says that it has started and not ended.
-    pub(crate) running: bool,
 }
 
 fn json(bytes: &[u8]) -> Value {
@@ -100,7 +98,7 @@ impl Details {
             // Zero values are left out.
             attempt: cri["Metadata"]["Config"]["metadata"]["attempt"].as_u64().unwrap_or(0),
             created: at("CreatedAt").unwrap_or(record.created),
-            running: at("StartedAt").is_some() && at("FinishedAt").is_none(),
+
             label,
         }
     }

@@ -154,6 +154,7 @@ impl Fixture {
             labels: labels
                 .map(|(key, value)| (format!("io.kubernetes.{key}"), value.into()))
                 .into(),
+            runtime: String::new(),
             spec: Vec::new(),
             cri: cri.to_string().into(),
             created: attempt.into(),
