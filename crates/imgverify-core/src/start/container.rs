@@ -336,7 +336,9 @@ impl<'a> Container<'a> {
 
     /// Ends the check with `draft`, whose way ends in `end`.
     pub(super) fn fail(&self, failure: Failure, mut draft: Draft, end: &str) -> Halt {
-        if failure.subject.starts_with(b"/") && self.mount_at(&failure.subject).is_some() {
+        let in_volume = |path: &[u8]| path.starts_with(b"/") && self.mount_at(path).is_some();
+        let leads_into_volume = |step: &Step| matches!(step, Step::Program(path) | Step::Line(path, _) if in_volume(path));
+        if in_volume(&failure.subject) || self.way.iter().any(leads_into_volume) {
             draft.0.origin = Some(Origin::Workload);
         }
         draft.0.way = self.way.iter().map(Step::to_string).collect();
