@@ -1,9 +1,9 @@
 //! Pods in manifests. `tests/kube/cases/starts.sh` has a real kubelet judge the same file.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 use testkit::{
     Archive, Image, Layer, Ran,
-    programs::{busybox_base, tiny_base},
+    programs::{busybox_base, tiny, tiny_base},
 };
 
 use super::{check_manifests, codes_of, pod};
@@ -61,7 +61,7 @@ fn what_another_runtime_supplies_is_no_error() {
         ("no-class", "/app.wasm", Value::Null),
         ("other-class", "/", "gvisor".into()),
     ] {
-        pods.push(pod(name, &image, serde_json::json!({"command": [command]})));
+        pods.push(pod(name, &image, json!({"command": [command]})));
         pods.last_mut().unwrap()["spec"]["runtimeClassName"] = class;
     }
     let findings = check(&image, &pods).findings();
@@ -78,7 +78,7 @@ fn a_pods_user_namespace_ends_at_65535() {
         Image::new("a").layer(&tiny_base()).command(&["true"]),
     );
     let with = |image: &Image, uid: u32, host_users: bool| {
-        let mut pod = pod("p", image, serde_json::json!({"securityContext": {"runAsUser": uid}}));
+        let mut pod = pod("p", image, json!({"securityContext": {"runAsUser": uid}}));
         pod["spec"]["hostUsers"] = host_users.into();
         check(image, &[pod])
     };
@@ -86,4 +86,22 @@ fn a_pods_user_namespace_ends_at_65535() {
     with(&image, 1000, false).finds(&["warning:idmap-too-small /data"]);
     with(&low, 65_535, false).finds(&[]);
     with(&low, 65_536, false).finds(&["idmap-too-small"]);
+}
+
+#[test]
+fn a_volume_of_unknown_contents_may_hide_the_command_or_supply_it() {
+    let layer = tiny_base().program("bin/dash", tiny()).program("app/run", tiny());
+    let image = Image::new("a").layer(&layer).command(&["true"]);
+    let with = |command: &[&str], mount_path: &str| {
+        let mounts = json!([{"name": "v", "mountPath": mount_path}]);
+        let mut pod = pod("p", &image, json!({"command": command, "volumeMounts": mounts}));
+        pod["spec"]["volumes"] =
+            json!([{"name": "v", "persistentVolumeClaim": {"claimName": "data"}}]);
+        check(&image, &[pod])
+    };
+    with(&["/app/run"], "/app").finds(&["warning:entrypoint-not-found /app/run"]).says("may hide");
+    with(&["/app/run"], "/app/data").finds(&[]);
+    with(&["/app/other"], "/app").finds(&[]);
+    with(&["dash", "-c", ". /vault/secrets/env"], "/data").finds(&[]);
+    with(&["dash", "-c", ". /secrets/env"], "/data").finds(&["entrypoint-not-found /secrets/env"]);
 }

@@ -15,6 +15,8 @@ use super::{
 };
 
 const TOKEN_PATH: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
+/// Where the webhook of Vault's agent mounts files that scripts source. No manifest shows that mount.
+const INJECTED_SECRETS: &str = "/vault/secrets";
 const RUNTIME_FILES: [&str; 3] = ["/etc/hosts", "/etc/hostname", "/etc/resolv.conf"];
 /// The volumes that kubelet writes itself, and always mounts read-only.
 const WRITTEN_BY_KUBELET: [&str; 4] = ["configMap", "secret", "projected", "downwardAPI"];
@@ -66,6 +68,7 @@ impl Volumes<'_> {
             .collect();
         added
             .extend(self.token().map(|purpose| Mount::new(TOKEN_PATH, Source::Directory, purpose)));
+        added.push(Mount::unknown(INJECTED_SECRETS));
         added.retain(|mount| mounts.iter().all(|own| own.destination != mount.destination));
         mounts.extend(added);
         // CRI sorts by depth, so that a mount comes after those above it.

@@ -36,8 +36,12 @@ fn script_of<'a>(name: &str, arguments: &'a [Text]) -> Option<(&'a str, &'static
         "java" => jar_of(arguments)?,
         "dotnet" => arguments.first()?.known().filter(|file| file.ends_with(".dll"))?,
         "node" | "nodejs" => {
-            let file = first_operand(NODE).filter(|file| *file != "inspect")?;
-            return Some((file, &["", ".js", ".json", ".node"]));
+            // Other programs are called node too, and a preloaded module can add endings.
+            let file = first_operand(NODE)?;
+            let is_javascript = [".js", ".mjs", ".cjs"].iter().any(|ending| file.ends_with(ending));
+            let is_plain_path = file.contains('/') && arguments[0].is(file);
+            return (is_javascript || is_plain_path)
+                .then_some((file, &["", ".js", ".json", ".node"]));
         }
         _ => return None,
     };
@@ -110,5 +114,31 @@ impl Container<'_> {
             return Err(halt.because_of_crlf());
         }
         Err(halt.or_cause(|| self.elsewhere(path::split(file.as_bytes()).1)).or_unsplit(file))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_script_is_told_from_options_and_modules() {
+        for (command, script) in [
+            ("python3.12 -u -W ignore main.py x.py", Some("main.py")),
+            ("python3 -m http.server", None),
+            ("python3 -uc main.py", None),
+            ("node --max-old-space-size=512 dist/main.js", Some("dist/main.js")),
+            ("node dist/main", Some("dist/main")),
+            ("node -r ts-node/register src/main", None),
+            ("node start", None),
+            ("java -Xmx1g -Da=b -jar app.jar other.jar", Some("app.jar")),
+            ("java -cp app.jar Main -jar x.jar", None),
+            ("dotnet app.dll", Some("app.dll")),
+            ("dotnet run", None),
+        ] {
+            let (name, arguments) = command.split_once(' ').unwrap();
+            let arguments: Vec<Text> = arguments.split(' ').map(Text::from).collect();
+            assert_eq!(script_of(name, &arguments).map(|(file, _)| file), script, "{command}");
+        }
     }
 }

@@ -262,7 +262,10 @@ impl Container<'_> {
             // musl reads neither versions nor CPU marks, and maps most libraries whatever their alignment.
             if !loader.musl {
                 self.check_page_size(&real, &object.elf)?;
-                self.check_cpu_level(&real, &object.elf)?;
+                // The loader passes over these on a CPU that is too old, and takes the plain library.
+                if !real.contains_str("/glibc-hwcaps/") {
+                    self.check_cpu_level(&real, &object.elf)?;
+                }
                 self.check_versions(loader, object)?;
             }
             self.way.truncate(depth);

@@ -13,7 +13,7 @@ use super::{
 use crate::{layer::meta::Kind, path, report::End};
 
 /// These start no other program, and write only to their standard output.
-const READ_ONLY: &str = "[ arch base64 basename cat cmp cut date df diff dirname du echo egrep envsubst expr \
+const READ_ONLY: &str = "[ arch base64 basename cat cmp cut date df diff dirname dpkg-query du echo egrep envsubst expr \
     false fgrep file fold free getconf getent getopt grep groups head hexdump hostname id ip jq ldd locale logger ls md5sum \
     mountpoint nl nproc nslookup od paste pgrep pidof ping printenv printf ps pwd pwgen readlink realpath rev seq \
     sha1sum sha256sum sha512sum sleep stat sync sysctl tac tail test tput tr true tty uname uptime wc which whoami yes";
@@ -31,6 +31,10 @@ fn effect_on_operands(name: &str) -> Option<Effect> {
         "touch" | "tee" | "truncate" | "dos2unix" => Effect::Data,
         _ => return None,
     })
+}
+
+fn is_read_only(name: &str) -> bool {
+    READ_ONLY.split(' ').any(|known| known == name)
 }
 
 fn is_option(argument: &Text) -> bool {
@@ -117,7 +121,7 @@ impl Container<'_> {
         self.process = process;
         match self.applets(busybox) {
             Some(applets) if applets.contains(name.as_bytes()) => {}
-            None if READ_ONLY.split(' ').any(|known| known == name) => {}
+            None if is_read_only(name) => {}
             _ => return ending,
         }
         // If PATH leads to busybox too, it makes no difference.
@@ -184,8 +188,10 @@ impl Container<'_> {
                 self.note_unpacking(arguments)
             }
             "rsync" => self.note_change(Effect::Anything, operands().next_back()?),
+            "dpkg" if arguments.first()?.is("--print-architecture") => {}
             "uniq" if operands().count() < 2 => {}
-            _ => READ_ONLY.split(' ').find(|known| *known == name).map(drop)?,
+            _ if is_read_only(name) => {}
+            _ => return None,
         }
         Some(())
     }

@@ -143,7 +143,9 @@ impl Container<'_> {
                 longer.extend(names.into_iter().map(|name| format!("{path}{separator}{name}")));
             }
             paths = longer;
-            self.budget.spend(paths.len()).then_some(())?;
+            if !self.budget.spend(paths.len()) {
+                return None;
+            }
         }
         let mut existing = Vec::new();
         for path in paths {

@@ -105,6 +105,9 @@ impl Container<'_> {
             }
             _ => Dialect::Posix,
         };
+        if matches!(arguments, [only] if only.is("--version") || only.is("--help")) {
+            return None;
+        }
         let Some(invocation) = Invocation::parse(Options::default(), arguments) else {
             return Some(self.undecided(End::Undecided));
         };

@@ -1,6 +1,6 @@
 //! Follows a shell script, with nothing executed.
 //!
-//! Each way through the script is a [`state::State`]. Where a condition is not known, both ways
+//! Each way through the script is a `State`. Where a condition is not known, both ways
 //! are followed. What is not understood ends a way as undecided, and so raises nothing.
 
 mod arithmetic;

@@ -48,8 +48,9 @@ fn bracket(text: &str) -> Option<(u128, &str)> {
                 2
             }
             [low, b'-', high, ..] if high != b']' => {
-                (low.is_ascii_alphanumeric() && high.is_ascii_alphanumeric() && low <= high)
-                    .then_some(())?;
+                if !low.is_ascii_alphanumeric() || !high.is_ascii_alphanumeric() || low > high {
+                    return None;
+                }
                 set |= set_of(|byte| (low..=high).contains(byte));
                 3
             }
