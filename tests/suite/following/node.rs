@@ -5,7 +5,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use serde_json::{Value, json};
 use testkit::{Archive, Image, Layer, Setup, programs::busybox_base};
 
-use super::{DENIED, NOT_FOUND, STARTS, codes_of};
+use super::{DENIED, NOT_FOUND, STARTS, check_manifests, codes_of, pod};
 
 fn image() -> Image {
     let own = Layer::new().dir("app").program("app/run", "#!/bin/sh\n").file("etc/app.toml", "");
@@ -122,4 +122,29 @@ fn fuse_overlayfs_without_acls_lets_only_root_in() {
     let ran = node.run(&user, &[]);
     assert_ne!(ran.status, 0, "{ran:?}");
     node.verify(&[]).finds(&["rootfs-locked"]).says("without POSIX ACLs");
+}
+
+#[test]
+#[ignore = "needs root: run scripts/test"]
+fn a_user_namespace_refuses_what_the_check_of_host_users_reports() {
+    let node = Setup::new("overlayfs").start();
+    let low = image();
+    let high = image()
+        .named("example.test/high:v1")
+        .layer(&Layer::new().file("data", "").owner(70_000, 0));
+    let archive = node.import(&Archive::docker(&[&low, &high]), &[]);
+    for (image, uid, code) in [
+        (&low, 65_535, STARTS),
+        (&low, 65_536, "idmap-too-small"),
+        (&high, 0, "warning:idmap-too-small"),
+    ] {
+        let ran = node.run(
+            image,
+            &["--uidmap=0:200000:65536", "--gidmap=0:200000:65536", &format!("--user={uid}")],
+        );
+        assert_eq!(ran.status == 0, code == STARTS, "{ran:?}");
+        let mut pod = pod("p", image, json!({"securityContext": {"runAsUser": uid}}));
+        pod["spec"]["hostUsers"] = false.into();
+        assert_eq!(codes_of(&check_manifests(&archive, &[pod]).findings(), "pod", "p"), code);
+    }
 }
