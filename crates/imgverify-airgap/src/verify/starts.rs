@@ -64,11 +64,6 @@ impl Bundle<'_> {
         };
         let machine = Machine::for_image(&self.wanted, &config.platform);
         let mut wanted = Wanted::default();
-        let mut check = |workload: &Workload| {
-            let outcome = start::check_within(self.run, tree, reread, workload, &machine);
-            wanted.merge(&outcome.wanted);
-            outcome
-        };
 
         let containers = if config.platform.is_linux() { containers } else { &[] };
         let mut outcomes = Vec::new();
@@ -76,7 +71,10 @@ impl Bundle<'_> {
             let mut outcome = Outcome::default();
             match container.workload(&config.process, objects) {
                 Ok(workload) => {
-                    outcome = start::judge_workload(check(&workload));
+                    // The user's own manifests do not count against the limits on images.
+                    outcome =
+                        start::judge_workload(start::check(tree, reread, &workload, &machine));
+                    wanted.merge(&outcome.wanted);
                     outcome.others.extend(
                         workload.highest_id.and_then(|highest| unmapped_owner(tree, highest)),
                     );
@@ -88,7 +86,11 @@ impl Bundle<'_> {
         let in_use = outcomes
             .iter()
             .any(|outcome| outcome.problem.is_none() && self.unmapped_user(outcome).is_none());
-        let own = start::judge_image(config, in_use, check);
+        let own = start::judge_image(config, in_use, |workload: &Workload| {
+            let outcome = start::check_within(self.run, tree, reread, workload, &machine);
+            wanted.merge(&outcome.wanted);
+            outcome
+        });
 
         let mut findings = Vec::new();
         for (container, mut outcome) in containers.iter().zip(outcomes) {
