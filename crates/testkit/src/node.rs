@@ -63,7 +63,6 @@ pub struct Setup {
 
 impl Setup {
     pub fn new(snapshotter: &'static str) -> Self {
-        let (config, before) = Default::default();
         Self {
             version: "2",
             snapshotter,
@@ -72,8 +71,8 @@ impl Setup {
             pid_namespace: false,
             cri: false,
             environment: &[],
-            config,
-            before,
+            config: String::new(),
+            before: String::new(),
             layout: None,
         }
     }

@@ -129,15 +129,16 @@ impl Database {
                 continue;
             }
             self.damage.extend(read.damage);
-            for (name, child) in bucket.buckets.iter_mut().filter(|_| !deep) {
+            if deep {
+                return Ok(bucket);
+            }
+            for (name, child) in &mut bucket.buckets {
                 path.push(name.clone());
                 *child = self.load(file, path)?;
                 path.pop();
             }
             // A bucket that was deleted since its name was read comes back empty.
-            bucket
-                .buckets
-                .retain(|_, child| deep || !child.values.is_empty() || !child.buckets.is_empty());
+            bucket.buckets.retain(|_, child| !child.values.is_empty() || !child.buckets.is_empty());
             return Ok(bucket);
         }
         Err(io::Error::other("it changes too fast to be read"))
@@ -174,11 +175,16 @@ impl Meta {
         let fnv = |hash: u64, byte: &u8| (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3);
         let sum = bytes.get(..56)?.iter().fold(0xcbf2_9ce4_8422_2325, fnv);
         let page_size = u32_at(bytes, 8).filter(|size| (512..=1 << 20).contains(size))?.into();
-        let valid =
-            u32_at(bytes, 0)? == MAGIC && u32_at(bytes, 4)? == 2 && u64_at(bytes, 56)? == sum;
-        let (root, freelist, pages, transaction) =
-            (u64_at(bytes, 16)?, u64_at(bytes, 32)?, u64_at(bytes, 40)?, u64_at(bytes, 48)?);
-        valid.then_some(Self { page_size, root, freelist, pages, transaction })
+        if u32_at(bytes, 0)? != MAGIC || u32_at(bytes, 4)? != 2 || u64_at(bytes, 56)? != sum {
+            return None;
+        }
+        Some(Self {
+            page_size,
+            root: u64_at(bytes, 16)?,
+            freelist: u64_at(bytes, 32)?,
+            pages: u64_at(bytes, 40)?,
+            transaction: u64_at(bytes, 48)?,
+        })
     }
 
     fn both(file: &dyn Pages) -> io::Result<[Option<Self>; 2]> {
@@ -209,56 +215,82 @@ struct Transaction<'a> {
     damage: Vec<Damage>,
 }
 
-/// A key, its value, and whether that is a bucket.
-type Item = (Vec<u8>, Vec<u8>, bool);
+/// One element of a leaf.
+struct Item {
+    /// The page that it was found in.
+    page: u64,
+    key: Vec<u8>,
+    value: Vec<u8>,
+    is_bucket: bool,
+}
 
 impl Transaction<'_> {
-    fn damaged<T>(&mut self, page: u64, why: &'static str) -> Option<T> {
+    fn damaged(&mut self, page: u64, why: &'static str) {
         self.damage.push(Damage { page, why, survivable: false });
-        None
     }
 
     fn check_metas(&mut self, metas: &[Option<Meta>; 2]) -> io::Result<()> {
-        for (page, _) in (0..).zip(metas).filter(|(_, meta)| meta.is_none()) {
-            self.damage.push(Damage {
-                page,
-                why: "is not a valid meta page",
-                survivable: self.meta.is_some(),
-            });
+        for (page, meta) in (0..).zip(metas) {
+            if meta.is_none() {
+                let survivable = self.meta.is_some();
+                self.damage.push(Damage { page, why: "is not a valid meta page", survivable });
+            }
         }
         // All ones means that the freelist is not stored.
-        if let Some(freelist) = self.meta.map(|meta| meta.freelist).filter(|page| *page != u64::MAX)
+        if let Some(meta) = self.meta
+            && meta.freelist != u64::MAX
         {
-            self.page(freelist, &[FREELIST])?;
+            self.page(meta.freelist, &[FREELIST])?;
         }
         Ok(())
     }
 
+    /// A page with its overflow pages. If it is damaged, that is recorded.
     fn page(&mut self, id: u64, kinds: &[u16]) -> io::Result<Option<Vec<u8>>> {
         let Some(meta) = self.meta else { return Ok(None) };
-        let offset = id.saturating_mul(meta.page_size);
-        let Some(page) = self.file.read(offset, meta.page_size)?.filter(|_| id < meta.pages) else {
-            return Ok(self.damaged(id, "lies past the end of the file"));
-        };
-        let span = 1 + u64::from(u32_at(&page, 12).unwrap_or(0));
-        let why = match () {
-            () if page.iter().all(|byte| *byte == 0) => "is zeroed",
-            () if u64_at(&page, 0) != Some(id) => "holds another page, or other data",
-            () if !u16_at(&page, 8).is_some_and(|kind| kinds.contains(&kind)) => {
-                "has the wrong type"
+        match self.checked_page(&meta, id, kinds)? {
+            Ok(page) => Ok(Some(page)),
+            Err(why) => {
+                self.damaged(id, why);
+                Ok(None)
             }
-            () if span > meta.pages - id => "runs past the end of the file",
-            () if span == 1 && self.seen.insert(id) => return Ok(Some(page)),
-            () if span == 1 => "is used twice",
-            () => match self.file.read(offset, span * meta.page_size)? {
-                Some(whole) if (id..id + span).all(|part| self.seen.insert(part)) => {
-                    return Ok(Some(whole));
-                }
-                Some(_) => "is used twice",
-                None => "runs past the end of the file",
-            },
+        }
+    }
+
+    fn checked_page(
+        &mut self,
+        meta: &Meta,
+        id: u64,
+        kinds: &[u16],
+    ) -> io::Result<Result<Vec<u8>, &'static str>> {
+        let offset = id.saturating_mul(meta.page_size);
+        let mut page = match self.file.read(offset, meta.page_size)? {
+            Some(page) if id < meta.pages => page,
+            _ => return Ok(Err("lies past the end of the file")),
         };
-        Ok(self.damaged(id, why))
+        if page.iter().all(|byte| *byte == 0) {
+            return Ok(Err("is zeroed"));
+        }
+        if u64_at(&page, 0) != Some(id) {
+            return Ok(Err("holds another page, or other data"));
+        }
+        if !u16_at(&page, 8).is_some_and(|kind| kinds.contains(&kind)) {
+            return Ok(Err("has the wrong type"));
+        }
+        let span = 1 + u64::from(u32_at(&page, 12).unwrap_or(0));
+        if span > meta.pages - id {
+            return Ok(Err("runs past the end of the file"));
+        }
+        if span > 1 {
+            match self.file.read(offset, span * meta.page_size)? {
+                Some(whole) => page = whole,
+                None => return Ok(Err("runs past the end of the file")),
+            }
+        }
+        if !(id..id + span).all(|part| self.seen.insert(part)) {
+            return Ok(Err("is used twice"));
+        }
+        Ok(Ok(page))
     }
 
     /// Adds the items at and below page `id` to `items`; with `only`, just that key.
@@ -267,56 +299,43 @@ impl Transaction<'_> {
         id: u64,
         depth: usize,
         only: Option<&[u8]>,
-        items: &mut Vec<(u64, Item)>,
+        items: &mut Vec<Item>,
     ) -> io::Result<()> {
         let Some(page) = self.page(id, &[BRANCH, LEAF])? else { return Ok(()) };
         if u16_at(&page, 8) == Some(LEAF) {
             self.leaf(id, &page, only, items);
             return Ok(());
         }
-        let child = |at: usize| {
-            let key = page
-                .get(at + u32_at(&page, at)? as usize..)?
-                .get(..u32_at(&page, at + 4)? as usize)?;
-            Some((key, u64_at(&page, at + 8)?))
+        let children = match branch_elements(&page) {
+            Some(children) if !children.is_empty() && depth < DEPTH => children,
+            _ => {
+                self.damaged(id, "has broken elements");
+                return Ok(());
+            }
         };
-        let children =
-            elements(&page, child).filter(|children| !children.is_empty() && depth < DEPTH);
-        let Some(children) = children.filter(|children| children.is_sorted_by(|a, b| a.0 < b.0))
-        else {
-            self.damaged::<()>(id, "has broken elements");
-            return Ok(());
+        let chosen = match only {
+            Some(key) => {
+                let position = children.iter().rposition(|(first, _)| *first <= key).unwrap_or(0);
+                &children[position..=position]
+            }
+            None => &children[..],
         };
-        let chosen =
-            only.map(|key| children.iter().rposition(|(first, _)| *first <= key).unwrap_or(0));
-        for (_, (_, child)) in children
-            .iter()
-            .enumerate()
-            .filter(|(index, _)| chosen.is_none_or(|chosen| chosen == *index))
-        {
+        for (_, child) in chosen {
             self.walk(*child, depth + 1, only, items)?;
         }
         Ok(())
     }
 
-    fn leaf(&mut self, id: u64, page: &[u8], only: Option<&[u8]>, items: &mut Vec<(u64, Item)>) {
-        // Elements that overlap could multiply a small file into a huge one.
-        let mut room = page.len();
-        let item = |at: usize| {
-            let field = |index: usize| u32_at(page, at + 4 * index).map(|number| number as usize);
-            let (key, rest) =
-                page.get(at.checked_add(field(1)?)?..)?.split_at_checked(field(2)?)?;
-            let value = rest.get(..field(3)?)?;
-            room = room.checked_sub(key.len() + value.len())?;
-            (!key.is_empty() && field(0)? <= 1).then_some((key, value, field(0)? == 1))
+    fn leaf(&mut self, id: u64, page: &[u8], only: Option<&[u8]>, items: &mut Vec<Item>) {
+        let Some(elements) = leaf_elements(page) else {
+            self.damaged(id, "has broken elements");
+            return;
         };
-        let found = elements(page, item)
-            .filter(|found| u16_at(page, 8) == Some(LEAF) && found.is_sorted_by(|a, b| a.0 < b.0));
-        let found = found.or_else(|| self.damaged(id, "has broken elements")).into_iter().flatten();
-        let wanted = found.filter(|(key, ..)| only.is_none_or(|only| only == *key));
-        items.extend(
-            wanted.map(|(key, value, is_bucket)| (id, (key.to_vec(), value.to_vec(), is_bucket))),
-        );
+        for (key, value, is_bucket) in elements {
+            if only.is_none_or(|only| only == key) {
+                items.push(Item { page: id, key: key.to_vec(), value: value.to_vec(), is_bucket });
+            }
+        }
     }
 
     /// The items of the bucket whose header, `value`, was found in page `id`.
@@ -326,52 +345,83 @@ impl Transaction<'_> {
         value: &[u8],
         depth: usize,
         only: Option<&[u8]>,
-    ) -> io::Result<Vec<(u64, Item)>> {
+    ) -> io::Result<Vec<Item>> {
         let mut items = Vec::new();
-        match u64_at(value, 0).filter(|_| depth < DEPTH) {
-            Some(0) => self.leaf(id, value.get(16..).unwrap_or_default(), only, &mut items),
-            Some(root) => self.walk(root, depth, only, &mut items)?,
-            None => drop(self.damaged::<()>(id, "has a broken bucket")),
+        match (u64_at(value, 0), depth < DEPTH) {
+            // A small bucket has its one leaf inline, after the header.
+            (Some(0), true) => self.leaf(id, value.get(16..).unwrap_or_default(), only, &mut items),
+            (Some(root), true) => self.walk(root, depth, only, &mut items)?,
+            _ => self.damaged(id, "has a broken bucket"),
         }
         Ok(items)
     }
 
     fn bucket_at(&mut self, path: &[Vec<u8>], deep: bool) -> io::Result<Bucket> {
         let Some(meta) = self.meta else { return Ok(Bucket::default()) };
-        let (mut id, mut value) = (0, meta.root.to_ne_bytes().to_vec());
+        let (mut id, mut header) = (0, meta.root.to_ne_bytes().to_vec());
         for name in path {
-            match self.items(id, &value, 0, Some(name))?.pop() {
-                Some((page, (_, inner, true))) => (id, value) = (page, inner),
+            match self.items(id, &header, 0, Some(name))?.pop() {
+                Some(item) if item.is_bucket => (id, header) = (item.page, item.value),
                 _ => return Ok(Bucket::default()),
             }
         }
-        self.bucket(id, &value, 0, deep)
+        self.bucket(id, &header, 0, deep)
     }
 
-    fn bucket(&mut self, id: u64, value: &[u8], depth: usize, deep: bool) -> io::Result<Bucket> {
-        let mut bucket = Bucket { sequence: u64_at(value, 8).unwrap_or(0), ..Bucket::default() };
-        for (page, (key, value, is_bucket)) in self.items(id, value, depth, None)? {
-            if is_bucket {
-                let child = if deep {
-                    self.bucket(page, &value, depth + 1, true)?
-                } else {
-                    Bucket::default()
-                };
-                bucket.buckets.insert(key, child);
-            } else {
+    /// Unless `deep`, the buckets in it are only named.
+    fn bucket(&mut self, id: u64, header: &[u8], depth: usize, deep: bool) -> io::Result<Bucket> {
+        let mut bucket = Bucket { sequence: u64_at(header, 8).unwrap_or(0), ..Bucket::default() };
+        for Item { page, key, value, is_bucket } in self.items(id, header, depth, None)? {
+            if !is_bucket {
                 bucket.values.insert(key, value);
+            } else if deep {
+                bucket.buckets.insert(key, self.bucket(page, &value, depth + 1, true)?);
+            } else {
+                bucket.buckets.insert(key, Bucket::default());
             }
         }
         Ok(bucket)
     }
 }
 
-/// Parses each element of `page` from its offset. `None` if any is out of bounds.
-fn elements<T>(page: &[u8], parse: impl FnMut(usize) -> Option<T>) -> Option<Vec<T>> {
-    (0..usize::from(u16_at(page, 10)?))
-        .map(|index| PAGE_HEADER + index * ELEMENT)
-        .map(parse)
-        .collect()
+fn element_offsets(page: &[u8]) -> Option<impl Iterator<Item = usize>> {
+    Some((0..usize::from(u16_at(page, 10)?)).map(|index| PAGE_HEADER + index * ELEMENT))
+}
+
+/// The first key and the page of each child. `None` if any is out of bounds or out of order.
+fn branch_elements(page: &[u8]) -> Option<Vec<(&[u8], u64)>> {
+    let mut children = Vec::new();
+    for at in element_offsets(page)? {
+        let start = at.checked_add(u32_at(page, at)? as usize)?;
+        let key = page.get(start..)?.get(..u32_at(page, at + 4)? as usize)?;
+        children.push((key, u64_at(page, at + 8)?));
+    }
+    children.is_sorted_by(|one, next| one.0 < next.0).then_some(children)
+}
+
+/// A key, its value, and whether that is a bucket.
+type LeafElement<'a> = (&'a [u8], &'a [u8], bool);
+
+/// `None` if any is out of bounds or out of order.
+fn leaf_elements(page: &[u8]) -> Option<Vec<LeafElement<'_>>> {
+    if u16_at(page, 8)? != LEAF {
+        return None;
+    }
+    // Elements that overlap could multiply a small file into a huge one.
+    let mut room = page.len();
+    let mut elements = Vec::new();
+    for at in element_offsets(page)? {
+        let field = |index: usize| u32_at(page, at + 4 * index).map(|number| number as usize);
+        let (flags, start) = (field(0)?, at.checked_add(field(1)?)?);
+        let (key, rest) = page.get(start..)?.split_at_checked(field(2)?)?;
+        let value = rest.get(..field(3)?)?;
+        room = room.checked_sub(key.len() + value.len())?;
+        if key.is_empty() || flags > 1 {
+            return None;
+        }
+        elements.push((key, value, flags == 1));
+    }
+    elements.is_sorted_by(|one, next| one.0 < next.0).then_some(elements)
 }
 
 #[cfg(test)]

@@ -130,11 +130,11 @@ impl Reader<'_> {
                 add(marker)?;
             }
             let directory = folder.open(&parent)?;
-            for name in disk::names(&directory)?
-                .iter()
-                .filter(|name| !self.is_marker(name))
-                .map(|name| self.meaning(name))
-            {
+            for name in disk::names(&directory)? {
+                if self.is_marker(&name) {
+                    continue;
+                }
+                let name = self.meaning(&name);
                 let Slot::Taken(inode) = self.slot(&directory, name)? else {
                     add(Entry { action: Action::Whiteout, name, ..marker })?;
                     continue;
@@ -148,9 +148,9 @@ impl Reader<'_> {
                     meta: &stat.meta,
                     ..marker
                 })?;
-                pending.extend(
-                    (stat.kind == Kind::Directory).then(|| (path::join(&parent, name), opaque)),
-                );
+                if stat.kind == Kind::Directory {
+                    pending.push((path::join(&parent, name), opaque));
+                }
             }
         }
         Ok(builder.finish())
