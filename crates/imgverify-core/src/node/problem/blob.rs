@@ -33,10 +33,11 @@ impl BlobProblem {
         let draft = match self.fault {
             BlobFault::Unrecorded => return self.word_unrecorded(),
             BlobFault::Unreadable(failure) => unreadable::word(&name, failure),
-            BlobFault::Gone => blob
-                .missing()
-                .cause("containerd has a record of it, and its file is gone")
-                .fix("import the image again, or run imgverify repair --against ARCHIVE"),
+            BlobFault::Gone => {
+                blob.missing().cause("containerd has a record of it, and its file is gone").fix(
+                    "import the image again, or run imgverify repair --against ARCHIVE or --fetch",
+                )
+            }
             BlobFault::NotAFile => {
                 let message = format!("{name} is not a regular file");
                 Draft::new(Code::BlobCorrupt, message).fix(replace)

@@ -75,7 +75,7 @@ impl fmt::Display for Fix<'_> {
                 let remove = remove_blob(ctr, namespace.unwrap_or("NAMESPACE"), digest);
                 write!(
                     f,
-                    "imgverify repair --against ARCHIVE, or {remove} and import again; an import alone keeps it"
+                    "imgverify repair --against ARCHIVE or --fetch; or {remove} and import again; an import alone keeps it"
                 )
             }
             Self::RemoveBlob { ctr, namespace, digest } => remove_blob(ctr, namespace, digest).fmt(f),
