@@ -1,5 +1,6 @@
 //! Containers, causes on the host, and finding the daemon.
 
+mod discovery;
 mod settings;
 
 use serde_json::json;

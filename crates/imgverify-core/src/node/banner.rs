@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::{
-    containerd::{Containerd, discover::Target},
+    containerd::{Containerd, discover::Target, records::CRI_NAMESPACE},
     settings::Settings,
     snapshotter::Snapshotter,
 };
@@ -22,7 +22,7 @@ pub(super) fn node_name(containerd: &Containerd, settings: &Settings) -> String 
     rustix::system::uname().nodename().to_string_lossy().into()
 }
 
-/// One line for the runtime, and one for where it is.
+/// One line for the runtime, one for where it is, and one if the host has others.
 pub(super) fn sources(
     containerd: &Containerd,
     snapshotters: &[Snapshotter],
@@ -39,7 +39,16 @@ pub(super) fn sources(
         Target::Socket(address) => format!("socket {}, root {root}", address.display()),
         Target::Root(_) => format!("root {root}"),
     };
-    vec![parts.join(", "), place]
+    let mut lines = vec![parts.join(", "), place];
+    let others = &containerd.location.others;
+    if !others.is_empty() {
+        let serves_kubernetes = namespaces.contains(CRI_NAMESPACE)
+            || containerd.layout.is_some_and(|layout| layout.kubernetes);
+        let reason = if serves_kubernetes { "serves Kubernetes" } else { "runs on the host" };
+        let others = text::some_of(others.iter().map(Target::option), 4);
+        lines.push(format!("chosen as the one that {reason}; not checked: {others}"));
+    }
+    lines
 }
 
 fn runtime(containerd: &Containerd) -> String {

@@ -49,20 +49,19 @@ pub struct Node {
 
 impl Node {
     fn named(target: Target) -> Self {
-        Self { settings: Settings::new(Location { target, discovered: false, host_root: None }) }
+        Self { settings: Settings::new(Location::named(target)) }
     }
 
     fn discovered(host_root: Option<&Path>) -> Result<Self> {
-        let target = discover::discover(&Host::new(host_root))?;
-        let location = Location { target, discovered: true, host_root: host_root.map(Into::into) };
-        Ok(Self { settings: Settings::new(location) })
+        Ok(Self { settings: Settings::new(Location::discover(host_root)?) })
     }
 
     /// Finds this machine's containerd: stock, k3s, rke2, k0s, MicroK8s, Docker's or a rootless
-    /// one. If none is running, it finds the store of a stopped one.
+    /// one. If none is running, it finds the store of a stopped one. Of several, it takes the one
+    /// that serves Kubernetes and is not inside a container, and the report names the others.
     ///
     /// # Errors
-    /// If there is none, if there are several, or if this user may not use it.
+    /// If there is none, if several rank alike, or if this user may not use it.
     pub fn discover() -> Result<Self> {
         Self::discovered(None)
     }

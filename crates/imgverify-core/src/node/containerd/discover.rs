@@ -134,10 +134,6 @@ pub(crate) fn choose(host: &Host) -> Result<Discovery> {
     Ok(Discovery { target: chosen.remove(0), others })
 }
 
-pub(crate) fn discover(host: &Host) -> Result<Target> {
-    Ok(choose(host)?.target)
-}
-
 /// Every daemon of `host` that is not inside a container, and every store that no daemon serves,
 /// as far as they belong to this user.
 pub(crate) fn all(host: &Host) -> Result<Vec<Target>> {

@@ -12,7 +12,7 @@ use super::{
     content,
     ctr::Ctr,
     daemon::Daemon,
-    discover::{self, Target},
+    discover::{self, Discovery, Target},
     records::Records,
 };
 use crate::{
@@ -34,6 +34,19 @@ pub(crate) struct Location {
     /// Whether it was found on the host, and not named by the user.
     pub(crate) discovered: bool,
     pub(crate) host_root: Option<PathBuf>,
+    /// What discovery found too, and did not choose.
+    pub(crate) others: Vec<Target>,
+}
+
+impl Location {
+    pub(crate) fn named(target: Target) -> Self {
+        Self { target, discovered: false, host_root: None, others: Vec::new() }
+    }
+
+    pub(crate) fn discover(host_root: Option<&Path>) -> Result<Self> {
+        let Discovery { target, others } = discover::choose(&Host::new(host_root))?;
+        Ok(Self { target, discovered: true, host_root: host_root.map(Into::into), others })
+    }
 }
 
 pub(crate) struct Containerd {
