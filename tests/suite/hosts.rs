@@ -1,6 +1,7 @@
 //! Containers, causes on the host, and finding the daemon.
 
 mod discovery;
+mod platform;
 mod settings;
 
 use serde_json::json;
