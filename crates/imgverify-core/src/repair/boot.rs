@@ -22,7 +22,7 @@ impl Node {
     pub fn discover_all() -> Result<Vec<Self>> {
         let mut nodes = Vec::new();
         for target in discover::all(&Host::new(None))? {
-            let location = Location { target, discovered: true, host_root: None };
+            let location = Location { discovered: true, ..Location::named(target) };
             nodes.push(Self { settings: Settings::new(location) });
         }
         Ok(nodes)
