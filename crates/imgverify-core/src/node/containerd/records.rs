@@ -9,11 +9,17 @@ use std::{
 use prost::Message;
 
 use super::bolt::{Bucket, Damage, Database};
-use crate::{Digest, Result, error, image::Descriptor, node::disk};
+use crate::{
+    Digest, Result, error,
+    image::Descriptor,
+    node::disk::{self, ReadFailure},
+};
 
 pub(crate) const CRI_NAMESPACE: &str = "k8s.io";
 pub(crate) const CRI_METADATA: &str = "io.cri-containerd.container.metadata";
 pub(crate) const UNCOMPRESSED_LABEL: &str = "containerd.io/uncompressed";
+
+const KIND_COMMITTED: u8 = 3;
 
 /// Nanoseconds since 1970.
 pub(crate) type Time = i128;
@@ -158,15 +164,10 @@ fn open(path: &Path) -> Result<(Bucket, Health)> {
             health.absent = true;
             Database::default()
         }
-        Err(error) if error.raw_os_error() == Some(rustix::io::Errno::IO.raw_os_error()) => {
-            Database {
-                damage: vec![Damage {
-                    page: 0,
-                    why: "or a later one gives an I/O error",
-                    survivable: false,
-                }],
-                ..Database::default()
-            }
+        Err(error) if ReadFailure::of(&error).is_damage() => {
+            let why = "or a later one gives an I/O error";
+            let damage = vec![Damage { page: 0, why, survivable: false }];
+            Database { damage, ..Database::default() }
         }
         Err(source) => return Err(error::reading(path)(source)),
     };
@@ -202,24 +203,21 @@ impl Backend {
     /// Reads a snapshotter's metadata.db.
     pub(crate) fn read(path: &Path) -> Result<Self> {
         let (root, health) = open(path)?;
-        let snapshot = |(key, record): (String, &Bucket)| {
-            let usage = |field| record.signed(field).try_into().unwrap_or(0);
-            let (id, committed, parent) =
-                (record.unsigned("id")?, record.bytes("kind") == [3], record.text("parent"));
-            Some((
-                key,
-                BackendRecord {
-                    id,
-                    committed,
-                    parent,
-                    bytes: usage("size"),
-                    inodes: usage("inodes"),
-                    created: time(record.bytes("createdat")),
-                },
-            ))
-        };
         let bucket = root.bucket("v1").bucket("snapshots");
-        let snapshots: HashMap<_, _> = bucket.children().filter_map(snapshot).collect();
+        let mut snapshots = HashMap::new();
+        for (key, record) in bucket.children() {
+            let Some(id) = record.unsigned("id") else { continue };
+            let usage = |field| record.signed(field).try_into().unwrap_or(0);
+            let record = BackendRecord {
+                id,
+                committed: record.bytes("kind") == [KIND_COMMITTED],
+                parent: record.text("parent"),
+                bytes: usage("size"),
+                inodes: usage("inodes"),
+                created: time(record.bytes("createdat")),
+            };
+            snapshots.insert(key, record);
+        }
         // A proxy snapshotter need not take its ids from the bucket's sequence.
         let last_id = snapshots.values().map(|record| record.id).fold(bucket.sequence, u64::max);
         Ok(Self { health, snapshots, last_id })
@@ -231,57 +229,57 @@ pub(crate) fn namespaces(root: &Bucket) -> BTreeMap<String, Namespace> {
 }
 
 fn namespace(bucket: &Bucket) -> Namespace {
-    let image = |(name, record): (String, &Bucket)| {
-        let target = record.buckets.get(&b"target"[..])?;
-        let target = Descriptor::new(
-            &target.text("mediatype"),
-            target.text("digest"),
-            target.signed("size"),
-        );
-        Some(ImageRecord { name, target, created: time(record.bytes("createdat")) })
-    };
-    let container = |(id, record): (String, &Bucket)| ContainerRecord {
+    let mut namespace = Namespace::default();
+    for (name, record) in bucket.bucket("images").children() {
+        namespace.images.extend(image(name, record));
+    }
+    for (id, record) in bucket.bucket("containers").children() {
+        namespace.containers.push(container(id, record));
+    }
+    for (digest, record) in bucket.bucket("content").bucket("blob").children() {
+        if let Ok(digest) = digest.parse() {
+            let diff_id = record.bucket("labels").text(UNCOMPRESSED_LABEL).parse().ok();
+            namespace.content.insert(digest, diff_id);
+        }
+    }
+    for (snapshotter, records) in bucket.bucket("snapshots").children() {
+        let snapshots = namespace.snapshots.entry(snapshotter).or_default();
+        for (key, record) in records.children() {
+            let (backend_key, parent) = (record.text("name"), record.text("parent"));
+            if !backend_key.is_empty() {
+                snapshots.insert(key, SnapshotRecord { backend_key, parent });
+            }
+        }
+    }
+    for (lease, record) in bucket.bucket("leases").children() {
+        for (snapshotter, keys) in record.bucket("snapshots").children() {
+            for key in keys.values.keys() {
+                namespace.leases.push([lease.clone(), snapshotter.clone(), lossy(key)]);
+            }
+        }
+    }
+    namespace
+}
+
+fn image(name: String, record: &Bucket) -> Option<ImageRecord> {
+    let target = record.buckets.get(&b"target"[..])?;
+    let target =
+        Descriptor::new(&target.text("mediatype"), target.text("digest"), target.signed("size"));
+    Some(ImageRecord { name, target, created: time(record.bytes("createdat")) })
+}
+
+fn container(id: String, record: &Bucket) -> ContainerRecord {
+    let labels = record.bucket("labels").values.iter();
+    ContainerRecord {
         id,
         image: record.text("image"),
         snapshotter: record.text("snapshotter"),
         snapshot_key: record.text("snapshotKey"),
-        labels: record
-            .bucket("labels")
-            .values
-            .iter()
-            .map(|(name, value)| (lossy(name), lossy(value)))
-            .collect(),
         runtime: record.bucket("runtime").text("name"),
+        labels: labels.map(|(name, value)| (lossy(name), lossy(value))).collect(),
         spec: any_value(record.bytes("spec")),
         cri: any_value(record.bucket("extensions").bytes(CRI_METADATA)),
         created: time(record.bytes("createdat")),
-    };
-    let blob = |(digest, record): (String, &Bucket)| {
-        Some((digest.parse().ok()?, record.bucket("labels").text(UNCOMPRESSED_LABEL).parse().ok()))
-    };
-    let snapshot = |(key, record): (String, &Bucket)| {
-        let record =
-            SnapshotRecord { backend_key: record.text("name"), parent: record.text("parent") };
-        (!record.backend_key.is_empty()).then_some((key, record))
-    };
-    let mut leases = Vec::new();
-    for (lease, record) in bucket.bucket("leases").children() {
-        for (snapshotter, keys) in record.bucket("snapshots").children() {
-            leases.extend(
-                keys.values.keys().map(|key| [lease.clone(), snapshotter.clone(), lossy(key)]),
-            );
-        }
-    }
-    Namespace {
-        images: bucket.bucket("images").children().filter_map(image).collect(),
-        containers: bucket.bucket("containers").children().map(container).collect(),
-        content: bucket.bucket("content").bucket("blob").children().filter_map(blob).collect(),
-        snapshots: bucket
-            .bucket("snapshots")
-            .children()
-            .map(|(name, keys)| (name, keys.children().filter_map(snapshot).collect()))
-            .collect(),
-        leases,
     }
 }
 
