@@ -79,6 +79,7 @@ const COMMANDS: &[&str] = &[
     "local a=W",
     "local b",
     "unset a",
+    "unset \"${!a@}\"",
     "a=W f",
     "f",
     "f W",

@@ -120,6 +120,17 @@ impl Environment {
         }
     }
 
+    /// Takes into account that any variable may have been unset. Those that steer the shell are taken to stay.
+    pub(super) fn allow_unset(&mut self) {
+        for (name, variable) in Arc::make_mut(&mut self.variables) {
+            if variable.value != Value::Unset
+                && !matches!(&**name, "PATH" | "IFS" | "PWD" | "LD_LIBRARY_PATH" | "LD_PRELOAD")
+            {
+                variable.value = Value::ANY;
+            }
+        }
+    }
+
     pub(super) fn put(&mut self, name: &str, variable: Variable) {
         Arc::make_mut(&mut self.variables).insert(name.into(), variable);
     }

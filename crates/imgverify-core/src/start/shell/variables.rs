@@ -255,6 +255,12 @@ impl Shell<'_, '_> {
     pub(super) fn unset(&mut self, operands: &[Text], state: &mut State) -> Result<(), Abort> {
         let of_functions = operands.first().is_some_and(|first| first.is("-f"));
         for operand in operands.iter().filter(|operand| !operand.is("-f") && !operand.is("-v")) {
+            // As in `unset "${!PREFIX_@}"`.
+            if operand.known().is_none() && !of_functions {
+                self.spend(state.process.environment.len() / 32)?;
+                state.process.environment.allow_unset();
+                continue;
+            }
             let name = operand.known().ok_or(UNDECIDED)?;
             if of_functions {
                 Rc::make_mut(&mut state.functions).remove(name);
