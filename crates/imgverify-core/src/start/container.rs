@@ -52,6 +52,8 @@ pub(super) struct Container<'a> {
     pub(super) parsed: Parsed,
     /// The programs whose libraries have been found, with the user and the library path.
     pub(super) linked: HashSet<(Vec<u8>, u32, String)>,
+    /// The built-in folders of each glibc loader that has been read.
+    pub(super) loader_folders: HashMap<Vec<u8>, Vec<Vec<u8>>>,
     found_anywhere: RefCell<HashMap<Vec<u8>, Option<Vec<u8>>>>,
     /// What another pass over a layer would give.
     pub(super) wanted: Wanted,
@@ -135,6 +137,7 @@ impl<'a> Container<'a> {
             budget: Budget::default(),
             parsed: Parsed::default(),
             linked: HashSet::new(),
+            loader_folders: HashMap::new(),
             found_anywhere: RefCell::default(),
             wanted: Wanted::default(),
             unreadable: None,

@@ -8,6 +8,7 @@ use super::{
     access::READ,
     container::{Container, Refusal},
     failure::{Halt, Reason, Step},
+    ldcache,
     loader::{self, Loader, Object},
     machine,
     refusal::Need,
@@ -149,9 +150,12 @@ impl Container<'_> {
             return Ok(Loader::musl(path_file.as_deref()));
         }
         let cache = self.read_if_present(b"/etc/ld.so.cache")?;
-        let bytes = self.text(&own.path)?;
-        self.budget.spend(bytes.len() >> 14);
-        Ok(Loader::glibc(own, &bytes, cache.unwrap_or_default()))
+        if !self.loader_folders.contains_key(&own.path) {
+            let bytes = self.text(&own.path)?;
+            self.budget.spend(bytes.len() >> 14);
+            self.loader_folders.insert(own.path.clone(), ldcache::built_in_folders(&bytes));
+        }
+        Ok(Loader::glibc(own, self.loader_folders[&own.path].clone(), cache.unwrap_or_default()))
     }
 
     pub(super) fn read_if_present(&mut self, path: &[u8]) -> Result<Option<Arc<[u8]>>, Halt> {

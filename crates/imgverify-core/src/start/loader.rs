@@ -45,9 +45,8 @@ impl Loader {
         Self { musl: true, folders, ..Self::default() }
     }
 
-    /// glibc's loader, which is `own` and has these `bytes`.
-    pub(super) fn glibc(own: &Object, bytes: &[u8], cache: Arc<[u8]>) -> Self {
-        let mut folders = ldcache::built_in_folders(bytes);
+    /// glibc's loader, which is `own` and has these built-in `folders`.
+    pub(super) fn glibc(own: &Object, mut folders: Vec<Vec<u8>>, cache: Arc<[u8]>) -> Self {
         if folders.is_empty() {
             folders =
                 USUAL_FOLDERS.iter().flat_map(|entry| expand(entry.as_bytes(), own)).collect();
