@@ -73,7 +73,7 @@ fn containers_are_checked_with_their_own_spec() {
         &["--mount", "type=bind,src=/usr/bin,dst=/volume,options=rbind:ro"],
         other,
         "supplied",
-        &["/volume/tool"],
+        &["/volume/busybox"],
     )
     .success();
     node.container(
