@@ -49,8 +49,8 @@ pub fn arguments(args: &args::Plugin, daemon: Option<&Value>) -> Vec<String> {
     words
 }
 
-const FETCH_FLAGS: [&str; 5] =
-    ["--fetch", "--hosts-dir", "--registries", "--auth-file", "--plain-http"];
+const FETCH_FLAGS: [&str; 6] =
+    ["--fetch", "--hosts-dir", "--registries", "--auth-file", "--plain-http", "--registry-timeout"];
 
 fn flag_of(word: &str) -> &str {
     word.split_once('=').map_or(word, |(flag, _)| flag)
