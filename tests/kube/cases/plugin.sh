@@ -1,0 +1,84 @@
+# The kubectl plugin in a cluster that has no DaemonSet.
+# shellcheck shell=bash
+
+main() { on_node all; }
+
+all() {
+    import_own_image
+    import_pod_image
+    start_pod cart
+    await "the pod runs" running cart
+    choosing_a_cluster
+    missing_rights
+    failures
+    repair
+    silent_nodes
+    check "no pod is left" no_helper_is_left
+}
+
+choosing_a_cluster() {
+    check "a healthy pod passes" exits 0 'Pod default/cart, on the node lab' kubectl imgverify cart
+    local other=$NODE_DIR/other-kubeconfig
+    cp "$KUBECONFIG" "$other"
+    KUBECONFIG=$other kubectl config set-context elsewhere --cluster lab --user admin --namespace kube-public >/dev/null
+    KUBECONFIG=$other check "KUBECONFIG and --context give the namespace" \
+        exits 2 'pods "cart" not found' kubectl imgverify --context elsewhere cart
+    check "-n overrides it" exits 0 'Pod default/cart' \
+        kubectl imgverify --kubeconfig "$other" --context elsewhere -n default pod/cart
+}
+
+missing_rights() {
+    local viewer=$NODE_DIR/viewer-kubeconfig
+    kubectl config view --raw -o json | jq '.users[0].user.as = "viewer"' >"$viewer"
+    KUBECONFIG=$viewer check "no rights get one sentence" exits 2 'you may not get pods' kubectl imgverify cart
+    kubectl create rolebinding viewer --clusterrole view --user viewer >/dev/null
+    KUBECONFIG=$viewer await "so do too few" \
+        exits 2 'you may not create pods in the namespace kube-system' kubectl imgverify cart
+    (($(wc -l <"$LAST") == 2)) || fail "it is one line"
+}
+
+# interrupt WHEN...: sends Ctrl-C to a repair of cart, once the command WHEN succeeds.
+interrupt() {
+    local plugin status=0
+    [[ -p $NODE_DIR/answer ]] || mkfifo "$NODE_DIR/answer"
+    # As on a terminal, the signal reaches the whole process group.
+    set -m
+    kubectl imgverify cart --repair <>"$NODE_DIR/answer" >"$NODE_DIR/interrupted" 2>&1 &
+    plugin=$!
+    set +m
+    await "the plugin is at work" "$@"
+    kill -INT -- "-$plugin"
+    wait "$plugin" || status=$?
+    check "Ctrl-C ends it with status 2" test "$status" == 2
+    check "and leaves no pod" no_helper_is_left
+}
+
+failures() {
+    check "an image that cannot be pulled is named" \
+        exits 2 'cannot start a pod of 127.0.0.1:1/absent:1 on lab' kubectl imgverify cart --image 127.0.0.1:1/absent:1
+    kubectl run unplaced --image "$POD_IMAGE" --overrides '{"spec": {"nodeSelector": {"absent": "true"}}}' >/dev/null
+    check "a pod with no node is no image's fault" exits 2 'is on no node yet' kubectl imgverify unplaced
+    check "neither leaves a pod" no_helper_is_left
+}
+
+repair() {
+    truncate -s0 "$(in_layer opt/app/serve)"
+    ctr tasks kill --signal KILL "$(container_of cart)"
+    await "the pod crash-loops" crash_loops cart
+    check "the plugin finds why" exits 1 '/opt/app/serve' kubectl imgverify cart
+    interrupt not no_helper_is_left
+    interrupt grep -q 'Carry it out' "$NODE_DIR/interrupted"
+    check "with no answer it changes nothing" exits 1 'Nothing was changed' kubectl imgverify cart --repair </dev/null
+    check "it repairs from the node's own blob" exits 0 'Carried out 1 step' kubectl imgverify cart --repair --yes
+    await "the pod runs again" running cart
+}
+
+silent_nodes() {
+    kubectl create -f - >/dev/null <<YAML
+apiVersion: v1
+kind: Node
+metadata: {name: dead, labels: {kubernetes.io/os: linux}}
+YAML
+    check "the table names a node that is down" exits 3 '^incomplete +dead .*sent no report' kubectl imgverify
+    said '^ok +lab '
+}
