@@ -55,7 +55,7 @@ fn a_mirror_is_checked_under_the_names_that_pods_use() {
     let report = check(&["--manifests", &charts]).finds(&[]).json();
     assert_eq!(report["images"][0]["names"][0], "docker.io/library/app:v1");
     assert_eq!(report["images"][0]["id"], app().id());
-    assert_eq!(report["sources"][0], "docker.io: at mirror.test:5000 (with rewrites)");
+    assert_eq!(report["sources"][0], "docker.io: at mirror.test:5000 (library/app as site/app)");
     let totals = &report["totals"];
     assert_eq!([&totals["images"], &totals["layers"], &totals["containers"]], [2, 3, 2]);
     testkit::run::wait_for("the access log", || mirror.downloads(&top()) > 0);

@@ -1,6 +1,7 @@
 //! Verifies the images in a registry or a mirror, with the checks that archives get.
 
 mod blobs;
+mod sources;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -19,7 +20,6 @@ use imgverify_core::{
 
 use self::blobs::{Blobs, Needed};
 use crate::{
-    client::Client,
     documents::Documents,
     failure::Failures,
     findings,
@@ -132,7 +132,7 @@ impl Registry {
         let blobs = Blobs::check(&search, needed_blobs(&names, &resolved), self.quick)?;
         run.proceed()?;
 
-        bundle.ledger.sources = describe(&client, &names);
+        bundle.ledger.sources = sources::describe(&client, &names);
         add_images(&mut bundle, &names, resolved, &blobs)?;
         let mut passed_over = search.passed_over();
         passed_over.0.sort_by_cached_key(ToString::to_string);
@@ -224,24 +224,4 @@ fn add_images(
         bundle.ledger.add(findings::of_names(&text::some_of(names, 20), &failures));
     }
     Ok(())
-}
-
-/// For each registry, a line among the report's sources that says which hosts stood for it.
-fn describe(client: &Client<'_>, names: &[Reference]) -> Vec<String> {
-    let registries: BTreeSet<_> = names.iter().map(|name| Repository::of(name).registry).collect();
-    let mut lines = Vec::new();
-    for registry in registries {
-        let route = client.route(&registry);
-        if route.endpoints.iter().all(|endpoint| endpoint.upstream) {
-            lines.push(format!("{registry}: the registry itself"));
-            continue;
-        }
-        let mut hosts = Vec::new();
-        for endpoint in &route.endpoints {
-            let rewritten = if endpoint.rewrites.is_empty() { "" } else { " (with rewrites)" };
-            hosts.push(format!("{}{rewritten}", endpoint.host()));
-        }
-        lines.push(format!("{registry}: at {}", hosts.join(", then ")));
-    }
-    lines
 }
