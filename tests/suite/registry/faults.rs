@@ -205,8 +205,8 @@ fn a_registry_cannot_point_to_local_addresses() {
             Response::status(401)
                 .header("WWW-Authenticate", format!(r#"Bearer realm="https://{host}/""#))
         };
-        let faults: [Box<dyn Fn(&Request) -> Response + Send + Sync>; 2] =
-            [Box::new(redirect), Box::new(realm)];
+        type Handler = Box<dyn Fn(&Request) -> Response + Send + Sync>;
+        let faults: [Handler; 2] = [Box::new(redirect), Box::new(realm)];
         for fault in faults {
             let _registry = Server::start(&network.node, "registry.test:443", network.tls(), fault);
             network

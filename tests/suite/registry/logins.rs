@@ -36,7 +36,8 @@ fn every_way_to_a_token_is_taken() {
     let password = network.auth_file("registry.test");
     let identity = json!({"auths": {"registry.test": {"identitytoken": "s3cret-refresh"}}});
     let identity = network.save("identity.json", identity.to_string());
-    let cases: [(&[&str], fn(&Request) -> bool); 4] = [
+    type Accepts = fn(&Request) -> bool;
+    let cases: [(&[&str], Accepts); 4] = [
         (&[], |request| {
             request.target == "/token?service=test&scope=repository%3Ateam%2Fapp%3Apull"
         }),
