@@ -185,7 +185,6 @@ impl Run {
     }
 
     /// Starts a run on a node, which goes on if its cache cannot be written.
-    #[allow(dead_code)]
     pub(crate) fn on_node(
         options: &Options,
         direct: bool,
@@ -212,7 +211,6 @@ impl Run {
     }
 
     /// How a node's files are read.
-    #[allow(dead_code)]
     pub(crate) fn reading(&self) -> &Reading {
         &self.reading
     }
@@ -258,6 +256,11 @@ impl Run {
     /// Records that `bytes` were read, and keeps to the rate limit.
     pub fn advance(&self, bytes: u64) {
         self.throttle(bytes);
+        self.add_progress(bytes);
+    }
+
+    /// Records bytes that the rate limit has counted already.
+    pub(crate) fn add_progress(&self, bytes: u64) {
         let done = self.done.fetch_add(bytes, Ordering::Relaxed).saturating_add(bytes);
         if let Some(callback) = &self.options.on_progress {
             let total = self.total.load(Ordering::Relaxed);

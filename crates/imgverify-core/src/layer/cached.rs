@@ -69,10 +69,6 @@ impl FileHasher {
 pub(crate) struct FileHashes(Vec<(u32, FileHash)>);
 
 impl FileHashes {
-    pub(crate) fn all(&self) -> &[(u32, FileHash)] {
-        &self.0
-    }
-
     pub(crate) fn get(&self, entry: u32) -> Option<&FileHash> {
         let position = self.0.binary_search_by_key(&entry, |(index, _)| *index).ok()?;
         Some(&self.0[position].1)

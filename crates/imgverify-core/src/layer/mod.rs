@@ -1,6 +1,5 @@
 //! The one pass over a layer: its digests, its file list, and what the start check needs.
 
-#[allow(dead_code)]
 pub(crate) mod cached;
 mod chunks;
 pub mod codec;
@@ -168,6 +167,16 @@ impl<'a> Pass<'a> {
             self.add_to_cache(&scan, hasher)?;
         }
         Ok(Ok(scan))
+    }
+
+    /// Only hashes `input` as it is stored, and gives its digest and size.
+    pub(crate) fn hash(self, input: &mut dyn Read) -> Result<io::Result<(Digest, u64)>> {
+        let mut source = Source::new(input, self.run);
+        source.metered = self.metered;
+        source.hasher = Some(Hasher::default());
+        let digest = source.finish();
+        self.run.proceed()?;
+        Ok(digest.and_then(|digest| Ok((digest.ok_or(io::ErrorKind::UnexpectedEof)?, source.size))))
     }
 
     fn add_to_cache(self, scan: &Scan, hasher: FileHasher) -> Result<()> {

@@ -7,6 +7,7 @@ mod rate;
 mod residency;
 
 use std::{
+    borrow::Borrow,
     fs::File,
     io::{self, IoSliceMut, Read},
     ops::Range,
@@ -49,7 +50,7 @@ impl Reading {
     }
 
     /// Reads `file`, which has `size` bytes, from its start.
-    pub(crate) fn stream(&self, file: File, size: u64) -> Stream<'_> {
+    pub(crate) fn stream<F: Borrow<File>>(&self, file: F, size: u64) -> Stream<'_, F> {
         Stream { cursor: self.cursor(0..size), file }
     }
 
@@ -83,20 +84,20 @@ impl Reading {
 }
 
 /// A file that is read once, in order.
-pub(crate) struct Stream<'a> {
-    file: File,
+pub(crate) struct Stream<'a, F: Borrow<File> = File> {
+    file: F,
     cursor: Cursor<'a>,
 }
 
-impl Read for Stream<'_> {
+impl<F: Borrow<File>> Read for Stream<'_, F> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.cursor.read(&self.file, buffer)
+        self.cursor.read(self.file.borrow(), buffer)
     }
 }
 
-impl Drop for Stream<'_> {
+impl<F: Borrow<File>> Drop for Stream<'_, F> {
     fn drop(&mut self) {
-        self.cursor.finish(&self.file);
+        self.cursor.finish(self.file.borrow());
     }
 }
 
