@@ -129,6 +129,10 @@ impl Folder {
         Ok(fs::syncfs(&self.0)?)
     }
 
+    pub(super) fn sync_names(&self) -> io::Result<()> {
+        self.0.sync_all()
+    }
+
     /// Keeps other runs from taking this lock until the result is dropped.
     pub(super) fn lock(&self) -> io::Result<OwnedFd> {
         let lock = fs::openat(&self.0, ".", DIRECTORY, Mode::empty())?;

@@ -166,9 +166,16 @@ impl Cache {
         let written = folder.replace(&name, |file| {
             let mut encoder = Encoder::new(file, &name)?;
             encode(&mut encoder)?;
-            encoder.finish()
+            encoder.finish()?;
+            // This one changes often, and syncing a whole filesystem is costly on a busy node.
+            if key == Key::Intact { file.sync_data() } else { Ok(()) }
         });
-        self.unsynced.store(true, Ordering::Relaxed);
+        let written = if key == Key::Intact {
+            written.and_then(|()| folder.sync_names())
+        } else {
+            self.unsynced.store(true, Ordering::Relaxed);
+            written
+        };
         written.or_else(|source| self.failed_write(error::writing(self.locate(key))(source)))
     }
 
