@@ -70,6 +70,11 @@ fn extent(report: &Report) -> String {
     line += &match report.mode() {
         Mode::Full if report.is_intact() => format!(", {} intact", count(totals.files, "file")),
         Mode::Full => format!(", {} read", count(totals.files, "file")),
+        Mode::New => format!(
+            "; {} compared, {} skipped as found intact before",
+            count(totals.snapshots.unwrap_or(0), "snapshot"),
+            text::grouped(totals.skipped.unwrap_or(0))
+        ),
         _ => "; quick check, so no layer was read".into(),
     };
     if let Some(packed) = totals.not_unpacked {

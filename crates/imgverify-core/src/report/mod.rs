@@ -166,6 +166,8 @@ pub enum Mode {
     Full,
     /// No layer was read or hashed.
     Quick,
+    /// Only what no earlier scan had found intact was read.
+    New,
 }
 
 /// One image, with all its names.
@@ -223,6 +225,9 @@ pub struct Totals {
     /// On a node, the snapshots that were compared with their layers.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub snapshots: Option<u64>,
+    /// With `--new`, the snapshots that were not compared, because an earlier scan found them intact.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub skipped: Option<u64>,
     /// The containers whose start was checked: a node's, or those of Kubernetes manifests.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub containers: Option<u64>,
