@@ -5,7 +5,6 @@
 //! [`start`] check and the node's checks read those trees; and [`ledger`] collects the findings.
 //! Only [`repair`] writes.
 
-#[allow(dead_code)]
 mod cache;
 pub mod command;
 pub mod digest;
@@ -25,7 +24,6 @@ mod options;
 pub mod parallel;
 pub mod path;
 mod platform;
-#[allow(dead_code)]
 mod reading;
 pub mod repair;
 pub mod report;

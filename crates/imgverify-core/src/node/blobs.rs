@@ -104,7 +104,8 @@ impl Blobs<'_> {
         let two_threads = parallel::leaves_threads_idle(self.run, &sizes);
         let read = parallel::map(self.run, &files, |&(position, digest, _)| {
             match content::open(self.root, digest) {
-                Ok((mut file, size)) => {
+                Ok((file, size)) => {
+                    let mut file = self.run.reading().stream(file, size);
                     visit(position, Pass { two_threads, ..Pass::new(self.run, size) }, &mut file)
                 }
                 Err(error) => Ok(Received::Broken(error)),

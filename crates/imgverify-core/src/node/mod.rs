@@ -12,6 +12,7 @@ pub(crate) mod evidence;
 pub(crate) mod host;
 pub(crate) mod inventory;
 pub(crate) mod problem;
+mod remember;
 mod report;
 pub(crate) mod scan;
 pub(crate) mod settings;
@@ -20,6 +21,7 @@ pub(crate) mod snapshotter;
 
 use std::{
     fs::File,
+    num::NonZero,
     os::fd::AsFd,
     path::{Path, PathBuf},
     sync::Arc,
@@ -169,6 +171,29 @@ impl Node {
         self
     }
 
+    /// Checks only the snapshots and blobs that no scan with the same [cache](Options::cache) has
+    /// found intact on disk, and those below a container that has failed. Damage is found again
+    /// until it is mended. Without a cache, verifying is an error.
+    #[must_use]
+    pub fn only_new(mut self, only_new: bool) -> Self {
+        self.settings.only_new = only_new;
+        self
+    }
+
+    /// Reads blobs and files from the disk, even where the page cache has them.
+    #[must_use]
+    pub fn direct(mut self, direct: bool) -> Self {
+        self.settings.direct = direct;
+        self
+    }
+
+    /// Reads at most this many bytes of blobs and files in a second, on all threads together.
+    #[must_use]
+    pub fn limit_rate(mut self, bytes: NonZero<u64>) -> Self {
+        self.settings.limit_rate = Some(bytes);
+        self
+    }
+
     /// Names the node in the report. The default is the host name.
     #[must_use]
     pub fn name(mut self, name: impl Into<String>) -> Self {
@@ -247,6 +272,8 @@ impl Node {
         options: &Options,
         work: impl FnOnce(&Containerd, &Run) -> Result<T> + Send,
     ) -> Result<T> {
-        parallel::apart(|| work(&Containerd::open(&self.settings.location)?, &Run::new(options)))
+        parallel::apart(|| {
+            work(&Containerd::open(&self.settings.location)?, &self.settings.run(options)?)
+        })
     }
 }

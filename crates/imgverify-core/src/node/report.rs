@@ -33,7 +33,13 @@ pub(super) fn add_totals(
     evidence: &Evidence,
     changes: &Changes,
 ) {
-    ledger.mode = if inventory.scope.quick { Mode::Quick } else { Mode::Full };
+    ledger.mode = if inventory.scope.quick {
+        Mode::Quick
+    } else if inventory.scope.only_new {
+        Mode::New
+    } else {
+        Mode::Full
+    };
     let mut diff_ids = BTreeSet::new();
     for (id, image) in inventory.images.iter() {
         if !changes.removed_images.contains(&id) {
@@ -56,6 +62,9 @@ pub(super) fn add_totals(
     let totals = &mut ledger.totals;
     totals.layers = diff_ids.len() as u64;
     totals.snapshots = Some(compared);
+    if inventory.scope.only_new {
+        totals.skipped = Some(evidence.history.skipped.snapshots.len() as u64);
+    }
     totals.containers = Some(containers.count() as u64);
     for layer in diff_ids.iter().filter_map(|diff_id| evidence.layers.good.get(diff_id)) {
         totals.files += u64::from(layer.listing.count());

@@ -7,6 +7,7 @@ use super::{
     evidence::{self, Context, Evidence},
     inventory::{self, Inventory},
     problem::Problem,
+    remember::remember,
     report,
     settings::Settings,
 };
@@ -32,13 +33,14 @@ pub(crate) fn scan(containerd: &Containerd, settings: &Settings, run: &Run) -> R
     loop {
         attempts += 1;
         let inventory = inventory::read(containerd, settings, run)?;
-        let evidence =
-            evidence::gather(&Context { containerd, settings, run, inventory: &inventory })?;
-        let problems = checks::run(&inventory, &evidence);
+        let context = Context { containerd, settings, run, inventory: &inventory };
+        let evidence = evidence::gather(&context)?;
+        let mut problems = checks::run(&inventory, &evidence);
         let changes = confirm::changes(containerd, &inventory, &problems)?;
         if !changes.changed_images.is_empty() && attempts < ATTEMPTS {
             continue;
         }
+        problems.extend(remember(&context, &evidence, &problems)?);
         let problems = changes.confirm(&inventory, problems);
         let (snapshotters, namespaces) =
             (inventory.snapshotters.values(), &inventory.scope.namespaces);
@@ -49,6 +51,18 @@ pub(crate) fn scan(containerd: &Containerd, settings: &Settings, run: &Run) -> R
 }
 
 impl Scan {
+    /// Looks for the bytes of the damaged layers that were only compared with the cache. A repair
+    /// needs them.
+    pub(crate) fn find_copies(
+        &mut self,
+        containerd: &Containerd,
+        settings: &Settings,
+        run: &Run,
+    ) -> Result<()> {
+        let context = Context { containerd, settings, run, inventory: &self.inventory };
+        evidence::find_copies(&context, &mut self.evidence)
+    }
+
     pub(crate) fn into_report(self, run: &Run) -> Report {
         let Self { inventory, evidence, problems, changes, mut ledger } = self;
         report::add_images(&mut ledger, &inventory, &changes);

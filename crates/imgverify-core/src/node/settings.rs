@@ -1,9 +1,9 @@
 //! What a user has asked of a node.
 
-use std::{path::PathBuf, sync::Arc};
+use std::{num::NonZero, path::PathBuf, sync::Arc};
 
 use super::{containerd::Location, snapshotter::Choice};
-use crate::source::LayerSource;
+use crate::{Options, Result, Run, error, source::LayerSource};
 
 /// Each field is set by the method of the same name on [`Node`](super::Node).
 #[derive(Clone, Debug)]
@@ -17,6 +17,9 @@ pub(crate) struct Settings {
     pub(crate) against: Vec<Arc<dyn LayerSource>>,
     pub(crate) mount_views: bool,
     pub(crate) quick: bool,
+    pub(crate) only_new: bool,
+    pub(crate) direct: bool,
+    pub(crate) limit_rate: Option<NonZero<u64>>,
     pub(crate) name: Option<String>,
     pub(crate) force: bool,
     pub(crate) quarantine: Option<PathBuf>,
@@ -33,9 +36,21 @@ impl Settings {
             against: Vec::new(),
             mount_views: false,
             quick: false,
+            only_new: false,
+            direct: false,
+            limit_rate: None,
             name: None,
             force: false,
             quarantine: None,
         }
+    }
+
+    /// Starts a run that reads the node in the way that was asked for.
+    pub(crate) fn run(&self, options: &Options) -> Result<Run> {
+        let run = Run::on_node(options, self.direct, self.limit_rate)?;
+        if self.only_new && run.cache().is_none() {
+            return Err(error::input("a scan of what is new", "it needs a cache"));
+        }
+        Ok(run)
     }
 }

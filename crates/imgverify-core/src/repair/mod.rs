@@ -100,7 +100,8 @@ impl Node {
         if let Some(ingests) = Ingests::of(&containerd.root) {
             settings.against.insert(0, Arc::new(ingests));
         }
-        let scan = scan::scan(containerd, &settings, run)?;
+        let mut scan = scan::scan(containerd, &settings, run)?;
+        scan.find_copies(containerd, &settings, run)?;
         let (work, advice) = plan::plan(containerd, &settings, run, &scan)?;
         Ok(Plan {
             node: self.clone(),
@@ -167,7 +168,7 @@ impl Plan {
         let mut progress = Progress::new(&work);
         let mut applied = Ok(());
         if !steps.is_empty() {
-            let run = Run::new(&options);
+            let run = settings.run(&options)?;
             applied = apply::apply(containerd, &settings, &run, &work, unattended, &mut progress);
         }
         let mut done = Repair {
@@ -190,7 +191,7 @@ impl Plan {
         }
         let mut remaining = advice;
         if applied.is_ok() && (changed || removed_leftovers) {
-            match node.plan(containerd, &Run::new(&options), &options) {
+            match settings.run(&options).and_then(|run| node.plan(containerd, &run, &options)) {
                 Ok(after) => (done.report, remaining) = (after.report, after.advice),
                 Err(error) => applied = Err(error),
             }

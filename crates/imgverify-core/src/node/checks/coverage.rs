@@ -65,22 +65,25 @@ fn why_uncompared(inventory: &Inventory, evidence: &Evidence, id: SnapshotId) ->
     let mut has_all_layers = true;
     let mut has_discarded_layer = false;
     let mut reasons = BTreeSet::new();
+    let mut gaps = Vec::new();
     for lower in inventory.ancestry(id).map(|lower| &inventory.snapshots[lower]) {
         if evidence.layers.good.contains_key(&lower.diff_id) {
             continue;
         }
         has_all_layers = false;
+        let damaged_entry = evidence.layers.damaged_entries.get(&lower.diff_id);
+        gaps.extend(damaged_entry.cloned().map(Gap::CacheEntryDamaged));
         match evidence.layers.unfetched.get(&lower.diff_id) {
             Some(given) => reasons.extend(given.iter().cloned()),
             None => {
                 let is_recorded =
                     lower.blob.is_some_and(|blob| recorded.contains_key(&blob.digest));
-                has_discarded_layer |= !is_recorded;
+                has_discarded_layer |= !is_recorded && damaged_entry.is_none();
             }
         }
     }
 
-    let mut gaps: Vec<_> = reasons.into_iter().map(Gap::LayerUnfetched).collect();
+    gaps.extend(reasons.into_iter().map(Gap::LayerUnfetched));
     if has_discarded_layer && inventory.has_whole_records() {
         gaps.push(Gap::LayerDiscarded);
     }

@@ -1,10 +1,10 @@
 //! Compares each snapshot with the tree that it should hold, or else measures it.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{cmp::Reverse, collections::BTreeMap, sync::Arc};
 
 use rustix::thread::CapabilitySet;
 
-use super::{context::Context, layers::Bodies, rootfs::Filesystems};
+use super::{context::Context, history::Skipped, layers::Bodies, rootfs::Filesystems};
 use crate::{
     Digest, Result,
     node::{
@@ -27,6 +27,8 @@ pub(crate) enum Contents {
     Compared(Arc<Vec<Difference>>),
     /// Its layer could not be had, or was not read. A view has no usage.
     Uncompared(Option<Result<Usage, ReadFailure>>),
+    /// An earlier scan found it intact.
+    Skipped,
     /// Its files cannot be read.
     Unread,
 }
@@ -35,9 +37,22 @@ impl Contents {
     pub(crate) fn differences(&self) -> &[Difference] {
         match self {
             Self::Compared(differences) => differences,
-            Self::Uncompared(_) | Self::Unread => &[],
+            Self::Uncompared(_) | Self::Skipped | Self::Unread => &[],
         }
     }
+}
+
+/// Whether all that a container on `top` sees has been found to be as its layers say.
+pub(crate) fn are_intact(
+    inventory: &Inventory,
+    contents: &Table<SnapshotId, Contents>,
+    top: SnapshotId,
+) -> bool {
+    inventory.ancestry(top).all(|id| match &contents[id] {
+        Contents::Compared(differences) => differences.iter().all(|own| own.fault.is_none()),
+        Contents::Skipped => true,
+        Contents::Uncompared(_) | Contents::Unread => false,
+    })
 }
 
 /// A snapshot whose comparison may still have files pending.
@@ -69,13 +84,30 @@ pub(super) fn compare(
     filesystems: &Filesystems<'_>,
     bodies: Bodies,
     marks_hidden: bool,
+    skipped: &Skipped,
 ) -> Result<Table<SnapshotId, Contents>> {
-    let ids: Vec<_> = context.inventory.snapshots.ids().collect();
-    let looks = parallel::map(context.run, &ids, |id| {
-        first_look(context, filesystems, &bodies, marks_hidden, *id)
+    let Context { inventory, run, .. } = *context;
+    let ids: Vec<_> = inventory.snapshots.ids().collect();
+    let mut queue = Vec::new();
+    for id in ids.iter().filter(|id| !skipped.snapshots.contains(id)) {
+        let bytes = bytes_to_hash(filesystems, *id);
+        run.plan(bytes);
+        queue.push((*id, bytes));
+    }
+    // The largest start first, so that no thread is left with one at the end.
+    queue.sort_by_key(|(_, bytes)| Reverse(*bytes));
+    let results = parallel::map(run, &queue, |&(id, bytes)| {
+        let look = first_look(context, filesystems, &bodies, marks_hidden, id)?;
+        if bytes > 0 {
+            run.add_progress(bytes);
+        }
+        Ok((id, look))
     })?;
     drop(bodies);
-    let mut looks: Table<SnapshotId, FirstLook> = looks.into_iter().collect();
+    let mut looks = inventory.snapshots.map(|_, _| FirstLook::Done(Contents::Skipped));
+    for (id, look) in results {
+        looks[id] = look;
+    }
 
     let mut pending = Vec::new();
     for id in ids.iter().copied() {
@@ -97,6 +129,14 @@ pub(super) fn compare(
         }
     });
     Ok(contents.collect())
+}
+
+/// About how much of a snapshot is compared with hashes from the cache.
+fn bytes_to_hash(filesystems: &Filesystems<'_>, id: SnapshotId) -> u64 {
+    match filesystems.layers.good.get(&filesystems.inventory.snapshots[id].diff_id) {
+        Some(layer) if layer.hashes.is_some() => layer.unpacked_size,
+        _ => 0,
+    }
 }
 
 fn first_look(
@@ -121,6 +161,9 @@ fn first_look(
             tree,
             has_layer: &filesystems.has_layers(id),
             bodies: &|layer| bodies.get(&(id, *diff_ids.get(usize::from(layer))?)),
+            hashes: &|layer| {
+                filesystems.layers.good.get(diff_ids.get(usize::from(layer))?)?.hashes.as_ref()
+            },
             marks_hidden: marks_hidden && reader.format.marks.need_sys_admin(reader.rootless),
         };
         return Ok(FirstLook::Compared(comparison.run(context.run)?));
@@ -146,7 +189,7 @@ fn second_passes(
     let results = context.blobs().read_each(&copies, |position, pass, bytes| {
         let SecondPass { copy, snapshots, places, .. } = &passes[position];
         let folders = snapshots.iter().filter_map(|id| filesystems.files[*id].folder());
-        let mut comparer = Comparer::new(folders, Some(places));
+        let mut comparer = Comparer::new(context.run, folders, Some(places));
         let scan = pass.scan(bytes, Some(&mut comparer))?;
         Ok(copy.accept(scan).map(|_| comparer.finish()))
     })?;
@@ -181,9 +224,10 @@ fn plan_second_passes(
     let mut passes: BTreeMap<Digest, SecondPass> = BTreeMap::new();
     for (id, file) in pending {
         let diff_id = filesystems.inventory.diff_ids(id)[usize::from(file.entry.layer)];
-        let Some(layer) = filesystems.layers.good.get(&diff_id) else { continue };
+        // A layer with no copy has come from the cache, and leaves no file pending.
+        let Some(copy) = filesystems.layers.copy_of(diff_id) else { continue };
         let pass = passes.entry(diff_id).or_insert_with(|| SecondPass {
-            copy: layer.copy.clone(),
+            copy: copy.clone(),
             snapshots: Vec::new(),
             places: Places::new(),
             files: Vec::new(),

@@ -4,6 +4,7 @@ pub(crate) mod containers;
 pub(crate) mod contents;
 mod context;
 pub(crate) mod files;
+pub(crate) mod history;
 pub(crate) mod host;
 pub(crate) mod layers;
 mod rootfs;
@@ -12,12 +13,12 @@ pub(crate) mod starts;
 pub(crate) mod strays;
 pub(crate) mod trees;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 
 pub(crate) use self::context::Context;
 use self::{
-    containers::OwnSnapshot, contents::Contents, files::Files, host::HostState, layers::Layers,
-    rootfs::Filesystems, roots::Root, starts::Starts, strays::Stray, trees::Trees,
+    containers::OwnSnapshot, contents::Contents, files::Files, history::History, host::HostState,
+    layers::Layers, rootfs::Filesystems, roots::Root, starts::Starts, strays::Stray, trees::Trees,
 };
 use super::inventory::{ContainerId, SnapshotId, SnapshotterId, Table};
 use crate::{Result, idmap::IdMap};
@@ -25,6 +26,7 @@ use crate::{Result, idmap::IdMap};
 pub(crate) struct Evidence {
     /// Whether and where each snapshot can be read.
     pub(crate) files: Table<SnapshotId, Files>,
+    pub(crate) history: History,
     pub(crate) layers: Layers,
     /// How the owners in an image look on disk.
     pub(crate) idmap: IdMap,
@@ -44,10 +46,48 @@ pub(crate) struct Evidence {
 }
 
 pub(crate) fn gather(context: &Context<'_>) -> Result<Evidence> {
+    let evidence = gather_once(context, &HashSet::new())?;
+    // A start that fails may be the first sign of damage to a snapshot that was skipped.
+    let suspects = evidence.history.skipped_below_failures(context.inventory, &evidence.starts);
+    if suspects.is_empty() {
+        return Ok(evidence);
+    }
+    drop(evidence);
+    gather_once(context, &suspects)
+}
+
+/// Finds where the layers of damaged snapshots and blobs can be read, if that is not known yet.
+pub(crate) fn find_copies(context: &Context<'_>, evidence: &mut Evidence) -> Result<()> {
+    let inventory = context.inventory;
+    let mut diff_ids = BTreeSet::new();
+    for (id, snapshot) in inventory.snapshots.iter() {
+        let chain = || inventory.diff_ids(id);
+        if evidence.files[id].loss().is_some() {
+            diff_ids.insert(snapshot.diff_id);
+            if !inventory.format_of(id).is_layered() {
+                diff_ids.extend(chain());
+            }
+        }
+        let differences = evidence.contents[id].differences().iter();
+        let layers: BTreeSet<_> = differences.map(|difference| difference.layer).collect();
+        diff_ids.extend(layers.into_iter().map(|layer| chain()[usize::from(layer)]));
+    }
+    for layer in inventory.images.values().iter().flat_map(|image| &image.content.layers) {
+        if evidence.layers.bad_blobs.contains_key(&layer.blob.digest) {
+            diff_ids.insert(layer.diff_id);
+        }
+    }
+    layers::find_copies(context, &mut evidence.layers, diff_ids)
+}
+
+/// `suspects` are compared even if an earlier scan found them intact.
+fn gather_once(context: &Context<'_>, suspects: &HashSet<SnapshotId>) -> Result<Evidence> {
     let (mut files, leases) = files::open(context)?;
-    let (layers, bodies) = layers::read(context, &files)?;
+    let history = history::read(context, &files, suspects)?;
+    let skipped = &history.skipped;
+    let (layers, bodies) = layers::read(context, &files, skipped)?;
     let idmap = trees::idmap(context, &files, &layers);
-    let trees = trees::build(context.inventory, &files, &layers, &idmap);
+    let trees = trees::build(context.inventory, &files, &layers, &idmap, skipped);
     let filesystems = Filesystems {
         inventory: context.inventory,
         files: &files,
@@ -56,15 +96,16 @@ pub(crate) fn gather(context: &Context<'_>) -> Result<Evidence> {
         idmap: &idmap,
     };
     let marks_hidden = contents::marks_are_hidden(context.inventory);
-    let contents = contents::compare(context, &filesystems, bodies, marks_hidden)?;
+    let contents = contents::compare(context, &filesystems, bodies, marks_hidden, skipped)?;
     let containers = containers::inspect(context, &files)?;
     let host = host::inspect(context, &files);
     let next_roots = roots::next_roots(&filesystems);
-    let starts = starts::check(context, &filesystems, &next_roots, &host)?;
+    let starts = starts::check(context, &filesystems, &contents, &next_roots, &host)?;
     files::unmount(&mut files, leases);
     let strays = strays::find(context, &layers)?;
     Ok(Evidence {
         files,
+        history,
         layers,
         idmap,
         trees,

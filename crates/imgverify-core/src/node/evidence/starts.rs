@@ -6,6 +6,7 @@ mod volumes;
 use std::{cell::RefCell, collections::BTreeSet};
 
 use super::{
+    contents::{self, Contents},
     context::Context,
     host::HostState,
     layers,
@@ -83,9 +84,10 @@ impl Trial {
         }
     }
 
-    fn on_disk(mut outcome: Outcome, on_layers: impl FnOnce() -> Option<Outcome>) -> Self {
+    fn on_disk(mut outcome: Outcome, on_layers: impl FnOnce(&Outcome) -> Option<Outcome>) -> Self {
         if outcome.fails() {
-            return Self::OnDisk { outcome, on_layers: on_layers().map(Box::new) };
+            let on_layers = on_layers(&outcome).map(Box::new);
+            return Self::OnDisk { outcome, on_layers };
         }
         // They only serve to find the damage behind a failure.
         outcome.touched = Vec::new();
@@ -96,6 +98,7 @@ impl Trial {
 pub(super) fn check(
     context: &Context<'_>,
     filesystems: &Filesystems<'_>,
+    contents: &Table<SnapshotId, Contents>,
     next_roots: &Table<SnapshotterId, Option<Root>>,
     host: &HostState,
 ) -> Result<Starts> {
@@ -111,6 +114,7 @@ pub(super) fn check(
         let checker = || Checker {
             containerd: context.containerd,
             filesystems,
+            contents,
             next_roots,
             host,
             usual_platform,
@@ -179,6 +183,7 @@ fn usual_platform(inventory: &Inventory) -> &Platform {
 struct Checker<'a> {
     containerd: &'a Containerd,
     filesystems: &'a Filesystems<'a>,
+    contents: &'a Table<SnapshotId, Contents>,
     next_roots: &'a Table<SnapshotterId, Option<Root>>,
     host: &'a HostState,
     usual_platform: &'a Platform,
@@ -209,6 +214,22 @@ impl Checker<'_> {
         outcome
     }
 
+    /// Intact snapshots fail as their layers would. That spares reading layers that came from the cache.
+    fn trial(
+        &self,
+        on_disk: Outcome,
+        top: Option<SnapshotId>,
+        on_layers: impl FnOnce() -> Option<Outcome>,
+    ) -> Trial {
+        let inventory = self.filesystems.inventory;
+        Trial::on_disk(on_disk, |failed| match top {
+            Some(top) if contents::are_intact(inventory, self.contents, top) => {
+                Some(failed.clone())
+            }
+            _ => on_layers(),
+        })
+    }
+
     fn image(&self, id: ImageId) -> Vec<ImageStart> {
         let image = &self.filesystems.inventory.images[id];
         let Some(config) = &image.content.config else { return Vec::new() };
@@ -233,7 +254,7 @@ impl Checker<'_> {
             (Some(disk), _) => {
                 let view = disk.view(open_root());
                 let check = |workload: &Workload| start::check_view(&view, workload, &machine);
-                Trial::on_disk(start::judge_image(config, false, check), || tree.map(on_layers))
+                self.trial(start::judge_image(config, false, check), top, || tree.map(on_layers))
             }
             (None, Some(tree)) => Trial::OnLayers(on_layers(tree)),
             (None, None) => {
@@ -283,7 +304,7 @@ impl Checker<'_> {
                         own_layer = written.problem;
                     }
                 }
-                Trial::on_disk(outcome, on_layers)
+                self.trial(outcome, container.base, on_layers)
             }
             None => on_layers().map_or_else(|| Trial::Untried(Outcome::default()), Trial::OnLayers),
         };

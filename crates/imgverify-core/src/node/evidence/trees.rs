@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use super::{context::Context, files::Files, layers::Layers};
+use super::{context::Context, files::Files, history::Skipped, layers::Layers};
 use crate::{
     idmap::IdMap,
     node::inventory::{ImageId, Inventory, SnapshotId, Table},
@@ -38,10 +38,12 @@ pub(super) fn build(
     files: &Table<SnapshotId, Files>,
     layers: &Layers,
     idmap: &IdMap,
+    skipped: &Skipped,
 ) -> Trees {
     // A snapshot needs a tree if it, or any above it, has a layer to be compared with.
-    let mut is_needed =
-        inventory.snapshots.map(|_, snapshot| layers.good.contains_key(&snapshot.diff_id));
+    let mut is_needed = inventory.snapshots.map(|id, snapshot| {
+        layers.good.contains_key(&snapshot.diff_id) && !skipped.snapshots.contains(&id)
+    });
     for (id, snapshot) in inventory.snapshots.iter().rev() {
         if let Some(parent) = snapshot.parent {
             is_needed[parent] |= is_needed[id];
@@ -68,10 +70,14 @@ pub(super) fn build(
         };
         snapshots.push(tree.map(Arc::new));
     }
-    Trees { snapshots, images: of_packed_images(inventory, layers) }
+    Trees { snapshots, images: of_packed_images(inventory, layers, skipped) }
 }
 
-fn of_packed_images(inventory: &Inventory, layers: &Layers) -> BTreeMap<ImageId, Merged> {
+fn of_packed_images(
+    inventory: &Inventory,
+    layers: &Layers,
+    skipped: &Skipped,
+) -> BTreeMap<ImageId, Merged> {
     let rules = match inventory.snapshotters.values().first() {
         Some(snapshotter) => snapshotter.format.rules(inventory.runtime.is_rootless),
         None => Rules::Direct,
@@ -81,7 +87,7 @@ fn of_packed_images(inventory: &Inventory, layers: &Layers) -> BTreeMap<ImageId,
     for (id, image) in inventory.images.iter() {
         let is_linux =
             image.content.config.as_ref().is_some_and(|config| config.platform.is_linux());
-        if is_linux && !image.is_unpacked() {
+        if is_linux && !image.is_unpacked() && !skipped.images.contains(&id) {
             let merged = forest.merge(&image.content.layers, |layer| {
                 layers.good.get(&layer.diff_id).map(|good| good.listing.clone())
             });

@@ -53,6 +53,7 @@ pub(crate) struct Scope {
     pub(crate) pods: Vec<String>,
     pub(crate) snapshotter: Option<String>,
     pub(crate) quick: bool,
+    pub(crate) only_new: bool,
     /// The normalised names of the images that must be present.
     pub(crate) expected: Vec<String>,
     /// The platforms that containers are judged for: the kernel's, unless the user named some.

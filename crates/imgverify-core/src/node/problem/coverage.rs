@@ -1,5 +1,7 @@
 //! What a scan could not look at.
 
+use std::path::PathBuf;
+
 use crate::{
     Code, Digest, Severity,
     node::{
@@ -18,6 +20,11 @@ pub(crate) enum Gap {
     LayerUnfetched(String),
     /// The layers of the snapshot with this chain ID cannot be applied.
     NoTree(Digest),
+    /// This file of the cache is damaged, and its layer cannot be had.
+    CacheEntryDamaged(PathBuf),
+    /// With the error.
+    CacheUnwritten(String),
+    DirectRefused,
     OpaqueMarksHidden,
     UmaskHidden(SnapshotterId),
     /// The user chose a snapshotter that holds nothing, while these others do.
@@ -59,6 +66,21 @@ impl Gap {
             Self::NoTree(chain_id) => unverified(&format!(
                 "the snapshot {chain_id} was not compared: its layers do not give a tree"
             )),
+            Self::CacheEntryDamaged(file) => unverified(
+                "snapshots were not compared: the cache's entry of their layer is damaged",
+            )
+            .location(file.display())
+            .fix("supply the layer with --fetch or --against ARCHIVE, or copy the cache here again"),
+            Self::CacheUnwritten(error) => {
+                unverified("the cache was not brought up to date, so the next scan gains less from it")
+                    .severity(Severity::Note)
+                    .cause(error)
+                    .fix("give it room on a writable filesystem")
+            }
+            Self::DirectRefused => unverified(
+                "a filesystem refused direct reads, so pages that programs have mapped were read from memory",
+            )
+            .severity(Severity::Note),
             Self::OpaqueMarksHidden => unverified(
                 "opaque directories were not checked: trusted.* xattrs are hidden without CAP_SYS_ADMIN",
             )

@@ -59,6 +59,9 @@ fn word_fault(path: &str, fault: &Fault) -> Draft {
         Fault::Bytes { offset } => modified("has changed").expected("the layer's bytes").found(
             format!("the same size, and other bytes from offset {}", text::grouped(*offset)),
         ),
+        Fault::Hash => modified("has changed")
+            .expected("the layer's bytes")
+            .found("the same size, and other bytes"),
         Fault::LinkTarget(change) => modified("points elsewhere")
             .expected(change.expected.as_bstr())
             .found(change.found.as_bstr()),

@@ -7,15 +7,17 @@
 use std::{
     collections::HashMap,
     fs::File,
-    io,
-    os::{fd::OwnedFd, unix::fs::FileExt},
+    io::{self, Read},
+    os::fd::OwnedFd,
 };
 
 use super::difference::Fault;
 use crate::{
+    Run,
     layer::{Bodies, tar::Header},
     node::disk::{self, Folder, ReadFailure},
     path,
+    reading::Stream,
 };
 
 /// With more copies than this, as on native, each is opened again for every chunk, to stay within `ulimit -n`.
@@ -90,21 +92,22 @@ impl Target<'_> {
 }
 
 /// A copy of the current body that has been the same so far.
-struct Candidate {
+struct Candidate<'a> {
     target: usize,
     path: Vec<u8>,
     inode: u64,
-    file: Option<File>,
+    file: Option<Stream<'a>>,
 }
 
 /// By entry, the snapshots (by position) and the paths to compare it with.
 pub(crate) type Places = HashMap<u32, Vec<(usize, Vec<u8>)>>;
 
 pub(crate) struct Comparer<'a> {
+    run: &'a Run,
     targets: Vec<Target<'a>>,
     /// For a second pass. The first compares each entry at its own path in every snapshot.
     places: Option<&'a Places>,
-    candidates: Vec<Candidate>,
+    candidates: Vec<Candidate<'a>>,
     entry: u32,
     offset: u64,
     buffer: Vec<u8>,
@@ -112,13 +115,22 @@ pub(crate) struct Comparer<'a> {
 
 impl<'a> Comparer<'a> {
     pub(crate) fn new(
+        run: &'a Run,
         folders: impl Iterator<Item = &'a Folder>,
         places: Option<&'a Places>,
     ) -> Self {
         let targets = folders
             .map(|folder| Target { folder, compared: Compared::default(), directory: None })
             .collect();
-        Self { targets, places, candidates: Vec::new(), entry: 0, offset: 0, buffer: Vec::new() }
+        Self {
+            run,
+            targets,
+            places,
+            candidates: Vec::new(),
+            entry: 0,
+            offset: 0,
+            buffer: Vec::new(),
+        }
     }
 
     /// The results, in the order of the folders.
@@ -130,7 +142,8 @@ impl<'a> Comparer<'a> {
         let keep_directory = self.targets.len() <= OPEN_COPIES;
         match self.targets[target].open(path, keep_directory) {
             Ok((file, inode)) if inode.size == size => {
-                let file = if self.candidates.len() < OPEN_COPIES { Some(file) } else { None };
+                let stays_open = self.candidates.len() < OPEN_COPIES;
+                let file = stays_open.then(|| self.run.reading().stream(file, size));
                 let path = path.into();
                 self.candidates.push(Candidate { target, path, inode: inode.number, file });
             }
@@ -160,17 +173,18 @@ impl Bodies for Comparer<'_> {
     }
 
     fn chunk(&mut self, bytes: &[u8]) {
-        let Self { targets, candidates, entry, offset, buffer, .. } = self;
+        let Self { run, targets, candidates, entry, offset, buffer, .. } = self;
         buffer.resize(buffer.len().max(bytes.len()), 0);
         let buffer = &mut buffer[..bytes.len()];
-        candidates.retain(|candidate| {
+        candidates.retain_mut(|candidate| {
             let target = &mut targets[candidate.target];
-            let read = match &candidate.file {
-                Some(file) => file.read_exact_at(buffer, *offset),
+            let read = match &mut candidate.file {
+                Some(file) => file.read_exact(buffer),
                 None => target
                     .open(&candidate.path, false)
-                    .and_then(|(file, _)| file.read_exact_at(buffer, *offset)),
+                    .and_then(|(file, _)| run.reading().read_exact_at(&file, buffer, *offset)),
             };
+            run.throttle(bytes.len() as u64);
             let fault = match read {
                 Ok(()) if buffer == bytes => return true,
                 Ok(()) => {

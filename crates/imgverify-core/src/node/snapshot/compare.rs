@@ -9,12 +9,16 @@ use std::{io, os::fd::OwnedFd, sync::Arc};
 use super::{
     bodies::{Compared, Verdict},
     difference::{Change, Difference, Exposed, Fault, Hidden, Remedy},
+    hashes::FileHasher,
     metadata::{self, Pairing},
     reader::{Found, Reader, Slot},
 };
 use crate::{
     Result, Run,
-    layer::meta::{DEFAULT_ACL, Kind},
+    layer::{
+        cached::FileHashes,
+        meta::{DEFAULT_ACL, Kind},
+    },
     node::disk::{self, Folder, Inode, ReadFailure},
     path,
     rootfs::{
@@ -35,6 +39,8 @@ pub(crate) struct Comparison<'a> {
     pub(crate) has_layer: &'a [bool],
     /// By position in the chain, the bodies that were compared as the layer streamed past.
     pub(crate) bodies: &'a dyn Fn(u16) -> Option<&'a Compared>,
+    /// By position in the chain, the hashes of a layer that came from the cache.
+    pub(crate) hashes: &'a dyn Fn(u16) -> Option<&'a FileHashes>,
     /// Whether the marks of opaque directories are hidden from this process.
     pub(crate) marks_hidden: bool,
 }
@@ -100,7 +106,12 @@ impl PendingFile {
 
 impl Comparison<'_> {
     pub(crate) fn run(&self, run: &Run) -> Result<Outcome> {
-        let mut walk = Walk { comparison: self, levels: Vec::new(), outcome: Outcome::default() };
+        let mut walk = Walk {
+            comparison: self,
+            hasher: FileHasher::new(run),
+            levels: Vec::new(),
+            outcome: Outcome::default(),
+        };
         match self.top_level() {
             Ok(level) => walk.levels.push(level),
             Err(error) => walk.report(Vec::new(), None, unreadable(&error), None),
@@ -111,6 +122,8 @@ impl Comparison<'_> {
                 walk.report(level.path, None, unreadable(&error), None);
             }
         }
+        // A cancelled read is no fault of its file.
+        run.proceed()?;
         walk.outcome.differences.shrink_to_fit();
         Ok(walk.outcome)
     }
@@ -173,6 +186,7 @@ fn unreadable(error: &io::Error) -> Fault {
 
 struct Walk<'a, 'b> {
     comparison: &'b Comparison<'a>,
+    hasher: FileHasher<'b>,
     levels: Vec<Level<'a>>,
     outcome: Outcome,
 }
@@ -391,6 +405,10 @@ impl<'a> Walk<'a, '_> {
                 Some(Fault::Size(Change { expected: in_layer.size, found: inode.size }))
             }
             Kind::File if inode.size > 0 && comparison.has_layer[usize::from(id.layer)] => {
+                let hash = (comparison.hashes)(id.layer).and_then(|hashes| hashes.get(id.index));
+                if let (Some(hash), Some(file)) = (hash, &found.file) {
+                    return self.hasher.compare(file, inode, hash);
+                }
                 let bodies = (comparison.bodies)(id.layer);
                 match bodies.and_then(|bodies| bodies.verdict(id.index, inode.number)) {
                     Some(Verdict::Same) => None,

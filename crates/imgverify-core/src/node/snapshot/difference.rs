@@ -27,6 +27,8 @@ pub(crate) enum Fault {
     Bytes {
         offset: u64,
     },
+    /// A file of the right size has another hash than the cache has for it.
+    Hash,
     LinkTarget(Box<Change<Vec<u8>>>),
     /// The major and minor numbers.
     Device(Change<u64>),

@@ -47,7 +47,7 @@ fn compare(damage: &str) -> (Vec<(String, Fault, Remedy)>, Vec<String>) {
     sh(temporary.path(), &format!("{UNPACK}; {damage}"));
     let folder = Folder::Below(temporary.path().into(), Vec::new());
     let (run, tar) = (Run::new(&Options::default()), layer().tar());
-    let mut comparer = Comparer::new([&folder].into_iter(), None);
+    let mut comparer = Comparer::new(&run, [&folder].into_iter(), None);
     let scan = Pass::new(&run, tar.len() as u64).scan(&mut &tar[..], Some(&mut comparer));
     let listing: Arc<_> = scan.unwrap().unwrap().listing.unwrap();
     let bodies = comparer.finish();
@@ -66,6 +66,7 @@ fn compare(damage: &str) -> (Vec<(String, Fault, Remedy)>, Vec<String>) {
         tree: &Tree::apply(None, listing, Rules::Rootless).unwrap(),
         has_layer: &[true],
         bodies: &|_| bodies.first(),
+        hashes: &|_| None,
         marks_hidden: false,
     };
     let outcome = comparison.run(&run).unwrap();

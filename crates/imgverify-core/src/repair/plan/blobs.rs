@@ -94,16 +94,16 @@ fn known_source(scan: &Scan, damaged: &DamagedBlob) -> Option<(BlobSource, Strin
         ));
     }
     // The digest of a plain layer is its diff ID, so any copy of the layer gives it.
-    if let Some(layer) = evidence.layers.good.get(&digest) {
-        return Some((BlobSource::Decompress(layer.copy.clone()), layer.copy.describe(sources)));
+    if let Some(copy) = evidence.layers.copy_of(digest) {
+        return Some((BlobSource::Decompress(copy.clone()), copy.describe(sources)));
     }
     let layers = &inventory.images[*damaged.images.first()?].content.layers;
     let diff_id = layers.iter().find(|layer| layer.blob.digest == digest)?.diff_id;
     let layer = evidence.layers.good.get(&diff_id)?;
     match layer.copy {
-        BlobCopy::Source { source, .. } if layer.digest == digest => {
+        Some(BlobCopy::Source { source, .. }) if layer.digest == digest => {
             let copy = BlobCopy::Source { source, need: need(scan, damaged).into() };
-            Some((BlobSource::Copy(copy), layer.copy.describe(sources)))
+            Some((BlobSource::Copy(copy), sources[source].clone()))
         }
         _ => None,
     }

@@ -63,18 +63,19 @@ pub(super) fn judge(
     let rebuild = damage == Damage::Directory;
 
     let mut copies = Vec::new();
+    let mut has_layer = Vec::new();
     for diff_id in inventory.diff_ids(id) {
-        copies.push(evidence.layers.good.get(&diff_id).map(|layer| layer.copy.clone()));
+        copies.push(evidence.layers.copy_of(diff_id).cloned());
+        has_layer.push(evidence.layers.good.contains_key(&diff_id));
     }
-    let has_layer: Vec<_> = copies.iter().map(Option::is_some).collect();
     // A full copy is rebuilt from every layer of its chain.
-    let has_bytes = if rebuild && !snapshotter.format.is_layered() {
+    let has_listings = if rebuild && !snapshotter.format.is_layered() {
         !has_layer.contains(&false)
     } else {
         has_layer.last() == Some(&true)
     };
     let Some(tree) = &evidence.trees.snapshots[id] else { return Ok(Verdict::NoSource) };
-    if !has_bytes {
+    if !has_listings {
         return Ok(Verdict::NoSource);
     }
 
@@ -85,6 +86,7 @@ pub(super) fn judge(
             tree,
             has_layer: &has_layer,
             bodies: &|_| None,
+            hashes: &|_| None,
             marks_hidden: false,
         };
         changes(&comparison.run(run)?.differences)

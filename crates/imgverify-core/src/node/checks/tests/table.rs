@@ -68,6 +68,7 @@ fn sound_evidence(inventory: &Inventory) -> Evidence {
     let folder = Folder::Below("/snapshots".into(), b"/1/fs".into());
     Evidence {
         files: inventory.snapshots.map(|_, _| Files::Open(folder.clone())),
+        history: Default::default(),
         layers: Default::default(),
         idmap: IdMap::identity(),
         trees: Trees { snapshots: inventory.snapshots.map(|_, _| None), ..Trees::default() },

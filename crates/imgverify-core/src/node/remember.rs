@@ -1,0 +1,174 @@
+//! Enters what a scan found in the cache, for `--new`, and prunes the cache.
+
+use std::{
+    collections::{HashMap, HashSet},
+    fs::File,
+};
+
+use super::{
+    containerd::content,
+    evidence::{
+        Context, Evidence,
+        contents::{self, Contents},
+        history,
+        starts::Trial,
+    },
+    inventory::{ImageId, Inventory, SnapshotId},
+    problem::{Gap, Kind, Problem, Subject},
+};
+use crate::{
+    Digest, Result,
+    cache::intact::{Identity, State},
+};
+
+type Found = Vec<(Identity, State)>;
+
+/// Returns what kept the scan from using the cache or the disk as it was asked to.
+pub(super) fn remember(
+    context: &Context<'_>,
+    evidence: &Evidence,
+    problems: &[Problem],
+) -> Result<Vec<Problem>> {
+    let Context { inventory, run, .. } = *context;
+    let mut gaps = Vec::new();
+    if let Some(cache) = run.cache() {
+        let mut found = snapshots(inventory, evidence, problems);
+        found.extend(blobs(inventory, evidence));
+        if !inventory.scope.quick {
+            found.extend(packed_images(inventory, evidence, problems));
+            found.extend(stopped_containers(inventory, evidence));
+            found.extend(own_failures(inventory, evidence));
+        }
+        evidence.history.record.update(cache, &found)?;
+        // A scan of a part does not know what the rest needs.
+        if !inventory.scope.some_images && inventory.has_whole_records() {
+            cache.prune(&in_use(inventory))?;
+        }
+        cache.sync()?;
+        if let Some(error) = cache.write_failure() {
+            gaps.push(Gap::CacheUnwritten(error.to_string()));
+        }
+    }
+    if run.reading().direct_was_refused() {
+        gaps.push(Gap::DirectRefused);
+    }
+    Ok(gaps.into_iter().map(|gap| Problem::of_node(Kind::Gap(gap))).collect())
+}
+
+fn snapshots(inventory: &Inventory, evidence: &Evidence, problems: &[Problem]) -> Found {
+    let mut damaged = HashSet::new();
+    for problem in problems {
+        if let Kind::Differences(id, _) | Kind::Snapshot(id, _) = problem.kind {
+            damaged.insert(id);
+        }
+    }
+    let mut is_synced = HashMap::new();
+    let mut found = Found::new();
+    for (&id, &identity) in &evidence.history.snapshots {
+        let sync = || {
+            let top = evidence.files[id].folder().and_then(|folder| folder.open(b"").ok());
+            top.is_some_and(|top| rustix::fs::syncfs(top).is_ok())
+        };
+        let state = if damaged.contains(&id) {
+            State::Damaged
+        } else if evidence.history.record.contains(&identity)
+            || !is_fully_compared(inventory, evidence, id)
+        {
+            State::Unchecked
+        } else if *is_synced.entry(inventory.snapshots[id].snapshotter).or_insert_with(sync) {
+            State::Intact
+        } else {
+            // What was compared may be only in memory, where a power cut would take it.
+            State::Unchecked
+        };
+        found.push((identity, state));
+    }
+    found
+}
+
+fn is_fully_compared(inventory: &Inventory, evidence: &Evidence, id: SnapshotId) -> bool {
+    if !matches!(evidence.contents[id], Contents::Compared(_)) {
+        return false;
+    }
+    let format = inventory.format_of(id);
+    if evidence.marks_hidden && format.marks.need_sys_admin(false) {
+        return inventory.snapshots[id].parent.is_none();
+    }
+    // A full copy also holds the files of the layers below.
+    format.is_layered()
+        || inventory.diff_ids(id).iter().all(|diff_id| evidence.layers.good.contains_key(diff_id))
+}
+
+fn blobs(inventory: &Inventory, evidence: &Evidence) -> Found {
+    let sync = || {
+        let store = File::open(inventory.runtime.root.join(content::FOLDER).join("blobs/sha256"));
+        store.is_ok_and(|store| rustix::fs::syncfs(store).is_ok())
+    };
+    let mut is_synced = None;
+    let mut found = Found::new();
+    for (digest, &identity) in &evidence.history.blobs {
+        let is_news = evidence.layers.sound_blobs.contains(digest)
+            && !evidence.history.record.contains(&identity);
+        let state = if evidence.layers.bad_blobs.contains_key(digest) {
+            State::Damaged
+        } else if is_news && *is_synced.get_or_insert_with(sync) {
+            State::Intact
+        } else {
+            State::Unchecked
+        };
+        found.push((identity, state));
+    }
+    found
+}
+
+fn packed_images(inventory: &Inventory, evidence: &Evidence, problems: &[Problem]) -> Found {
+    let mut faulty: HashSet<&ImageId> = HashSet::new();
+    for problem in problems {
+        if let Subject::Images(images) = &problem.subject {
+            faulty.extend(images);
+        }
+    }
+    let mut found = Found::new();
+    for start in evidence.starts.images.iter().filter(|start| start.top.is_none()) {
+        let state = match start.trial {
+            _ if faulty.contains(&start.image) => State::Damaged,
+            Trial::OnLayers(_) => State::Intact,
+            _ => State::Unchecked,
+        };
+        found.push((history::of_packed_image(&inventory.images[start.image]), state));
+    }
+    found
+}
+
+fn stopped_containers(inventory: &Inventory, evidence: &Evidence) -> Found {
+    let mut found = Found::new();
+    for container in inventory.containers.values() {
+        if let (Some(base), false) = (container.base, container.is_running) {
+            let is_skipped = evidence.history.skips_any(inventory, base);
+            let state = if is_skipped { State::Unchecked } else { State::Intact };
+            found.push((history::of_stopped_container(container), state));
+        }
+    }
+    found
+}
+
+/// The starts that fail on intact snapshots. They give `--new` no reason to compare those again.
+fn own_failures(inventory: &Inventory, evidence: &Evidence) -> Found {
+    let mut found = Found::new();
+    for (top, failure) in history::failures_on_disk(inventory, &evidence.starts) {
+        let Some(identity) = evidence.history.of_failure(top, failure) else { continue };
+        let is_intact = contents::are_intact(inventory, &evidence.contents, top);
+        found.push((identity, if is_intact { State::Intact } else { State::Unchecked }));
+    }
+    found
+}
+
+/// The diff IDs and blob digests whose entries this node needs.
+fn in_use(inventory: &Inventory) -> HashSet<Digest> {
+    let mut digests = HashSet::new();
+    for layer in inventory.images.values().iter().flat_map(|image| &image.content.layers) {
+        digests.extend([layer.diff_id, layer.blob.digest]);
+    }
+    digests.extend(inventory.snapshots.values().iter().map(|snapshot| snapshot.diff_id));
+    digests
+}
