@@ -1,6 +1,6 @@
 //! The arguments of `node`, which `repair` and `watch` take too.
 
-use std::path::PathBuf;
+use std::{num::NonZero, path::PathBuf};
 
 use clap::Args;
 
@@ -57,6 +57,15 @@ pub struct Node {
     /// Read and hash no layer: check records, sizes, the start on disk and the host
     #[arg(long)]
     pub quick: bool,
+    /// Check only the snapshots and blobs that no scan with this cache has found intact on disk
+    #[arg(long, requires = "cache", conflicts_with = "quick")]
+    pub new: bool,
+    /// Read from the disk, past the page cache
+    #[arg(long)]
+    pub direct: bool,
+    /// Read at most this much a second, such as 20M
+    #[arg(long, value_name = "BYTES", value_parser = rate)]
+    pub limit_rate: Option<NonZero<u64>>,
     /// The node's name in the report [default: the host name]
     #[arg(long, value_name = "NAME", env = "NODE_NAME", hide_env_values = true)]
     pub node_name: Option<String>,
@@ -74,5 +83,39 @@ impl Node {
         #[cfg(feature = "registry")]
         let inputs = inputs.chain(self.access.files());
         inputs.collect()
+    }
+}
+
+/// A number of bytes with `K`, `M` or `G`, as curl and Kubernetes write them. All are powers of 1,024.
+fn rate(text: &str) -> Result<NonZero<u64>, &'static str> {
+    const EXPECTED: &str =
+        "give a number of bytes above zero, with K, M or G if you like, such as 20M";
+    let text = text.trim().to_ascii_uppercase();
+    let digits = text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len());
+    let (number, unit) = text.split_at(digits);
+    let unit: u32 = match unit.trim_start().trim_end_matches("/S").trim_end_matches('B') {
+        "" => 1,
+        "K" | "KI" => 1 << 10,
+        "M" | "MI" => 1 << 20,
+        "G" | "GI" => 1 << 30,
+        _ => return Err(EXPECTED),
+    };
+    let number: f64 = number.parse().map_err(|_| EXPECTED)?;
+    NonZero::new((number * f64::from(unit)) as u64).ok_or(EXPECTED)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rate_is_read_as_people_write_it() {
+        for text in ["20M", "20m", "20Mi", "20MiB", "20 MB/s", "20480k", "20971520"] {
+            assert_eq!(rate(text).map(NonZero::get), Ok(20 << 20), "{text}");
+        }
+        assert_eq!(rate("1.5G").map(NonZero::get), Ok(3 << 29));
+        for text in ["", "0", "0.1", "M", "-1", "20Mbit", "1e3", "1.2.3"] {
+            assert!(rate(text).is_err(), "{text}");
+        }
     }
 }
