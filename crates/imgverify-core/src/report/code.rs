@@ -214,12 +214,12 @@ codes! {
         "A power loss on a disk that ignores flushes, a bad disk, or a copy taken while containerd was writing."
         "Stop containerd, move its root and any proxy snapshotter's root aside, start it, and import the images again. imgverify never edits a database.";
     SnapshotShrunk "snapshot-shrunk" Snapshot Warning [Node]
-        "A snapshot that was not compared with its layer has fewer bytes or inodes than containerd recorded."
-        "Emptied or deleted files. A store that was moved to another filesystem, or a snapshot that was rebuilt, can cause it too."
-        "Compare it in full: run without `--quick`, and with `--fetch` or `--against ARCHIVE` if the layer was discarded.";
+        "A snapshot that was not compared with its layer has fewer bytes or inodes than containerd recorded. It is an error if it has lost bytes and holds empty files."
+        "Emptied or deleted files, as after a power cut. A move to another filesystem, or compression, does not cause it."
+        "Compare it in full: run without `--quick`, and with `--fetch` or `--against ARCHIVE` if the layer was discarded. `imgverify repair` mends it with the same options.";
     Leftover "leftover" Snapshot Note [Node]
         "A directory, blob or record that nothing refers to takes up space."
-        "An interrupted pull or removal, or garbage collection that has not run yet."
+        "An interrupted pull, removal or repair, or garbage collection that has not run yet."
         "Nothing, as a rule: containerd's next garbage collection removes it. The native and btrfs snapshotters never remove a directory that has no record, so delete it yourself. It is an error where a directory has the id of the next snapshot, as after the loss of `metadata.db`: no image unpacks and no container starts until it is moved aside.";
     EntrypointNotFound "entrypoint-not-found" Start Error [Image]
         "The command is not in the image, or not in its PATH."

@@ -37,6 +37,8 @@ const CLOCK_SLACK: Time = 1_000_000_000;
 pub(crate) struct Usage {
     pub(crate) bytes: u64,
     pub(crate) inodes: u64,
+    /// How much more its large directories can have taken: fsck, or a repair, packs them anew.
+    pub(crate) slack: u64,
     /// The most bytes that any filesystem would have counted for these files.
     pub(crate) most_bytes: u64,
     /// Whether the files still have the blocks that were counted at the commit: they have not
@@ -49,8 +51,10 @@ pub(crate) struct Usage {
 
 impl Usage {
     pub(crate) fn has_lost_bytes(&self, record: &BackendRecord) -> bool {
-        let now = if self.has_original_blocks { self.bytes } else { self.most_bytes };
-        now < record.bytes
+        if self.has_original_blocks {
+            return self.bytes.saturating_add(self.slack) < record.bytes;
+        }
+        self.most_bytes < record.bytes
     }
 }
 
@@ -150,6 +154,9 @@ impl Counter {
         let data = size.saturating_add(size / 256).div_ceil(self.block);
         let most = (data + 1).saturating_mul(self.block).saturating_add(DIRECTORY_ENTRY);
         usage.most_bytes = usage.most_bytes.saturating_add(most);
+        if kind == FileType::Directory && bytes > PAGE {
+            usage.slack = usage.slack.saturating_add(bytes);
+        }
         if kind != FileType::RegularFile {
             return;
         }

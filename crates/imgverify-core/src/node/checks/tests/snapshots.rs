@@ -38,6 +38,7 @@ pub(super) fn measure(inventory: &Inventory, evidence: &mut Evidence, change: fn
     let mut usage = Usage {
         bytes: 40960,
         inodes: 5,
+        slack: 0,
         most_bytes: 65536,
         has_original_blocks: true,
         empty_files: 1,
@@ -99,6 +100,12 @@ fn with_no_layer_only_lost_bytes_beside_empty_files_are_an_error() {
                     measure(inventory, evidence, |own| (own.bytes, own.empty_files) = (36864, 0));
                 },
                 SHRUNK,
+            ),
+            (
+                |inventory, evidence| {
+                    measure(inventory, evidence, |own| (own.bytes, own.slack) = (36864, 8192));
+                },
+                &[],
             ),
             // Moved, or compressed.
             (
