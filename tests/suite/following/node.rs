@@ -70,7 +70,11 @@ fn a_recorded_start_error_is_explained_or_reported() {
     node.verify(&[]).finds(&["entrypoint-not-found /app/run"]).says("hides the image's file");
     node.sh(r"printf '#!/bin/sh\n' >/run/volumes/late/run; chmod +x /run/volumes/late/run")
         .success();
-    node.verify(&[]).finds(&["note:start-failed"]);
+    let report = node.verify(&[]).finds(&["note:start-failed"]).json();
+    assert_eq!(
+        report["images"][0]["start"],
+        json!({"end": "script-end", "path": "/app/run", "line": 1})
+    );
 
     let in_cgroup =
         |id: &str| format!("write /sys/fs/cgroup/{}/cpu.max: invalid argument", id.repeat(64));

@@ -27,6 +27,22 @@ pub(super) fn add_images(ledger: &mut Ledger, inventory: &Inventory, changes: &C
     }
 }
 
+/// Says how far the start of each image was followed.
+pub(super) fn add_starts(
+    ledger: &mut Ledger,
+    inventory: &Inventory,
+    evidence: &Evidence,
+    changes: &Changes,
+) {
+    for start in &evidence.starts.images {
+        if let (Some(reach), false) =
+            (&start.trial.outcome().reach, changes.removed_images.contains(&start.image))
+        {
+            ledger.image(&inventory.images[start.image].content, &[]).start = Some(reach.clone());
+        }
+    }
+}
+
 pub(super) fn add_totals(
     ledger: &mut Ledger,
     inventory: &Inventory,

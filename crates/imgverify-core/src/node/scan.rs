@@ -66,6 +66,7 @@ impl Scan {
     pub(crate) fn into_report(self, run: &Run) -> Report {
         let Self { inventory, evidence, problems, changes, mut ledger } = self;
         report::add_images(&mut ledger, &inventory, &changes);
+        report::add_starts(&mut ledger, &inventory, &evidence, &changes);
         report::add_totals(&mut ledger, &inventory, &evidence, &changes);
         drop(evidence);
         for problem in &problems {
