@@ -116,7 +116,11 @@ fn wait(
 pub fn perform(task: Task, args: &args::Watch, output: &Output) -> Result<Verdict, Failure> {
     lower_priority()?;
     let options = inputs::options(&args.node.common)?;
-    let node = node::open(&args.node)?;
+    let mut node = node::open(&args.node)?;
+    // A scan has just noted the damage in the cache, so a repair need not read the rest again.
+    if task != Task::Scan && args.node.common.cache.is_some() {
+        node = node.only_new(true);
+    }
     match task {
         Task::Scan | Task::Look => output.write(Outcome::Report(&node.verify(&options)?)),
         Task::Repair => output.write(Outcome::Repair(&repair(node, options, args)?)),
