@@ -1,5 +1,6 @@
-# Scans every node at start and every six hours. Import imgverify's own image on each node first.
-# Rights and their reasons: docs/fleet.md.
+# Scans every node at start and every six hours, and looks for new damage each minute.
+# Import imgverify's own image on each node first. Rights and their reasons: docs/fleet.md.
+# After the Namespace, this is the output of: helm template imgverify deploy/chart -n imgverify
 apiVersion: v1
 kind: Namespace
 metadata:
@@ -8,6 +9,7 @@ metadata:
     # The baseline profile allows no hostPath volume.
     pod-security.kubernetes.io/enforce: privileged
 ---
+# Source: imgverify/templates/daemonset.yaml
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -18,6 +20,7 @@ spec:
     matchLabels: {app: imgverify}
   template:
     metadata:
+      # The kubectl plugin finds the pods by this label.
       labels: {app: imgverify}
       annotations:
         prometheus.io/scrape: "true"
@@ -25,14 +28,24 @@ spec:
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
-      nodeSelector: {kubernetes.io/os: linux}
+      nodeSelector:
+        kubernetes.io/os: linux
       tolerations:
         - operator: Exists
       containers:
         - name: imgverify
-          image: localhost/imgverify:0.1.0
+          image: "localhost/imgverify:0.1.0"
           imagePullPolicy: IfNotPresent
-          args: [watch, --host-root=/host, --every=6h, "--listen=:9847"]
+          args:
+            - watch
+            - --host-root=/host
+            - --every=6h
+            - --listen=:9847
+            - --recap
+            - --cache=/cache
+            - --look-every=1m
+            - --direct
+            - --read-only-host
           env:
             - name: NODE_NAME
               valueFrom:
@@ -44,8 +57,12 @@ spec:
             periodSeconds: 60
             timeoutSeconds: 10
           resources:
-            requests: {cpu: 10m, memory: 64Mi}
-            limits: {cpu: "1", memory: 1Gi}
+            limits:
+              cpu: "1"
+              memory: 1Gi
+            requests:
+              cpu: 10m
+              memory: 64Mi
           securityContext:
             runAsUser: 0
             readOnlyRootFilesystem: true
@@ -60,6 +77,12 @@ spec:
             - name: host
               mountPath: /host
               readOnly: true
+              # Without this the pod would hold other pods' volumes after they are unmounted.
+              mountPropagation: HostToContainer
+            - name: cache
+              mountPath: /cache
       volumes:
         - name: host
           hostPath: {path: /, type: Directory}
+        - name: cache
+          hostPath: {path: "/var/cache/imgverify", type: DirectoryOrCreate}

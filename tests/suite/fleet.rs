@@ -1,5 +1,6 @@
 //! `watch`, `summary`, metrics, and the files that are generated or shipped.
 
+mod deploy;
 mod origins;
 mod server;
 mod watch;
