@@ -111,13 +111,13 @@ impl Archive {
         inspect::verify(&self.found, &self.settings, &Run::new(options))
     }
 
-    /// [`verify`](Self::verify) on a thread of its own, for any async runtime.
+    /// [`verify`](Self::verify) on a thread of its own, for any async runtime. Dropping the future
+    /// stops the run.
     ///
     /// # Errors
     /// As for [`verify`](Self::verify).
     pub async fn verify_async(self, options: &Options) -> Result<Report> {
-        let options = options.clone();
-        parallel::unblock(move || self.verify(&options)).await
+        parallel::unblock(options, move |options| self.verify(options)).await
     }
 }
 

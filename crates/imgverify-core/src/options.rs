@@ -34,6 +34,8 @@ pub struct Options {
     denies_warnings: bool,
     cache: Option<PathBuf>,
     cancel: Cancel,
+    /// Set when nobody awaits the run any more. `cancel` cannot serve, since other runs may share it.
+    abandon: Cancel,
     on_progress: Option<Arc<dyn Fn(Progress) + Send + Sync>>,
 }
 
@@ -113,6 +115,12 @@ impl Options {
         self.cancel = cancel;
         self
     }
+
+    /// These options for one run, and a handle that stops only that run.
+    pub(crate) fn abandonable(&self) -> (Self, Cancel) {
+        let abandon = Cancel::default();
+        (Self { abandon: abandon.clone(), ..self.clone() }, abandon)
+    }
 }
 
 impl fmt::Debug for Options {
@@ -137,6 +145,10 @@ impl Cancel {
     /// Stops every run that was given this handle or a clone of it.
     pub fn cancel(&self) {
         self.0.store(true, Ordering::Relaxed);
+    }
+
+    fn is_cancelled(&self) -> bool {
+        self.0.load(Ordering::Relaxed)
     }
 }
 
@@ -282,7 +294,7 @@ impl Run {
 
     /// Fails once the run is cancelled, or has unpacked too much.
     pub fn proceed(&self) -> Result<()> {
-        if self.options.cancel.0.load(Ordering::Relaxed) {
+        if self.options.cancel.is_cancelled() || self.options.abandon.is_cancelled() {
             Err(Error::Cancelled)
         } else if self.exploded.load(Ordering::Relaxed) {
             Err(error::past_limit(Limit::Expansion, "the input"))

@@ -6,7 +6,7 @@ use std::{
     thread,
 };
 
-use crate::{Error, Result, Run};
+use crate::{Cancel, Error, Options, Result, Run};
 
 /// Maps `items` on up to `run.jobs` threads, which take them in order. The results keep that order.
 pub fn map<T: Sync, U: Send>(
@@ -56,13 +56,25 @@ pub fn apart<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     })
 }
 
-/// Runs `work` on a thread of its own, so that any async runtime can await it.
+/// Runs `work` on a thread of its own, so that any async runtime can await it. If the future is
+/// dropped, a run with the options that `work` gets is cancelled.
 pub async fn unblock<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T> + Send + 'static,
+    options: &Options,
+    work: impl FnOnce(&Options) -> Result<T> + Send + 'static,
 ) -> Result<T> {
+    let (options, abandon) = options.abandonable();
+    let _guard = CancelOnDrop(abandon);
     let (sender, receiver) = futures_channel::oneshot::channel();
-    thread::Builder::new().spawn(move || drop(sender.send(work()))).map_err(internal)?;
+    thread::Builder::new().spawn(move || drop(sender.send(work(&options)))).map_err(internal)?;
     joined(receiver.await)?
+}
+
+struct CancelOnDrop(Cancel);
+
+impl Drop for CancelOnDrop {
+    fn drop(&mut self) {
+        self.0.cancel();
+    }
 }
 
 pub(crate) fn joined<T, E>(result: Result<T, E>) -> Result<T> {
@@ -71,4 +83,36 @@ pub(crate) fn joined<T, E>(result: Result<T, E>) -> Result<T> {
 
 pub(crate) fn internal(source: io::Error) -> Error {
     Error::Internal { source }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{
+        sync::mpsc,
+        task::{Context, Waker},
+    };
+
+    use super::*;
+
+    #[test]
+    fn dropping_the_future_cancels_its_run_and_no_other() {
+        let options = Options::default().cancel_with(Cancel::default());
+        let (ask, asked) = mpsc::channel();
+        let (answer, answers) = mpsc::channel();
+        let mut future = Box::pin(unblock(&options, move |options| {
+            let run = Run::new(options);
+            for () in asked {
+                answer.send(run.proceed()).unwrap();
+            }
+            Ok(())
+        }));
+        assert!(future.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());
+        ask.send(()).unwrap();
+        assert!(answers.recv().unwrap().is_ok());
+
+        drop(future);
+        ask.send(()).unwrap();
+        assert!(matches!(answers.recv().unwrap(), Err(Error::Cancelled)));
+        assert!(Run::new(&options).proceed().is_ok());
+    }
 }

@@ -251,13 +251,14 @@ impl Node {
         })
     }
 
-    /// [`verify`](Self::verify) on a thread of its own, for any async runtime.
+    /// [`verify`](Self::verify) on a thread of its own, for any async runtime. Dropping the future
+    /// stops the run.
     ///
     /// # Errors
     /// As for [`verify`](Self::verify).
     pub async fn verify_async(&self, options: &Options) -> Result<Report> {
-        let (node, options) = (self.clone(), options.clone());
-        parallel::unblock(move || node.verify(&options)).await
+        let node = self.clone();
+        parallel::unblock(options, move |options| node.verify(options)).await
     }
 
     /// Where the node would pull from, for the registry crate.

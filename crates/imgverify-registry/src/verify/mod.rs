@@ -91,13 +91,14 @@ impl Registry {
         parallel::apart(|| self.verify_here(options))
     }
 
-    /// [`verify`](Self::verify) on a thread of its own, for any async runtime.
+    /// [`verify`](Self::verify) on a thread of its own, for any async runtime. Dropping the future
+    /// stops the run.
     ///
     /// # Errors
     /// As for [`verify`](Self::verify).
     pub async fn verify_async(&self, options: &Options) -> Result<Report> {
-        let (registry, options) = (self.clone(), options.clone());
-        parallel::unblock(move || registry.verify(&options)).await
+        let registry = self.clone();
+        parallel::unblock(options, move |options| registry.verify(options)).await
     }
 
     fn verify_here(&self, options: &Options) -> Result<Report> {
