@@ -41,6 +41,10 @@ enum Failure {
     Overwrite(PathBuf),
     #[error("cannot listen on {address}: {source}; choose another address with --listen")]
     Listen { address: std::net::SocketAddr, source: io::Error },
+    #[error(
+        "found no containerd in this pod; the node's files are at /host, so give --host-root /host"
+    )]
+    InPod,
     #[error("cannot use --events: {0}")]
     Events(watch::ApiError),
     #[error(transparent)]

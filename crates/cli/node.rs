@@ -1,8 +1,8 @@
 //! `node`: verifies a node once.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use imgverify::{Node, Verdict};
+use imgverify::{Error, Node, Verdict};
 use rustix::process::{Resource, Rlimit};
 
 use crate::{Failure, args, inputs, output::Output, progress::Bar, render::Outcome};
@@ -13,14 +13,22 @@ pub fn open(args: &args::Node) -> Result<Node, Failure> {
         .filter(|address| !address.is_empty())
         .map(PathBuf::from);
     let node = match (&args.root, args.address.clone().or(from_environment), &args.host_root) {
-        (Some(root), ..) => Node::open_root(root),
-        (None, Some(address), _) => Node::connect(address),
-        (None, None, Some(host_root)) => Node::discover_under(host_root),
-        (None, None, None) => Node::discover(),
-    }?;
+        (Some(root), ..) => Node::open_root(root)?,
+        (None, Some(address), _) => Node::connect(address)?,
+        (None, None, Some(host_root)) => Node::discover_under(host_root)?,
+        (None, None, None) => discover()?,
+    };
     let node = configure(node, args)?;
     node.enter_namespace()?;
     Ok(node)
+}
+
+fn discover() -> Result<Node, Failure> {
+    match Node::discover() {
+        // The DaemonSet and `kubectl debug node` both mount the host there.
+        Err(Error::NoNode) if Path::new("/host/proc").is_dir() => Err(Failure::InPod),
+        found => Ok(found?),
+    }
 }
 
 /// Applies every argument but those that say where the node is.

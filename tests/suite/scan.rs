@@ -180,3 +180,16 @@ fn a_pod_selects_its_containers_and_images_and_findings_say_who_is_at_fault() {
     node.verify(&["--pod", "typo", "--pod", "job"]).finds(&[damage, typo]);
     node.verify(&["--pod", "kube-system/web"]).exits(2).says("default/web");
 }
+
+#[test]
+#[ignore = "needs root: run scripts/test"]
+fn in_a_pod_that_has_the_host_the_error_suggests_host_root() {
+    let node = Setup::new("overlayfs").prepare();
+    node.sh("mkdir -p /run/pod && cd /run/pod && mkdir usr proc && mount --rbind /usr usr
+        mount -t proc proc proc && ln -s usr/lib usr/lib64 . && cp $(command -v imgverify) .")
+        .success();
+    let in_pod = || node.sh("chroot /run/pod /imgverify node 2>&1").exits(2).says("no containerd");
+    assert!(!in_pod().stdout.contains("--host-root /host"));
+    node.sh("mkdir -p /run/pod/host/proc").success();
+    in_pod().says("give --host-root /host");
+}
