@@ -1,6 +1,7 @@
 //! Containers, causes on the host, and finding the daemon.
 
 mod discovery;
+mod docker;
 mod platform;
 mod settings;
 

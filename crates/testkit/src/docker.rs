@@ -44,7 +44,7 @@ impl<'a> Docker<'a> {
             "ip-masq": false,
         });
         if store == Store::Classic {
-            config["storage-driver"] = "vfs".into();
+            config["storage-driver"] = "overlay2".into();
         }
         if containerd == Containerd::OfTheNode {
             config["containerd"] = node.socket.to_str().into();

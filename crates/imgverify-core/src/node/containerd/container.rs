@@ -8,6 +8,7 @@ use std::{
 use serde_json::Value;
 
 use super::{
+    docker,
     records::{ContainerRecord, Time},
     start_error::StartError,
 };
@@ -37,7 +38,7 @@ pub(crate) struct Details {
     pub(crate) binds: Vec<(usize, PathBuf)>,
     pub(crate) start_error: Option<StartError>,
     pub(crate) exit: Exit,
-    /// The image id that CRI resolved when it created the container.
+    /// The image id that CRI or Docker resolved when it created the container.
     pub(crate) image_id: Option<Digest>,
     pub(crate) is_sandbox: bool,
     /// Whether it has a user namespace of its own, so that its snapshot has shifted owners.
@@ -63,6 +64,10 @@ fn strings(value: &Value) -> Vec<String> {
 /// How a report names the container.
 pub(crate) fn label(namespace: &str, record: &ContainerRecord) -> Container {
     let label = |name: &str| record.labels.get(name).cloned();
+    // Docker's users know no namespace.
+    if let Some(name) = label(docker::NAME_LABEL) {
+        return Container { id: Some(record.id.clone()), name: Some(name), ..Container::default() };
+    }
     Container {
         id: Some(record.id.clone()),
         name: label("io.kubernetes.container.name").or(label("nerdctl/name")),
@@ -76,7 +81,11 @@ pub(crate) fn label(namespace: &str, record: &ContainerRecord) -> Container {
 impl Details {
     pub(crate) fn read(root: &Path, namespace: &str, record: &ContainerRecord) -> Self {
         let (spec, cri) = (json(&record.spec), json(&record.cri));
-        let status = status(root, &record.id);
+        let status = match record.labels.get(docker::STATUS_LABEL) {
+            Some(status) => json(status.as_bytes()),
+            None => status(root, &record.id),
+        };
+        let docker_image = record.labels.get(docker::IMAGE_LABEL).map(String::as_str);
         let at = |field: &str| status[field].as_i64().filter(|time| *time != 0).map(Time::from);
         let mut label = label(namespace, record);
         let process = &spec["process"];
@@ -88,7 +97,10 @@ impl Details {
             binds: binds(&spec),
             start_error,
             exit: exit(&status),
-            image_id: cri["Metadata"]["ImageRef"].as_str().and_then(name::image_id),
+            image_id: cri["Metadata"]["ImageRef"]
+                .as_str()
+                .or(docker_image)
+                .and_then(name::image_id),
             is_sandbox: record
                 .labels
                 .get("io.cri-containerd.kind")
@@ -124,11 +136,17 @@ fn workload(spec: &Value, runtime: &str) -> Option<Workload> {
         gid: id(&user["gid"]),
         groups: items(&user["additionalGids"]).map(id).collect(),
     };
+    let user = match user["username"].as_str() {
+        Some(name) if user.get("uid").is_none() => {
+            User::Spelled { user: name.into(), groups: identity.groups, image_groups: true }
+        }
+        _ => User::Resolved(identity),
+    };
     let arguments = strings(&process["args"]).into_iter().map(Text::from).collect();
     let mut environment = Environment::default();
     environment.extend(&strings(&process["env"]));
     let cwd = process["cwd"].as_str().unwrap_or("/");
-    let mut workload = Workload::bare(arguments, environment, cwd, User::Resolved(identity));
+    let mut workload = Workload::bare(arguments, environment, cwd, user);
 
     let set = |name: &str| {
         let names = strings(&process["capabilities"][name]);

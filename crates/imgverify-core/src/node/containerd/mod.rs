@@ -10,6 +10,7 @@ pub(crate) mod ctr;
 #[cfg_attr(not(feature = "grpc"), path = "no_daemon.rs")]
 pub(crate) mod daemon;
 pub(crate) mod discover;
+pub(crate) mod docker;
 mod open;
 pub mod pulls;
 pub(crate) mod records;

@@ -10,9 +10,10 @@ use super::{
     api::Introspection,
     config::{Config, Release},
     content,
-    ctr::Ctr,
+    ctr::{Ctr, docker::NAMESPACE as DOCKER_NAMESPACE},
     daemon::Daemon,
     discover::{self, Discovery, Target},
+    docker::{self, ClassicStore},
     records::Records,
 };
 use crate::{
@@ -20,7 +21,7 @@ use crate::{
     idmap::{Extent, IdMap, Ids},
     node::host::{
         Host,
-        layout::{Layout, STOCK_CONFIG},
+        layout::{DOCKER, Layout, STOCK_CONFIG},
         process::{self, Process},
     },
 };
@@ -210,8 +211,46 @@ impl Containerd {
         Some(IdMap { users: root(owner.uid()), groups: root(owner.gid()), complete: false })
     }
 
-    /// Reads meta.db, and asks a running daemon for the records that it serves.
+    /// containerd's records, and those of Docker's containers.
     pub(crate) fn records(&self) -> Result<Records> {
+        let mut records = self.own_records()?;
+        if let Some(namespace) = records.namespaces.get_mut(DOCKER_NAMESPACE)
+            && let Some(docker_root) = self.docker_root()
+        {
+            docker::add_containers(namespace, docker::containers(&docker_root));
+        }
+        Ok(records)
+    }
+
+    /// The root of the Docker that would use this containerd.
+    fn docker_root(&self) -> Option<PathBuf> {
+        let root = match self.layout {
+            Some(layout) if layout.kubernetes => return None,
+            Some(layout) if layout.name == DOCKER.name => self.root.parent()?.parent()?.into(),
+            _ if self.sees_host() => {
+                DOCKER.data_dirs(&self.host).iter().find_map(|folder| self.host.find(folder))?
+            }
+            // On a mounted disk, both are in /var/lib.
+            _ => self.root.with_file_name("docker"),
+        };
+        self.may_read(&root).then_some(root)
+    }
+
+    /// Where Docker has its images, if it has none in containerd.
+    pub(crate) fn classic_docker_store(&self, records: &Records) -> Option<ClassicStore> {
+        let docker = records.namespaces.get(DOCKER_NAMESPACE);
+        if docker.is_some_and(|namespace| !namespace.images.is_empty()) {
+            return None;
+        }
+        // Docker runs its containers in that namespace, whatever its store.
+        if docker.is_none() && records.namespaces.values().any(|other| !other.images.is_empty()) {
+            return None;
+        }
+        ClassicStore::find(&self.docker_root()?)
+    }
+
+    /// Reads meta.db, and asks a running daemon for the records that it serves.
+    fn own_records(&self) -> Result<Records> {
         let file = self.root.join(META_DB);
         let stored = Records::read(&file)?;
         let Some(daemon) = &self.daemon else { return Ok(stored) };

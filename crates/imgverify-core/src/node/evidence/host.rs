@@ -4,7 +4,9 @@ mod labels;
 
 use super::{context::Context, files::Files};
 use crate::{
+    Code, Severity,
     node::{
+        containerd::docker::ClassicStore,
         host::checks,
         inventory::{SnapshotId, SnapshotterId, Table},
     },
@@ -25,6 +27,7 @@ pub(crate) struct HostState {
 pub(super) fn inspect(context: &Context<'_>, files: &Table<SnapshotId, Files>) -> HostState {
     let Context { containerd, inventory, .. } = *context;
     let mut state = HostState::default();
+    state.findings.extend(classic_docker_store(context));
     if !containerd.sees_host() {
         return state;
     }
@@ -54,4 +57,14 @@ pub(super) fn inspect(context: &Context<'_>, files: &Table<SnapshotId, Files>) -
         }
     }
     state
+}
+
+/// A gap, or only a note beside images that were checked.
+fn classic_docker_store(context: &Context<'_>) -> Option<Draft> {
+    let store = context.containerd.classic_docker_store(&context.inventory.records)?;
+    let draft = Draft::new(Code::Unverified, store.message())
+        .location(store.folder.display())
+        .fix(ClassicStore::FIX);
+    let checked_others = !context.inventory.images.values().is_empty();
+    Some(if checked_others { draft.severity(Severity::Note) } else { draft })
 }

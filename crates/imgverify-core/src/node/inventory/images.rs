@@ -53,6 +53,11 @@ pub(super) fn read(
         resolver.platforms = vec![resolver.platform_of_containerd(containerd, &groups)?];
     }
     if inventory.scope.some_images {
+        if groups.is_empty()
+            && let Some(store) = containerd.classic_docker_store(&inventory.records)
+        {
+            return Err(crate::error::input(store.folder.display(), store.message()));
+        }
         groups = resolver.select(groups, &settings.images, containers)?;
     }
 

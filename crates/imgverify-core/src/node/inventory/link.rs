@@ -137,6 +137,12 @@ impl ImageIndex {
         let mut index = Self::default();
         for (id, image) in inventory.images.iter() {
             index.by_id.entry(image.content.id).or_default().push(id);
+            // What Docker calls an image's id is the digest of its index or manifest.
+            if let Some(target) = image.records.first().and_then(|record| record.target.sha256())
+                && target != image.content.id
+            {
+                index.by_id.entry(target).or_default().push(id);
+            }
             for name in image.names() {
                 index.by_name.entry(name).or_default().push(id);
             }

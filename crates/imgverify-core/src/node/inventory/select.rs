@@ -56,7 +56,10 @@ pub(super) fn images_of_pods(scope: &Scope, containers: &[Container]) -> HashSet
 }
 
 pub(super) fn names_record(typed: &str, record: &ImageRecord) -> bool {
-    name::selects(typed, &record.name) || record.target.digest == typed
+    // `docker images` gives the start of this digest as the image's id.
+    let target = record.target.digest.trim_start_matches("sha256:");
+    let is_docker_id = id_prefix(typed).is_some_and(|prefix| target.starts_with(prefix));
+    is_docker_id || name::selects(typed, &record.name) || record.target.digest == typed
 }
 
 /// The hex digits of `typed`, if it can be the start of an image id.

@@ -4,6 +4,7 @@
 mod blob;
 mod container;
 mod coverage;
+mod docker;
 mod file;
 mod fix;
 mod snapshot;
@@ -134,6 +135,21 @@ impl Kind {
     /// Its finding, without the images and containers. [`Kind::Differences`] has many: see
     /// [`word_difference`].
     pub(crate) fn word(&self, inventory: &Inventory) -> Option<Draft> {
+        let draft = self.word_for_containerd(inventory)?;
+        let for_docker = match self {
+            Self::Blob(problem) => docker::for_blob(inventory, problem),
+            Self::Start(problem) => docker::for_start(inventory, problem),
+            Self::Container(id, problem) => docker::for_container(inventory, *id, problem),
+            Self::Store(problem) => docker::for_store(inventory, problem),
+            _ => None,
+        };
+        Some(match for_docker {
+            Some(fix) => draft.fix(fix),
+            None => draft,
+        })
+    }
+
+    fn word_for_containerd(&self, inventory: &Inventory) -> Option<Draft> {
         match self {
             Self::Worded(draft) => Some(Draft::clone(draft)),
             Self::Blob(problem) => Some(problem.word(inventory)),
