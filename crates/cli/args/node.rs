@@ -44,7 +44,8 @@ pub struct Node {
     /// The host's /, with its /proc and /sys, is mounted here
     #[arg(long, value_name = "DIR")]
     pub host_root: Option<PathBuf>,
-    /// An archive that holds layers which the node has discarded or damaged; repeatable
+    /// An archive, a folder of archives, or - for standard input, with layers that the node has
+    /// discarded or damaged; repeatable
     #[arg(long, value_name = "ARCHIVE")]
     pub against: Vec<PathBuf>,
     /// Get discarded or damaged layers from where this node would pull them
