@@ -3,14 +3,15 @@
 use std::path::PathBuf;
 
 use crate::{
-    Options, Result,
+    Result,
     node::{
         Node,
-        containerd::{Location, discover},
+        containerd::{Containerd, Location, discover},
         disk::links,
         host::Host,
         settings::Settings,
     },
+    parallel,
 };
 
 impl Node {
@@ -34,7 +35,8 @@ impl Node {
     /// # Errors
     /// If the daemon or the store cannot be reached.
     pub fn images_folder(&self) -> Result<Option<PathBuf>> {
-        self.with_containerd(&Options::default(), |containerd, _| {
+        parallel::apart(|| {
+            let containerd = Containerd::open(&self.settings.location)?;
             if containerd.idmap.is_some() && links::is_host_root() {
                 return Ok(None);
             }
