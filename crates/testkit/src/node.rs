@@ -335,9 +335,15 @@ impl Node {
         self.ctr(&[verb, cgroups, options, &[&image.name, id], command].concat())
     }
 
-    /// Runs an image's own command under runc.
+    /// Runs an image's own command under runc. All that the container prints is in `stdout`.
     pub fn run(&self, image: &Image, options: &[&str]) -> Ran {
-        self.container(&["run", "--rm"], options, image, &unique(), &[])
+        // Through ctr's own FIFOs, the output of a container that ends at once can be lost.
+        let id = unique();
+        let log = self.home.join(format!("{id}.log"));
+        let uri = format!("file://{}", log.display());
+        let mut ran = self.container(&["run", "--rm", "--log-uri", &uri], options, image, &id, &[]);
+        ran.stdout += &fs::read_to_string(log).unwrap_or_default();
+        ran
     }
 
     /// Runs imgverify in the namespaces as the daemon's user, from outside any user namespace.
