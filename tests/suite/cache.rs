@@ -155,7 +155,7 @@ fn new_checks_what_has_been_unpacked_since_and_what_lies_below_a_stopped_contain
     assert_counts(&report, 0, 4);
     assert_eq!(report.json()["mode"], "new");
     // A run on one image leaves the record of the others.
-    node.verify(&[&CACHE[..], &["other"]].concat()).finds(&[]);
+    node.verify(&[&CACHE[..], &[&fixture.other.name]].concat()).finds(&[]);
     assert_counts(&node.verify(&NEW).finds(&[]), 0, 4);
 
     // The same layer, unpacked again, is another snapshot.

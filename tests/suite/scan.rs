@@ -128,6 +128,7 @@ fn snapshots_that_no_image_has_are_checked_and_mended(snapshotter: &'static str)
         .node
         .ctr(&["snapshots", "--snapshotter", snapshotter, "label", &app.chain_id(2), keep])
         .success();
+    fixture.node.collect_garbage();
     let listed = fixture.node.ctr(&["content", "ls", "-q"]).success().stdout;
     for blob in listed.lines() {
         fixture.node.ctr(&["content", "label", blob, keep]).success();
