@@ -4,7 +4,7 @@ use std::{cmp::Reverse, collections::BTreeMap, sync::Arc};
 
 use rustix::thread::CapabilitySet;
 
-use super::{context::Context, history::Skipped, layers::Bodies, rootfs::Filesystems};
+use super::{context::Context, layers::Bodies, rootfs::Filesystems, skipped::Skipped};
 use crate::{
     Digest, Result,
     node::{

@@ -9,6 +9,7 @@ use std::{
 use super::{
     context::Context,
     files::Files,
+    skipped::Skipped,
     starts::{Starts, Trial},
 };
 use crate::{
@@ -17,7 +18,7 @@ use crate::{
     node::{
         containerd::{container::Exit, content},
         disk::Folder,
-        inventory::{Container, Image, ImageId, Inventory, SnapshotId, Table},
+        inventory::{Container, Image, Inventory, SnapshotId, Table},
     },
     start::Failure,
 };
@@ -32,15 +33,6 @@ pub(crate) struct History {
     /// The images' blobs that have a file.
     pub(crate) blobs: HashMap<Digest, Identity>,
     pub(crate) skipped: Skipped,
-}
-
-/// What this scan need not check.
-#[derive(Default)]
-pub(crate) struct Skipped {
-    pub(crate) snapshots: HashSet<SnapshotId>,
-    pub(crate) blobs: HashSet<Digest>,
-    /// Images that are not unpacked, and whose start has been checked on their layers.
-    pub(crate) images: HashSet<ImageId>,
 }
 
 /// `suspects` are not skipped, whatever the record says.

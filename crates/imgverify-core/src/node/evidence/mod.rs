@@ -9,6 +9,7 @@ pub(crate) mod host;
 pub(crate) mod layers;
 mod rootfs;
 pub(crate) mod roots;
+mod skipped;
 pub(crate) mod starts;
 pub(crate) mod strays;
 pub(crate) mod trees;

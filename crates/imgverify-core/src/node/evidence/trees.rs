@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use super::{context::Context, files::Files, history::Skipped, layers::Layers};
+use super::{context::Context, files::Files, layers::Layers, skipped::Skipped};
 use crate::{
     idmap::IdMap,
     node::inventory::{ImageId, Inventory, SnapshotId, Table},

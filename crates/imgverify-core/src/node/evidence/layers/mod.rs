@@ -15,7 +15,7 @@ use std::{
 };
 
 use self::needed::Needed;
-use super::{context::Context, files::Files, history::Skipped};
+use super::{context::Context, files::Files, skipped::Skipped};
 use crate::{
     Digest, Result,
     cache::{Key, Lookup},

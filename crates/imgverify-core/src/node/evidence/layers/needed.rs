@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashSet};
 
 use crate::{
     Digest,
-    node::{evidence::history::Skipped, inventory::Inventory},
+    node::{evidence::skipped::Skipped, inventory::Inventory},
 };
 
 /// Diff IDs. Unless something is skipped, these are all the layers of the images and snapshots.

@@ -14,7 +14,7 @@ use crate::{
         blobs::{BlobCopy, Unread},
         containerd::content::{self, BlobFault},
         disk::ReadFailure,
-        evidence::{context::Context, history::Skipped},
+        evidence::{context::Context, skipped::Skipped},
         inventory::ImageId,
     },
     source::Received,

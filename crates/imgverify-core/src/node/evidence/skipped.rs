@@ -1,0 +1,16 @@
+//! What a scan with `--new` need not check.
+
+use std::collections::HashSet;
+
+use crate::{
+    Digest,
+    node::inventory::{ImageId, SnapshotId},
+};
+
+#[derive(Default)]
+pub(crate) struct Skipped {
+    pub(crate) snapshots: HashSet<SnapshotId>,
+    pub(crate) blobs: HashSet<Digest>,
+    /// Images that are not unpacked, and whose start has been checked on their layers.
+    pub(crate) images: HashSet<ImageId>,
+}
