@@ -219,6 +219,13 @@ fn a_wrong_label_or_size_is_a_warning_if_the_program_runs() {
         archive.add_index(vec![manifest])
     });
     check(&sized, archive, &["warning:manifest-invalid"]).0.says("states another size");
+
+    let sized = image("sized-layer");
+    let mut archive = Archive::default();
+    let manifest =
+        archive.add_edited(&sized, |manifest| manifest["layers"][0]["size"] = 100.into());
+    let archive = archive.with_index(vec![named(manifest, &sized.name)]);
+    check(&sized, archive, &["warning:manifest-invalid"]).0.says("states another size");
 }
 
 #[test]

@@ -15,7 +15,9 @@ use tonic::{Request, Response, Status, transport::Channel};
 
 use super::{
     api::{Introspection, Mount, Plugin},
-    records::{CRI_METADATA, ContainerRecord, ImageRecord, Namespace, Time, UNCOMPRESSED_LABEL},
+    records::{
+        BlobRecord, CRI_METADATA, ContainerRecord, ImageRecord, Namespace, Time, UNCOMPRESSED_LABEL,
+    },
 };
 use crate::{Error, Platform, Result, image::Descriptor, parallel};
 
@@ -169,17 +171,16 @@ impl Daemon {
         Ok(messages.into_iter().filter_map(|message| message.container).map(record).collect())
     }
 
-    fn content(&self, namespace: &str) -> Result<HashMap<crate::Digest, Option<crate::Digest>>> {
+    fn content(&self, namespace: &str) -> Result<HashMap<crate::Digest, BlobRecord>> {
         let mut client = client!(self, api::content_client::ContentClient<_>);
         let messages = self.call(
             "Content.List",
             collect(client.list(request(namespace, api::ListContentRequest::default()))),
         )?;
         let blob = |info: api::Info| {
-            Some((
-                info.digest.parse().ok()?,
-                info.labels.get(UNCOMPRESSED_LABEL).and_then(|label| label.parse().ok()),
-            ))
+            let size = info.size.try_into().unwrap_or(0);
+            let diff_id = info.labels.get(UNCOMPRESSED_LABEL).and_then(|label| label.parse().ok());
+            Some((info.digest.parse().ok()?, BlobRecord { size, diff_id }))
         };
         Ok(messages.into_iter().flat_map(|message| message.info).filter_map(blob).collect())
     }

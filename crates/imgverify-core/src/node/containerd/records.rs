@@ -79,12 +79,19 @@ pub(crate) struct BackendRecord {
     pub(crate) created: Time,
 }
 
+#[derive(Clone, Copy)]
+pub(crate) struct BlobRecord {
+    /// The size that it was committed with, which a descriptor may misstate.
+    pub(crate) size: u64,
+    /// Present if it has been unpacked.
+    pub(crate) diff_id: Option<Digest>,
+}
+
 #[derive(Clone, Default)]
 pub(crate) struct Namespace {
     pub(crate) images: Vec<ImageRecord>,
     pub(crate) containers: Vec<ContainerRecord>,
-    /// Each blob, and its diff ID if it has been unpacked.
-    pub(crate) content: HashMap<Digest, Option<Digest>>,
+    pub(crate) content: HashMap<Digest, BlobRecord>,
     /// By snapshotter, then by key.
     pub(crate) snapshots: BTreeMap<String, BTreeMap<String, SnapshotRecord>>,
     /// Each lease that holds a snapshot, with the snapshotter and the key.
@@ -239,7 +246,8 @@ fn namespace(bucket: &Bucket) -> Namespace {
     for (digest, record) in bucket.bucket("content").bucket("blob").children() {
         if let Ok(digest) = digest.parse() {
             let diff_id = record.bucket("labels").text(UNCOMPRESSED_LABEL).parse().ok();
-            namespace.content.insert(digest, diff_id);
+            let size = record.signed("size").try_into().unwrap_or(0);
+            namespace.content.insert(digest, BlobRecord { size, diff_id });
         }
     }
     for (snapshotter, records) in bucket.bucket("snapshots").children() {

@@ -17,7 +17,7 @@ use crate::{
         containerd::{
             container::Details,
             records::{
-                BackendRecord, CRI_NAMESPACE, ContainerRecord, ImageRecord, Namespace,
+                BackendRecord, BlobRecord, CRI_NAMESPACE, ContainerRecord, ImageRecord, Namespace,
                 SnapshotRecord,
             },
         },
@@ -101,7 +101,9 @@ impl Fixture {
         let record = ImageRecord { name: image_name(name), target, created: 0 };
         let namespace = self.namespace();
         namespace.images.push(record.clone());
-        namespace.content.extend(content.blobs().map(|blob| (blob.digest, None)));
+        for blob in content.blobs() {
+            namespace.content.insert(blob.digest, BlobRecord { size: blob.size, diff_id: None });
+        }
         self.images.push(Image {
             namespace: CRI_NAMESPACE.into(),
             records: vec![record],

@@ -181,13 +181,13 @@ fn layers_on_node(inventory: &Inventory, run: &Run) -> Result<Layers> {
     }
     let root = &inventory.runtime.root;
     for namespace in inventory.records.namespaces.values() {
-        for (digest, diff_id) in &namespace.content {
+        for (digest, record) in &namespace.content {
             run.proceed()?;
             if !seen.insert(*digest) {
                 continue;
             }
-            if let Some(diff_id) = diff_id {
-                layers.diff_ids.insert(*diff_id);
+            if let Some(diff_id) = record.diff_id {
+                layers.diff_ids.insert(diff_id);
             } else if let Some(bytes) = read_document(root, *digest) {
                 layers.add_manifest(root, &json::decode(&bytes).unwrap_or_default());
             } else {

@@ -65,8 +65,9 @@ impl LayerReader<'_> {
         let mut claims = Vec::new();
         for namespace in self.context.inventory.records.namespaces.values() {
             // The digest of a plain layer is its diff ID.
-            let labels = namespace.content.iter();
-            claims.extend(labels.map(|(digest, diff_id)| (*digest, diff_id.unwrap_or(*digest))));
+            for (digest, record) in &namespace.content {
+                claims.push((*digest, record.diff_id.unwrap_or(*digest)));
+            }
         }
         claims.extend(intact.values().filter_map(|scan| Some((scan.digest, scan.diff_id?))));
         for snapshot in self.context.inventory.snapshots.values() {

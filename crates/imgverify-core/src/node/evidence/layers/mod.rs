@@ -44,7 +44,7 @@ pub(crate) struct Layers {
     pub(crate) bad_blobs: BTreeMap<Digest, BadBlob>,
     /// The blobs that have their digests, and unpack to their layers.
     pub(crate) sound_blobs: HashSet<Digest>,
-    /// Intact blobs that do not unpack to their layers, each with its finding.
+    /// Blobs that do not unpack to their layers, or are not as their descriptors say.
     pub(crate) invalid: Vec<(ImageId, Draft)>,
     /// By diff ID, the reasons that layer sources gave for not supplying a layer.
     pub(crate) unfetched: HashMap<Digest, Vec<String>>,
@@ -102,7 +102,7 @@ pub(super) fn read(
         layers: Layers::default(),
         bodies: Bodies::new(),
     };
-    let mut blobs = own_blobs::recorded_blobs(context);
+    let mut blobs = own_blobs::recorded_blobs(context, &mut reader.layers.invalid);
     blobs.retain(|_, recorded| reader.has_right_size(recorded));
     if !context.inventory.scope.quick {
         let needed = Needed::of(context.inventory, skipped);

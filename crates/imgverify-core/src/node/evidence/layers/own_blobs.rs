@@ -17,6 +17,7 @@ use crate::{
         evidence::{context::Context, skipped::Skipped},
         inventory::ImageId,
     },
+    report::Draft,
     source::Received,
 };
 
@@ -26,17 +27,31 @@ pub(super) struct RecordedBlob {
     images: Vec<ImageId>,
 }
 
-pub(super) fn recorded_blobs(context: &Context<'_>) -> BTreeMap<Digest, RecordedBlob> {
+/// Where a blob's record and its file agree on a size, a descriptor with another is the one at
+/// fault. That gives a warning in `misstated`.
+pub(super) fn recorded_blobs(
+    context: &Context<'_>,
+    misstated: &mut Vec<(ImageId, Draft)>,
+) -> BTreeMap<Digest, RecordedBlob> {
     let inventory = context.inventory;
     let (root, whole) = (&inventory.runtime.root, inventory.has_whole_records());
     let mut blobs = BTreeMap::new();
     for (id, image) in inventory.images.iter() {
         let namespace = inventory.namespace(&image.namespace);
         for blob in image.content.blobs() {
-            if content::is_recorded(root, namespace, whole, blob.digest) {
-                let new = || RecordedBlob { blob: *blob, images: Vec::new() };
-                blobs.entry(blob.digest).or_insert_with(new).images.push(id);
+            if !content::is_recorded(root, namespace, whole, blob.digest) {
+                continue;
             }
+            let mut blob = *blob;
+            if let Some(record) = namespace.content.get(&blob.digest)
+                && let Some(warning) = blob.misstated_size(record.size)
+                && content::open(root, blob.digest).is_ok_and(|(_, size)| size == record.size)
+            {
+                blob.size = record.size;
+                misstated.push((id, warning));
+            }
+            let new = || RecordedBlob { blob, images: Vec::new() };
+            blobs.entry(blob.digest).or_insert_with(new).images.push(id);
         }
     }
     blobs
