@@ -122,7 +122,8 @@ mod tests {
         let unit = "etc/systemd/system/k3s.service";
         let installed = "ExecStart=/bin/k3s \\\n    server \\\n\t'--data-dir' \\\n\t'/b c' \\\n\n";
         let arguments = "var/snap/microk8s/current/args/containerd";
-        let cases: [(Read, &[(&str, &str)], &[&str]); 12] = [
+        type Files<'a> = &'a [(&'a str, &'a str)];
+        let cases: [(Read, Files<'_>, &[&str]); 12] = [
             (k3s, &[(unit, "ExecStart=/bin/k3s server\n")], &[]),
             (k3s, &[yaml], &["/a"]),
             (rke2, &[yaml], &[]),
