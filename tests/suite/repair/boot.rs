@@ -93,3 +93,19 @@ fn the_user_unit_mends_a_rootless_store() {
     fixture.node.start();
     fixture.node.verify(&[]).finds(&[]);
 }
+
+#[test]
+#[ignore = "needs root: run scripts/test"]
+fn a_pid_from_before_the_power_cut_does_not_hold_the_repair_up() {
+    let mut fixture = Fixture::new(k3s());
+    let snapshots = fixture.snapshots();
+    fixture.node.container(&["containers", "create"], &[], &fixture.app, "one", &[]).success();
+    fixture.node.stop();
+    fixture.damage(&snapshots, ": >$BASE/bin/busybox");
+    // Every sandboxed service has a mount namespace of its own, as a container does.
+    let stale = "bundle=/run/k3s/containerd/io.containerd.runtime.v2.task/k8s.io/one
+        mkdir -p $bundle/rootfs; echo $$ >$bundle/init.pid";
+    let command = command_of("imgverify-boot.service");
+    let boot = fixture.node.sh(&format!("unshare --mount sh -ec '{stale}; {command}'"));
+    boot.success().says("Carried out 1 step");
+}

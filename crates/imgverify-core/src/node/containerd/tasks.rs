@@ -3,13 +3,13 @@
 
 use std::{
     collections::HashSet,
-    fs,
+    fs, io,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
 use super::open::Containerd;
-use crate::Result;
+use crate::{Result, node::host::process::Process};
 
 /// The ids of the containers in `namespace` that have a process now.
 pub(crate) fn running(containerd: &Containerd, namespace: &str) -> Result<HashSet<String>> {
@@ -59,7 +59,7 @@ fn bundle_folders(containerd: &Containerd) -> Vec<Bundles> {
     let mut folders = Vec::new();
     let mut seen = HashSet::new();
     for process in containerd.host.processes() {
-        if !process.name().starts_with("containerd-shim") {
+        if !is_shim(&process) {
             continue;
         }
         let path = process.folder.join("cwd/../..");
@@ -88,8 +88,25 @@ fn has_process(bundle: &Path, proc: &Path) -> bool {
     let pid = fs::read_to_string(file).ok().and_then(|text| text.trim().parse::<u32>().ok());
     let Some(pid) = pid else { return false };
     // A state folder that is not on a tmpfs keeps the pids of an earlier boot, which others now have.
-    let process = proc.join(pid.to_string());
-    process.exists() && !is_in_root_mount_namespace(&process, proc)
+    // The file's age would not tell: a board with no battery steps its clock after it has booted.
+    let process = Process { pid, folder: proc.join(pid.to_string()) };
+    if !process.folder.exists() || is_in_root_mount_namespace(&process.folder, proc) {
+        return false;
+    }
+    process.parent().is_some_and(|parent| is_shim(&parent)) || has_mounted_rootfs(bundle)
+}
+
+fn is_shim(process: &Process) -> bool {
+    process.name().starts_with("containerd-shim")
+}
+
+/// The mount outlasts a shim that is killed, and not a reboot.
+fn has_mounted_rootfs(bundle: &Path) -> bool {
+    match bundle.join("rootfs").read_dir() {
+        Ok(mut entries) => entries.next().is_some(),
+        // A FUSE mount refuses other users.
+        Err(error) => error.kind() != io::ErrorKind::NotFound,
+    }
 }
 
 /// Whether a process shares its mounts with init, as no container does.

@@ -93,6 +93,11 @@ impl Process {
         Some(status.lines().find_map(|line| line.strip_prefix(field))?.trim().into())
     }
 
+    pub(crate) fn parent(&self) -> Option<Self> {
+        let pid: u32 = self.status("PPid:")?.parse().ok()?;
+        Some(Self { pid, folder: self.folder.with_file_name(pid.to_string()) })
+    }
+
     pub(crate) fn arguments(&self) -> Vec<String> {
         // k3s overwrites its command line with a title, padded with spaces and NULs.
         let line = self.read("cmdline").unwrap_or_default();
