@@ -134,3 +134,23 @@ fn a_plan_that_another_repair_has_overtaken_is_made_again() {
     assert_eq!((second.steps.len(), second.quarantine), (0, None));
     assert!(second.report.is_ok());
 }
+
+#[test]
+#[ignore = "needs root: run scripts/test"]
+fn a_container_that_has_the_image_as_a_volume_is_respected() {
+    let (fixture, id) = (Fixture::new(Setup::new("overlayfs")), unique());
+    let node = &fixture.node;
+    fixture.damage(&fixture.snapshots(), "flip $TOP/usr/bin/entry 0");
+    node.sh("mkdir /run/volume").success();
+    node.ctr(&["images", "mount", &fixture.app.name, "/run/volume"]).success();
+    let mount = "--mount=type=bind,src=/run/volume/usr,dst=/volume,options=rbind:ro";
+    node.container(&["run", "-d", "--null-io"], &[mount], &fixture.sibling, &id, &["sleep", "600"])
+        .success();
+
+    for options in [&[][..], &["--apply"]] {
+        let left = node.repair(options).finds(&["file-modified /usr/bin/entry"]);
+        left.says(&format!("because it is under container k8s.io/{id}"));
+    }
+    let forced = node.repair(&["--apply", "--force"]).finds(&[]).json();
+    assert_eq!(forced["repair"]["recreate"][0]["id"], id);
+}

@@ -2,19 +2,16 @@
 
 use std::collections::HashMap;
 
+use super::{in_use::Users, work::SnapshotName};
 use crate::{
     Digest,
-    node::{
-        containerd::container,
-        inventory::{ImageId, Inventory, SnapshotId},
-    },
+    node::inventory::{ImageId, Inventory, SnapshotId},
     report::Container,
 };
 
 pub(super) struct Dependents<'a> {
-    labels: Vec<Container>,
-    /// Positions in `labels`.
-    containers: HashMap<SnapshotId, Vec<usize>>,
+    inventory: &'a Inventory,
+    users: Users,
     leases: HashMap<SnapshotId, Vec<&'a str>>,
 }
 
@@ -26,27 +23,15 @@ impl<'a> Dependents<'a> {
             ids.insert((&*snapshot.namespace, snapshotter, snapshot.chain_id), id);
         }
         let mut dependents =
-            Self { labels: Vec::new(), containers: HashMap::new(), leases: HashMap::new() };
+            Self { inventory, users: Users::of(&inventory.records), leases: HashMap::new() };
         for (name, namespace) in &inventory.records.namespaces {
-            let at_or_below = |snapshotter: &'a str, key: &'a str| {
-                let mut found: Vec<SnapshotId> = Vec::new();
-                for (key, _) in namespace.ancestry(snapshotter, key) {
-                    if let Ok(chain_id) = key.parse() {
-                        found.extend(ids.get(&(&**name, snapshotter, chain_id)));
-                    }
-                }
-                found
-            };
-            for record in &namespace.containers {
-                let Some((snapshotter, key)) = namespace.snapshot_of(record) else { continue };
-                for id in at_or_below(snapshotter, key) {
-                    dependents.containers.entry(id).or_default().push(dependents.labels.len());
-                }
-                dependents.labels.push(container::label(name, record));
-            }
             for [lease, snapshotter, key] in &namespace.leases {
-                for id in at_or_below(snapshotter, key) {
-                    dependents.leases.entry(id).or_default().push(lease);
+                for (key, _) in namespace.ancestry(snapshotter, key) {
+                    if let Ok(chain_id) = key.parse()
+                        && let Some(id) = ids.get(&(&**name, &**snapshotter, chain_id))
+                    {
+                        dependents.leases.entry(*id).or_default().push(lease);
+                    }
                 }
             }
         }
@@ -55,8 +40,10 @@ impl<'a> Dependents<'a> {
 
     /// Every container that has the snapshot below it.
     pub(super) fn containers(&self, id: SnapshotId) -> Vec<Container> {
-        let positions = self.containers.get(&id).into_iter().flatten();
-        positions.map(|position| self.labels[*position].clone()).collect()
+        let snapshot = &self.inventory.snapshots[id];
+        let snapshotter = &self.inventory.snapshotter_of(id).name;
+        let key = snapshot.chain_id.to_string();
+        self.users.on(&SnapshotName::new(&snapshot.namespace, snapshotter, &key))
     }
 
     /// Every lease on the snapshot, or on one above it.

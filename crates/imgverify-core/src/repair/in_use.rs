@@ -1,6 +1,12 @@
 //! Which containers run on a snapshot at this moment, whatever they were when the plan was made.
 
-use std::{collections::HashMap, io, os::unix::fs::FileExt, path::Path, time::Duration};
+use std::{
+    collections::{BTreeSet, HashMap},
+    io,
+    os::unix::fs::FileExt,
+    path::Path,
+    time::Duration,
+};
 
 use super::work::{SnapshotJob, SnapshotName};
 use crate::{
@@ -25,20 +31,12 @@ pub(super) struct InUse<'a> {
     meta_pages: Option<[[u8; META_SIZE]; 2]>,
     /// Each snapshot's key in its snapshotter's database.
     backend_keys: HashMap<SnapshotName, String>,
-    /// Each snapshot, with the positions in `containers` of those that have it below them.
-    above: HashMap<SnapshotName, Vec<usize>>,
-    containers: Vec<Container>,
+    users: Users,
 }
 
 impl<'a> InUse<'a> {
     pub(super) fn new(containerd: &'a Containerd) -> Self {
-        Self {
-            containerd,
-            meta_pages: None,
-            backend_keys: HashMap::new(),
-            above: HashMap::new(),
-            containers: Vec::new(),
-        }
+        Self { containerd, meta_pages: None, backend_keys: HashMap::new(), users: Users::default() }
     }
 
     /// Whether containerd still has the snapshot that `job` was planned for.
@@ -50,16 +48,10 @@ impl<'a> InUse<'a> {
     /// The containers that have a process now, and the snapshot below them.
     pub(super) fn running_on(&mut self, snapshot: &SnapshotName) -> Result<Vec<Container>> {
         self.refresh()?;
-        let Some(positions) = self.above.get(snapshot) else {
-            return Ok(Vec::new());
-        };
-        let running = tasks::running(self.containerd, &snapshot.namespace)?;
-        let mut containers = Vec::new();
-        for position in positions {
-            let container = &self.containers[*position];
-            if container.id.as_ref().is_some_and(|id| running.contains(id)) {
-                containers.push(container.clone());
-            }
+        let mut containers = self.users.on(snapshot);
+        if !containers.is_empty() {
+            let running = tasks::running(self.containerd, &snapshot.namespace)?;
+            containers.retain(|own| own.id.as_ref().is_some_and(|id| running.contains(id)));
         }
         Ok(containers)
     }
@@ -76,7 +68,8 @@ impl<'a> InUse<'a> {
         if pages.is_some() && pages == self.meta_pages {
             return Ok(());
         }
-        let records = Records::read(&path)?;
+        let mut records = Records::read(&path)?;
+        self.containerd.add_docker_containers(&mut records);
         self.meta_pages = pages;
         self.index(&records);
         Ok(())
@@ -84,28 +77,48 @@ impl<'a> InUse<'a> {
 
     fn index(&mut self, records: &Records) {
         self.backend_keys.clear();
-        self.above.clear();
-        self.containers.clear();
         for (namespace_name, namespace) in &records.namespaces {
-            let name = |snapshotter: &str, key: &str| SnapshotName {
-                namespace: namespace_name.clone(),
-                snapshotter: snapshotter.into(),
-                key: key.into(),
-            };
             for (snapshotter, snapshots) in &namespace.snapshots {
                 for (key, record) in snapshots {
-                    self.backend_keys.insert(name(snapshotter, key), record.backend_key.clone());
+                    let name = SnapshotName::new(namespace_name, snapshotter, key);
+                    self.backend_keys.insert(name, record.backend_key.clone());
                 }
-            }
-            for record in &namespace.containers {
-                let Some((snapshotter, key)) = namespace.snapshot_of(record) else { continue };
-                for (lower, _) in namespace.ancestry(snapshotter, key) {
-                    let above = self.above.entry(name(snapshotter, lower)).or_default();
-                    above.push(self.containers.len());
-                }
-                self.containers.push(container::label(namespace_name, record));
             }
         }
+        self.users = Users::of(records);
+    }
+}
+
+/// The containers that have each snapshot below their root, or below an image volume.
+#[derive(Default)]
+pub(super) struct Users {
+    /// Positions in `containers`.
+    above: HashMap<SnapshotName, BTreeSet<usize>>,
+    containers: Vec<Container>,
+}
+
+impl Users {
+    pub(super) fn of(records: &Records) -> Self {
+        let mut users = Self::default();
+        for (namespace_name, namespace) in &records.namespaces {
+            for record in &namespace.containers {
+                let mut mounted = container::volume_snapshots(namespace, record);
+                mounted.extend(namespace.snapshot_of(record));
+                for (snapshotter, key) in mounted {
+                    for (lower, _) in namespace.ancestry(snapshotter, key) {
+                        let name = SnapshotName::new(namespace_name, snapshotter, lower);
+                        users.above.entry(name).or_default().insert(users.containers.len());
+                    }
+                }
+                users.containers.push(container::label(namespace_name, record));
+            }
+        }
+        users
+    }
+
+    pub(super) fn on(&self, snapshot: &SnapshotName) -> Vec<Container> {
+        let positions = self.above.get(snapshot).into_iter().flatten();
+        positions.map(|position| self.containers[*position].clone()).collect()
     }
 }
 

@@ -46,6 +46,12 @@ pub(super) struct SnapshotName {
     pub(super) key: String,
 }
 
+impl SnapshotName {
+    pub(super) fn new(namespace: &str, snapshotter: &str, key: &str) -> Self {
+        Self { namespace: namespace.into(), snapshotter: snapshotter.into(), key: key.into() }
+    }
+}
+
 /// A rooted path in a snapshot, and what to do there.
 pub(super) type Change = (Box<[u8]>, Remedy);
 

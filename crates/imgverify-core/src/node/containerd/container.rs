@@ -2,6 +2,7 @@
 
 use std::{
     io::Read,
+    ops::Bound,
     path::{Path, PathBuf},
 };
 
@@ -9,7 +10,7 @@ use serde_json::Value;
 
 use super::{
     docker,
-    records::{ContainerRecord, Time},
+    records::{ContainerRecord, Namespace, Time},
     start_error::StartError,
 };
 use crate::{
@@ -198,6 +199,29 @@ fn binds(spec: &Value) -> Vec<(usize, PathBuf)> {
         }
     }
     binds
+}
+
+/// The snapshotters and keys of the snapshots that a container has as volumes. Both CRI and
+/// `ctr images mount` name such a snapshot after the path where they mount it.
+pub(crate) fn volume_snapshots<'a>(
+    namespace: &'a Namespace,
+    record: &ContainerRecord,
+) -> Vec<(&'a str, &'a str)> {
+    let mut found = Vec::new();
+    for (snapshotter, snapshots) in &namespace.snapshots {
+        let mut paths = snapshots.range::<str, _>((Bound::Included("/"), Bound::Excluded("0")));
+        if paths.next().is_none() {
+            continue;
+        }
+        for (_, source) in binds(&json(&record.spec)) {
+            for folder in source.ancestors().filter_map(Path::to_str) {
+                if let Some((key, _)) = snapshots.get_key_value(folder) {
+                    found.push((snapshotter.as_str(), key.as_str()));
+                }
+            }
+        }
+    }
+    found
 }
 
 fn exit(status: &Value) -> Exit {

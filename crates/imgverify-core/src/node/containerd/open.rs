@@ -214,12 +214,16 @@ impl Containerd {
     /// containerd's records, and those of Docker's containers.
     pub(crate) fn records(&self) -> Result<Records> {
         let mut records = self.own_records()?;
+        self.add_docker_containers(&mut records);
+        Ok(records)
+    }
+
+    pub(crate) fn add_docker_containers(&self, records: &mut Records) {
         if let Some(namespace) = records.namespaces.get_mut(DOCKER_NAMESPACE)
             && let Some(docker_root) = self.docker_root()
         {
             docker::add_containers(namespace, docker::containers(&docker_root));
         }
-        Ok(records)
     }
 
     /// The root of the Docker that would use this containerd.
