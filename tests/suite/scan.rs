@@ -194,3 +194,18 @@ fn in_a_pod_that_has_the_host_the_error_suggests_host_root() {
     node.sh("mkdir -p /run/pod/host/proc").success();
     in_pod().says("give --host-root /host");
 }
+
+#[test]
+#[ignore = "needs root: run scripts/test"]
+fn a_large_directory_does_not_hide_an_emptied_library() {
+    let node = Setup::new("overlayfs").start();
+    let mut layer = tiny_base().file("lib/x.so", "x".repeat(9000));
+    for number in 0..600 {
+        layer = layer.file(format!("lib/a-file-with-a-rather-long-name-{number}"), "x");
+    }
+    let image = Image::new("app").layer(&layer).command(&["/bin/true"]);
+    node.import(&Archive::oci(&[&image]), &[]);
+    node.verify(&["--quick"]).finds(&[]);
+    node.sh(&format!(": >{:?}/lib/x.so", node.snapshot_with("lib/x.so"))).success();
+    node.verify(&["--quick"]).finds(&["snapshot-shrunk"]).says("/lib/x.so");
+}

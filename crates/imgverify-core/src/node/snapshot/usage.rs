@@ -67,7 +67,10 @@ pub(crate) fn measure(folder: &Folder, record: &BackendRecord) -> io::Result<Usa
     drop(top);
 
     let counter = count(folder, block_size(record.bytes))?;
+    // An empty program or library is far likelier to be damage than a directory is to be repacked.
+    let has_empty_code = counter.suspects.first().is_some_and(|(odd, _)| *odd != Suspicion::Other);
     Ok(Usage {
+        slack: if has_empty_code { 0 } else { counter.usage.slack },
         has_original_blocks: is_in_place && !compresses && !counter.has_holes,
         suspect_files: counter.suspects.into_iter().map(|(_, path)| path).collect(),
         ..counter.usage
