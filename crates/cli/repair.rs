@@ -30,7 +30,12 @@ fn configure(mut node: Node, args: &args::Repair) -> Result<Node, Failure> {
     if let Some(folder) = &args.quarantine {
         node = node.quarantine(folder);
     }
-    if args.node.against.is_empty()
+    Ok(with_images_folder(node, &args.node)?.force(args.force))
+}
+
+/// With no `--against`, the archives that the distribution imports at its start take its place.
+pub fn with_images_folder(mut node: Node, args: &args::Node) -> Result<Node, Failure> {
+    if args.against.is_empty()
         && let Some(folder) = node.images_folder()?
     {
         match Archive::open(folder) {
@@ -39,7 +44,7 @@ fn configure(mut node: Node, args: &args::Repair) -> Result<Node, Failure> {
             Err(error) => output::warn(error),
         }
     }
-    Ok(node.force(args.force))
+    Ok(node)
 }
 
 fn apply(args: &args::Repair, node: &Node, options: &Options) -> imgverify::Result<Repair> {

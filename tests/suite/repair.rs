@@ -1,6 +1,6 @@
 //! What a repair promises beyond mending: nothing lost, nothing made worse, nothing out of bounds.
 
-mod boot;
+pub mod boot;
 mod docker;
 mod live;
 mod plans;

@@ -5,7 +5,10 @@ use std::{fs, path::PathBuf, process::Child};
 use serde_json::Value;
 use testkit::{Archive, Image, Setup, programs::tiny_base, run::wait_for};
 
-use crate::faults::Fixture;
+use crate::{
+    faults::Fixture,
+    repair::boot::{K3S, k3s},
+};
 
 /// A `watch` with a cache, whose one full scan is its first. It ends with the node's namespaces.
 struct Watch {
@@ -101,4 +104,17 @@ fn a_repair_is_logged_and_damage_that_comes_again_stops_it() {
 
     fixture.node.repair(&["--apply"]).success();
     watch.shows(STOPPED, 0);
+}
+
+#[test]
+#[ignore = "needs root: run scripts/test"]
+fn a_repair_takes_discarded_layers_from_the_images_folder() {
+    let fixture = Fixture::imported(k3s(), &["--discard-unpacked-layers"]);
+    let node = &fixture.node;
+    node.ctr(&["content", "prune", "references"]).success();
+    node.sh(&format!("mkdir {K3S}/images; cp {:?} {K3S}/images/all.tar", fixture.archive))
+        .success();
+    fixture.damage(&fixture.snapshots(), "truncate -s0 $TOP/usr/bin/entry");
+    Watch::start(&fixture, &["--repair"]).shows(DONE, 1);
+    node.run(&fixture.app, &[]).success().says("started");
 }
