@@ -79,12 +79,12 @@ impl Node {
 
     /// Like [`repair`](Self::repair), for when nobody is watching. The quarantine is bounded, and
     /// nothing is changed if what such a repair has mended before is damaged again.
-    /// [`Repair::halted`] says when either has left damage.
+    /// [`Repair::halted`] says when either has left damage. It never uses [`force`](Self::force).
     ///
     /// # Errors
     /// As for [`repair`](Self::repair).
     pub fn repair_unattended(&self, options: &Options, unattended: &Unattended) -> Result<Repair> {
-        self.plan_and_apply(options, Some(unattended))
+        self.clone().force(false).plan_and_apply(options, Some(unattended))
     }
 
     fn plan_and_apply(&self, options: &Options, unattended: Option<&Unattended>) -> Result<Repair> {
