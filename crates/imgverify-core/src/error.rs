@@ -2,6 +2,8 @@
 
 use std::{io, path::PathBuf};
 
+use rustix::io::Errno;
+
 use crate::Limit;
 
 /// A run could not take place. Each message is one sentence that says what to do.
@@ -187,6 +189,10 @@ fn advice(error: &io::Error) -> &'static str {
         PermissionDenied => "run as root, or as the user who owns it",
         StorageFull | QuotaExceeded => "free some space",
         ReadOnlyFilesystem => "mount it writable",
+        OutOfMemory => "give imgverify more memory",
+        _ if matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE)) => {
+            "raise the limit on open files (ulimit -n)"
+        }
         _ => "check the file and its disk",
     }
 }
