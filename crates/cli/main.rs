@@ -45,6 +45,10 @@ enum Failure {
         "found no containerd in this pod; the node's files are at /host, so give --host-root /host"
     )]
     InPod,
+    #[error(
+        "stopped before anything was changed; if the unit's deadline has passed, raise its TimeoutStartSec, or run imgverify node once with the unit's --cache"
+    )]
+    BootStopped,
     #[error("cannot use --events: {0}")]
     Events(watch::ApiError),
     #[error(transparent)]

@@ -66,7 +66,10 @@ fn at_boot(args: &args::Repair, output: &Output, options: &Options) -> Result<Ve
     }
     let repair_one = |node| -> Result<Verdict, Failure> {
         let node = configure(node::configure(node, &args.node)?, args)?;
-        let repair = apply(args, &node, options)?;
+        let repair = match apply(args, &node, options) {
+            Err(imgverify::Error::Cancelled) => return Err(Failure::BootStopped),
+            repair => repair?,
+        };
         output.write(Outcome::Repair(&repair))?;
         Ok(verdict_on_node(&repair.report))
     };

@@ -109,3 +109,16 @@ fn a_pid_from_before_the_power_cut_does_not_hold_the_repair_up() {
     let boot = fixture.node.sh(&format!("unshare --mount sh -ec '{stale}; {command}'"));
     boot.success().says("Carried out 1 step");
 }
+
+#[test]
+#[ignore = "needs root: run scripts/test"]
+fn a_scan_that_meets_the_deadline_says_what_to_do() {
+    let mut fixture = Fixture::new(k3s());
+    fixture.node.stop();
+    let command = command_of("imgverify-boot.service");
+    // The cache's folder is made after the signals are caught, and the rate keeps the scan from ending.
+    let stopped = fixture.node.sh(&format!(
+        "{command} --limit-rate 1K 2>&1 & until [ -d $HOME/cache/imgverify ]; do sleep 0.05; done; kill $!; wait $!"
+    ));
+    stopped.exits(2).says("before anything was changed").says("TimeoutStartSec");
+}
