@@ -151,6 +151,22 @@ fn snapshots_that_no_image_has_are_checked_and_mended(snapshotter: &'static str)
     node.verify(&["--against", fixture.archive()]).finds(&emptied);
 }
 
+#[test]
+#[ignore = "needs root: run scripts/test"]
+fn an_emptied_snapshot_whose_layer_is_not_known_is_an_error() {
+    let fixture = without_layers("overlayfs");
+    let (node, snapshots, top) = (&fixture.node, fixture.snapshots(), fixture.app.chain_id(2));
+    node.ctr(&["snapshots", "label", &top, "containerd.io/gc.root=kept"]).success();
+    node.ctr(&["images", "rm", "--sync", &fixture.app.name]).success();
+    node.verify(&["--quick"]).finds(&[]);
+
+    fixture.damage(&snapshots, "truncate -s0 $TOP/usr/bin/entry");
+    let report = node.verify(&["--quick"]).finds(&["snapshot-shrunk"]);
+    report.says("empty files: /usr/bin/entry").says(&format!("rm {top}"));
+    node.repair(&["--against", fixture.archive(), "--apply"]).finds(&[]);
+    node.verify(&["--quick"]).finds(&[]);
+}
+
 root_tests!(snapshots_that_no_image_has_are_checked_and_mended {
     overlayfs: "overlayfs";
     native: "native";

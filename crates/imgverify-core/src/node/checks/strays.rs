@@ -21,6 +21,14 @@ pub(super) fn check(_: &Inventory, evidence: &Evidence) -> Vec<Problem> {
             Stray::Snapshot { snapshotter, namespace, key, .. } => {
                 problems.push(StoreProblem::UnusedSnapshotLost { snapshotter, namespace, key });
             }
+            Stray::Emptied { snapshotter, namespace, key, files } => {
+                problems.push(StoreProblem::UnusedSnapshotEmptied {
+                    snapshotter,
+                    namespace,
+                    key,
+                    files,
+                });
+            }
             Stray::TakenIds { folder, ids } => {
                 problems.push(StoreProblem::TakenIds { folder, ids })
             }

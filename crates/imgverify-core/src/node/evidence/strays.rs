@@ -14,11 +14,12 @@ use crate::{
     node::{
         containerd::{
             content,
-            records::{Backend, Records},
+            records::{Backend, BackendRecord, Records},
         },
         disk::Folder,
         inventory::{self, Inventory, SnapshotterId},
         snapshot::usage,
+        snapshotter::Snapshotter,
     },
 };
 
@@ -38,6 +39,8 @@ pub(crate) enum Stray {
     Leftover { kind: Leftover, path: PathBuf, written: Option<SystemTime>, bytes: u64 },
     /// A snapshot that meta.db has, and whose directory or backend record is gone.
     Snapshot { snapshotter: SnapshotterId, namespace: String, key: String, backend_key: String },
+    /// A committed snapshot whose layer is not known, that has lost bytes and holds empty files.
+    Emptied { snapshotter: SnapshotterId, namespace: String, key: String, files: Vec<Vec<u8>> },
     /// Directories in a `snapshots` folder with ids that its database is going to give out again.
     TakenIds { folder: PathBuf, ids: BTreeSet<u64> },
     /// A blob that has a record and no file.
@@ -183,7 +186,8 @@ impl Search<'_> {
                 if checked.contains(&(name, key.clone())) {
                     continue;
                 }
-                let is_lost = match database.snapshots.get(&record.backend_key) {
+                let backend = database.snapshots.get(&record.backend_key);
+                let is_lost = match backend {
                     Some(backend) => snapshotter.folder(backend).is_some_and(|top| top.is_absent()),
                     None => true,
                 };
@@ -194,6 +198,11 @@ impl Search<'_> {
                         key: key.clone(),
                         backend_key: record.backend_key.clone(),
                     });
+                } else if key.parse::<Digest>().is_ok()
+                    && let Some(files) = backend.and_then(|own| emptied_files(snapshotter, own))
+                {
+                    let (namespace, key) = (name.clone(), key.clone());
+                    self.strays.insert(Stray::Emptied { snapshotter: id, namespace, key, files });
                 }
             }
         }
@@ -241,6 +250,15 @@ impl Search<'_> {
             self.strays.insert(Stray::TakenIds { folder, ids: ahead });
         }
     }
+}
+
+/// Some of a snapshot's empty files, if it has lost bytes.
+fn emptied_files(snapshotter: &Snapshotter, record: &BackendRecord) -> Option<Vec<Vec<u8>>> {
+    if !record.committed || !snapshotter.format.is_readable() {
+        return None;
+    }
+    let usage = usage::measure(&snapshotter.folder(record)?, record).ok()?;
+    (usage.empty_files > 0 && usage.has_lost_bytes(record)).then_some(usage.suspect_files)
 }
 
 fn entries(folder: &Path) -> Vec<PathBuf> {

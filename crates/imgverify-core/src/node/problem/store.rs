@@ -11,9 +11,12 @@ use crate::{
         evidence::strays::Leftover,
         inventory::{Inventory, SnapshotterId},
     },
+    path,
     report::Draft,
     text,
 };
+
+const WOULD_BE_REUSED: &str = "no image that was checked has it, but containerd would use it for the next one that has its layer";
 
 #[derive(Debug)]
 pub(crate) enum StoreProblem {
@@ -31,6 +34,13 @@ pub(crate) enum StoreProblem {
         snapshotter: SnapshotterId,
         namespace: String,
         key: String,
+    },
+    /// One whose layer is not known has lost bytes, and holds these empty files.
+    UnusedSnapshotEmptied {
+        snapshotter: SnapshotterId,
+        namespace: String,
+        key: String,
+        files: Vec<Vec<u8>>,
     },
     /// A blob that no image needs has a record and no file.
     UnusedBlobGone {
@@ -68,8 +78,20 @@ impl StoreProblem {
                     "the {snapshotter} snapshot {key} has lost its directory or its record"
                 );
                 Draft::new(Code::SnapshotMissing, message)
-                    .cause("no image that was checked has it, but containerd would use it for the next one that has its layer")
+                    .cause(WOULD_BE_REUSED)
                     .fix(Fix::RemoveSnapshot { ctr, namespace, snapshotter, key })
+            }
+            Self::UnusedSnapshotEmptied { snapshotter, namespace, key, files } => {
+                let snapshotter = &inventory.snapshotters[*snapshotter].name;
+                let files = text::some_of(files.iter().map(|file| path::show(file)), 3);
+                let message = format!(
+                    "the {snapshotter} snapshot {key} has lost bytes, and holds empty files: {files}"
+                );
+                let remove = Fix::RemoveSnapshot { ctr, namespace, snapshotter, key };
+                Draft::new(Code::SnapshotShrunk, message)
+                    .severity(Severity::Error)
+                    .cause(WOULD_BE_REUSED)
+                    .fix(format!("imgverify repair --against ARCHIVE, with the archive that it came from; or {remove}"))
             }
             Self::UnusedBlobGone { namespace, digest } => {
                 let message = format!("blob {} has a record and no file", digest.short());
