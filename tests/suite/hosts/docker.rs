@@ -126,3 +126,32 @@ fn a_classic_graph_driver_is_named_as_unsupported() {
     assert!(!report.stdout.contains("there is no image"), "{}", report.stdout);
     verify(&node, &[&other.name]).exits(2).says(&unsupported);
 }
+
+#[test]
+#[ignore = "needs root: run scripts/test"]
+fn committed_and_built_images_are_compared_and_mended() {
+    let node = host(Containerd::OfTheNode);
+    let docker = Docker::start(&node, Store::Containerd, Containerd::OfTheNode);
+    let [app, ..] = images();
+    docker.load(&[&app]);
+    let change = "echo new >/committed; echo new >/etc/motd; busybox rm /opt/one";
+    let options = ["--user", "0", "--entrypoint", "sh", &app.name, "-c", change];
+    container(&docker, "run", "changed", &options).success();
+    docker.docker(&["commit", "changed", "committed:v1"]).success();
+    docker.docker(&["rm", "changed"]).success();
+    let recipe = "FROM committed:v1\nWORKDIR /work\nRUN echo new >/built\n";
+    let context = node.folder().join("context");
+    std::fs::create_dir(&context).unwrap();
+    save(&context, "Dockerfile", recipe);
+    let build = ["build", "--network", "none", "--tag", "built:v1"];
+    Ran::of(docker.command().env("DOCKER_BUILDKIT", "0").args(build).arg(context)).success();
+    verify(&node, &[]).finds(&[]);
+
+    for name in ["committed", "built"] {
+        node.sh(&format!(": >{:?}/{name}", node.snapshot_with(name))).success();
+    }
+    verify(&node, &[]).finds(&["file-modified /committed", "file-modified /built"]);
+    node.imgverify(&["repair", "--apply"]).success();
+    let read = ["--entrypoint", "sh", "built:v1", "-c", "busybox cat /committed /built"];
+    container(&docker, "run", "reader", &read).success().says("new\nnew\n");
+}

@@ -22,7 +22,7 @@ fn snapshot(inventory: &Inventory, evidence: &Evidence, id: SnapshotId) -> Optio
         (Files::Unreadable { location, failure }, _) => {
             SnapshotProblem::Unreadable { location: location.clone(), failure: *failure }
         }
-        (Files::Unmountable(finding), _) => return Some(Kind::Worded(finding.clone())),
+        (Files::Unverified(finding), _) => return Some(Kind::Worded(finding.clone())),
         (_, Contents::Compared(differences)) => {
             let has_fault = differences.iter().any(|difference| difference.fault.is_some());
             return has_fault.then(|| Kind::Differences(id, differences.clone()));

@@ -4,8 +4,9 @@ use std::{collections::BTreeSet, io, path::Path};
 
 use super::context::Context;
 use crate::{
-    Result,
+    Code, Result,
     node::{
+        containerd::records::SnapshotRecord,
         disk::{self, Folder, ReadFailure},
         inventory::{Inventory, SnapshotId, Table},
         snapshot::views::{self, Lease},
@@ -27,8 +28,8 @@ pub(crate) enum Files {
         location: String,
         failure: ReadFailure,
     },
-    /// With the finding that says why not.
-    Unmountable(Box<Draft>),
+    /// It cannot be mounted or compared, and the finding says why.
+    Unverified(Box<Draft>),
     OutOfReach(Obstacle),
 }
 
@@ -124,9 +125,21 @@ fn locate(inventory: &Inventory, id: SnapshotId, mounts_views: bool) -> Files {
         None if database.health.is_whole() => return Files::Lost(Loss::Record),
         None => return Files::Unrecorded,
     };
-    let parent = snapshot.parent.map(|parent| &*inventory.snapshots[parent].record.backend_key);
-    if backend.parent != parent.unwrap_or("") {
+    let init = init_snapshot_below(inventory, id);
+    let parent = init.or(snapshot.parent.map(|parent| &inventory.snapshots[parent].record));
+    if backend.parent != parent.map_or("", |record| &record.backend_key) {
         return Files::Lost(Loss::Parent);
+    }
+    if !snapshotter.format.is_layered()
+        && inventory.ancestry(id).any(|own| init_snapshot_below(inventory, own).is_some())
+    {
+        let message = format!(
+            "the {} snapshot of layer {} is not compared, as Docker has mixed its own files into it",
+            snapshotter.name,
+            snapshot.diff_id.short()
+        );
+        let fix = "check the output of docker save with imgverify airgap";
+        return Files::Unverified(Box::new(Draft::new(Code::Unverified, message).fix(fix)));
     }
 
     let Some(folder) = snapshotter.folder(backend) else { return through_view };
@@ -138,6 +151,19 @@ fn locate(inventory: &Inventory, id: SnapshotId, mounts_views: bool) -> Files {
         (Ok(false), Storage::ImageFile(name)) => Files::Lost(Loss::ImageFile { location, name }),
         (Ok(false), _) => Files::Lost(Loss::Directory { location }),
     }
+}
+
+/// `docker commit` and the legacy builder unpack a layer on the container's `ID-init` snapshot,
+/// which has the mount points that Docker adds, and lies on the layer below.
+fn init_snapshot_below(inventory: &Inventory, id: SnapshotId) -> Option<&SnapshotRecord> {
+    let snapshot = &inventory.snapshots[id];
+    if !snapshot.record.parent.ends_with("-init") {
+        return None;
+    }
+    let namespace = inventory.namespace(&snapshot.namespace);
+    let init = namespace.snapshot(&inventory.snapshotter_of(id).name, &snapshot.record.parent)?;
+    let below = snapshot.parent.map(|parent| inventory.snapshots[parent].chain_id.to_string());
+    (init.parent == below.unwrap_or_default()).then_some(init)
 }
 
 /// Whether the directory is there, with its filesystem image if it should have one.
@@ -176,7 +202,7 @@ fn mount_views<'a>(
                 files[top] = Files::Open(folder);
                 leases.push(lease);
             }
-            Err(finding) => files[top] = Files::Unmountable(finding),
+            Err(finding) => files[top] = Files::Unverified(finding),
         }
     }
     Ok(leases)
