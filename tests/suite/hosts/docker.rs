@@ -42,7 +42,11 @@ fn containers_are_checked_under_their_names(containerd: Containerd) {
     container(&docker, "run", "done", &[&app.name]).success().says("started");
     let volume = ["-v", "/bin/busybox:/volume/true", "--entrypoint", "/volume/true", &other.name];
     container(&docker, "create", "supplied", &volume).success();
-    assert_eq!(verify(&node, &[]).finds(&[]).json()["totals"]["containers"], 3);
+    docker.docker(&["volume", "create", "tools"]).success();
+    node.sh("cp /bin/busybox /var/lib/docker/volumes/tools/_data/program").success();
+    let part = "--mount=type=volume,src=tools,dst=/true,volume-subpath=program";
+    container(&docker, "create", "part", &[part, "--entrypoint", "/true", &other.name]).success();
+    assert_eq!(verify(&node, &[]).finds(&[]).json()["totals"]["containers"], 4);
 
     let id = docker.docker(&["images", "-q", &app.name]).success().stdout;
     let report = verify(&node, &[id.trim()]).finds(&[]).json();

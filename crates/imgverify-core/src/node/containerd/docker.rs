@@ -198,7 +198,11 @@ fn spec(container: &Container, host: &HostConfig) -> Value {
     }
     for (destination, mount) in container.mount_points.iter().flatten() {
         let kind = if mount["Type"] == "tmpfs" { "tmpfs" } else { "bind" };
-        mounts.push(json!({"destination": destination, "type": kind, "source": mount["Source"]}));
+        let mut source = mount["Source"].as_str().unwrap_or_default().to_owned();
+        if let Some(subpath) = mount["Spec"]["VolumeOptions"]["Subpath"].as_str() {
+            source = format!("{source}/{subpath}");
+        }
+        mounts.push(json!({"destination": destination, "type": kind, "source": source}));
     }
     json!({
         "process": {
