@@ -1,7 +1,7 @@
 //! The steps for what a repair does not mend itself. A step that can lose data says so.
 
 use std::{
-    collections::{BTreeSet, HashSet},
+    collections::{BTreeMap, BTreeSet, HashSet},
     path::{Path, PathBuf},
 };
 
@@ -202,24 +202,25 @@ impl<'a> Advisor<'a> {
 
     /// A stopped container of Docker's has no record in containerd, only a lease with its id.
     fn release_with_docker(&self, id: SnapshotId) -> Vec<String> {
-        let mut containers: BTreeSet<_> = self
-            .dependents
-            .containers(id)
-            .into_iter()
-            .filter_map(|container| container.id)
-            .collect();
+        // Each by its id, with the name that `docker ps` shows.
+        let mut containers = BTreeMap::new();
+        for container in self.dependents.containers(id) {
+            if let Some(id) = container.id {
+                containers.insert(id.clone(), container.name.unwrap_or(id));
+            }
+        }
         let mut has_other_leases = false;
         for lease in self.dependents.leases(id) {
             match docker::container_of(lease) {
                 Some(container) => {
-                    containers.insert(container.into());
+                    containers.entry(container.into()).or_insert_with(|| container.into());
                 }
                 None => has_other_leases = true,
             }
         }
         let mut steps = Vec::new();
         if !containers.is_empty() {
-            steps.push(docker::removal(containers.iter().map(String::as_str)));
+            steps.push(docker::removal(containers.values().map(String::as_str)));
         }
         if has_other_leases {
             steps.push("this deletes the build cache: docker builder prune --all --force".into());

@@ -170,7 +170,7 @@ fn prepare(container: &mut Container<'_>, identity: Identity) -> Result<(), Halt
             "the image has no command, so its start was not checked",
         )
         .symptom("no command specified")
-        .fix("give a command in each pod that uses it");
+        .fix("give a command in each pod or container that uses it");
         return Err(Halt::early(Reason::CommandUnset.of(""), draft));
     }
     if workload.runs_webassembly() {
