@@ -67,6 +67,13 @@ fn containers_are_checked_under_their_names(containerd: Containerd) {
     node.imgverify(&["node"]).says("container typo");
     docker.docker(&["rm", "typo", "locked"]).success();
 
+    let new = ["--cache", "/run/cache", "--new"];
+    verify(&node, &new).finds(&[]);
+    let skipped = || verify(&node, &new).finds(&[]).json()["totals"]["skipped"].as_u64().unwrap();
+    let all = skipped();
+    docker.docker(&["start", "--attach", "done"]).success();
+    assert!(skipped() < all, "what lies below a container that has ended again is read again");
+
     node.sh("rm $(find /var/lib/docker $HOME -path '*/snapshots/*/usr/bin/entry')").success();
     docker.docker(&["start", "done"]).exits(1).says("executable file not found");
     let report = verify(&node, &[]).finds(&["file-missing /usr/bin/entry"]);

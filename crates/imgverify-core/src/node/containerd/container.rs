@@ -48,6 +48,8 @@ pub(crate) struct Details {
     pub(crate) slot: Option<(String, String)>,
     pub(crate) attempt: u64,
     pub(crate) created: Time,
+    /// When it last ended, or 0. Docker starts one container many times.
+    pub(crate) finished: Time,
 }
 
 fn json(bytes: &[u8]) -> Value {
@@ -111,7 +113,7 @@ impl Details {
             // Zero values are left out.
             attempt: cri["Metadata"]["Config"]["metadata"]["attempt"].as_u64().unwrap_or(0),
             created: at("CreatedAt").unwrap_or(record.created),
-
+            finished: at("FinishedAt").unwrap_or(0),
             label,
         }
     }

@@ -158,7 +158,8 @@ pub(crate) fn failures_on_disk<'a>(
 /// Stands for the fact that the snapshots below `container` were compared after it had stopped.
 pub(crate) fn of_stopped_container(container: &Container) -> Identity {
     let Container { namespace, id, recorded_at, .. } = container;
-    identity(&[b"container", namespace.as_bytes(), id.as_bytes(), &recorded_at.to_le_bytes()])
+    let times = [recorded_at.to_le_bytes(), container.details.finished.to_le_bytes()].concat();
+    identity(&[b"container", namespace.as_bytes(), id.as_bytes(), &times])
 }
 
 /// Stands for the fact that nothing was found against `image`. Another release may find more.
