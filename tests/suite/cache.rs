@@ -208,7 +208,7 @@ fn a_scan_reads_the_disk_and_leaves_the_page_cache_as_it_was() {
     fastrand::Rng::with_seed(2).fill(&mut noise);
     let image =
         Image::new("app").gzip_layer(&tiny_base().file("data", noise)).command(&["/bin/true"]);
-    node.import(&Archive::oci(&[&image]), &[]);
+    let archive = node.import(&Archive::oci(&[&image]), &[]);
     let (file, blob) = (node.snapshot_with("data").join("data"), node.blob(&image.blob_digest(0)));
     let direct = [CACHE[0], CACHE[1], "--direct"];
 
@@ -234,11 +234,18 @@ fn a_scan_reads_the_disk_and_leaves_the_page_cache_as_it_was() {
     };
     rot(&file);
     node.verify(&[]).finds(&[]);
-    node.verify(&["--direct"]).finds(&["file-modified /data"]);
+    node.verify(&["--direct"]).finds(&["file-modified /data"]).says("imgverify repair --direct;");
     rot(&blob);
     node.verify(&CACHE).finds(&[]);
     node.verify(&direct).finds(&["file-modified /data", "blob-corrupt"]);
     assert_eq!(cached_bytes(&node), warm);
+    // The page cache does not take back what the disk has shown.
+    for options in [&CACHE[..], &NEW] {
+        node.verify(options).finds(&["file-modified /data", "blob-corrupt"]);
+    }
+    node.repair(&[&NEW[..], &["--apply", "--against", archive.to_str().unwrap()]].concat())
+        .finds(&[]);
+    node.verify(&["--direct"]).finds(&[]);
 
     // Six MiB at eight a second: a slow machine only adds to that.
     let limited = node.verify(&[&CACHE[..], &["--limit-rate", "8M"]].concat()).json();

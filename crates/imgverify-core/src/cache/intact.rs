@@ -17,6 +17,8 @@ pub(crate) enum State {
     /// It is as it should be, and its data is on the disk.
     Intact,
     Damaged,
+    /// A direct read found it damaged. The page cache may still have the right bytes.
+    DamagedOnDisk,
     /// It was skipped, or could not be compared.
     Unchecked,
 }
@@ -25,6 +27,8 @@ pub(crate) enum State {
 struct Row {
     /// Zero if it is intact; else the generation of the record in which damage was last noted.
     damaged_in: u64,
+    /// Whether a direct read found that damage.
+    on_disk: bool,
     /// The day on which a scan last saw it, counted from 1970.
     seen: u64,
 }
@@ -47,6 +51,11 @@ impl IntactRecord {
         self.rows.get(identity).is_some_and(|row| row.damaged_in == 0)
     }
 
+    /// Whether only a direct read can show that it is mended.
+    pub(crate) fn needs_direct_read(&self, identity: &Identity) -> bool {
+        self.rows.get(identity).is_some_and(|row| row.on_disk)
+    }
+
     /// Adds what was found by a scan that loaded `self` before it read any snapshot.
     pub(crate) fn update(&self, cache: &Cache, found: &[(Identity, State)]) -> Result<()> {
         let Some(folder) = cache.folder()? else { return Ok(()) };
@@ -63,7 +72,7 @@ impl IntactRecord {
         cache.write(Key::Intact, |out| next.encode(out))?;
         // Without its record a snapshot is checked again, and a removal needs no free space.
         let takes_back = |(identity, state): &(Identity, State)| {
-            *state == State::Damaged && current.contains(identity)
+            matches!(state, State::Damaged | State::DamagedOnDisk) && current.contains(identity)
         };
         if cache.write_failure().is_some() && found.iter().any(takes_back) {
             folder.remove(&Key::Intact.name());
@@ -78,7 +87,7 @@ impl IntactRecord {
         for (identity, state) in found {
             let before = rows.get(identity).map(|row| row.damaged_in);
             let damaged_in = match (state, before) {
-                (State::Damaged, _) => generation,
+                (State::Damaged | State::DamagedOnDisk, _) => generation,
                 // Another run found damage, perhaps after this one had read the snapshot.
                 (State::Intact, Some(damaged_in)) if damaged_in > began => damaged_in,
                 (State::Intact, _) => 0,
@@ -87,7 +96,9 @@ impl IntactRecord {
             };
             // A board with no battery boots in 1970.
             let seen = rows.get(identity).map_or(today, |row| row.seen.max(today));
-            rows.insert(*identity, Row { damaged_in, seen });
+            let on_disk = *state == State::DamagedOnDisk
+                || (damaged_in != 0 && self.needs_direct_read(identity));
+            rows.insert(*identity, Row { damaged_in, on_disk, seen });
         }
         let retention = RETENTION.as_secs() / DAY.as_secs();
         rows.retain(|_, row| today.saturating_sub(row.seen) <= retention);
@@ -100,6 +111,7 @@ impl IntactRecord {
         for (identity, row) in &self.rows {
             out.array(identity)?;
             out.number(row.damaged_in)?;
+            out.number(u64::from(row.on_disk))?;
             out.number(row.seen)?;
         }
         Ok(())
@@ -109,7 +121,9 @@ impl IntactRecord {
         let generation = input.number()?;
         let mut rows = BTreeMap::new();
         for _ in 0..input.number::<u64>()? {
-            rows.insert(input.array()?, Row { damaged_in: input.number()?, seen: input.number()? });
+            let (identity, damaged_in) = (input.array()?, input.number()?);
+            let on_disk = input.number::<u64>()? != 0;
+            rows.insert(identity, Row { damaged_in, on_disk, seen: input.number()? });
         }
         Ok(Self { generation, rows })
     }

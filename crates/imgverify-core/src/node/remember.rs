@@ -34,6 +34,11 @@ pub(super) fn remember(
     if let Some(cache) = run.cache() {
         let mut found = snapshots(inventory, evidence, problems);
         found.extend(blobs(inventory, evidence));
+        if run.reading().is_direct() {
+            for (_, state) in found.iter_mut().filter(|(_, state)| *state == State::Damaged) {
+                *state = State::DamagedOnDisk;
+            }
+        }
         if !inventory.scope.quick {
             found.extend(packed_images(inventory, evidence, problems));
             found.extend(stopped_containers(inventory, evidence));

@@ -34,14 +34,23 @@ const DIRECT_READ: usize = 1 << 20;
 /// How one run reads.
 #[derive(Debug, Default)]
 pub(crate) struct Reading {
-    direct: bool,
+    direct: AtomicBool,
     direct_refused: AtomicBool,
 }
 
 impl Reading {
     /// With `direct`, bytes come from the disk even where the page cache has them.
     pub(crate) fn new(direct: bool) -> Self {
-        Self { direct, direct_refused: AtomicBool::new(false) }
+        Self { direct: direct.into(), direct_refused: AtomicBool::new(false) }
+    }
+
+    pub(crate) fn is_direct(&self) -> bool {
+        self.direct.load(Ordering::Relaxed)
+    }
+
+    /// Makes the reads that start from now on direct.
+    pub(crate) fn go_direct(&self) {
+        self.direct.store(true, Ordering::Relaxed);
     }
 
     /// Whether a filesystem has refused direct reads.
@@ -78,7 +87,7 @@ impl Reading {
     }
 
     fn cursor(&self, range: Range<u64>) -> Cursor<'_> {
-        let method = if self.direct { Method::Direct(None) } else { Method::DontCache };
+        let method = if self.is_direct() { Method::Direct(None) } else { Method::DontCache };
         Cursor { reading: self, rest: range, method }
     }
 }

@@ -58,6 +58,10 @@ pub(super) fn read(
             history.blobs.insert(blob.digest, identity);
         }
     }
+    let mut identities = history.snapshots.values().chain(history.blobs.values());
+    if identities.any(|identity| history.record.needs_direct_read(identity)) {
+        context.run.reading().go_direct();
+    }
     if inventory.scope.only_new {
         history.skipped = history.to_skip(inventory, suspects);
     }

@@ -54,6 +54,7 @@ pub(crate) struct Scope {
     pub(crate) snapshotter: Option<String>,
     pub(crate) quick: bool,
     pub(crate) only_new: bool,
+    pub(crate) direct: bool,
     /// The normalised names of the images that must be present.
     pub(crate) expected: Vec<String>,
     /// The platforms that containers are judged for: the kernel's, unless the user named some.

@@ -84,6 +84,7 @@ fn scope(settings: &Settings, run: &Run, namespaces: BTreeSet<String>) -> Scope 
         snapshotter: settings.snapshotter.name.clone(),
         quick: settings.quick,
         only_new: settings.only_new && !settings.quick,
+        direct: settings.direct,
         expected: run.expected().to_vec(),
         platforms,
         sources: settings.against.iter().map(|source| source.describe()).collect(),

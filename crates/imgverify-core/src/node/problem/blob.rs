@@ -26,6 +26,7 @@ impl BlobProblem {
         let blob = &self.blob;
         let name = format!("{} {}", blob.noun, blob.digest.short());
         let replace = Fix::ReplaceBlob {
+            direct: inventory.scope.direct,
             ctr: &inventory.runtime.ctr,
             namespace: self.namespace.as_deref(),
             digest: blob.digest,

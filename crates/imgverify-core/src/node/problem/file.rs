@@ -23,7 +23,10 @@ pub(crate) fn word_difference(
 ) -> Option<Draft> {
     let mut draft = word_fault(&path::show(&difference.path), difference.fault.as_ref()?);
     if draft.0.fix.is_none() {
-        draft = draft.fix(Fix::RepairFile);
+        let snapshot = &inventory.snapshots[id];
+        let content = &inventory.namespace(&snapshot.namespace).content;
+        let is_discarded = snapshot.blob.is_some_and(|blob| !content.contains_key(&blob.digest));
+        draft = draft.fix(Fix::RepairFile { direct: inventory.scope.direct, is_discarded });
     }
     let snapshotter = inventory.snapshotter_of(id);
     if snapshotter.format.is_readable()

@@ -11,7 +11,10 @@ use crate::{
 pub(super) enum Fix<'a> {
     Repair,
     /// For a file in a snapshot.
-    RepairFile,
+    RepairFile {
+        direct: bool,
+        is_discarded: bool,
+    },
     /// For a snapshot that was not compared. With the fix if it proves intact.
     RepairFromLayers {
         otherwise: Option<&'a str>,
@@ -20,6 +23,7 @@ pub(super) enum Fix<'a> {
     UnpackAgain,
     /// With no namespace, meta.db is damaged and no image was found that has the blob.
     ReplaceBlob {
+        direct: bool,
         ctr: &'a Ctr,
         namespace: Option<&'a str>,
         digest: Digest,
@@ -56,9 +60,15 @@ impl fmt::Display for Fix<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
             Self::Repair => f.write_str("imgverify repair"),
-            Self::RepairFile => f.write_str(
-                "imgverify repair; this node's copy is at fault, and a new pull or import would keep it",
-            ),
+            Self::RepairFile { direct, is_discarded } => {
+                f.write_str(repair(direct))?;
+                if is_discarded {
+                    f.write_str(" --against ARCHIVE or --fetch")?;
+                }
+                f.write_str(
+                    "; this node's copy is at fault, and a new pull or import would keep it",
+                )
+            }
             Self::RepairFromLayers { otherwise } => {
                 f.write_str(
                     "imgverify repair --against ARCHIVE, with the archive that the image came from, or with --fetch",
@@ -71,14 +81,17 @@ impl fmt::Display for Fix<'_> {
             Self::UnpackAgain => f.write_str(
                 "imgverify repair lists what to remove before the images are imported again",
             ),
-            Self::ReplaceBlob { ctr, namespace, digest } => {
+            Self::ReplaceBlob { direct, ctr, namespace, digest } => {
                 let remove = remove_blob(ctr, namespace.unwrap_or("NAMESPACE"), digest);
                 write!(
                     f,
-                    "imgverify repair --against ARCHIVE or --fetch; or {remove} and import again; an import alone keeps it"
+                    "{} --against ARCHIVE or --fetch; or {remove} and import again; an import alone keeps it",
+                    repair(direct)
                 )
             }
-            Self::RemoveBlob { ctr, namespace, digest } => remove_blob(ctr, namespace, digest).fmt(f),
+            Self::RemoveBlob { ctr, namespace, digest } => {
+                remove_blob(ctr, namespace, digest).fmt(f)
+            }
             Self::RemoveSnapshot { ctr, namespace, snapshotter, key } => {
                 if namespace == docker::NAMESPACE
                     && let Some(container) = docker::container_of(key)
@@ -104,10 +117,18 @@ impl fmt::Display for Fix<'_> {
             }
             Self::OpenDirectory { location } => Command::new("chmod 755").path(location).fmt(f),
             Self::SetUmask { unit } => {
-                write!(f, "set UMask=0022 in the {unit} unit and restart it; no re-import is needed")
+                write!(
+                    f,
+                    "set UMask=0022 in the {unit} unit and restart it; no re-import is needed"
+                )
             }
         }
     }
+}
+
+/// The page cache can hide from a repair what a direct scan has found.
+fn repair(direct: bool) -> &'static str {
+    if direct { "imgverify repair --direct" } else { "imgverify repair" }
 }
 
 fn remove_blob(ctr: &Ctr, namespace: &str, digest: Digest) -> Command {
