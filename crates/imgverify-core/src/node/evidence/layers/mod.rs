@@ -149,7 +149,8 @@ pub(super) fn read_again(
         if let Some(copy) = layers.copy_of(diff_id) {
             diff_ids.push(diff_id);
             copies.push(copy.clone());
-        } else if layers.good.contains_key(&diff_id) {
+        } else if layers.good.contains_key(&diff_id) && !context.inventory.scope.only_new {
+            // A look comes every minute, and must not fetch a damaged image's layers each time.
             only_cached.insert(diff_id);
         }
     }
