@@ -60,6 +60,7 @@ pub fn run(task: Task, stop: &Stop) -> Result<Answer, Failed> {
     let message = match (serde_json::from_str::<ErrorLine>(&line), status) {
         (Ok(line), _) => line.error,
         (Err(_), Some(status)) => format!("the scan ended with {status}, and no report"),
+        (Err(_), None) if stop.requested() => "it was stopped".into(),
         (Err(_), None) => "the scan took too long, and was ended".into(),
     };
     Err(Failed { message, line })

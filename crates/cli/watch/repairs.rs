@@ -2,7 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use imgverify::{Origin, Report, Severity, text::count};
+use imgverify::{
+    Code, Container, Digest, Finding, ImagePath, Origin, Report, Severity, text::count,
+};
 use serde::Deserialize;
 
 use crate::{output, render::prometheus};
@@ -56,21 +58,45 @@ pub struct Repairs {
     advice: Vec<Advice>,
     /// When the last repair failed or halted. Trying again may fetch and stage whole layers.
     gave_up: Option<Instant>,
+    /// The errors for which the last repair was started.
+    tried_for: Vec<Damage>,
+    /// When that repair ended, if it could change nothing.
+    left_alone: Option<Instant>,
+}
+
+/// An error of the node, without its wording.
+#[derive(PartialEq)]
+struct Damage {
+    code: Code,
+    layer: Option<Digest>,
+    path: Option<ImagePath>,
+    containers: Vec<Container>,
 }
 
 impl Repairs {
-    /// Whether `report` calls for a repair. `pause` is the least time after one that gave up.
+    /// Whether `report` calls for a repair. `pause` is the least time after one that gave up, or
+    /// that could do nothing about the same errors.
     pub fn is_due(&mut self, report: &Report, pause: Duration) -> bool {
-        let damaged = report.findings().iter().any(|finding| {
-            finding.severity == Severity::Error && finding.origin == Some(Origin::Node)
-        });
-        if !damaged {
+        let mut damage = Vec::new();
+        for finding in report.findings() {
+            if finding.severity == Severity::Error && finding.origin == Some(Origin::Node) {
+                let Finding { code, layer, path, containers, .. } = finding.clone();
+                damage.push(Damage { code, layer, path, containers });
+            }
+        }
+        if damage.is_empty() {
             self.advice.clear();
-            self.gave_up = None;
+            (self.gave_up, self.left_alone) = (None, None);
             self.metrics.damaged_again = false;
             self.metrics.quarantine_full = false;
+            return false;
         }
-        damaged && self.gave_up.is_none_or(|when| when.elapsed() >= pause)
+        let is_recent = |when: Option<Instant>| when.is_some_and(|when| when.elapsed() < pause);
+        if is_recent(self.gave_up) || (is_recent(self.left_alone) && damage == self.tried_for) {
+            return false;
+        }
+        self.tried_for = damage;
+        true
     }
 
     pub fn record_failure(&mut self, line: &str) {
@@ -86,6 +112,7 @@ impl Repairs {
         self.metrics.damaged_again = repair.halted == Some(Halt::DamagedAgain);
         self.metrics.quarantine_full = repair.halted == Some(Halt::QuarantineFull);
         let steps = repair.steps.len();
+        self.left_alone = (steps == 0).then(Instant::now);
         if steps > 0 {
             self.metrics.done += 1;
             self.metrics.steps += repair.paths();
@@ -103,5 +130,28 @@ impl Repairs {
             self.advice = repair.advice;
         }
         steps > 0 || new_advice
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_repair_that_could_do_nothing_waits_for_other_damage() {
+        let report = |path: &str| -> Report {
+            let mut report: serde_json::Value =
+                serde_json::from_str(include_str!("../../../fixtures/report-v1.json")).unwrap();
+            report["findings"] = serde_json::json!([{
+                "code": "file-modified", "severity": "error", "origin": "node", "message": "", "path": path,
+            }]);
+            serde_json::from_value(report).unwrap()
+        };
+        let (mut repairs, pause) = (Repairs::default(), Duration::from_secs(3600));
+        assert!(repairs.is_due(&report("/a"), pause));
+        repairs.record(r#"{"repair": {"steps": [], "advice": []}}"#);
+        assert!(!repairs.is_due(&report("/a"), pause));
+        assert!(repairs.is_due(&report("/a"), Duration::ZERO));
+        assert!(repairs.is_due(&report("/b"), pause));
     }
 }
