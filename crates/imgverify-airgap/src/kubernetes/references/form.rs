@@ -129,10 +129,11 @@ impl<'a> Form<'a> {
     }
 }
 
-/// `latest`, `v2` and `1.27-alpine`, but no port and no IP address.
+/// `latest`, `v2` and `1.27-alpine`, but no port, no IP address and no `v3ryS3cret`.
 fn is_version(tag: &str) -> bool {
     let number = tag.trim_start_matches('v');
-    let is_numbered = number.starts_with(|c: char| c.is_ascii_digit());
+    let first_part = number.split(['.', '-', '_']).next().unwrap_or_default();
+    let is_numbered = first_part.parse::<u64>().is_ok();
     let is_marked = tag.starts_with('v') || tag.contains('.');
     tag == "latest" || (is_numbered && is_marked && tag.parse::<std::net::Ipv4Addr>().is_err())
 }

@@ -26,32 +26,40 @@ const CONTAINERS: [&str; 7] =
 const SAME_AS_IMAGE: [&str; 5] = ["name", "ref", "reference", "override", "spec"];
 
 /// Names that end in one of these never hold an image.
-const NO_IMAGE: [&str; 25] = [
+const NO_IMAGE: [&str; 33] = [
     "addr",
     "address",
     "apikey",
     "auth",
     "comment",
+    "cred",
     "credential",
     "credentials",
+    "creds",
     "description",
     "dsn",
     "endpoint",
     "example",
     "host",
     "key",
+    "login",
     "message",
     "model",
     "pass",
     "passwd",
     "password",
     "prefix",
+    "pw",
     "pwd",
     "registry",
     "secret",
     "secrets",
     "summary",
     "token",
+    "user",
+    "userinfo",
+    "username",
+    "userpass",
 ];
 
 /// Words that make a list of images a filter.
@@ -84,6 +92,8 @@ impl Hint {
                 Self::Image
             }
             [.., last] if NO_IMAGE.contains(&last) => Self::Excluded,
+            // IMAGE_PROXY_URL is an address, and IMAGE_URL may be an image.
+            [.., before, "url" | "uri"] if !IMAGE.contains(&before) => Self::Nothing,
             _ if has_image => Self::Related,
             _ => Self::Nothing,
         }
