@@ -159,3 +159,14 @@ fn a_command_in_one_string_is_told_to_split() {
         .finds(&["entrypoint-not-found"])
         .says("each word as its own item");
 }
+
+#[test]
+fn a_command_that_was_not_split_does_not_show_its_arguments() {
+    let folder = folder();
+    for command in ["true -a SECRET", "/bin/true -a SECRET", "true -f /SECRET", "KEY=SECRET true"] {
+        let image = image("app").command(&[command]);
+        let archive = Archive::docker(&[&image]).save(&folder, "a.tar");
+        let report = airgap(&archive, &[]).exits(1).says("are one string");
+        assert!(!report.stdout.contains("SECRET"), "{}", report.stdout);
+    }
+}

@@ -68,7 +68,7 @@ impl Caller<'_> {
 }
 
 /// A command's first word. What follows it was meant as arguments, and may be a secret.
-pub(super) fn shown(command: &str) -> &str {
+pub(crate) fn shown(command: &str) -> &str {
     let end = command.find([' ', '\t', '\n', '=']).unwrap_or(command.len());
     &command[..end]
 }
@@ -123,6 +123,8 @@ impl Container<'_> {
         command: &str,
         caller: Caller<'_>,
     ) -> Result<Vec<u8>, Halt> {
+        let masked = if caller == Caller::Runc { self.masked(command)? } else { None };
+        let command = masked.as_deref().unwrap_or(command);
         let name = if caller == Caller::Runc { command } else { shown(command) };
         let found = if caller == Caller::Env {
             self.step(Step::Env(name.into()));
@@ -144,6 +146,23 @@ impl Container<'_> {
             ),
             _ => halt.or_unsplit(command),
         })
+    }
+
+    /// Stands in for a command that is absent because its arguments are in the same string. It is
+    /// looked up in the same way, and puts none of them in a finding.
+    fn masked(&mut self, command: &str) -> Result<Option<String>, Halt> {
+        let first_word = shown(command);
+        if first_word == command {
+            return Ok(None);
+        }
+        let is_absent = if command.contains('/') {
+            let opened = self.open(command.as_bytes(), EXECUTE)?;
+            matches!(opened, Err(Refusal::Unresolved(Stop::Absent(_))))
+        } else {
+            matches!(self.search(command, EXECUTE, Caller::Runc)?, Search::Nothing(_))
+        };
+        let rest = if command[first_word.len()..].contains('/') { ".../..." } else { "..." };
+        Ok(is_absent.then(|| format!("{first_word} {rest}")))
     }
 
     fn find_as(

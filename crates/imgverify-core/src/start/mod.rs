@@ -39,6 +39,7 @@ mod wrappers;
 
 use std::rc::Rc;
 
+pub(crate) use self::lookup::shown;
 use self::{
     access::Credentials, container::Container, failure::Halt, lookup::Caller, process::Ending,
 };

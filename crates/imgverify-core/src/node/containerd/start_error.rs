@@ -3,6 +3,7 @@
 use serde_json::Value;
 
 use super::records::Time;
+use crate::start;
 
 /// Shorter values are too common in an error text to be secrets.
 const SECRET_LENGTH: usize = 5;
@@ -60,7 +61,12 @@ fn redact(message: &str, arguments: &[String], environment: &[String]) -> String
     let mut secrets: Vec<&str> =
         values.chain(arguments.iter().skip(1).map(String::as_str)).collect();
     let command = arguments.first().map_or("", String::as_str);
-    secrets.retain(|secret| secret.len() >= SECRET_LENGTH && !command.contains(secret));
+    let program = start::shown(command);
+    // A command that was not split has its arguments in it, and runc quotes them with escapes.
+    let unsplit = command[program.len()..].trim_start();
+    let quoted = format!("{unsplit:?}");
+    secrets.extend([unsplit, &quoted[1..quoted.len() - 1]]);
+    secrets.retain(|secret| secret.len() >= SECRET_LENGTH && !program.contains(secret));
     secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
     // runc quotes a whole entry that it rejects, with escapes that no value would match.
     let mut message = match message.split_once("invalid environment variable") {
@@ -105,6 +111,15 @@ mod tests {
         assert_eq!(
             read(r#"init: invalid environment variable "A=b\x00c""#).text,
             "init: invalid environment variable"
+        );
+    }
+
+    #[test]
+    fn a_command_that_was_not_split_loses_its_arguments() {
+        let message = r#"exec: "/bin/a -p \"hunter2\"": stat /bin/a -p "hunter2": no such file"#;
+        assert_eq!(
+            redact(message, &[r#"/bin/a -p "hunter2""#.into()], &[]),
+            r#"exec: "/bin/a [redacted]": stat /bin/a [redacted]: no such file"#
         );
     }
 
