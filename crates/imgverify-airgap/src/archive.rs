@@ -135,4 +135,12 @@ impl LayerSource for Archive {
     fn diff_ids(&self, run: &Run) -> Result<Vec<Digest>> {
         source::diff_ids(&self.found, &self.indexes, run)
     }
+
+    fn version(&self) -> Option<Vec<u8>> {
+        let mut version = Vec::new();
+        for item in &self.found.items {
+            version.extend(item.input.stamp()?.to_bytes());
+        }
+        Some(version)
+    }
 }

@@ -122,3 +122,24 @@ fn a_scan_that_meets_the_deadline_says_what_to_do() {
     ));
     stopped.exits(2).says("before anything was changed").says("TimeoutStartSec");
 }
+
+#[test]
+#[ignore = "needs root: run scripts/test"]
+fn an_images_folder_that_lacks_a_layer_is_searched_again_only_when_it_has_changed() {
+    let mut fixture = Fixture::imported(k3s(), &["--discard-unpacked-layers"]);
+    fixture.node.stop();
+    let node = &fixture.node;
+    let other = Archive::oci(&[&fixture.other]).save(node.folder(), "other.tar");
+    node.sh(&format!("mkdir {K3S}/images; zstd -q {other:?} -o {K3S}/images/other.tar.zst"))
+        .success();
+    let command = command_of("imgverify-boot.service");
+    let reads_of_archive = || {
+        let trace = "strace -f -y -o /run/trace -e trace=read,pread64";
+        node.sh(&format!("{trace} {command}")).exits(3).says("layer-discarded");
+        node.sh("grep -c other.tar.zst /run/trace").stdout.trim().parse::<u32>().unwrap()
+    };
+    assert!(reads_of_archive() > 0);
+    assert_eq!(reads_of_archive(), 0);
+    node.sh(&format!("cp {:?} {K3S}/images/all.tar", fixture.archive)).success();
+    boot(node).success();
+}

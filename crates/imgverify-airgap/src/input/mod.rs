@@ -35,6 +35,14 @@ pub struct Stamp {
     changed: (i64, i64),
 }
 
+impl Stamp {
+    pub fn to_bytes(self) -> Vec<u8> {
+        let Self { inode, size, changed: (seconds, nanoseconds) } = self;
+        [inode.to_le_bytes(), size.to_le_bytes(), seconds.to_le_bytes(), nanoseconds.to_le_bytes()]
+            .concat()
+    }
+}
+
 /// Something that can be read only once, unless it is first copied to a file.
 pub struct Stream {
     name: String,

@@ -43,6 +43,10 @@ pub(super) fn remember(
             found.extend(packed_images(inventory, evidence, problems));
             found.extend(stopped_containers(inventory, evidence));
             found.extend(own_failures(inventory, evidence));
+            for diff_id in &evidence.layers.absent {
+                let identity = evidence.history.of_absent_layer(*diff_id);
+                found.extend(identity.map(|identity| (identity, State::Intact)));
+            }
         }
         evidence.history.record.update(cache, &found)?;
         // A scan of a part does not know what the rest needs.

@@ -54,6 +54,12 @@ pub trait LayerSource: fmt::Debug + Send + Sync {
     fn diff_ids(&self, _: &Run) -> Result<Vec<Digest>> {
         Ok(Vec::new())
     }
+
+    /// Bytes that change whenever what it holds does, if it can tell that without reading.
+    #[doc(hidden)]
+    fn version(&self) -> Option<Vec<u8>> {
+        None
+    }
 }
 
 /// What a receiver made of the bytes that it was offered.

@@ -32,6 +32,8 @@ pub(crate) struct History {
     pub(crate) snapshots: HashMap<SnapshotId, Identity>,
     /// The images' blobs that have a file.
     pub(crate) blobs: HashMap<Digest, Identity>,
+    /// The layer sources as they are now, if each has a version.
+    sources: Option<Vec<u8>>,
     pub(crate) skipped: Skipped,
 }
 
@@ -58,6 +60,8 @@ pub(super) fn read(
             history.blobs.insert(blob.digest, identity);
         }
     }
+    let versions = context.settings.against.iter().map(|source| source.version());
+    history.sources = versions.collect::<Option<Vec<_>>>().map(|versions| versions.concat());
     let mut identities = history.snapshots.values().chain(history.blobs.values());
     if identities.any(|identity| history.record.needs_direct_read(identity)) {
         context.run.reading().go_direct();
@@ -88,6 +92,12 @@ impl History {
         for (digest, identity) in &self.blobs {
             if self.record.contains(identity) {
                 skipped.blobs.insert(*digest);
+            }
+        }
+        for snapshot in inventory.snapshots.values() {
+            if self.of_absent_layer(snapshot.diff_id).is_some_and(|own| self.record.contains(&own))
+            {
+                skipped.absent_layers.insert(snapshot.diff_id);
             }
         }
         for (id, image) in inventory.images.iter() {
@@ -131,6 +141,11 @@ impl History {
             }
         }
         &suspects & &self.skipped.snapshots
+    }
+
+    /// Stands for the fact that no layer source, as it is now, has the layer `diff_id`.
+    pub(crate) fn of_absent_layer(&self, diff_id: Digest) -> Option<Identity> {
+        Some(identity(&[b"absent", diff_id.as_bytes(), self.sources.as_ref()?]))
     }
 
     /// Stands for the fact that a start fails in this way on `top` when all below it is intact.

@@ -1,6 +1,6 @@
 //! Gets the layers whose own blobs are discarded or damaged.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use super::LayerReader;
 use crate::{
@@ -43,16 +43,19 @@ pub(super) fn needs(inventory: &Inventory, diff_ids: &BTreeSet<Digest>) -> Vec<N
 
 impl LayerReader<'_> {
     /// Gets the layers `lacking` from other blobs of the node, and the rest from the layer sources.
+    /// Those are not asked for what is known to be `absent` from them.
     pub(super) fn read_elsewhere(
         &mut self,
         mut lacking: BTreeSet<Digest>,
         intact: &HashMap<Digest, Scan>,
+        absent: &HashSet<Digest>,
     ) -> Result<()> {
         if lacking.is_empty() {
             return Ok(());
         }
         self.read_other_blobs(&lacking, intact)?;
-        lacking.retain(|diff_id| self.layers.copy_of(*diff_id).is_none());
+        lacking
+            .retain(|diff_id| self.layers.copy_of(*diff_id).is_none() && !absent.contains(diff_id));
         self.fetch(&lacking)
     }
 
@@ -114,7 +117,9 @@ impl LayerReader<'_> {
                 Delivery::From(source, reading) => {
                     self.accept(diff_id, BlobCopy::Source { source, need: need.into() }, reading);
                 }
-                Delivery::Lacking(reasons) if reasons.is_empty() => {}
+                Delivery::Lacking(reasons) if reasons.is_empty() => {
+                    self.layers.absent.insert(diff_id);
+                }
                 Delivery::Lacking(reasons) => {
                     self.layers.unfetched.insert(diff_id, reasons);
                 }

@@ -48,6 +48,8 @@ pub(crate) struct Layers {
     pub(crate) invalid: Vec<(ImageId, Draft)>,
     /// By diff ID, the reasons that layer sources gave for not supplying a layer.
     pub(crate) unfetched: HashMap<Digest, Vec<String>>,
+    /// By diff ID, the layers that were asked for and that no layer source has.
+    pub(crate) absent: HashSet<Digest>,
     /// By diff ID, the files of the cache that were damaged.
     pub(crate) damaged_entries: HashMap<Digest, PathBuf>,
 }
@@ -111,7 +113,7 @@ pub(super) fn read(
         reader.check_against_manifests(&intact)?;
         let mut lacking = needed.listed;
         lacking.retain(|diff_id| !reader.layers.good.contains_key(diff_id));
-        reader.read_elsewhere(lacking, &intact)?;
+        reader.read_elsewhere(lacking, &intact, &skipped.absent_layers)?;
         if !context.inventory.has_whole_records() {
             reader.hash_unreached_blobs(&blobs)?;
         }
@@ -132,7 +134,7 @@ pub(super) fn find_copies(
         layers: std::mem::take(layers),
         bodies: Bodies::new(),
     };
-    let found = reader.read_elsewhere(diff_ids, &HashMap::new());
+    let found = reader.read_elsewhere(diff_ids, &HashMap::new(), &HashSet::new());
     *layers = reader.layers;
     found
 }
