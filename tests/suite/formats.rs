@@ -10,7 +10,7 @@ use crate::{
     imgverify,
 };
 
-const HOSTILE: &str = "]]><a b=\"&\u{1b}[2J\u{ffff}[link](http://x){0}";
+const HOSTILE: &str = "]]><a\"&\u{1b}[2J\u{ffff}[link](http://x){0}";
 
 const MANIFESTS: &str = "\
 kind: Pod
