@@ -33,7 +33,7 @@ use std::{ffi::OsStr, process::Command};
 use testkit::Ran;
 
 fn imgverify() -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_imgverify"));
+    let mut command = Command::new(testkit::node::program());
     testkit::run::isolate(&mut command);
     command
 }

@@ -30,6 +30,7 @@ mount -t tmpfs -o mode=755 tmpfs /run
 mkdir -p /run/tools /run/built /run/node /run/user/61000
 mount --bind "$TOOLS" /run/tools
 mount --bind "$BUILT" /run/built
+mount --bind "$PROGRAM" /run/built/imgverify
 chown 61000:61000 /run/user/61000
 { cat /etc/passwd; echo "tester:x:61000:61000::$HOME:/bin/sh"; } >/run/node/passwd
 echo "tester:200000:65536" | tee /run/node/subuid >/run/node/subgid
@@ -106,7 +107,8 @@ impl Setup {
             "-c",
             PREPARE,
         ]);
-        let command = command.env("TOOLS", tools).env("BUILT", built()).env("HOME", &home);
+        command.env("TOOLS", tools).env("BUILT", built()).env("PROGRAM", program());
+        command.env("HOME", &home);
         let mut holder = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         assert_eq!(
             BufReader::new(holder.stdout.take().unwrap()).lines().next().unwrap().unwrap(),
@@ -136,6 +138,14 @@ fn built() -> PathBuf {
         .find(|folder| folder.join("imgverify").is_file())
         .expect("imgverify is not built")
         .into()
+}
+
+/// The imgverify under test: the one that `IMGVERIFY` names, or else the workspace's.
+pub fn program() -> PathBuf {
+    match std::env::var_os("IMGVERIFY") {
+        Some(path) => fs::canonicalize(path).expect("IMGVERIFY names no file"),
+        None => built().join("imgverify"),
+    }
 }
 
 pub struct Node {
