@@ -103,7 +103,7 @@ fn a_pid_from_before_the_power_cut_does_not_hold_the_repair_up() {
     fixture.node.stop();
     fixture.damage(&snapshots, ": >$BASE/bin/busybox");
     // Every sandboxed service has a mount namespace of its own, as a container does.
-    let stale = "bundle=/run/k3s/containerd/io.containerd.runtime.v2.task/k8s.io/one
+    let stale = "bundle=/run/containerd/io.containerd.runtime.v2.task/k8s.io/one
         mkdir -p $bundle/rootfs; echo $$ >$bundle/init.pid";
     let command = command_of("imgverify-boot.service");
     let boot = fixture.node.sh(&format!("unshare --mount sh -ec '{stale}; {command}'"));
