@@ -48,6 +48,11 @@ fn image() -> Image {
         "/usr/sbin/chroot",
         "/usr/bin/id",
         "/usr/bin/cp",
+        "/usr/bin/mv",
+        "/usr/bin/rm",
+        "/usr/bin/ln",
+        "/usr/bin/install",
+        "/usr/bin/sed",
         "/usr/bin/chmod",
         "/usr/bin/chown",
         "/usr/bin/mkdir",
@@ -69,6 +74,10 @@ fn image() -> Image {
         .file("opt/private.pl", "exit 0;\n")
         .mode(0o600)
         .file("opt/install.pl", "symlink '/bin/true', '/bin/late';\n")
+        .dir("old")
+        .dir("new")
+        .program("new/late", tiny())
+        .symlink("current", "old")
         .symlink("bin/no-applet", "busybox");
     Image::new("tools")
         .layer(&with_host_programs(busybox_base(), &programs))
@@ -146,6 +155,10 @@ fn scripts() -> Vec<Case> {
         // What earlier commands may have done.
         (As::Root, "dash", "cp /bin/true /bin/late; exec late", STARTS),
         (As::Root, "dash", "cp /bin/true /opt/late; exec late", NOT_FOUND),
+        (As::Root, "dash", "cp -r /new /old; exec /old/late", NOT_FOUND),
+        (As::Root, "dash", "rm -r /old; cp -r /new /old; exec /old/late", STARTS),
+        (As::Root, "dash", "mv /old /older; ln -s /new /old; exec /old/late", STARTS),
+        (As::Root, "dash", "rm /current; ln -s /new /current; exec /current/late", STARTS),
         (As::Root, "dash", "chmod +x /opt/plain; exec /opt/plain", STARTS),
         (As::Root, "dash", "chmod +x /opt/ok.sh; exec /opt/plain", DENIED),
         (As::Root, "dash", "echo 'exit 0' >/bin/late; chmod +x /bin/late; exec late", STARTS),

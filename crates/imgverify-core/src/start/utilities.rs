@@ -236,8 +236,11 @@ impl Container<'_> {
             }
             _ => return self.note_change(Effect::Anything, &Text::Any),
         };
+        let mark = self.touched.len();
         let resolved = target.known().and_then(|target| self.resolve(target.as_bytes()).ok()?.ok());
+        // A directory that was removed first is replaced, and not copied into.
         let into_directory = resolved.is_some_and(|(_, stat)| stat.kind == Kind::Directory)
+            && !self.may_have_changed(mark, &[Effect::Entry, Effect::Anything])
             && !arguments
                 .iter()
                 .any(|argument| is_option(argument) && argument.prefix().contains(['T', 'n', 'p']));
