@@ -159,6 +159,8 @@ fn scripts() -> Vec<Case> {
         (As::Root, "dash", "rm -r /old; cp -r /new /old; exec /old/late", STARTS),
         (As::Root, "dash", "mv /old /older; ln -s /new /old; exec /old/late", STARTS),
         (As::Root, "dash", "rm /current; ln -s /new /current; exec /current/late", STARTS),
+        (As::Root, "dash", "install /bin/true /opt/late -m 755; exec /opt/late", STARTS),
+        (As::Root, "dash", "sed -n 'w /opt/late' /opt/ok.sh; exec dash /opt/late", STARTS),
         (As::Root, "dash", "chmod +x /opt/plain; exec /opt/plain", STARTS),
         (As::Root, "dash", "chmod +x /opt/ok.sh; exec /opt/plain", DENIED),
         (As::Root, "dash", "echo 'exit 0' >/bin/late; chmod +x /bin/late; exec late", STARTS),

@@ -49,6 +49,10 @@ fn has_option(arguments: &[Text], letter: char, long: &str) -> bool {
     })
 }
 
+fn has_option_after_operand(arguments: &[Text]) -> bool {
+    arguments.iter().skip_while(|argument| is_option(argument)).any(is_option)
+}
+
 /// The operands of sed that are not its program.
 fn files_of_sed(arguments: &[Text]) -> Vec<&Text> {
     let takes_program = |option: &Text| {
@@ -146,7 +150,16 @@ impl Container<'_> {
             return Some(());
         }
         match name {
+            // The last operand may be the option's value, and so any of them the target.
+            "cp" | "mv" | "ln" | "install" | "rsync" if has_option_after_operand(arguments) => {
+                operands().for_each(|operand| self.note_change(Effect::Anything, operand));
+                if name != "rsync" {
+                    self.note_copy(name, arguments);
+                }
+            }
             "cp" | "mv" | "ln" | "install" => self.note_copy(name, arguments),
+            // Its `w` command writes to a file.
+            "sed" if operands().any(|operand| operand.prefix().contains("w /")) => return None,
             "sed" if has_option(arguments, 'i', "--in-place") => {
                 files_of_sed(arguments)
                     .into_iter()
@@ -174,6 +187,13 @@ impl Container<'_> {
                     .for_each(|file| self.note_change(Effect::Data, &Text::from(*file)));
                 self.note_change(Effect::Entry, &Text::Any);
                 self.note_change(Effect::Owner, &Text::Any);
+                // A new home gets the files of /etc/skel.
+                self.note_change(Effect::Data, &"/home".into());
+                for pair in arguments.windows(2) {
+                    if ["-d", "-h", "--home", "--home-dir"].contains(&pair[0].prefix()) {
+                        self.note_change(Effect::Data, &pair[1]);
+                    }
+                }
             }
             "awk" | "gawk" | "mawk" => {
                 let programs = operands().filter_map(Text::known);
