@@ -152,6 +152,9 @@ fn scripts() -> Vec<Case> {
         (As::Root, "bash", "if [ $RANDOM -ge 0 ]; then exec true; else exec absent; fi", STARTS),
         (As::Root, "bash", "if [ $RANDOM -ge 9 ]; then exec lost; else exec absent; fi", NOT_FOUND),
         (As::Root, "bash", "trap 'exit 0' EXIT; absent", STARTS),
+        (As::Root, "bash", "HOME=/new; PATH='~'; late", STARTS),
+        (As::Root, "bash", "set -a; own() { true; }; exec bash -c own", STARTS),
+        (As::Root, "bash", "own() { true; }; exec bash -c own", NOT_FOUND),
         // What earlier commands may have done.
         (As::Root, "dash", "cp /bin/true /bin/late; exec late", STARTS),
         (As::Root, "dash", "cp /bin/true /opt/late; exec late", NOT_FOUND),

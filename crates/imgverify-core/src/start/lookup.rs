@@ -270,6 +270,10 @@ impl Container<'_> {
 
         let (mut refused, mut near_miss, mut in_volumes) = (None, None, Vec::new());
         for entry in entries {
+            // bash expands it as it searches.
+            if entry.starts_with('~') && matches!(caller, Caller::Shell(_)) {
+                undecided = Some(End::Undecided);
+            }
             let entry = if entry.is_empty() { "." } else { entry };
             let candidate = path::clean(&path::join(entry.as_bytes(), name.as_bytes()));
             match self.open(&candidate, access)? {

@@ -7,7 +7,7 @@ use brush_parser::ast::{
 };
 
 use super::{
-    interpreter::{Abort, Shell, UNDECIDED},
+    interpreter::{Abort, Shell, UNDECIDED, exported_function},
     state::{self, Flow, Function, Setting, State},
 };
 use crate::start::{
@@ -246,6 +246,10 @@ impl Shell<'_, '_> {
                 self.container.budget.spend(state.functions.len() / 64);
                 Rc::make_mut(&mut state.functions)
                     .insert(definition.fname.value.clone(), Some(function.clone()));
+                if state.options.allexport != Setting::Off {
+                    let name = exported_function(&definition.fname.value);
+                    state.process.environment.export(&name, Text::unknown());
+                }
                 vec![state.with_status(Status::Success)]
             }
             Command::ExtendedTest(test, _) => {
