@@ -15,7 +15,7 @@ const MUSL_FOLDERS: &[u8] = b"/lib:/usr/local/lib:/usr/lib";
 const USUAL_FOLDERS: [&str; 7] =
     ["$ORIGIN", "/lib64", "/usr/lib64", "/lib", "/usr/lib", "/$LIB", "/usr/$LIB"];
 /// glibc prefers these below each folder, on a CPU that is new enough.
-const HWCAPS: [&str; 4] =
+pub(super) const HWCAPS: [&str; 4] =
     ["", "/glibc-hwcaps/x86-64-v2", "/glibc-hwcaps/x86-64-v3", "/glibc-hwcaps/x86-64-v4"];
 
 /// A program or library that has been loaded.

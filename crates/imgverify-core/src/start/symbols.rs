@@ -5,7 +5,7 @@ use bstr::ByteSlice;
 use super::{
     container::Container,
     failure::{Halt, Reason, Step},
-    loader::{Loader, Object},
+    loader::{HWCAPS, Loader, Object},
 };
 use crate::{Code, layer::program::Symbols, path, report::Draft};
 
@@ -51,6 +51,7 @@ impl Container<'_> {
                 match tables.iter().position(|table| table.defines(name)) {
                     Some(searched) if self.budget.spend_lookups(searched + 1) => {}
                     Some(_) => return Ok(()),
+                    None if self.has_hwcaps_variant(loader) => return Ok(()),
                     None => return Err(self.symbol_missing(loader, index, name)),
                 }
             }
@@ -59,11 +60,28 @@ impl Container<'_> {
         for name in program.copied() {
             if self.budget.spend_lookups(libraries.len())
                 && !libraries.iter().any(|table| table.defines(name))
+                && !self.has_hwcaps_variant(loader)
             {
                 return Err(self.symbol_missing(loader, 0, name));
             }
         }
         Ok(())
+    }
+
+    /// Whether the CPU decides which build of some library is loaded, and so which symbols there are.
+    fn has_hwcaps_variant(&mut self, loader: &Loader) -> bool {
+        for object in &loader.objects {
+            let (folder, name) = path::split(&object.path);
+            if folder.contains_str("/glibc-hwcaps/") {
+                return true;
+            }
+            for level in &HWCAPS[1..] {
+                if self.exists(&[folder, level.as_bytes(), b"/", name].concat()) {
+                    return true;
+                }
+            }
+        }
+        false
     }
 
     fn symbol_missing(&mut self, loader: &Loader, index: usize, name: &[u8]) -> Halt {
