@@ -362,3 +362,28 @@ spec:
     - name: main
       image: example.test/starts:v1
       volumeMounts: [{name: v, mountPath: /run/secrets}]
+---
+apiVersion: v1
+kind: Pod
+metadata: {name: optional-item, labels: {finding: none}}
+spec:
+  hostNetwork: true
+  terminationGracePeriodSeconds: 0
+  volumes: [{name: v, configMap: {name: settings, optional: true, items: [{key: OTHER, path: other}]}}]
+  containers:
+    - name: main
+      image: example.test/starts:v1
+      command: [sh, -c, "if [ -f /v/other ]; then exec absent; fi; exec sleep 999"]
+      volumeMounts: [{name: v, mountPath: /v}]
+---
+apiVersion: v1
+kind: Pod
+metadata: {name: probe-in-run, labels: {finding: none}}
+spec:
+  hostNetwork: true
+  terminationGracePeriodSeconds: 0
+  containers:
+    - name: main
+      image: example.test/starts:v1
+      command: [busybox, awk, 'BEGIN { print "exit 0" >"/run/ready"; close("/run/ready"); system("sleep 999") }']
+      readinessProbe: {exec: {command: [sh, /run/ready]}, periodSeconds: 1}

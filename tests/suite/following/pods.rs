@@ -105,3 +105,14 @@ fn a_volume_of_unknown_contents_may_hide_the_command_or_supply_it() {
     with(&["dash", "-c", ". /vault/secrets/env"], "/data").finds(&[]);
     with(&["dash", "-c", ". /secrets/env"], "/data").finds(&["entrypoint-not-found /secrets/env"]);
 }
+
+#[test]
+fn capabilities_in_the_pods_own_context_do_not_count() {
+    let layer = tiny_base().program("bin/gosu", tiny());
+    let image = Image::new("a").layer(&layer).command(&["gosu", "1000", "true"]);
+    let dropped = json!({"capabilities": {"drop": ["ALL"]}});
+    check(&image, &[pod("p", &image, json!({"securityContext": dropped}))]).exits(1);
+    let mut misplaced = pod("p", &image, json!({}));
+    misplaced["spec"]["securityContext"] = dropped;
+    check(&image, &[misplaced]).success();
+}

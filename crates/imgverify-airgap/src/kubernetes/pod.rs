@@ -42,7 +42,10 @@ impl PodContainer {
     /// A field of the container's security context, or else of the pod's.
     fn security(&self, field: &str) -> &Value {
         let own = &self.spec["securityContext"][field];
-        if own.is_null() { &self.pod["securityContext"][field] } else { own }
+        // A pod's context has no such fields, and the API server drops them.
+        let is_of_container =
+            ["allowPrivilegeEscalation", "capabilities", "privileged"].contains(&field);
+        if own.is_null() && !is_of_container { &self.pod["securityContext"][field] } else { own }
     }
 
     /// The process that CRI would start from `image`, or why kubelet would not let it, or why that cannot be told.

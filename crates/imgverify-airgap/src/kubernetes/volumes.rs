@@ -190,11 +190,11 @@ impl Volumes<'_> {
         };
         let chosen = items(&source["items"]);
         for item in chosen {
-            add(
-                scalar(&item["path"])?,
-                item["key"].as_str().unwrap_or_default(),
-                id(&item["mode"]).unwrap_or(default_mode),
-            );
+            let key = item["key"].as_str().unwrap_or_default();
+            if flag(&source["optional"]) == Some(true) && !objects::keys(object?).contains(&key) {
+                continue;
+            }
+            add(scalar(&item["path"])?, key, id(&item["mode"]).unwrap_or(default_mode));
         }
         if chosen.is_empty() {
             // An object with no key is a placeholder that something in the cluster fills.

@@ -29,7 +29,9 @@ impl Container<'_> {
         for (point, _) in &self.mounts {
             changes.add(Effect::Anything, Scope::Below(point.clone()));
         }
-        changes.add(Effect::Anything, Scope::Below(b"/tmp".to_vec()));
+        for folder in ["/tmp", "/run", "/var/run"] {
+            changes.add(Effect::Anything, Scope::Below(folder.into()));
+        }
         // It may well write the files that a probe tests.
         changes.add(Effect::Entry, self.writable_scope());
 
