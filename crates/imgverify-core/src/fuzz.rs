@@ -78,7 +78,12 @@ pub fn script(text: &[u8]) -> Vec<End> {
     {
         shell[offset] = value;
     }
-    let file = |bytes: &[u8]| VolumeFile { mode: 0o755, gid: 0, contents: Some(bytes.into()) };
+    let file = |bytes: &[u8]| VolumeFile {
+        mode: 0o755,
+        gid: 0,
+        contents: Some(bytes.into()),
+        is_secret: false,
+    };
     let files = [("bin/bash", file(&shell)), ("bin/dash", file(&shell)), ("script", file(text))];
     let root = Volume::of_files(files.map(|(path, file)| (path.to_owned(), file)), &[]);
     let machine = Machine::new(Platform::new("linux", "amd64", ""));

@@ -116,3 +116,32 @@ fn capabilities_in_the_pods_own_context_do_not_count() {
     misplaced["spec"]["securityContext"] = dropped;
     check(&image, &[misplaced]).success();
 }
+
+#[test]
+fn no_word_of_a_secret_is_shown_as_a_command() {
+    let image = Image::new("a").layer(&tiny_base().program("bin/dash", tiny())).command(&["true"]);
+    let with_script = |kind: &str, script: &str| {
+        let mounts = json!([{"name": "v", "mountPath": "/v"}]);
+        let mut pod = pod("p", &image, json!({"command": ["/v/run"], "volumeMounts": mounts}));
+        let (source, data) =
+            if kind == "Secret" { ("secret", "stringData") } else { ("configMap", "data") };
+        pod["spec"]["volumes"] =
+            json!([{"name": "v", source: {"name": "s", "secretName": "s", "defaultMode": 0o755}}]);
+        let object = json!({"apiVersion": "v1", "kind": kind, "metadata": {"name": "s"}, data: {"run": script}});
+        check(&image, &[pod, object])
+    };
+    let unquoted = "#!/bin/dash\nset -e\nWORD=ab;hunter2\n";
+    with_script("ConfigMap", unquoted).exits(1).says("hunter2");
+    with_script("Secret", unquoted).finds(&[]);
+    with_script("Secret", "#!/bin/bash\n").finds(&["interpreter-missing /bin/bash"]);
+
+    for script in ["echo $(NAME)", "exec $NAME"] {
+        let with_variable = |name: &str| {
+            let command = ["dash", "-c", &script.replace("NAME", name)];
+            let env = json!([{"name": name, "value": "ab;hunter2"}]);
+            check(&image, &[pod("p", &image, json!({"command": command, "env": env}))])
+        };
+        with_variable("PROGRAM").exits(1);
+        with_variable("DB_PASSWORD").finds(&[]);
+    }
+}

@@ -38,9 +38,7 @@ impl Variables {
             }
             for key in keys {
                 let value = config_map.and_then(|object| scalar(&object["data"][key]));
-                variables
-                    .values
-                    .insert(format!("{prefix}{key}"), value.map_or(Text::unknown(), Text::from));
+                variables.set(format!("{prefix}{key}"), value.map_or(Text::unknown(), Text::from));
             }
         }
         for variable in items(&spec["env"]) {
@@ -52,9 +50,14 @@ impl Variables {
                     .and_then(|object| scalar(&object["data"][reference["key"].as_str()?]));
                 value.map_or(Text::Any, Text::from)
             };
-            variables.values.insert(scalar(&variable["name"]).unwrap_or_default(), value);
+            variables.set(scalar(&variable["name"]).unwrap_or_default(), value);
         }
         variables
+    }
+
+    fn set(&mut self, name: String, value: Text) {
+        let value = Text::of_variable(&name, value);
+        self.values.insert(name, value);
     }
 
     /// Puts them over the image's variables.

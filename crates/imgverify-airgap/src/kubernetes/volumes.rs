@@ -182,11 +182,9 @@ impl Volumes<'_> {
         let mut add = |path: String, key: &str, mode: u32| {
             // With fsGroup, kubelet lets that group read every file.
             let mode = if group.is_some() { mode | 0o440 } else { mode };
-            // A Secret that a script sources would have its words shown as commands.
-            let is_shown = |bytes: &Arc<[u8]>| kind != "secret" || bytes.starts_with(b"#!");
-            let contents = object.and_then(|object| contents(object, key)).filter(is_shown);
-            files
-                .insert(path, VolumeFile { mode: mode & 0o777, gid: group.unwrap_or(0), contents });
+            let contents = object.and_then(|object| contents(object, key));
+            let (mode, gid) = (mode & 0o777, group.unwrap_or(0));
+            files.insert(path, VolumeFile { mode, gid, contents, is_secret: kind == "secret" });
         };
         let chosen = items(&source["items"]);
         for item in chosen {

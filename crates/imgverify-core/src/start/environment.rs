@@ -96,7 +96,7 @@ impl Environment {
     pub fn extend<'a>(&mut self, entries: impl IntoIterator<Item = &'a String>) {
         for entry in entries {
             match entry.split_once('=') {
-                Some((name, value)) => self.export(name, value.into()),
+                Some((name, value)) => self.export(name, Text::of_variable(name, value.into())),
                 None => self.put(entry, Variable::default()),
             }
         }

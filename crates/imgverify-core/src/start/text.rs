@@ -22,6 +22,16 @@ impl Text {
         Self::Starts("".into())
     }
 
+    /// The value of the variable `name`, unless that names a secret. Where a script forgets its
+    /// quotes, a piece of a value becomes a command, which a finding would show.
+    pub fn of_variable(name: &str, value: Self) -> Self {
+        const WORDS: [&str; 7] = ["APIKEY", "CREDENTIALS", "KEY", "PW", "PWD", "SECRET", "TOKEN"];
+        let name = name.to_ascii_uppercase();
+        let last = name.rsplit(['_', '-', '.']).next().unwrap_or_default();
+        let is_secret = name != "PWD" && (WORDS.contains(&last) || last.contains("PASS"));
+        if is_secret && value.is_empty() == Some(false) { Self::unknown() } else { value }
+    }
+
     /// The string, if all of it is known.
     pub fn known(&self) -> Option<&str> {
         match self {

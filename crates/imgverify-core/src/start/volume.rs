@@ -81,6 +81,8 @@ pub struct VolumeFile {
     pub gid: u32,
     /// The bytes, if they are known.
     pub contents: Option<Arc<[u8]>>,
+    /// Whether only its `#!` line may be used. A finding could show any word of a script.
+    pub is_secret: bool,
 }
 
 impl Volume {
@@ -145,6 +147,18 @@ impl Listed {
     }
 }
 
+impl Listed {
+    /// The bytes of a file, and whether they are secret.
+    fn file(&self, path: &[u8]) -> Result<(Arc<[u8]>, bool), Unreadable> {
+        match self.entries.get(path) {
+            Some(Some(VolumeFile { contents: Some(contents), is_secret, .. })) => {
+                Ok((contents.clone(), *is_secret))
+            }
+            _ => Err(Unreadable::new("the file's contents are not known")),
+        }
+    }
+}
+
 impl View for Listed {
     fn stat(&self, path: &[u8]) -> Result<Option<Stat>, Unreadable> {
         let stat = |kind, mode, gid| {
@@ -165,14 +179,14 @@ impl View for Listed {
     }
 
     fn program(&self, path: &[u8]) -> Result<Arc<Program>, Unreadable> {
-        let program = Program::of(&self.text(path)?);
+        let program = Program::of(&self.file(path)?.0);
         program.map(Arc::new).ok_or_else(|| Unreadable::new("the file cannot be read"))
     }
 
     fn text(&self, path: &[u8]) -> Result<Arc<[u8]>, Unreadable> {
-        match self.entries.get(path) {
-            Some(Some(VolumeFile { contents: Some(contents), .. })) => Ok(contents.clone()),
-            _ => Err(Unreadable::new("the file's contents are not known")),
+        match self.file(path)? {
+            (_, true) => Err(Unreadable::new("the file is a secret")),
+            (contents, false) => Ok(contents),
         }
     }
 }
