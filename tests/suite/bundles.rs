@@ -227,6 +227,9 @@ fn what_skopeo_syncs_is_named_by_its_folders() {
     for path in ["flat", "flat/app:1"] {
         assert_eq!(names(&airgap(folder.join(path), &[]).finds(&[])), ["docker.io/library/app:1"]);
     }
+    Ran::of(Command::new("tar").args(["-cf", "flat.tar", "-C", "flat", "."]).current_dir(folder))
+        .success();
+    airgap(folder.join("flat.tar"), &[]).finds(&["archive-not-image"]).says("give the folder");
     let single = folder.join("single");
     assert_eq!(airgap(&single, &[]).finds(&[]).json()["images"][0]["id"], app.id());
     airgap(&single, &["--importer", "ctr"]).finds(&["archive-import-refused"]);

@@ -100,6 +100,11 @@ fn wrong_tar(input: &Input, contents: &Contents) -> (String, String) {
         file.strip_suffix(b"/oci-layout").or(file.strip_suffix(b"/manifest.json"))
     });
     if let Some(folder) = nested.min_by_key(|folder| folder.len()) {
+        // The folders' names are the images' only names, so a new tar of one would lose them.
+        if files.contains(&path::join(folder, b"version")) {
+            let what = "a tar of the folders that skopeo sync writes";
+            return (what.into(), "unpack it, and give the folder".into());
+        }
         let all = files.iter().all(|file| path::within(file, folder));
         let what = format!("one inside an extra top folder, {}/", String::from_utf8_lossy(folder));
         return (what, remedy::repack(input, Change::Enter { folder, all }));
