@@ -1,8 +1,8 @@
 //! Looks at files below a folder that is not trusted. No link is ever followed, and nothing but a
 //! regular file or a directory is ever opened.
 //!
-//! Each name is opened from its parent's descriptor. `openat2` would do it in one call, but needs
-//! Linux 5.6, which many nodes do not have.
+//! `openat2` does that in one call. It needs Linux 5.6, which many nodes do not have, so where it
+//! fails each name is opened from its parent's descriptor.
 
 pub(crate) mod links;
 
@@ -15,7 +15,7 @@ use std::{
 };
 
 use rustix::{
-    fs::{self, AtFlags, FileType, Mode, OFlags},
+    fs::{self, AtFlags, FileType, Mode, OFlags, ResolveFlags},
     io::Errno,
 };
 
@@ -96,17 +96,13 @@ pub(crate) enum Folder {
 impl Folder {
     /// Opens the directory at the rooted `path` for reading.
     pub(crate) fn open(&self, path: &[u8]) -> io::Result<OwnedFd> {
-        let passage = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
         let (top, prefix) = match self {
             Self::Below(base, prefix) => (links::enter(base)?, &prefix[..]),
             Self::Detached(top) => (top.try_clone()?, &[][..]),
         };
-        let mut names = path::names(prefix).chain(path::names(path));
-        let last = names.next_back().unwrap_or(b".");
-        let parent = names.try_fold(top, |parent, name| {
-            fs::openat(parent, name, passage | OFlags::NOFOLLOW, Mode::empty())
-        })?;
-        open(parent.as_fd(), last, OFlags::DIRECTORY)
+        let mut names: Vec<_> = path::names(prefix).chain(path::names(path)).collect();
+        let last = names.pop().unwrap_or(b".");
+        open(descend(top, &names)?.as_fd(), last, OFlags::DIRECTORY)
     }
 
     /// Whether there is no directory at its top. One that only cannot be opened is not absent.
@@ -119,6 +115,22 @@ impl Folder {
         let Self::Below(base, prefix) = self else { return None };
         Some(format!("{}{}", base.display(), path::show(&[prefix, path].concat())))
     }
+}
+
+/// Opens the directory that `names` lead to from `top`, as the start of other paths.
+fn descend(top: OwnedFd, names: &[&[u8]]) -> io::Result<OwnedFd> {
+    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC | OFlags::NOFOLLOW;
+    let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
+    if names.len() > 1
+        && let Ok(directory) = fs::openat2(&top, names.join(&b'/'), flags, Mode::empty(), resolve)
+    {
+        return Ok(directory);
+    }
+    let mut directory = top;
+    for name in names {
+        directory = fs::openat(directory, *name, flags, Mode::empty())?;
+    }
+    Ok(directory)
 }
 
 fn open(
