@@ -46,6 +46,10 @@ fn cases() -> Vec<(Image, &'static str)> {
                     .file("opt/libx.so", &newer)
             };
             add(format!("{compiler}-{name}"), code, with(&older), env);
+            if cfg!(target_arch = "x86_64") && (compiler, name) == ("cc", "now") {
+                let variant = with(&older).file("lib/glibc-hwcaps/x86-64-v2/libx.so", &newer);
+                add("cc-hwcaps".into(), STARTS, variant, env);
+            }
             if ["now", "copied-data"].contains(&name) {
                 add(format!("{compiler}-{name}-twin"), STARTS, with(&newer), env);
             }
