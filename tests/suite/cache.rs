@@ -193,6 +193,18 @@ fn a_full_disk_under_the_cache_does_not_stop_a_scan() {
     assert!(node.verify(&NEW).summary().contains(&expected[0].into()));
 }
 
+/// Locks files in the page cache, and leaves a child that holds them until the node ends.
+const PIN: &str = "
+import ctypes, mmap, os, signal, sys
+done, locked = os.pipe()
+if os.fork():
+    os.close(locked)
+    sys.exit(not os.read(done, 1))
+maps = [mmap.mmap(os.open(name, os.O_RDONLY), 0, prot=mmap.PROT_READ) for name in sys.argv[1:]]
+assert ctypes.CDLL(None).mlockall(1) == 0
+os.write(locked, bytes(1))
+signal.pause()";
+
 /// How many bytes of the blobs and files of over 100 KiB are in the page cache.
 fn cached_bytes(node: &Node) -> u64 {
     let script = "find $ROOT -type f -size +100k ! -name '*.db' -exec fincore -bno RES {} +";
@@ -221,9 +233,19 @@ fn a_scan_reads_the_disk_and_leaves_the_page_cache_as_it_was() {
         assert_eq!(cached_bytes(&node), 0, "{options:?}");
     }
 
+    // A kernel with proactive reclaim drops pages by itself now and then. A scan would do so every time.
+    for options in [&[][..], &CACHE, &["--direct"], &direct] {
+        let keeps_what_was_cached = || {
+            node.sh(&format!("cat {file:?} {blob:?} >/dev/null")).success();
+            let warm = cached_bytes(&node);
+            node.verify(options).finds(&[]);
+            warm > 6 << 20 && cached_bytes(&node) == warm
+        };
+        assert!((0..20).any(|_| keeps_what_was_cached()), "{options:?}");
+    }
+
     // The disk rots beneath a file and a blob that are in the page cache.
-    node.sh(&format!("cat {file:?} {blob:?} >/dev/null")).success();
-    let warm = cached_bytes(&node);
+    node.sh(&format!("python3 -c '{PIN}' {file:?} {blob:?} >/dev/null 2>&1")).success();
     let rot = |path: &Path| {
         let inside = path.strip_prefix(&node.root).unwrap();
         let block = format!("$(debugfs -R 'bmap /{} 100' $HOME/disk)", inside.display());
@@ -238,7 +260,6 @@ fn a_scan_reads_the_disk_and_leaves_the_page_cache_as_it_was() {
     rot(&blob);
     node.verify(&CACHE).finds(&[]);
     node.verify(&direct).finds(&["file-modified /data", "blob-corrupt"]);
-    assert_eq!(cached_bytes(&node), warm);
     // The page cache does not take back what the disk has shown.
     for options in [&CACHE[..], &NEW] {
         node.verify(options).finds(&["file-modified /data", "blob-corrupt"]);

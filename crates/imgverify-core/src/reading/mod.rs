@@ -286,21 +286,33 @@ mod tests {
         const SIZE: u64 = 20 << 20;
         let readings = [Reading::new(false), Reading::new(true)];
         let file = file_of(&random(SIZE as usize));
-        let uncached = || Uncached::of(file.as_file(), 0..SIZE);
-        for (start, size) in [(2 << 20, 2 << 20), (6 << 20, 0)] {
-            fs::fadvise(&file, start, std::num::NonZero::new(size), Advice::DontNeed).unwrap();
-        }
-        let before = uncached();
-        assert_eq!(before.ranges(), [2 << 20..4 << 20, 6 << 20..SIZE]);
+        let is_as_prepared =
+            || Uncached::of(file.as_file(), 0..SIZE).ranges() == [2 << 20..4 << 20, 6 << 20..SIZE];
+        // A kernel with proactive reclaim drops pages by itself now and then, so one try must succeed.
+        let leaves_it = |read: &dyn Fn()| {
+            (0..20).any(|_| {
+                std::fs::read(file.path()).unwrap();
+                for (start, size) in [(2 << 20, 2 << 20), (6 << 20, 0)] {
+                    fs::fadvise(&file, start, std::num::NonZero::new(size), Advice::DontNeed)
+                        .unwrap();
+                }
+                let was_prepared = is_as_prepared();
+                read();
+                was_prepared && is_as_prepared()
+            })
+        };
 
-        for mut stream in streams(&readings, &file, SIZE) {
-            assert_eq!(io::copy(&mut stream, &mut io::sink()).unwrap(), SIZE);
-            drop(stream);
-            assert_eq!(uncached(), before);
+        for method in 0..3 {
+            let read_all = || {
+                let mut stream = streams(&readings, &file, SIZE).nth(method).unwrap();
+                assert_eq!(io::copy(&mut stream, &mut io::sink()).unwrap(), SIZE);
+            };
+            assert!(leaves_it(&read_all), "{method}");
         }
         for reading in &readings {
-            reading.read_exact_at(&file.reopen().unwrap(), &mut [0; 9000], 7 << 20).unwrap();
-            assert_eq!(uncached(), before);
+            let read_part =
+                || reading.read_exact_at(&file.reopen().unwrap(), &mut [0; 9000], 7 << 20).unwrap();
+            assert!(leaves_it(&read_part), "{reading:?}");
         }
     }
 }
