@@ -172,6 +172,7 @@ fn an_imported_image_is_matched_by_diff_id() {
         *blob = testkit::image::gunzip(blob);
     }
     node.import(&Archive::docker(&[&saved]), &[]);
+    node.collect_garbage();
     let listed = node.ctr(&["content", "ls", "-q"]).success().stdout;
     for digest in
         listed.lines().filter(|digest| fs::metadata(node.blob(digest)).unwrap().len() > 2000)
