@@ -347,10 +347,15 @@ impl Node {
 
     /// Runs an image's own command under runc. All that the container prints is in `stdout`.
     pub fn run(&self, image: &Image, options: &[&str]) -> Ran {
-        // Through ctr's own FIFOs, the output of a container that ends at once can be lost.
+        // ctr's FIFOs and a file:// log can lose the output of a container that ends at once. The
+        // shim waits for a logging binary, which gets stdout and stderr as descriptors 3 and 4,
+        // and closes 5 when it is ready.
+        const LOGGER: &str = r#"trap '' TERM; exec 5>&- >>"$0.log"; cat <&3 & cat <&4; wait"#;
         let id = unique();
+        let logger = self.home.join(&id);
+        fs::write(&logger, LOGGER).unwrap();
         let log = self.home.join(format!("{id}.log"));
-        let uri = format!("file://{}", log.display());
+        let uri = format!("binary:///bin/sh?{}", logger.display());
         let mut ran = self.container(&["run", "--rm", "--log-uri", &uri], options, image, &id, &[]);
         ran.stdout += &fs::read_to_string(log).unwrap_or_default();
         ran
