@@ -5,6 +5,8 @@
 LAST=$NODE_DIR/last
 POD_IMAGE=example.test/helm:v1
 export HOME=$NODE_DIR/home
+# The cases discard layers, and a cache would stand in for them.
+export IMGVERIFY_CACHE=
 
 fail() {
     echo "failed: $1"

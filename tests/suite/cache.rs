@@ -1,5 +1,7 @@
 //! `--cache`, `--new`, `--direct` and `--limit-rate`.
 
+mod folder;
+
 use std::{collections::BTreeMap, fs, path::Path};
 
 use serde_json::json;
@@ -54,7 +56,9 @@ fn an_archive_fills_the_cache_with_no_byte_of_any_file() {
     assert!(text.contains("secret.conf") && !text.contains("hunter2"));
 
     // A file is in the folder's place.
-    airgap(&archive, &["--cache", archive.to_str().unwrap()]).exits(2).says("cannot write");
+    airgap(&archive, &["--cache", archive.to_str().unwrap()])
+        .finds(&["note:unverified"])
+        .says("cannot write");
 }
 
 fn faults_are_found_with_the_cache_until_they_are_mended(setup: Setup, faults: usize) {

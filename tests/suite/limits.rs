@@ -19,6 +19,7 @@ fn is_refused(archive: &Archive, limit: &str) {
     let (folder, packed) = (folder(), zstd(&archive.tar()));
     assert!(packed.len() < 1 << 20, "{} bytes", packed.len());
     let mut command = Command::new("sh");
+    testkit::run::isolate(&mut command);
     command.args(["-c", r#"ulimit -v 3145728; exec "$0" airgap --jobs 2 "$1""#]);
     command.arg(testkit::node::program()).arg(save(&folder, "a.tar.zst", packed));
     Ran::of(&mut command).exits(2).says(&format!("{limit} limit"));

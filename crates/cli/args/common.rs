@@ -1,6 +1,6 @@
 //! The options that several commands share.
 
-use std::{num::NonZero, path::PathBuf, time::Duration};
+use std::{env, fs, num::NonZero, os::unix::fs::MetadataExt, path::PathBuf, time::Duration};
 
 use clap::{Args, ValueEnum};
 use imgverify::{Code, Options, Platform};
@@ -29,9 +29,13 @@ pub struct Common {
     /// Report that finding, or every warning, as an error, unless --allow names it; repeatable
     #[arg(long, value_name = "CODE|warnings", value_parser = denial)]
     pub deny: Vec<Denial>,
-    /// Keep each verified layer's file list here, with a hash of each file, for later scans of a node
-    #[arg(long, value_name = "DIR")]
-    pub cache: Option<PathBuf>,
+    /// Keep each verified layer's file list here, for later scans of a node [env: IMGVERIFY_CACHE]
+    /// [default: /var/cache/imgverify for root, else ~/.cache/imgverify]
+    #[arg(long, value_name = "DIR", overrides_with = "no_cache")]
+    cache: Option<PathBuf>,
+    /// Read and write no cache
+    #[arg(long)]
+    no_cache: bool,
     /// The format of the report [default: text; for watch, json]
     #[arg(long)]
     pub format: Option<Format>,
@@ -50,6 +54,18 @@ pub struct Common {
 }
 
 impl Common {
+    /// The cache's folder, unless there is to be none.
+    pub fn cache(&self) -> Option<PathBuf> {
+        if self.no_cache {
+            return None;
+        }
+        match self.cache.clone().or(env::var_os("IMGVERIFY_CACHE").map(PathBuf::from)) {
+            Some(folder) if folder.as_os_str().is_empty() => None,
+            Some(folder) => Some(folder),
+            None => default_cache(),
+        }
+    }
+
     /// Adds `--allow` and `--deny` to `options`.
     pub fn with_severities(&self, mut options: Options) -> Options {
         for (code, image) in &self.allow {
@@ -66,6 +82,18 @@ impl Common {
         }
         options
     }
+}
+
+fn default_cache() -> Option<PathBuf> {
+    // In a rootless daemon's namespace its user is uid 0, but does not own the machine's folders.
+    if rustix::process::geteuid().is_root() && fs::metadata("/").is_ok_and(|top| top.uid() == 0) {
+        return Some("/var/cache/imgverify".into());
+    }
+    let folder = match env::var_os("XDG_CACHE_HOME").map(PathBuf::from) {
+        Some(folder) if folder.is_absolute() => folder,
+        _ => env::home_dir()?.join(".cache"),
+    };
+    Some(folder.join("imgverify"))
 }
 
 #[derive(Clone, Copy)]

@@ -14,7 +14,7 @@ Examples:
   imgverify node --snapshotter fuse-overlayfs rancher/klipper-helm
   imgverify node --pod kube-system/coredns-5d78c9869d-x7k2p
   imgverify node --root /mnt/var/lib/rancher/k3s/agent/containerd
-  imgverify node --fetch --cache /var/cache/imgverify
+  imgverify node --fetch
   imgverify node --against k3s-airgap-images-amd64.tar.zst";
 
 #[derive(Args)]
@@ -59,7 +59,7 @@ pub struct Node {
     #[arg(long)]
     pub quick: bool,
     /// Check only the snapshots and blobs that no scan with this cache has found intact on disk
-    #[arg(long, requires = "cache", conflicts_with = "quick")]
+    #[arg(long, conflicts_with = "quick")]
     pub new: bool,
     /// Read from the disk, past the page cache
     #[arg(long)]

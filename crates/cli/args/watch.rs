@@ -13,7 +13,7 @@ use super::{common::duration, node::Node};
 pub const EXAMPLES: &str = "\
 Examples:
   imgverify watch --every 6h --listen :9847
-  imgverify watch --cache /var/cache/imgverify --fetch --repair
+  imgverify watch --fetch --repair
   imgverify watch --host-root /host --format prometheus --output /textfile/imgverify.prom";
 
 #[derive(Args)]
@@ -21,7 +21,7 @@ pub struct Watch {
     /// The time between scans, such as 30m or 6h, give or take a tenth
     #[arg(long, value_name = "DURATION", default_value = "6h", value_parser = duration)]
     pub every: Duration,
-    /// With --cache, the time between looks for new or damaged layers and failed containers
+    /// The time between looks for new or damaged layers and failed containers. They need the cache
     #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = duration)]
     pub look_every: Duration,
     /// Serve /metrics and /healthz here, such as :9847 or 127.0.0.1:9847

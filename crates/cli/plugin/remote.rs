@@ -32,7 +32,8 @@ struct Line {
 pub fn arguments(args: &args::Plugin, daemon: Option<&Value>) -> Vec<String> {
     let mut words = match daemon {
         Some(pod) => daemonset::node_arguments(pod),
-        None => vec!["--host-root=/host".into()],
+        // The temporary pod has nowhere to write.
+        None => vec!["--host-root=/host".into(), "--no-cache".into()],
     };
     if daemon.is_some_and(|pod| !daemonset::shares_namespace(pod, args)) {
         words.retain(|word| flag_of(word) != "--auth-file");

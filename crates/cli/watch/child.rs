@@ -119,7 +119,7 @@ pub fn perform(task: Task, args: &args::Watch, output: &Output) -> Result<Verdic
     let options = inputs::options(&args.node.common)?;
     let mut node = node::open(&args.node)?;
     // A scan has just noted the damage in the cache, so a repair need not read the rest again.
-    if task != Task::Scan && args.node.common.cache.is_some() {
+    if task != Task::Scan && args.node.common.cache().is_some() {
         node = node.only_new(true);
     }
     match task {

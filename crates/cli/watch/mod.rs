@@ -16,7 +16,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use imgverify::{Finding, Report};
+use imgverify::{Finding, Mode, Report};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 pub use self::{api_server::ApiError, child::perform};
@@ -48,11 +48,14 @@ struct Watcher<'a> {
     repairs: Option<Repairs>,
     /// The last report in the log, unless a failure has followed it.
     logged: Option<Report>,
+    /// Whether the last look had to check everything, as with a cache that cannot be written.
+    /// That is too costly for every minute, so the next one comes after the next scan.
+    looks_are_full: bool,
 }
 
 pub fn run(args: &args::Watch) -> Result<(), Failure> {
     let mut watcher = Watcher::start(args)?;
-    let has_cache = args.node.common.cache.is_some();
+    let has_cache = args.node.common.cache().is_some();
     let mut next_scan = Instant::now();
     while !watcher.stop.requested() {
         let started = Instant::now();
@@ -63,7 +66,7 @@ pub fn run(args: &args::Watch) -> Result<(), Failure> {
             next_scan = Instant::now() + jittered(pause);
         }
         // Looks must not cover up a full scan that cannot run.
-        let may_look = has_cache && (could_run || task == Task::Look);
+        let may_look = has_cache && !watcher.looks_are_full && (could_run || task == Task::Look);
         let mut wake = next_scan;
         if may_look {
             let mut pause = jittered(args.look_every);
@@ -102,6 +105,7 @@ impl<'a> Watcher<'a> {
             events: args.events.then(Events::in_cluster).transpose().map_err(Failure::Events)?,
             repairs: args.repair.then(Repairs::default),
             logged: None,
+            looks_are_full: false,
         };
         watcher.serve_metrics();
         if let Some(address) = args.listen {
@@ -140,6 +144,7 @@ impl<'a> Watcher<'a> {
         };
 
         let report = &answer.report;
+        self.looks_are_full = task == Task::Look && report.mode() != Mode::New;
         match task {
             Task::Scan => self.metrics.record_scan(report),
             _ => self.metrics.record_look(report),

@@ -14,10 +14,11 @@ use std::{
 };
 
 use crate::{
-    Code, Digest, Error, ImageList, Limit, Platform, Result,
+    Code, Digest, Error, ImageList, Limit, Platform, Result, Severity,
     cache::Cache,
     error, limit,
     reading::{RateLimit, Reading},
+    report::Draft,
 };
 
 /// The longest that a rate limit sleeps before it looks whether the run was cancelled.
@@ -94,8 +95,9 @@ impl Options {
     /// Keeps each verified layer's file list in `folder`, with a hash of each file. A later scan of
     /// a node compares its snapshots with that, and needs neither the layer nor the network.
     ///
-    /// The folder is made if it is absent. Several runs may use it at once, and it may be copied
-    /// to other machines. It guards against accidents: whoever can write to it can hide damage.
+    /// There is none by default. The folder is made if it is absent, and one that cannot be written
+    /// costs a note in the report. Several runs may use it at once, and it may be copied to other
+    /// machines. It guards against accidents: whoever can write to it can hide damage.
     #[must_use]
     pub fn cache(mut self, folder: impl Into<PathBuf>) -> Self {
         self.cache = Some(folder.into());
@@ -196,18 +198,10 @@ impl Run {
         }
     }
 
-    /// Starts a run on a node, which goes on if its cache cannot be written.
-    pub(crate) fn on_node(
-        options: &Options,
-        direct: bool,
-        rate: Option<NonZero<u64>>,
-    ) -> Result<Self> {
-        let cache = options.cache.as_deref().map(|folder| Cache::new(folder).best_effort());
-        if let Some(cache) = &cache {
-            cache.open()?;
-        }
+    /// Starts a run on a node.
+    pub(crate) fn on_node(options: &Options, direct: bool, rate: Option<NonZero<u64>>) -> Self {
         let rate_limit = rate.map(|rate| RateLimit::new(rate, Instant::now()));
-        Ok(Self { cache, reading: Reading::new(direct), rate_limit, ..Self::new(options) })
+        Self { reading: Reading::new(direct), rate_limit, ..Self::new(options) }
     }
 
     pub(crate) fn cache(&self) -> Option<&Cache> {
@@ -216,10 +210,32 @@ impl Run {
 
     /// Prunes the cache, if there is one, and puts it on the disk. `in_use` has the diff IDs and
     /// blob digests whose entries must stay.
-    pub fn finish_cache(&self, in_use: &HashSet<Digest>) -> Result<()> {
-        let Some(cache) = &self.cache else { return Ok(()) };
-        cache.prune(in_use)?;
-        cache.sync()
+    pub fn finish_cache(&self, in_use: &HashSet<Digest>) {
+        if let Some(cache) = &self.cache {
+            cache.prune(in_use);
+            cache.sync();
+        }
+    }
+
+    /// What kept this run from using the cache or the disk as it was asked to.
+    pub(crate) fn notes(&self) -> Vec<Draft> {
+        let note = |message| Draft::new(Code::Unverified, message).severity(Severity::Note);
+        let mut notes = Vec::new();
+        if let Some(error) = self.cache().and_then(Cache::failure) {
+            let draft =
+                note("the cache was not brought up to date, so later scans gain less from it");
+            notes.push(
+                draft.cause(error.to_string()).fix(
+                    "mend that, choose another folder with --cache, or use none with --no-cache",
+                ),
+            );
+        }
+        if self.reading.direct_was_refused() {
+            notes.push(note(
+                "a filesystem refused direct reads, so pages that programs have mapped were read from memory",
+            ));
+        }
+        notes
     }
 
     /// How a node's files are read.

@@ -27,6 +27,7 @@ const AS_USER: &str = "setpriv --reuid 61000 --regid 61000 --clear-groups";
 const PREPARE: &str = r#"
 set -e
 mount -t tmpfs -o mode=755 tmpfs /run
+mount -t tmpfs -o mode=755 tmpfs /var/cache
 mkdir -p /run/tools /run/built /run/node /run/user/61000
 mount --bind "$TOOLS" /run/tools
 mount --bind "$BUILT" /run/built
@@ -182,6 +183,7 @@ impl Node {
             .env("USER", "tester");
         command
             .env("PATH", "/run/tools:/run/built:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin")
+            .env_remove("XDG_CACHE_HOME")
             .env_remove("XDG_RUNTIME_DIR");
         command
     }

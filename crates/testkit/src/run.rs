@@ -16,7 +16,8 @@ pub struct Ran {
     pub stderr: String,
 }
 
-/// Keeps the settings of whoever runs the tests away from a program.
+/// Keeps the settings of whoever runs the tests away from a program, and the program away from
+/// this machine's cache.
 pub fn isolate(command: &mut Command) -> &mut Command {
     [
         "CONTAINERD_ADDRESS",
@@ -34,6 +35,7 @@ pub fn isolate(command: &mut Command) -> &mut Command {
     ]
     .into_iter()
     .fold(command, Command::env_remove)
+    .env("IMGVERIFY_CACHE", "")
 }
 
 impl Ran {

@@ -54,6 +54,8 @@ spec:
             {{- if .Values.cache }}
             - --cache=/cache
             - --look-every={{ .Values.lookInterval }}
+            {{- else }}
+            - --no-cache
             {{- end }}
             {{- if .Values.direct }}
             - --direct

@@ -50,7 +50,8 @@ fn watch_takes_the_arguments_that_the_values_give() {
         assert!(words.contains(&word), "no {word} in {words:?}");
     }
     let bare = render(&["--set", "cache=,direct=false"]).success();
-    assert!(!bare.stdout.contains("cache") && !bare.stdout.contains("--direct"));
+    assert!(!bare.stdout.contains("/cache") && !bare.stdout.contains("--direct"));
+    assert!(arguments(&bare.stdout).contains(&"--no-cache"));
 
     for rendered in [&all, &bare, &render(&[])] {
         // This fails once the arguments are parsed, before any node is looked for.

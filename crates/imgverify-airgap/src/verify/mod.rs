@@ -148,7 +148,7 @@ impl<'a> Bundle<'a> {
         read_again: ReadAgain<'_>,
     ) -> Result<Report> {
         self.check_starts(present, read_again)?;
-        self.run.finish_cache(&self.layers.keys().copied().collect())?;
+        self.run.finish_cache(&self.layers.keys().copied().collect());
         let totals = &mut self.ledger.totals;
         totals.layers = self.layers.len() as u64;
         totals.files = self.layers.values().map(|layer| layer.entries).sum();

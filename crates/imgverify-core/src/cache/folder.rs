@@ -14,7 +14,7 @@ use std::{
 };
 
 use rustix::{
-    fs::{self, AtFlags, FlockOperation, Mode, OFlags, Timespec, Timestamps},
+    fs::{self, Access, AtFlags, FlockOperation, Mode, OFlags, Timespec, Timestamps},
     io::Errno,
 };
 
@@ -59,6 +59,16 @@ impl Folder {
             let _ = fs::fchmod(&folder, Mode::RWXU);
         }
         Ok(Self(folder))
+    }
+
+    /// Fails if the file `name` could be neither replaced nor removed. It writes nothing.
+    pub(super) fn check_writable(&self, name: &str) -> io::Result<()> {
+        fs::accessat(&self.0, ".", Access::WRITE_OK, AtFlags::empty())?;
+        match fs::accessat(&self.0, name, Access::WRITE_OK, AtFlags::empty()) {
+            // It is immutable, or a read-only mount of its own. Its mode does not matter.
+            Err(errno @ (Errno::PERM | Errno::ROFS)) => Err(errno.into()),
+            _ => Ok(()),
+        }
     }
 
     /// Opens the regular file `name`.

@@ -6,7 +6,7 @@ use super::{
     Cache, DAY, Key, RETENTION,
     record::{Decoder, Encoder},
 };
-use crate::{Result, error};
+use crate::error;
 
 /// Names one snapshot's directory or one blob's file. The same content, written again, has another.
 pub(crate) type Identity = [u8; 32];
@@ -43,8 +43,8 @@ pub(crate) struct IntactRecord {
 
 impl IntactRecord {
     /// A damaged record counts as an empty one: every snapshot is then checked again.
-    pub(crate) fn load(cache: &Cache) -> Result<Self> {
-        Ok(cache.read(Key::Intact, Self::decode)?.found().unwrap_or_default())
+    pub(crate) fn load(cache: &Cache) -> Self {
+        cache.read(Key::Intact, Self::decode).found().unwrap_or_default()
     }
 
     pub(crate) fn contains(&self, identity: &Identity) -> bool {
@@ -57,27 +57,25 @@ impl IntactRecord {
     }
 
     /// Adds what was found by a scan that loaded `self` before it read any snapshot.
-    pub(crate) fn update(&self, cache: &Cache, found: &[(Identity, State)]) -> Result<()> {
-        let Some(folder) = cache.folder()? else { return Ok(()) };
+    pub(crate) fn update(&self, cache: &Cache, found: &[(Identity, State)]) {
+        let Some(folder) = cache.folder() else { return };
         let _lock = match folder.lock() {
             Ok(lock) => lock,
-            Err(source) => return cache.failed_write(error::writing(&cache.path)(source)),
+            Err(source) => return cache.fail(error::writing(&cache.path)(source)),
         };
         let since_1970 = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        let current = Self::load(cache)?;
+        let current = Self::load(cache);
         let next = current.with(found, self.generation, since_1970.as_secs() / DAY.as_secs());
-        if next.rows == current.rows {
-            return Ok(());
+        if next.rows == current.rows || cache.write(Key::Intact, |out| next.encode(out)) {
+            return;
         }
-        cache.write(Key::Intact, |out| next.encode(out))?;
         // Without its record a snapshot is checked again, and a removal needs no free space.
         let takes_back = |(identity, state): &(Identity, State)| {
             matches!(state, State::Damaged | State::DamagedOnDisk) && current.contains(identity)
         };
-        if cache.write_failure().is_some() && found.iter().any(takes_back) {
+        if found.iter().any(takes_back) {
             folder.remove(&Key::Intact.name());
         }
-        Ok(())
     }
 
     /// The next generation, with what was `found` by a scan that began in the generation `began`.
@@ -137,12 +135,12 @@ mod tests {
     const B: Identity = [2; 32];
 
     fn scan(cache: &Cache, found: &[(Identity, State)]) -> [bool; 2] {
-        IntactRecord::load(cache).unwrap().update(cache, found).unwrap();
+        IntactRecord::load(cache).update(cache, found);
         recorded(cache)
     }
 
     fn recorded(cache: &Cache) -> [bool; 2] {
-        let record = IntactRecord::load(cache).unwrap();
+        let record = IntactRecord::load(cache);
         [A, B].map(|snapshot| record.contains(&snapshot))
     }
 
@@ -161,9 +159,9 @@ mod tests {
     fn a_slow_scan_does_not_undo_what_a_later_one_found() {
         let folder = tempfile::tempdir().unwrap();
         let cache = Cache::new(folder.path());
-        let slow = IntactRecord::load(&cache).unwrap();
+        let slow = IntactRecord::load(&cache);
         scan(&cache, &[(A, Damaged)]);
-        slow.update(&cache, &[(A, Intact), (B, Intact)]).unwrap();
+        slow.update(&cache, &[(A, Intact), (B, Intact)]);
         assert_eq!(recorded(&cache), [false, true]);
     }
 

@@ -22,7 +22,7 @@ use self::{
     folder::Folder,
     record::{Decoder, Encoder},
 };
-use crate::{Digest, Error, Result, error};
+use crate::{Digest, Error, error};
 
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 /// How long something stays in the cache after its last use.
@@ -73,13 +73,14 @@ impl<T> Lookup<T> {
 }
 
 /// One run's handle on a cache. The folder is opened, and made if need be, at its first use.
+///
+/// Nothing here ends a run: a node with a full disk is one that most needs its scan.
 #[derive(Debug)]
 pub(crate) struct Cache {
     path: PathBuf,
-    folder: OnceLock<Folder>,
-    /// Whether a failed write is kept in `write_failure`, where otherwise it ends the run.
-    best_effort: bool,
-    write_failure: OnceLock<Error>,
+    /// It holds nothing if the folder cannot be made, read or trusted.
+    folder: OnceLock<Option<Folder>>,
+    failure: OnceLock<Error>,
     unsynced: AtomicBool,
 }
 
@@ -88,20 +89,15 @@ impl Cache {
         Self {
             path: path.into(),
             folder: OnceLock::new(),
-            best_effort: false,
-            write_failure: OnceLock::new(),
+            failure: OnceLock::new(),
             unsynced: AtomicBool::new(false),
         }
     }
 
-    /// Goes on after a failed write. A node with a full disk is one that most needs its scan.
-    pub(crate) fn best_effort(self) -> Self {
-        Self { best_effort: true, ..self }
-    }
-
-    /// The first write that failed, with [`best_effort`](Self::best_effort).
-    pub(crate) fn write_failure(&self) -> Option<&Error> {
-        self.write_failure.get()
+    /// The first thing that has kept this run from using or writing the cache.
+    pub(crate) fn failure(&self) -> Option<&Error> {
+        self.folder();
+        self.failure.get()
     }
 
     /// Where the file `key` is, for a message.
@@ -109,29 +105,19 @@ impl Cache {
         self.path.join(folder::VERSION).join(key.name())
     }
 
-    /// The open folder. There is none if the disk has no room for it and that is no error.
-    fn folder(&self) -> Result<Option<&Folder>> {
-        if let Some(folder) = self.folder.get() {
-            return Ok(Some(folder));
-        }
-        match Folder::open(&self.path) {
-            Ok(folder) => Ok(Some(self.folder.get_or_init(|| folder))),
-            Err(error) if is_full_or_read_only(&error) => self.failed_write(error).map(|()| None),
-            Err(error) => Err(error),
-        }
+    fn folder(&self) -> Option<&Folder> {
+        let open = || {
+            let folder = Folder::open(&self.path).map_err(|error| self.fail(error)).ok()?;
+            if let Err(source) = folder.check_writable(&Key::Intact.name()) {
+                self.fail(error::writing(&self.path)(source));
+            }
+            Some(folder)
+        };
+        self.folder.get_or_init(open).as_ref()
     }
 
-    /// Opens the folder now, so that a wrong path fails before any work is done.
-    pub(crate) fn open(&self) -> Result<()> {
-        self.folder().map(drop)
-    }
-
-    fn failed_write(&self, error: Error) -> Result<()> {
-        if !self.best_effort {
-            return Err(error);
-        }
-        self.write_failure.get_or_init(|| error);
-        Ok(())
+    fn fail(&self, error: Error) {
+        self.failure.get_or_init(|| error);
     }
 
     /// Reads the file `key`. What `decode` gives is only returned if the checksum holds.
@@ -139,8 +125,8 @@ impl Cache {
         &self,
         key: Key,
         decode: impl FnOnce(&mut Decoder) -> io::Result<T>,
-    ) -> Result<Lookup<T>> {
-        let Some(folder) = self.folder()? else { return Ok(Lookup::Absent) };
+    ) -> Lookup<T> {
+        let Some(folder) = self.folder() else { return Lookup::Absent };
         let name = key.name();
         let decoded = folder.open_file(&name).and_then(|file| {
             let mut decoder = Decoder::new(file, &name)?;
@@ -148,20 +134,21 @@ impl Cache {
             decoder.finish()?;
             Ok(value)
         });
-        Ok(match decoded {
+        match decoded {
             Ok(value) => Lookup::Found(value),
             Err(error) if error.kind() == io::ErrorKind::NotFound => Lookup::Absent,
             Err(_) => Lookup::Damaged,
-        })
+        }
     }
 
-    /// Writes the file `key`, in place of any other. A reader sees the old file or the new one.
+    /// Writes the file `key`, in place of any other, and says whether it could. A reader sees the
+    /// old file or the new one.
     pub(crate) fn write(
         &self,
         key: Key,
         encode: impl FnOnce(&mut Encoder<'_>) -> io::Result<()>,
-    ) -> Result<()> {
-        let Some(folder) = self.folder()? else { return Ok(()) };
+    ) -> bool {
+        let Some(folder) = self.folder() else { return false };
         let name = key.name();
         let written = folder.replace(&name, |file| {
             let mut encoder = Encoder::new(file, &name)?;
@@ -176,44 +163,37 @@ impl Cache {
             self.unsynced.store(true, Ordering::Relaxed);
             written
         };
-        written.or_else(|source| self.failed_write(error::writing(self.locate(key))(source)))
+        written.map_err(|source| self.fail(error::writing(self.locate(key))(source))).is_ok()
     }
 
     /// Writes the file `key` unless it is there and sound: its name decides what it holds.
-    pub(crate) fn keep(
-        &self,
-        key: Key,
-        encode: impl FnOnce(&mut Encoder<'_>) -> io::Result<()>,
-    ) -> Result<()> {
-        if self.read(key, Decoder::skip_to_checksum)? != Lookup::Found(()) {
-            return self.write(key, encode);
-        }
-        if let Some(folder) = self.folder()? {
+    pub(crate) fn keep(&self, key: Key, encode: impl FnOnce(&mut Encoder<'_>) -> io::Result<()>) {
+        if self.read(key, Decoder::skip_to_checksum) != Lookup::Found(()) {
+            self.write(key, encode);
+        } else if let Some(folder) = self.folder() {
             folder.touch(&key.name());
         }
-        Ok(())
     }
 
     /// Puts what this run wrote on the disk, so that a power loss does not take it.
-    pub(crate) fn sync(&self) -> Result<()> {
-        if let Some(folder) = self.folder()?
+    pub(crate) fn sync(&self) {
+        if let Some(folder) = self.folder()
             && self.unsynced.swap(false, Ordering::Relaxed)
             && let Err(source) = folder.sync()
         {
-            return self.failed_write(error::writing(&self.path)(source));
+            self.fail(error::writing(&self.path)(source));
         }
-        Ok(())
     }
 
     /// Marks the entries of `in_use`, which are diff IDs and blob digests, as used today, and
     /// removes those that no run has used for 30 days.
-    pub(crate) fn prune(&self, in_use: &HashSet<Digest>) -> Result<()> {
-        self.prune_at(in_use, SystemTime::now())
+    pub(crate) fn prune(&self, in_use: &HashSet<Digest>) {
+        self.prune_at(in_use, SystemTime::now());
     }
 
-    fn prune_at(&self, in_use: &HashSet<Digest>, now: SystemTime) -> Result<()> {
-        let Some(folder) = self.folder()? else { return Ok(()) };
-        for (name, changed) in folder.list().map_err(error::reading(&self.path))? {
+    fn prune_at(&self, in_use: &HashSet<Digest>, now: SystemTime) {
+        let Some(folder) = self.folder() else { return };
+        for (name, changed) in folder.list().unwrap_or_default() {
             let age = now.duration_since(changed).unwrap_or_default();
             if age < DAY {
                 continue;
@@ -226,14 +206,7 @@ impl Cache {
                 _ => {}
             }
         }
-        Ok(())
     }
-}
-
-fn is_full_or_read_only(error: &Error) -> bool {
-    use io::ErrorKind::{QuotaExceeded, ReadOnlyFilesystem, StorageFull};
-    matches!(error, Error::Write { source, .. }
-        if matches!(source.kind(), StorageFull | QuotaExceeded | ReadOnlyFilesystem))
 }
 
 #[cfg(test)]
@@ -250,11 +223,11 @@ mod tests {
     }
 
     fn put(cache: &Cache, name: &str) {
-        cache.keep(key(name), |out| out.bytes(name.as_bytes())).unwrap();
+        cache.keep(key(name), |out| out.bytes(name.as_bytes()));
     }
 
     fn get(cache: &Cache, name: &str) -> Lookup<Vec<u8>> {
-        cache.read(key(name), Decoder::bytes).unwrap()
+        cache.read(key(name), Decoder::bytes)
     }
 
     #[test]
@@ -311,11 +284,13 @@ mod tests {
         );
 
         fs::set_permissions(&files, fs::Permissions::from_mode(0o755)).unwrap();
-        Cache::new(&path).open().unwrap();
+        assert!(Cache::new(&path).failure().is_none());
         assert_eq!(mode(&files), 0o700);
 
         fs::set_permissions(&files, fs::Permissions::from_mode(0o777)).unwrap();
-        let error = Cache::new(&path).best_effort().open().unwrap_err().to_string();
+        let open_to_all = Cache::new(&path);
+        assert_eq!(get(&open_to_all, "a"), Lookup::Absent);
+        let error = open_to_all.failure().unwrap().to_string();
         assert!(error.contains("other users can write"), "{error}");
     }
 
@@ -323,7 +298,7 @@ mod tests {
     fn a_reader_never_sees_half_of_a_write() {
         let folder = tempfile::tempdir().unwrap();
         let body = vec![7; 200_000];
-        let write = || Cache::new(folder.path()).write(key("a"), |out| out.bytes(&body)).unwrap();
+        let write = || assert!(Cache::new(folder.path()).write(key("a"), |out| out.bytes(&body)));
         write();
         std::thread::scope(|scope| {
             for _ in 0..3 {
@@ -354,7 +329,7 @@ mod tests {
         unused.set_modified(SystemTime::UNIX_EPOCH).unwrap();
         let in_use = HashSet::from([Digest::of(b"used")]);
         let left_after = |days: u32| {
-            cache.prune_at(&in_use, SystemTime::now() + DAY * days).unwrap();
+            cache.prune_at(&in_use, SystemTime::now() + DAY * days);
             [&cache.locate(key("used")), &cache.locate(key("unused")), &partial, &foreign]
                 .map(|path| path.exists())
         };

@@ -11,7 +11,7 @@ use super::{
     meta::{IMPLICIT_DIRECTORY, Kind, Meta},
 };
 use crate::{
-    Digest, Result,
+    Digest,
     cache::{
         Cache, Key, Lookup,
         record::{Decoder, Encoder, damaged},
@@ -94,12 +94,12 @@ fn position_in<T: PartialEq>(table: &[T], value: T) -> io::Result<u8> {
 }
 
 impl CachedLayer {
-    pub(crate) fn load(cache: &Cache, diff_id: Digest) -> Result<Lookup<Self>> {
+    pub(crate) fn load(cache: &Cache, diff_id: Digest) -> Lookup<Self> {
         cache.read(Key::Layer(diff_id), |input| Self::decode(input, diff_id))
     }
 
-    pub(super) fn store(&self, cache: &Cache, diff_id: Digest) -> Result<()> {
-        cache.keep(Key::Layer(diff_id), |out| self.encode(out))
+    pub(super) fn store(&self, cache: &Cache, diff_id: Digest) {
+        cache.keep(Key::Layer(diff_id), |out| self.encode(out));
     }
 
     fn encode(&self, out: &mut Encoder<'_>) -> io::Result<()> {
@@ -202,25 +202,25 @@ impl CachedBlob {
         cache: &Cache,
         digest: Digest,
         diff_id: Digest,
-    ) -> Result<Option<Compression>> {
+    ) -> Option<Compression> {
         if digest == diff_id {
-            return Ok(Some(Compression::None));
+            return Some(Compression::None);
         }
         let blob = cache.read(Key::Blob(digest), |input| {
             let compression = *COMPRESSIONS.get(input.number::<usize>()?).ok_or_else(damaged)?;
             Ok(Self { compression, diff_id: Digest::from_bytes(input.array()?) })
-        })?;
-        Ok(blob.found().filter(|blob| blob.diff_id == diff_id).map(|blob| blob.compression))
+        });
+        blob.found().filter(|blob| blob.diff_id == diff_id).map(|blob| blob.compression)
     }
 
-    pub(super) fn store(self, cache: &Cache, digest: Digest) -> Result<()> {
+    pub(super) fn store(self, cache: &Cache, digest: Digest) {
         if digest == self.diff_id {
-            return Ok(());
+            return;
         }
         cache.keep(Key::Blob(digest), |out| {
             out.number(position_in(&COMPRESSIONS, self.compression)?)?;
             out.array(self.diff_id.as_bytes())
-        })
+        });
     }
 }
 
@@ -279,7 +279,7 @@ mod tests {
         let scan = Pass::new(&run, tar.len() as u64).scan(&mut &tar[..], None).unwrap().unwrap();
         let (cache, diff_id) = (run.cache().unwrap(), Digest::of(&tar));
 
-        let cached = CachedLayer::load(cache, diff_id).unwrap().found().unwrap();
+        let cached = CachedLayer::load(cache, diff_id).found().unwrap();
         assert_eq!(cached.listing.count(), 10);
         assert_eq!(entries(&cached.listing), entries(&scan.listing.unwrap()));
         assert_eq!(cached.unpacked_size, tar.len() as u64);
@@ -298,7 +298,7 @@ mod tests {
         let cut = &tar[..700];
         let scan = Pass::new(&run, 700).scan(&mut { cut }, None).unwrap().unwrap();
         assert!(scan.listing.is_err());
-        let cached = CachedLayer::load(run.cache().unwrap(), Digest::of(cut)).unwrap();
+        let cached = CachedLayer::load(run.cache().unwrap(), Digest::of(cut));
         assert!(matches!(cached, Lookup::Absent));
     }
 }

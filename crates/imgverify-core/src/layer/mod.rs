@@ -164,7 +164,7 @@ impl<'a> Pass<'a> {
         let compression = if compressed { sniffed } else { Compression::None };
         let scan = Scan { digest, size: source.size, compression, diff_id, unpacked_size, listing };
         if let Some(hasher) = hasher {
-            self.add_to_cache(&scan, hasher)?;
+            self.add_to_cache(&scan, hasher);
         }
         Ok(Ok(scan))
     }
@@ -179,19 +179,19 @@ impl<'a> Pass<'a> {
         Ok(digest.and_then(|digest| Ok((digest.ok_or(io::ErrorKind::UnexpectedEof)?, source.size))))
     }
 
-    fn add_to_cache(self, scan: &Scan, hasher: FileHasher) -> Result<()> {
+    fn add_to_cache(self, scan: &Scan, hasher: FileHasher) {
         let (Some(cache), Some(diff_id), Ok(listing)) =
             (self.run.cache(), scan.diff_id, &scan.listing)
         else {
-            return Ok(());
+            return;
         };
         let layer = CachedLayer {
             listing: listing.clone(),
             hashes: hasher.finish(),
             unpacked_size: scan.unpacked_size,
         };
-        layer.store(cache, diff_id)?;
-        CachedBlob { compression: scan.compression, diff_id }.store(cache, scan.digest)
+        layer.store(cache, diff_id);
+        CachedBlob { compression: scan.compression, diff_id }.store(cache, scan.digest);
     }
 
     fn consume(

@@ -140,6 +140,9 @@ impl Ledger {
             let empty = Draft::new(Code::Unverified, "there is no image, so nothing was checked");
             self.add(empty.fix("check that this is the right archive, daemon and namespace"));
         }
+        for note in run.notes() {
+            self.add(note);
+        }
         let findings = self.take_findings(run);
         let images = self.take_images(&findings);
 

@@ -43,7 +43,8 @@ use crate::{Error, Options, Report, Result, Run, error, parallel, source::LayerS
 
 /// A containerd node to verify or repair: a running daemon, or the store of a stopped one.
 ///
-/// Verifying changes nothing. It writes no file, takes no lock and runs nothing from an image.
+/// Verifying writes only to the [cache](Options::cache), if it is given one. It takes no lock on
+/// the store, and runs nothing from an image.
 #[derive(Clone, Debug)]
 pub struct Node {
     pub(crate) settings: Settings,
@@ -173,7 +174,8 @@ impl Node {
 
     /// Checks only the snapshots and blobs that no scan with the same [cache](Options::cache) has
     /// found intact on disk, and those below a container that has failed. Damage is found again
-    /// until it is mended. Without a cache, verifying is an error.
+    /// until it is mended. Without a cache, verifying is an error. With one that cannot be written,
+    /// everything is checked.
     #[must_use]
     pub fn only_new(mut self, only_new: bool) -> Self {
         self.settings.only_new = only_new;

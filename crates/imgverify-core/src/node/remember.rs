@@ -14,54 +14,40 @@ use super::{
         starts::Trial,
     },
     inventory::{ImageId, Inventory, SnapshotId},
-    problem::{Gap, Kind, Problem, Subject},
+    problem::{Kind, Problem, Subject},
 };
 use crate::{
-    Digest, Result,
+    Digest,
     cache::intact::{Identity, State},
 };
 
 type Found = Vec<(Identity, State)>;
 
-/// Returns what kept the scan from using the cache or the disk as it was asked to.
-pub(super) fn remember(
-    context: &Context<'_>,
-    evidence: &Evidence,
-    problems: &[Problem],
-) -> Result<Vec<Problem>> {
+pub(super) fn remember(context: &Context<'_>, evidence: &Evidence, problems: &[Problem]) {
     let Context { inventory, run, .. } = *context;
-    let mut gaps = Vec::new();
-    if let Some(cache) = run.cache() {
-        let mut found = snapshots(inventory, evidence, problems);
-        found.extend(blobs(inventory, evidence));
-        if run.reading().is_direct() {
-            for (_, state) in found.iter_mut().filter(|(_, state)| *state == State::Damaged) {
-                *state = State::DamagedOnDisk;
-            }
-        }
-        if !inventory.scope.quick {
-            found.extend(packed_images(inventory, evidence, problems));
-            found.extend(stopped_containers(inventory, evidence));
-            found.extend(own_failures(inventory, evidence));
-            for diff_id in &evidence.layers.absent {
-                let identity = evidence.history.of_absent_layer(*diff_id);
-                found.extend(identity.map(|identity| (identity, State::Intact)));
-            }
-        }
-        evidence.history.record.update(cache, &found)?;
-        // A scan of a part does not know what the rest needs.
-        if !inventory.scope.some_images && inventory.has_whole_records() {
-            cache.prune(&in_use(inventory))?;
-        }
-        cache.sync()?;
-        if let Some(error) = cache.write_failure() {
-            gaps.push(Gap::CacheUnwritten(error.to_string()));
+    let Some(cache) = run.cache() else { return };
+    let mut found = snapshots(inventory, evidence, problems);
+    found.extend(blobs(inventory, evidence));
+    if run.reading().is_direct() {
+        for (_, state) in found.iter_mut().filter(|(_, state)| *state == State::Damaged) {
+            *state = State::DamagedOnDisk;
         }
     }
-    if run.reading().direct_was_refused() {
-        gaps.push(Gap::DirectRefused);
+    if !inventory.scope.quick {
+        found.extend(packed_images(inventory, evidence, problems));
+        found.extend(stopped_containers(inventory, evidence));
+        found.extend(own_failures(inventory, evidence));
+        for diff_id in &evidence.layers.absent {
+            let identity = evidence.history.of_absent_layer(*diff_id);
+            found.extend(identity.map(|identity| (identity, State::Intact)));
+        }
     }
-    Ok(gaps.into_iter().map(|gap| Problem::of_node(Kind::Gap(gap))).collect())
+    evidence.history.record.update(cache, &found);
+    // A scan of a part does not know what the rest needs.
+    if !inventory.scope.some_images && inventory.has_whole_records() {
+        cache.prune(&in_use(inventory));
+    }
+    cache.sync();
 }
 
 fn snapshots(inventory: &Inventory, evidence: &Evidence, problems: &[Problem]) -> Found {

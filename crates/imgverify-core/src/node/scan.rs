@@ -35,12 +35,12 @@ pub(crate) fn scan(containerd: &Containerd, settings: &Settings, run: &Run) -> R
         let inventory = inventory::read(containerd, settings, run)?;
         let context = Context { containerd, settings, run, inventory: &inventory };
         let evidence = evidence::gather(&context)?;
-        let mut problems = checks::run(&inventory, &evidence);
+        let problems = checks::run(&inventory, &evidence);
         let changes = confirm::changes(containerd, &inventory, &problems)?;
         if !changes.changed_images.is_empty() && attempts < ATTEMPTS {
             continue;
         }
-        problems.extend(remember(&context, &evidence, &problems)?);
+        remember(&context, &evidence, &problems);
         let problems = changes.confirm(&inventory, problems);
         let (snapshotters, namespaces) =
             (inventory.snapshotters.values(), &inventory.scope.namespaces);

@@ -47,9 +47,12 @@ impl Settings {
 
     /// Starts a run that reads the node in the way that was asked for.
     pub(crate) fn run(&self, options: &Options) -> Result<Run> {
-        let run = Run::on_node(options, self.direct, self.limit_rate)?;
+        let run = Run::on_node(options, self.direct, self.limit_rate);
         if self.only_new && run.cache().is_none() {
-            return Err(error::input("a scan of what is new", "it needs a cache"));
+            return Err(error::input(
+                "a scan of what is new",
+                "it needs a cache; name one with --cache",
+            ));
         }
         Ok(run)
     }

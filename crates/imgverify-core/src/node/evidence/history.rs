@@ -13,7 +13,7 @@ use super::{
     starts::{Starts, Trial},
 };
 use crate::{
-    Digest, Result,
+    Digest,
     cache::intact::{Identity, IntactRecord},
     node::{
         containerd::{container::Exit, content},
@@ -42,10 +42,10 @@ pub(super) fn read(
     context: &Context<'_>,
     files: &Table<SnapshotId, Files>,
     suspects: &HashSet<SnapshotId>,
-) -> Result<History> {
+) -> History {
     let inventory = context.inventory;
-    let Some(cache) = context.run.cache() else { return Ok(History::default()) };
-    let mut history = History { record: IntactRecord::load(cache)?, ..History::default() };
+    let Some(cache) = context.run.cache() else { return History::default() };
+    let mut history = History { record: IntactRecord::load(cache), ..History::default() };
     for id in inventory.snapshots.ids() {
         if let Some(identity) = of_snapshot(inventory, id, &files[id]) {
             history.snapshots.insert(id, identity);
@@ -69,7 +69,7 @@ pub(super) fn read(
     if inventory.scope.only_new {
         history.skipped = history.to_skip(inventory, suspects);
     }
-    Ok(history)
+    history
 }
 
 impl History {

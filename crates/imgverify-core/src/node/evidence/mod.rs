@@ -84,7 +84,7 @@ pub(crate) fn find_copies(context: &Context<'_>, evidence: &mut Evidence) -> Res
 /// `suspects` are compared even if an earlier scan found them intact.
 fn gather_once(context: &Context<'_>, suspects: &HashSet<SnapshotId>) -> Result<Evidence> {
     let (mut files, leases) = files::open(context)?;
-    let history = history::read(context, &files, suspects)?;
+    let history = history::read(context, &files, suspects);
     let skipped = &history.skipped;
     let (layers, bodies) = layers::read(context, &files, skipped)?;
     let idmap = trees::idmap(context, &files, &layers);

@@ -83,7 +83,10 @@ fn scope(settings: &Settings, run: &Run, namespaces: BTreeSet<String>) -> Scope 
         pods: settings.pods.clone(),
         snapshotter: settings.snapshotter.name.clone(),
         quick: settings.quick,
-        only_new: settings.only_new && !settings.quick,
+        // A cache that cannot be written has not recorded the damage that earlier scans found.
+        only_new: settings.only_new
+            && !settings.quick
+            && run.cache().is_some_and(|cache| cache.failure().is_none()),
         direct: settings.direct,
         expected: run.expected().to_vec(),
         platforms,

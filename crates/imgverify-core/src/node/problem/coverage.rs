@@ -22,9 +22,6 @@ pub(crate) enum Gap {
     NoTree(Digest),
     /// This file of the cache is damaged, and its layer cannot be had.
     CacheEntryDamaged(PathBuf),
-    /// With the error.
-    CacheUnwritten(String),
-    DirectRefused,
     OpaqueMarksHidden,
     UmaskHidden(SnapshotterId),
     /// The user chose a snapshotter that holds nothing, while these others do.
@@ -71,16 +68,6 @@ impl Gap {
             )
             .location(file.display())
             .fix("supply the layer with --fetch or --against ARCHIVE, or copy the cache here again"),
-            Self::CacheUnwritten(error) => {
-                unverified("the cache was not brought up to date, so the next scan gains less from it")
-                    .severity(Severity::Note)
-                    .cause(error)
-                    .fix("give it room on a writable filesystem")
-            }
-            Self::DirectRefused => unverified(
-                "a filesystem refused direct reads, so pages that programs have mapped were read from memory",
-            )
-            .severity(Severity::Note),
             Self::OpaqueMarksHidden => unverified(
                 "opaque directories were not checked: trusted.* xattrs are hidden without CAP_SYS_ADMIN",
             )

@@ -204,7 +204,7 @@ impl LayerReader<'_> {
         let Some(cache) = self.context.run.cache() else { return Ok(()) };
         let mut diff_ids = Vec::from_iter(needed.listed.iter().copied());
         diff_ids.retain(|diff_id| !needed.read.contains(diff_id));
-        let load = |diff_id: &Digest| CachedLayer::load(cache, *diff_id);
+        let load = |diff_id: &Digest| Ok(CachedLayer::load(cache, *diff_id));
         let lookups = parallel::map(self.context.run, &diff_ids, load)?;
         for (diff_id, lookup) in diff_ids.into_iter().zip(lookups) {
             match lookup {

@@ -101,7 +101,7 @@ impl LayerReader<'_> {
                 }
                 continue;
             };
-            match self.known_scan(&recorded.blob, diff_id, needed)? {
+            match self.known_scan(&recorded.blob, diff_id, needed) {
                 // A repair of a snapshot must not rely on a blob that has rotted since.
                 Some(scan) if is_skipped && !needed.compared.contains(&diff_id) => {
                     intact.insert(*digest, scan);
@@ -129,23 +129,23 @@ impl LayerReader<'_> {
     }
 
     /// What decoding `blob` would give if it has its digest, as far as the cache can tell.
-    fn known_scan(&self, blob: &Blob, diff_id: Digest, needed: &Needed) -> Result<Option<Scan>> {
-        let Some(cache) = self.context.run.cache() else { return Ok(None) };
+    fn known_scan(&self, blob: &Blob, diff_id: Digest, needed: &Needed) -> Option<Scan> {
+        let cache = self.context.run.cache()?;
         let (listing, unpacked_size) = match self.layers.good.get(&diff_id) {
             Some(layer) => (layer.listing.clone(), layer.unpacked_size),
-            None if needed.listed.contains(&diff_id) => return Ok(None),
+            None if needed.listed.contains(&diff_id) => return None,
             // The blob is skipped, and nothing reads its listing.
             None => (Arc::default(), 0),
         };
         let compression = CachedBlob::compression_of(cache, blob.digest, diff_id)?;
-        Ok(compression.map(|compression| Scan {
+        Some(Scan {
             digest: blob.digest,
             size: blob.size,
             compression,
             diff_id: Some(diff_id),
             unpacked_size,
             listing: Ok(listing),
-        }))
+        })
     }
 
     /// Hashes blobs without decoding them, and returns the scans of those that are intact.
