@@ -44,7 +44,6 @@ spec:
             - --recap
             - --cache=/cache
             - --look-every=1m
-            - --direct
             - --read-only-host
           env:
             - name: NODE_NAME

@@ -8,7 +8,7 @@ use crate::{Failure, args, inputs, output::Output, progress::Bar, render::Outcom
 
 pub fn run(args: &args::Airgap, output: &Output) -> Result<Verdict, Failure> {
     let options = inputs::options(&args.common)?;
-    let mut archive = inputs::archives(&args.paths)?;
+    let mut archive = inputs::archives(&args.paths)?.direct(!args.common.no_direct);
     if let Some(importer) = args.importer {
         archive = archive.importer(importer);
     }

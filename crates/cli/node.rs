@@ -37,7 +37,7 @@ pub fn configure(mut node: Node, args: &args::Node) -> Result<Node, Failure> {
     let given = |text: &&String| !text.is_empty();
     node =
         args.images.iter().fold(node, Node::image).mount_views(args.mount_views).quick(args.quick);
-    node = node.only_new(args.new).direct(args.direct);
+    node = node.only_new(args.new).direct(!args.common.no_direct);
     if let Some(rate) = args.limit_rate {
         node = node.limit_rate(rate);
     }

@@ -14,7 +14,7 @@ lookInterval: 1m
 socket: ""
 # The cache's folder on the node. Empty means no cache, and then nothing at all is written.
 cache: /var/cache/imgverify
-# Read from the disk, past the page cache.
+# Read from the disk. With false, the page cache is trusted.
 direct: true
 
 # Get discarded or damaged layers from where the node would pull them.

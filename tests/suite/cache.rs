@@ -1,12 +1,13 @@
-//! `--cache`, `--new`, `--direct` and `--limit-rate`.
+//! The cache, `--new`, and how the disk is read.
 
+mod disk;
 mod folder;
 
 use std::{collections::BTreeMap, fs, path::Path};
 
 use serde_json::json;
 use testkit::{
-    Archive, Image, Layer, Node, Ran, Setup,
+    Archive, Image, Layer, Ran, Setup,
     programs::{tiny, tiny_base},
 };
 
@@ -195,85 +196,4 @@ fn a_full_disk_under_the_cache_does_not_stop_a_scan() {
     let expected = ["file-modified /opt/big", "note:unverified"];
     node.verify(&CACHE).finds(&expected).says("No space left");
     assert!(node.verify(&NEW).summary().contains(&expected[0].into()));
-}
-
-/// Locks files in the page cache, and leaves a child that holds them until the node ends.
-const PIN: &str = "
-import ctypes, mmap, os, signal, sys
-done, locked = os.pipe()
-if os.fork():
-    os.close(locked)
-    sys.exit(not os.read(done, 1))
-maps = [mmap.mmap(os.open(name, os.O_RDONLY), 0, prot=mmap.PROT_READ) for name in sys.argv[1:]]
-assert ctypes.CDLL(None).mlockall(1) == 0
-os.write(locked, bytes(1))
-signal.pause()";
-
-/// How many bytes of the blobs and files of over 100 KiB are in the page cache.
-fn cached_bytes(node: &Node) -> u64 {
-    let script = "find $ROOT -type f -size +100k ! -name '*.db' -exec fincore -bno RES {} +";
-    node.sh(script).success().stdout.lines().map(|line| line.trim().parse::<u64>().unwrap()).sum()
-}
-
-#[test]
-#[ignore = "needs root: run scripts/test"]
-fn a_scan_reads_the_disk_and_leaves_the_page_cache_as_it_was() {
-    let before = "truncate -s 64M $HOME/disk; mkfs.ext4 -q -b 4096 $HOME/disk; mkdir $ROOT; mount -o loop $HOME/disk $ROOT";
-    let node = Setup { before: before.into(), ..Setup::new("overlayfs") }.start();
-    let mut noise = vec![0; 3 << 20];
-    fastrand::Rng::with_seed(2).fill(&mut noise);
-    let image =
-        Image::new("app").gzip_layer(&tiny_base().file("data", noise)).command(&["/bin/true"]);
-    let archive = node.import(&Archive::oci(&[&image]), &[]);
-    let (file, blob) = (node.snapshot_with("data").join("data"), node.blob(&image.blob_digest(0)));
-    let direct = [CACHE[0], CACHE[1], "--direct"];
-
-    node.sh(&format!(
-        "sync -f $ROOT; for file in {file:?} {blob:?}; do dd if=$file iflag=nocache count=0; done"
-    ))
-    .success();
-    for options in [&[][..], &CACHE, &CACHE, &["--direct"], &direct] {
-        node.verify(options).finds(&[]);
-        assert_eq!(cached_bytes(&node), 0, "{options:?}");
-    }
-
-    // A kernel with proactive reclaim drops pages by itself now and then. A scan would do so every time.
-    for options in [&[][..], &CACHE, &["--direct"], &direct] {
-        let keeps_what_was_cached = || {
-            node.sh(&format!("cat {file:?} {blob:?} >/dev/null")).success();
-            let warm = cached_bytes(&node);
-            node.verify(options).finds(&[]);
-            warm > 6 << 20 && cached_bytes(&node) == warm
-        };
-        assert!((0..20).any(|_| keeps_what_was_cached()), "{options:?}");
-    }
-
-    // The disk rots beneath a file and a blob that are in the page cache.
-    node.sh(&format!("python3 -c '{PIN}' {file:?} {blob:?} >/dev/null 2>&1")).success();
-    let rot = |path: &Path| {
-        let inside = path.strip_prefix(&node.root).unwrap();
-        let block = format!("$(debugfs -R 'bmap /{} 100' $HOME/disk)", inside.display());
-        node.sh(&format!(
-            "dd if=/dev/zero of=$HOME/disk bs=4096 count=1 seek={block} conv=notrunc"
-        ))
-        .success();
-    };
-    rot(&file);
-    node.verify(&[]).finds(&[]);
-    node.verify(&["--direct"]).finds(&["file-modified /data"]).says("imgverify repair --direct;");
-    rot(&blob);
-    node.verify(&CACHE).finds(&[]);
-    node.verify(&direct).finds(&["file-modified /data", "blob-corrupt"]);
-    // The page cache does not take back what the disk has shown.
-    for options in [&CACHE[..], &NEW] {
-        node.verify(options).finds(&["file-modified /data", "blob-corrupt"]);
-    }
-    node.repair(&[&NEW[..], &["--apply", "--against", archive.to_str().unwrap()]].concat())
-        .finds(&[]);
-    node.verify(&["--direct"]).finds(&[]);
-
-    // Six MiB at eight a second: a slow machine only adds to that.
-    let limited = node.verify(&[&CACHE[..], &["--limit-rate", "8M"]].concat()).json();
-    assert!(limited["duration_ms"].as_u64().unwrap() >= 650, "{limited}");
-    node.verify(&["--limit-rate", "0"]).exits(2).says("--limit-rate");
 }

@@ -36,6 +36,12 @@ pub struct Common {
     /// Read and write no cache
     #[arg(long)]
     no_cache: bool,
+    /// Read files from the disk, and check their cached pages too. This is the default
+    #[arg(long, overrides_with = "no_direct")]
+    direct: bool,
+    /// Trust the page cache. That is faster, and misses rot beneath a cached file
+    #[arg(long)]
+    pub no_direct: bool,
     /// The format of the report [default: text; for watch, json]
     #[arg(long)]
     pub format: Option<Format>,

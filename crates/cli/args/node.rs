@@ -61,9 +61,6 @@ pub struct Node {
     /// Check only the snapshots and blobs that no scan with this cache has found intact on disk
     #[arg(long, conflicts_with = "quick")]
     pub new: bool,
-    /// Read from the disk, past the page cache
-    #[arg(long)]
-    pub direct: bool,
     /// Read at most this much a second, such as 20M
     #[arg(long, value_name = "BYTES", value_parser = rate)]
     pub limit_rate: Option<NonZero<u64>>,

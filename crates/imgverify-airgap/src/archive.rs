@@ -103,12 +103,24 @@ impl Archive {
         self
     }
 
+    /// With `false`, trusts the page cache. By default files are read from the disk, and the pages
+    /// that are cached must be right too.
+    #[must_use]
+    pub fn direct(mut self, direct: bool) -> Self {
+        self.settings.trusts_page_cache = !direct;
+        self
+    }
+
     /// Reads every file once, and reports on every image.
     ///
     /// # Errors
     /// If a file cannot be read or is past a limit, or the run is cancelled. Damage is not an error.
     pub fn verify(&self, options: &Options) -> Result<Report> {
-        inspect::verify(&self.found, &self.settings, &Run::new(options))
+        inspect::verify(
+            &self.found,
+            &self.settings,
+            &Run::new(options).direct(!self.settings.trusts_page_cache),
+        )
     }
 
     /// [`verify`](Self::verify) on a thread of its own, for any async runtime. Dropping the future

@@ -54,6 +54,7 @@ pub struct Contents {
 impl Contents {
     pub fn read(input: &Input, run: &Run, checksum: bool) -> Result<Self> {
         let name = input.name();
+        input.sync()?;
         let reader = DocumentReader::new(&name);
         let visit = |place: Place<'_>, pass: Pass<'_>, body: &mut dyn Read| {
             let Start { bytes, is_document } =

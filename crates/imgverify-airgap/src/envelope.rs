@@ -16,6 +16,8 @@ pub struct Envelope {
     /// Whether another tar follows the end marker.
     pub joined: bool,
     pub damage: Option<Damage>,
+    /// Whether the page cache has other bytes than the disk. All else here is of the disk's.
+    pub diverged: bool,
 }
 
 #[derive(Debug)]
@@ -73,6 +75,18 @@ impl Envelope {
                 format!("just before {} of its tar", byte(before)),
                 "archive/tar: invalid tar header",
             ),
+        })
+    }
+
+    /// The finding for an archive that is right on the disk, and so wrong in memory.
+    pub fn divergence_finding(&self, name: &str) -> Option<Draft> {
+        self.diverged.then(|| {
+            Draft::new(
+                Code::ArchiveCorrupt,
+                format!("{name} has other bytes in memory than on the disk"),
+            )
+            .cause("an import would read the page cache; faulty memory can change that")
+            .fix("drop the page cache with sysctl vm.drop_caches=1, or copy the archive again")
         })
     }
 

@@ -40,6 +40,7 @@ pub struct Settings {
     pub checksums: Option<Checksums>,
     pub manifests: Vec<Manifests>,
     pub subids: Option<u32>,
+    pub trusts_page_cache: bool,
 }
 
 pub fn verify(found: &Found, settings: &Settings, run: &Run) -> Result<Report> {
@@ -182,6 +183,8 @@ impl Inspection<'_> {
         }
         if let Some(damage) = damage {
             outcome.add_damage(damage, envelope);
+        } else if !outcome.has_corrupt_blob() {
+            outcome.of_file.extend(envelope.divergence_finding(&name));
         }
         self.formats.push(catalog.format);
         self.bundle.ledger.sources.push(describe(

@@ -21,6 +21,12 @@ pub struct Outcome {
 }
 
 impl Outcome {
+    pub fn has_corrupt_blob(&self) -> bool {
+        self.of_images
+            .iter()
+            .any(|Draft(problem)| matches!(problem.code, Code::BlobCorrupt | Code::DiffIdMismatch))
+    }
+
     /// Reports damage to the file in place of the findings that only follow from it.
     pub fn add_damage(&mut self, damage: Draft, envelope: &Envelope) {
         let is_consequence = |Draft(problem): &mut Draft| {

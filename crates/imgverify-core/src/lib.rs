@@ -24,7 +24,7 @@ mod options;
 pub mod parallel;
 pub mod path;
 mod platform;
-mod reading;
+pub mod reading;
 pub mod repair;
 pub mod report;
 pub mod rootfs;

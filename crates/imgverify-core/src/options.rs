@@ -193,15 +193,21 @@ impl Run {
             unpacked: AtomicU64::new(0),
             exploded: AtomicBool::new(false),
             cache: options.cache.as_deref().map(Cache::new),
-            reading: Reading::default(),
+            reading: Reading::new(true),
             rate_limit: None,
         }
+    }
+
+    /// Without `direct`, the run trusts the page cache.
+    #[must_use]
+    pub fn direct(self, direct: bool) -> Self {
+        Self { reading: Reading::new(direct), ..self }
     }
 
     /// Starts a run on a node.
     pub(crate) fn on_node(options: &Options, direct: bool, rate: Option<NonZero<u64>>) -> Self {
         let rate_limit = rate.map(|rate| RateLimit::new(rate, Instant::now()));
-        Self { reading: Reading::new(direct), rate_limit, ..Self::new(options) }
+        Self { rate_limit, ..Self::new(options).direct(direct) }
     }
 
     pub(crate) fn cache(&self) -> Option<&Cache> {
@@ -238,8 +244,8 @@ impl Run {
         notes
     }
 
-    /// How a node's files are read.
-    pub(crate) fn reading(&self) -> &Reading {
+    /// How files are read.
+    pub fn reading(&self) -> &Reading {
         &self.reading
     }
 

@@ -57,8 +57,8 @@ spec:
             {{- else }}
             - --no-cache
             {{- end }}
-            {{- if .Values.direct }}
-            - --direct
+            {{- if not .Values.direct }}
+            - --no-direct
             {{- end }}
             {{- if .Values.fetch }}
             - --fetch

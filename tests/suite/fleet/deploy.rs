@@ -31,7 +31,7 @@ fn the_daemonset_is_the_default_of_the_chart() {
     let kinds: Vec<_> = rendered.lines().filter(|line| line.starts_with("kind:")).collect();
     assert_eq!(kinds, ["kind: DaemonSet"]);
     let image = concat!("imgverify:", env!("CARGO_PKG_VERSION"), "\"");
-    for part in [image, "automountServiceAccountToken: false", "readOnly: true", "--direct"] {
+    for part in [image, "automountServiceAccountToken: false", "readOnly: true"] {
         assert!(rendered.contains(part), "no {part}");
     }
 }
@@ -50,7 +50,8 @@ fn watch_takes_the_arguments_that_the_values_give() {
         assert!(words.contains(&word), "no {word} in {words:?}");
     }
     let bare = render(&["--set", "cache=,direct=false"]).success();
-    assert!(!bare.stdout.contains("/cache") && !bare.stdout.contains("--direct"));
+    assert!(!bare.stdout.contains("/cache") && bare.stdout.contains("- --no-direct"));
+    assert!(!all.stdout.contains("--no-direct"));
     assert!(arguments(&bare.stdout).contains(&"--no-cache"));
 
     for rendered in [&all, &bare, &render(&[])] {

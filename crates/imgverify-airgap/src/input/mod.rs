@@ -3,6 +3,7 @@
 mod decoder;
 mod member;
 mod seek;
+mod slice;
 mod stream;
 
 use std::{
@@ -11,13 +12,13 @@ use std::{
     io::{self, Read},
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
-    sync::{Mutex, OnceLock, PoisonError},
+    sync::{Mutex, OnceLock, PoisonError, atomic::AtomicBool},
 };
 
-use imgverify_core::{Result, Run, error, layer::Source};
+use imgverify_core::{Result, Run, error, layer::Source, reading};
 
 pub use self::member::{Body, Member, Place, Reading, is_tar_header};
-use self::seek::Slice;
+use self::slice::Opened;
 use crate::envelope::Envelope;
 
 pub enum Input {
@@ -128,31 +129,41 @@ impl Input {
 
     /// Goes through the members once.
     pub fn read<T: Send>(&self, reading: &Reading<'_, T>) -> Result<(Envelope, Vec<Member<T>>)> {
-        match self {
-            Self::Unpacked(folder) => Ok((Envelope::whole(0), seek::read_folder(folder, reading)?)),
-            Self::File(path) => {
-                read_file(path, &File::open(path).map_err(error::reading(path))?, reading)
+        let diverged = AtomicBool::new(false);
+        let (mut envelope, members) = match self {
+            Self::Unpacked(folder) => {
+                (Envelope::whole(0), seek::read_folder(folder, reading, &diverged)?)
             }
-            Self::Stream(stream) => match stream.copy.get() {
-                Some(copy) => read_file(Path::new(&stream.name), copy, reading),
-                None => stream::read(Path::new(&stream.name), stream.take()?, None, reading),
-            },
-        }
+            Self::File(path) => read_file(&Opened::file(path, &diverged)?, reading)?,
+            Self::Stream(stream) => {
+                let name = Path::new(&stream.name);
+                match stream.copy.get() {
+                    Some(copy) => read_file(&Opened::copy(name, copy, &diverged)?, reading)?,
+                    None => stream::read(name, stream.take()?, None, reading)?,
+                }
+            }
+        };
+        envelope.diverged = diverged.into_inner();
+        Ok((envelope, members))
+    }
+
+    /// Puts it on the disk. One that was just copied here would not outlast a power cut.
+    pub fn sync(&self) -> Result<()> {
+        let Some(path) = self.path() else { return Ok(()) };
+        reading::sync(path).map_err(error::reading(path))
     }
 }
 
 fn read_file<T: Send>(
-    name: &Path,
-    file: &File,
+    file: &Opened<'_>,
     reading: &Reading<'_, T>,
 ) -> Result<(Envelope, Vec<Member<T>>)> {
-    let size = file.metadata().map_err(error::reading(name))?.len();
     // The members of a plain tar can be read side by side, unless one hash must see them all in order.
     if !reading.checksum
-        && let Some(members) = seek::read_plain_tar(name, file, size, reading)?
+        && let Some(members) = seek::read_plain_tar(file, reading)?
     {
-        return Ok((Envelope::whole(size), members));
+        return Ok((Envelope::whole(file.size), members));
     }
-    reading.run.plan(size);
-    stream::read(name, Slice::new(file, 0, size), Some(size), reading)
+    reading.run.plan(file.size);
+    stream::read(file.name, file.slice(reading.run, 0, file.size)?, Some(file.size), reading)
 }

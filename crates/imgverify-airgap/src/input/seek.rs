@@ -3,14 +3,14 @@
 use std::{
     cmp::Reverse,
     collections::HashMap,
-    fs::File,
-    io::{self, BufRead, BufReader, Read},
-    os::unix::{ffi::OsStrExt, fs::FileExt},
+    io::{self, BufRead, BufReader},
+    os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
+    sync::atomic::AtomicBool,
 };
 
 use imgverify_core::{
-    Limit, Result, error,
+    Limit, Result, Run, error,
     layer::{
         Pass,
         tar::{self, EntryType},
@@ -18,53 +18,37 @@ use imgverify_core::{
     limit, parallel,
 };
 
-use super::member::{Body, Member, Place, Reading, Tally, tar_follows};
-
-/// A part of a file. Several threads can each read their own.
-pub struct Slice<'a> {
-    file: &'a File,
-    offset: u64,
-    end: u64,
-}
-
-impl<'a> Slice<'a> {
-    pub fn new(file: &'a File, offset: u64, size: u64) -> Self {
-        Self { file, offset, end: offset.saturating_add(size) }
-    }
-}
-
-impl Read for Slice<'_> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let left = self.end.saturating_sub(self.offset).min(buffer.len() as u64) as usize;
-        let size = self.file.read_at(&mut buffer[..left], self.offset)?;
-        self.offset += size as u64;
-        Ok(size)
-    }
-}
+use super::{
+    member::{Body, Member, Place, Reading, Tally, tar_follows},
+    slice::{Opened, Slice},
+};
 
 /// Where a member's bytes are.
 struct Extent<'a> {
     /// The file that holds them.
     path: PathBuf,
     /// That file, if it is open already.
-    open: Option<&'a File>,
+    open: Option<&'a Opened<'a>>,
     offset: u64,
     size: u64,
 }
 
 /// Reads a sound, plain tar. Anything else is left for the streaming reader to describe.
 pub fn read_plain_tar<T: Send>(
-    path: &Path,
-    file: &File,
-    size: u64,
+    file: &Opened<'_>,
     reading: &Reading<'_, T>,
 ) -> Result<Option<Vec<Member<T>>>> {
-    list_plain_tar(path, file, size).map(|members| visit_all(members, reading)).transpose()
+    list_plain_tar(file, reading.run)
+        .map(|members| visit_all(members, reading, file.diverged))
+        .transpose()
 }
 
-fn list_plain_tar<'a>(path: &Path, file: &'a File, size: u64) -> Option<Vec<Member<Extent<'a>>>> {
-    let mut reader =
-        tar::Reader::new(BufReader::with_capacity(4096, Slice::new(file, 0, size)), size);
+fn list_plain_tar<'a>(file: &'a Opened<'a>, run: &Run) -> Option<Vec<Member<Extent<'a>>>> {
+    let (path, size) = (file.name, file.size);
+    let mut reader = tar::Reader::new(
+        BufReader::with_capacity(4096, file.slice(run, 0, size).ok()?.in_small_parts()),
+        size,
+    );
     let (mut members, mut tally) = (Vec::new(), Tally::default());
     while let Some(header) = reader.next_header().ok()? {
         if header.sparse || tally.add(&header).is_err() {
@@ -83,12 +67,16 @@ fn list_plain_tar<'a>(path: &Path, file: &'a File, size: u64) -> Option<Vec<Memb
 fn skip(input: &mut BufReader<Slice<'_>>, size: u64) -> io::Result<()> {
     let buffered = size.min(input.buffer().len() as u64);
     input.consume(buffered as usize);
-    input.get_mut().offset += size - buffered;
+    input.get_mut().skip(size - buffered);
     Ok(())
 }
 
 /// Reads the files of a folder as members. Links are not followed, so nothing outside it is read.
-pub fn read_folder<T: Send>(folder: &Path, reading: &Reading<'_, T>) -> Result<Vec<Member<T>>> {
+pub fn read_folder<T: Send>(
+    folder: &Path,
+    reading: &Reading<'_, T>,
+    diverged: &AtomicBool,
+) -> Result<Vec<Member<T>>> {
     let mut members = Vec::new();
     for entry in walkdir::WalkDir::new(folder).min_depth(1).max_open(16).sort_by_file_name() {
         let entry = entry.map_err(error::reading(folder))?;
@@ -106,13 +94,14 @@ pub fn read_folder<T: Send>(folder: &Path, reading: &Reading<'_, T>) -> Result<V
         };
         members.push(Member { name: entry.relative_path().as_os_str().as_bytes().into(), body });
     }
-    visit_all(members, reading)
+    visit_all(members, reading, diverged)
 }
 
 /// Visits the largest members first, so that the threads end together.
 fn visit_all<T: Send>(
     members: Vec<Member<Extent<'_>>>,
     reading: &Reading<'_, T>,
+    diverged: &AtomicBool,
 ) -> Result<Vec<Member<T>>> {
     let run = reading.run;
     let mut files = Vec::new();
@@ -130,12 +119,12 @@ fn visit_all<T: Send>(
         let file = match extent.open {
             Some(file) => file,
             None => {
-                opened = File::open(&extent.path).map_err(error::reading(&extent.path))?;
+                opened = Opened::file(&extent.path, diverged)?;
                 &opened
             }
         };
         let pass = Pass { two_threads, ..Pass::new(run, extent.size) };
-        let mut body = Slice::new(file, extent.offset, extent.size);
+        let mut body = file.slice(run, extent.offset, extent.size)?;
         let result = (reading.visit)(*place, pass, &mut body)?;
         Ok((place.position, result.map_err(error::reading(&extent.path))?))
     })?;

@@ -1,12 +1,15 @@
 //! The record of the snapshots and blobs that a scan has found intact on disk, which `--new` skips.
 
-use std::{collections::BTreeMap, io, time::SystemTime};
+use std::{cmp::Reverse, collections::BTreeMap, io};
 
 use super::{
-    Cache, DAY, Key, RETENTION,
-    record::{Decoder, Encoder},
+    Cache, Key,
+    record::{Decoder, Encoder, damaged},
 };
-use crate::error;
+
+/// Past this many rows, those that scans saw longest ago are dropped. What they stood for is then
+/// checked again.
+const MOST_ROWS: usize = 50_000;
 
 /// Names one snapshot's directory or one blob's file. The same content, written again, has another.
 pub(crate) type Identity = [u8; 32];
@@ -17,19 +20,26 @@ pub(crate) enum State {
     /// It is as it should be, and its data is on the disk.
     Intact,
     Damaged,
-    /// A direct read found it damaged. The page cache may still have the right bytes.
-    DamagedOnDisk,
     /// It was skipped, or could not be compared.
     Unchecked,
+}
+
+/// How a row's state came to be known. It is stored as its number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Proof {
+    Plain = 0,
+    /// A direct read found it damaged. The page cache may still have the right bytes.
+    DamagedOnDisk = 1,
+    /// A scan that trusted the page cache found it intact.
+    IntactInMemory = 2,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct Row {
     /// Zero if it is intact; else the generation of the record in which damage was last noted.
     damaged_in: u64,
-    /// Whether a direct read found that damage.
-    on_disk: bool,
-    /// The day on which a scan last saw it, counted from 1970.
+    proof: Proof,
+    /// It is higher for a row that a scan has seen more recently.
     seen: u64,
 }
 
@@ -47,59 +57,70 @@ impl IntactRecord {
         cache.read(Key::Intact, Self::decode).found().unwrap_or_default()
     }
 
+    /// Leaves out what has never been read from the disk, for a scan that reads the disk.
+    pub(crate) fn distrust_memory(&mut self) {
+        self.rows.retain(|_, row| row.proof != Proof::IntactInMemory);
+    }
+
     pub(crate) fn contains(&self, identity: &Identity) -> bool {
         self.rows.get(identity).is_some_and(|row| row.damaged_in == 0)
     }
 
     /// Whether only a direct read can show that it is mended.
     pub(crate) fn needs_direct_read(&self, identity: &Identity) -> bool {
-        self.rows.get(identity).is_some_and(|row| row.on_disk)
+        self.rows.get(identity).is_some_and(|row| row.proof == Proof::DamagedOnDisk)
     }
 
-    /// Adds what was found by a scan that loaded `self` before it read any snapshot.
-    pub(crate) fn update(&self, cache: &Cache, found: &[(Identity, State)]) {
-        let Some(folder) = cache.folder() else { return };
-        let _lock = match folder.lock() {
-            Ok(lock) => lock,
-            Err(source) => return cache.fail(error::writing(&cache.path)(source)),
-        };
-        let since_1970 = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    /// Adds what was found by a scan that loaded `self` before it read any snapshot. `direct` says
+    /// whether it read the disk.
+    pub(crate) fn update(&self, cache: &Cache, found: &[(Identity, State)], direct: bool) {
+        let Some((folder, _lock)) = cache.lock() else { return };
         let current = Self::load(cache);
-        let next = current.with(found, self.generation, since_1970.as_secs() / DAY.as_secs());
-        if next.rows == current.rows || cache.write(Key::Intact, |out| next.encode(out)) {
+        let next = current.with(found, self.generation, direct);
+        if next.says_the_same_as(&current) || cache.write(Key::Intact, |out| next.encode(out)) {
             return;
         }
         // Without its record a snapshot is checked again, and a removal needs no free space.
         let takes_back = |(identity, state): &(Identity, State)| {
-            matches!(state, State::Damaged | State::DamagedOnDisk) && current.contains(identity)
+            *state == State::Damaged && current.contains(identity)
         };
         if found.iter().any(takes_back) {
             folder.remove(&Key::Intact.name());
         }
     }
 
+    /// A look that has only seen the same rows again writes nothing.
+    fn says_the_same_as(&self, other: &Self) -> bool {
+        let meaning = |(identity, row): (&Identity, &Row)| (*identity, row.damaged_in, row.proof);
+        self.rows.iter().map(meaning).eq(other.rows.iter().map(meaning))
+    }
+
     /// The next generation, with what was `found` by a scan that began in the generation `began`.
-    fn with(&self, found: &[(Identity, State)], began: u64, today: u64) -> Self {
+    fn with(&self, found: &[(Identity, State)], began: u64, direct: bool) -> Self {
         let generation = self.generation.saturating_add(1);
+        let seen = self.rows.values().map(|row| row.seen).max().unwrap_or(0).saturating_add(1);
         let mut rows = self.rows.clone();
         for (identity, state) in found {
-            let before = rows.get(identity).map(|row| row.damaged_in);
-            let damaged_in = match (state, before) {
-                (State::Damaged | State::DamagedOnDisk, _) => generation,
+            let (damaged_in, proof) = match (state, rows.get(identity)) {
+                (State::Damaged, _) if direct || self.needs_direct_read(identity) => {
+                    (generation, Proof::DamagedOnDisk)
+                }
+                (State::Damaged, _) => (generation, Proof::Plain),
                 // Another run found damage, perhaps after this one had read the snapshot.
-                (State::Intact, Some(damaged_in)) if damaged_in > began => damaged_in,
-                (State::Intact, _) => 0,
-                (State::Unchecked, Some(damaged_in)) => damaged_in,
+                (State::Intact, Some(row)) if row.damaged_in > began => (row.damaged_in, row.proof),
+                (State::Intact, _) if direct => (0, Proof::Plain),
+                (State::Intact, Some(row)) if row.damaged_in == 0 => (0, row.proof),
+                (State::Intact, _) => (0, Proof::IntactInMemory),
+                (State::Unchecked, Some(row)) => (row.damaged_in, row.proof),
                 (State::Unchecked, None) => continue,
             };
-            // A board with no battery boots in 1970.
-            let seen = rows.get(identity).map_or(today, |row| row.seen.max(today));
-            let on_disk = *state == State::DamagedOnDisk
-                || (damaged_in != 0 && self.needs_direct_read(identity));
-            rows.insert(*identity, Row { damaged_in, on_disk, seen });
+            rows.insert(*identity, Row { damaged_in, proof, seen });
         }
-        let retention = RETENTION.as_secs() / DAY.as_secs();
-        rows.retain(|_, row| today.saturating_sub(row.seen) <= retention);
+        if rows.len() > MOST_ROWS {
+            let mut ages: Vec<_> = rows.values().map(|row| Reverse(row.seen)).collect();
+            let Reverse(too_old) = *ages.select_nth_unstable(MOST_ROWS).1;
+            rows.retain(|_, row| row.seen > too_old || row.seen == seen);
+        }
         Self { generation, rows }
     }
 
@@ -109,7 +130,7 @@ impl IntactRecord {
         for (identity, row) in &self.rows {
             out.array(identity)?;
             out.number(row.damaged_in)?;
-            out.number(u64::from(row.on_disk))?;
+            out.number(row.proof as u64)?;
             out.number(row.seen)?;
         }
         Ok(())
@@ -120,8 +141,13 @@ impl IntactRecord {
         let mut rows = BTreeMap::new();
         for _ in 0..input.number::<u64>()? {
             let (identity, damaged_in) = (input.array()?, input.number()?);
-            let on_disk = input.number::<u64>()? != 0;
-            rows.insert(identity, Row { damaged_in, on_disk, seen: input.number()? });
+            let proof = match input.number::<u64>()? {
+                0 => Proof::Plain,
+                1 => Proof::DamagedOnDisk,
+                2 => Proof::IntactInMemory,
+                _ => return Err(damaged()),
+            };
+            rows.insert(identity, Row { damaged_in, proof, seen: input.number()? });
         }
         Ok(Self { generation, rows })
     }
@@ -135,7 +161,7 @@ mod tests {
     const B: Identity = [2; 32];
 
     fn scan(cache: &Cache, found: &[(Identity, State)]) -> [bool; 2] {
-        IntactRecord::load(cache).update(cache, found);
+        IntactRecord::load(cache).update(cache, found, true);
         recorded(cache)
     }
 
@@ -161,18 +187,23 @@ mod tests {
         let cache = Cache::new(folder.path());
         let slow = IntactRecord::load(&cache);
         scan(&cache, &[(A, Damaged)]);
-        slow.update(&cache, &[(A, Intact), (B, Intact)]);
+        slow.update(&cache, &[(A, Intact), (B, Intact)], true);
         assert_eq!(recorded(&cache), [false, true]);
     }
 
     #[test]
-    fn a_snapshot_that_no_scan_sees_is_forgotten() {
-        let record = IntactRecord::default().with(&[(A, Intact), (B, Intact)], 0, 100);
-        let on_day = |day| {
-            let record = record.with(&[(A, Unchecked)], 1, day);
+    fn a_full_record_drops_what_scans_saw_longest_ago() {
+        let mut others = Vec::new();
+        for number in 1..MOST_ROWS {
+            others.push((*blake3::hash(&number.to_le_bytes()).as_bytes(), Intact));
+        }
+        let record = IntactRecord::default().with(&[(A, Intact), (B, Intact)], 0, true);
+        let record = record.with(&[(A, Unchecked)], 1, true);
+        let after = |count: usize| {
+            let record = record.with(&others[..count], 2, true);
             [A, B].map(|snapshot| record.contains(&snapshot))
         };
-        assert_eq!(on_day(130), [true, true]);
-        assert_eq!(on_day(131), [true, false]);
+        assert_eq!(after(MOST_ROWS - 2), [true, true]);
+        assert_eq!(after(MOST_ROWS - 1), [true, false]);
     }
 }

@@ -10,6 +10,7 @@ pub(crate) mod record;
 use std::{
     collections::HashSet,
     io,
+    os::fd::OwnedFd,
     path::{Path, PathBuf},
     sync::{
         OnceLock,
@@ -114,6 +115,13 @@ impl Cache {
             Some(folder)
         };
         self.folder.get_or_init(open).as_ref()
+    }
+
+    /// Keeps other runs from changing a record until the second value is dropped.
+    fn lock(&self) -> Option<(&Folder, OwnedFd)> {
+        let folder = self.folder()?;
+        let lock = folder.lock().map_err(|source| self.fail(error::writing(&self.path)(source)));
+        Some((folder, lock.ok()?))
     }
 
     fn fail(&self, error: Error) {

@@ -103,13 +103,10 @@ impl Blobs<'_> {
         self.run.plan(sizes.iter().fold(0, |sum, size| sum.saturating_add(*size)));
         let two_threads = parallel::leaves_threads_idle(self.run, &sizes);
         let read = parallel::map(self.run, &files, |&(position, digest, _)| {
-            match content::open(self.root, digest) {
-                Ok((file, size)) => {
-                    let mut file = self.run.reading().stream(file, size);
-                    visit(position, Pass { two_threads, ..Pass::new(self.run, size) }, &mut file)
-                }
-                Err(error) => Ok(Received::Broken(error)),
-            }
+            let visit = |file: &mut dyn Read, size| {
+                visit(position, Pass { two_threads, ..Pass::new(self.run, size) }, file)
+            };
+            self.read_file(digest, visit)
         })?;
         for ((position, ..), received) in files.into_iter().zip(read) {
             results[position] = match received {
@@ -130,6 +127,35 @@ impl Blobs<'_> {
             }
         }
         Ok(results)
+    }
+
+    /// Visits the node's blob `digest` as it is on the disk, or as it is in memory if that is wrong.
+    fn read_file<T>(
+        &self,
+        digest: Digest,
+        visit: impl Fn(&mut dyn Read, u64) -> Result<Received<T>>,
+    ) -> Result<Received<T>> {
+        let reading = self.run.reading();
+        let (mut disk, size) = match content::open(self.root, digest) {
+            Ok((file, size)) => (reading.stream(file, size), size),
+            Err(error) => return Ok(Received::Broken(error)),
+        };
+        let received = visit(&mut disk, size)?;
+        if disk.divergence().is_none() {
+            return Ok(received);
+        }
+        let memory = || {
+            content::open(self.root, digest).map(|(file, _)| reading.stream_from_memory(file, size))
+        };
+        if let Ok(mut file) = memory()
+            && Pass::new(self.run, size).hash(&mut file)?.is_ok_and(|(found, _)| found == digest)
+        {
+            return Ok(received);
+        }
+        match memory() {
+            Ok(mut file) => visit(&mut file, size),
+            Err(error) => Ok(Received::Broken(error)),
+        }
     }
 
     /// Asks the layer sources for `needs`, and calls `visit` with the position and the bytes of each offer.

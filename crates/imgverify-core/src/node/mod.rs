@@ -182,7 +182,8 @@ impl Node {
         self
     }
 
-    /// Reads blobs and files from the disk, even where the page cache has them.
+    /// With `false`, trusts the page cache. By default blobs and files are read from the disk, and
+    /// the pages that are cached must be right too.
     #[must_use]
     pub fn direct(mut self, direct: bool) -> Self {
         self.settings.direct = direct;

@@ -1,12 +1,8 @@
 //! Enters what a scan found in the cache, for `--new`, and prunes the cache.
 
-use std::{
-    collections::{HashMap, HashSet},
-    fs::File,
-};
+use std::collections::HashSet;
 
 use super::{
-    containerd::content,
     evidence::{
         Context, Evidence,
         contents::{self, Contents},
@@ -27,12 +23,7 @@ pub(super) fn remember(context: &Context<'_>, evidence: &Evidence, problems: &[P
     let Context { inventory, run, .. } = *context;
     let Some(cache) = run.cache() else { return };
     let mut found = snapshots(inventory, evidence, problems);
-    found.extend(blobs(inventory, evidence));
-    if run.reading().is_direct() {
-        for (_, state) in found.iter_mut().filter(|(_, state)| *state == State::Damaged) {
-            *state = State::DamagedOnDisk;
-        }
-    }
+    found.extend(blobs(evidence));
     if !inventory.scope.quick {
         found.extend(packed_images(inventory, evidence, problems));
         found.extend(stopped_containers(inventory, evidence));
@@ -42,7 +33,7 @@ pub(super) fn remember(context: &Context<'_>, evidence: &Evidence, problems: &[P
             found.extend(identity.map(|identity| (identity, State::Intact)));
         }
     }
-    evidence.history.record.update(cache, &found);
+    evidence.history.record.update(cache, &found, run.reading().is_direct());
     // A scan of a part does not know what the rest needs.
     if !inventory.scope.some_images && inventory.has_whole_records() {
         cache.prune(&in_use(inventory));
@@ -57,20 +48,15 @@ fn snapshots(inventory: &Inventory, evidence: &Evidence, problems: &[Problem]) -
             damaged.insert(id);
         }
     }
-    let mut is_synced = HashMap::new();
     let mut found = Found::new();
     for (&id, &identity) in &evidence.history.snapshots {
-        let sync = || {
-            let top = evidence.files[id].folder().and_then(|folder| folder.open(b"").ok());
-            top.is_some_and(|top| rustix::fs::syncfs(top).is_ok())
-        };
         let state = if damaged.contains(&id) {
             State::Damaged
         } else if evidence.history.record.contains(&identity)
             || !is_fully_compared(inventory, evidence, id)
         {
             State::Unchecked
-        } else if *is_synced.entry(inventory.snapshots[id].snapshotter).or_insert_with(sync) {
+        } else if evidence.synced.snapshotters.contains(&inventory.snapshots[id].snapshotter) {
             State::Intact
         } else {
             // What was compared may be only in memory, where a power cut would take it.
@@ -94,19 +80,14 @@ fn is_fully_compared(inventory: &Inventory, evidence: &Evidence, id: SnapshotId)
         || inventory.diff_ids(id).iter().all(|diff_id| evidence.layers.good.contains_key(diff_id))
 }
 
-fn blobs(inventory: &Inventory, evidence: &Evidence) -> Found {
-    let sync = || {
-        let store = File::open(inventory.runtime.root.join(content::FOLDER).join("blobs/sha256"));
-        store.is_ok_and(|store| rustix::fs::syncfs(store).is_ok())
-    };
-    let mut is_synced = None;
+fn blobs(evidence: &Evidence) -> Found {
     let mut found = Found::new();
     for (digest, &identity) in &evidence.history.blobs {
         let is_news = evidence.layers.sound_blobs.contains(digest)
             && !evidence.history.record.contains(&identity);
         let state = if evidence.layers.bad_blobs.contains_key(digest) {
             State::Damaged
-        } else if is_news && *is_synced.get_or_insert_with(sync) {
+        } else if is_news && evidence.synced.blobs {
             State::Intact
         } else {
             State::Unchecked

@@ -6,7 +6,7 @@ use super::{
     containerd::Containerd,
     evidence::{self, Context, Evidence},
     inventory::{self, Inventory},
-    problem::Problem,
+    problem::{Kind, Problem},
     remember::remember,
     report,
     settings::Settings,
@@ -51,6 +51,10 @@ pub(crate) fn scan(containerd: &Containerd, settings: &Settings, run: &Run) -> R
 }
 
 impl Scan {
+    pub(crate) fn has_bad_blob(&self) -> bool {
+        self.problems.iter().any(|problem| matches!(problem.kind, Kind::Blob(_)))
+    }
+
     /// Looks for the bytes of the damaged layers that were only compared with the cache. A repair
     /// needs them.
     pub(crate) fn find_copies(

@@ -37,7 +37,7 @@ impl Settings {
             mount_views: false,
             quick: false,
             only_new: false,
-            direct: false,
+            direct: true,
             limit_rate: None,
             name: None,
             force: false,

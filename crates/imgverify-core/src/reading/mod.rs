@@ -1,8 +1,9 @@
-//! Reads a node's files, and leaves the page cache as it was.
+//! Reads files from the disk, and leaves the page cache as it was.
 //!
-//! A scan that filled the page cache would push out what the workloads use, and the next scan
-//! would compare memory, while the disk beneath it rots.
+//! A program reads the page cache now, and the disk after a reboot, so both must be right. A reader
+//! gets the disk's bytes, and is told if a cached page has others.
 
+mod direct;
 mod rate;
 mod residency;
 
@@ -12,36 +13,36 @@ use std::{
     io::{self, IoSliceMut, Read},
     ops::Range,
     os::unix::fs::FileExt,
+    path::Path,
     sync::atomic::{AtomicBool, Ordering},
 };
 
 use rustix::{
-    fs::{self, Advice, OFlags},
+    fs::{self, Advice},
     io::{Errno, ReadWriteFlags},
 };
 
 pub(crate) use self::rate::RateLimit;
-use self::residency::Uncached;
+use self::{direct::Direct, residency::Uncached};
 
 /// `RWF_DONTCACHE`: the kernel drops the pages that this read brings in. It came with Linux 6.14,
 /// and only some filesystems have it.
 const DONT_CACHE: ReadWriteFlags = ReadWriteFlags::from_bits_retain(0x80);
-/// What `O_DIRECT` asks of addresses, offsets and sizes, on disks with sectors of up to this size.
-const ALIGNMENT: usize = 4096;
-/// A direct read has no read-ahead, so it must be large to keep a disk busy.
-const DIRECT_READ: usize = 1 << 20;
+/// The `f_type` of tmpfs and of ramfs, which have no disk.
+const IN_MEMORY: [u32; 2] = [0x0102_1994, 0x8584_58f6];
 
 /// How one run reads.
 #[derive(Debug, Default)]
-pub(crate) struct Reading {
+pub struct Reading {
     direct: AtomicBool,
     direct_refused: AtomicBool,
+    diverged: AtomicBool,
 }
 
 impl Reading {
-    /// With `direct`, bytes come from the disk even where the page cache has them.
+    /// Without `direct`, the page cache is trusted.
     pub(crate) fn new(direct: bool) -> Self {
-        Self { direct: direct.into(), direct_refused: AtomicBool::new(false) }
+        Self { direct: direct.into(), ..Self::default() }
     }
 
     pub(crate) fn is_direct(&self) -> bool {
@@ -55,174 +56,156 @@ impl Reading {
 
     /// Whether a filesystem has refused direct reads.
     pub(crate) fn direct_was_refused(&self) -> bool {
-        self.direct_refused.load(Ordering::Relaxed)
+        self.is_direct() && self.direct_refused.load(Ordering::Relaxed)
+    }
+
+    /// Whether any file has had other bytes in memory than on the disk.
+    pub(crate) fn has_diverged(&self) -> bool {
+        self.diverged.load(Ordering::Relaxed)
     }
 
     /// Reads `file`, which has `size` bytes, from its start.
     pub(crate) fn stream<F: Borrow<File>>(&self, file: F, size: u64) -> Stream<'_, F> {
-        Stream { cursor: self.cursor(0..size), file }
+        self.stream_of(file, 0..size)
     }
 
-    /// Fills `buffer` from `offset`, for a caller that needs only parts of the file.
-    pub(crate) fn read_exact_at(
-        &self,
-        file: &File,
-        mut buffer: &mut [u8],
-        offset: u64,
-    ) -> io::Result<()> {
+    /// Reads `file` from the start of `range`. The end is a hint: reading goes on to the end of the
+    /// file. It changes the flags of the open file, so no other thread may read through that.
+    pub fn stream_of<F: Borrow<File>>(&self, file: F, range: Range<u64>) -> Stream<'_, F> {
+        let method = if self.is_direct() {
+            Method::Direct(Direct::new(file.borrow(), &range))
+        } else {
+            Method::DontCache
+        };
+        Stream { reading: self, file, rest: range, method }
+    }
+
+    /// Reads the disk, even in a run that trusts the page cache.
+    pub(crate) fn stream_from_disk(&self, file: File, size: u64) -> Stream<'_> {
+        let method = Method::Direct(Direct::new(&file, &(0..size)));
+        Stream { reading: self, file, rest: 0..size, method }
+    }
+
+    /// Reads what a program would read now.
+    pub(crate) fn stream_from_memory(&self, file: File, size: u64) -> Stream<'_> {
+        Stream { reading: self, file, rest: 0..size, method: Method::DontCache }
+    }
+
+    /// Like [`stream_of`](Self::stream_of), for a caller that needs only small parts of the file.
+    pub fn part_of<F: Borrow<File>>(&self, file: F, range: Range<u64>) -> Stream<'_, F> {
         // What the kernel read ahead would stay in the page cache.
-        let _ = fs::fadvise(file, 0, None, Advice::Random);
-        let mut cursor = self.cursor(offset..offset.saturating_add(buffer.len() as u64));
-        let mut result = Ok(());
-        while !buffer.is_empty() && result.is_ok() {
-            match cursor.read(file, buffer) {
-                Ok(0) => result = Err(io::ErrorKind::UnexpectedEof.into()),
-                Ok(size) => buffer = &mut buffer[size..],
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                Err(error) => result = Err(error),
-            }
-        }
-        cursor.finish(file);
-        result
-    }
-
-    fn cursor(&self, range: Range<u64>) -> Cursor<'_> {
-        let method = if self.is_direct() { Method::Direct(None) } else { Method::DontCache };
-        Cursor { reading: self, rest: range, method }
+        let _ = fs::fadvise(file.borrow(), 0, None, Advice::Random);
+        self.stream_of(file, range)
     }
 }
 
 /// A file that is read once, in order.
-pub(crate) struct Stream<'a, F: Borrow<File> = File> {
+#[derive(Debug)]
+pub struct Stream<'a, F: Borrow<File> = File> {
+    reading: &'a Reading,
     file: F,
-    cursor: Cursor<'a>,
+    /// What is still to be read.
+    rest: Range<u64>,
+    method: Method,
 }
 
-impl<F: Borrow<File>> Read for Stream<'_, F> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.cursor.read(self.file.borrow(), buffer)
-    }
-}
-
-impl<F: Borrow<File>> Drop for Stream<'_, F> {
-    fn drop(&mut self) {
-        self.cursor.finish(self.file.borrow());
-    }
-}
-
+#[derive(Debug)]
 enum Method {
-    /// With the last block that was read, once there is one.
-    Direct(Option<Block>),
+    Direct(Direct),
     DontCache,
     /// Plain reads, after which the pages that were not cached before are dropped.
     DropAfter(Uncached),
 }
 
-struct Cursor<'a> {
-    reading: &'a Reading,
-    /// What is still to be read. The end is a hint: reading goes on to the end of the file.
-    rest: Range<u64>,
-    method: Method,
+impl<F: Borrow<File>> Stream<'_, F> {
+    /// The first offset so far at which the page cache has another byte than the disk. One of the
+    /// two is wrong, so the file is damaged even if the bytes that were read are right.
+    pub fn divergence(&self) -> Option<u64> {
+        match &self.method {
+            Method::Direct(direct) => direct.divergence,
+            Method::DontCache | Method::DropAfter(_) => None,
+        }
+    }
+
+    /// Does the next best thing: drops the file's pages, so that they are read again. Those that
+    /// are mapped or not yet written stay.
+    fn give_up_direct(&mut self) -> io::Result<()> {
+        let file = self.file.borrow();
+        direct::set_direct(file, false)?;
+        if !IN_MEMORY.contains(&(fs::fstatfs(file)?.f_type as u32)) {
+            self.reading.direct_refused.store(true, Ordering::Relaxed);
+            let _ = fs::fadvise(file, 0, None, Advice::DontNeed);
+        }
+        self.method = Method::DontCache;
+        Ok(())
+    }
 }
 
-impl Cursor<'_> {
-    fn read(&mut self, file: &File, buffer: &mut [u8]) -> io::Result<usize> {
-        let position = self.rest.start;
+impl<F: Borrow<File>> Read for Stream<'_, F> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let (file, position) = (self.file.borrow(), self.rest.start);
         let size = match &mut self.method {
-            Method::Direct(block) => match read_direct(file, block, &self.rest, buffer) {
-                Err(Errno::INVAL) => {
-                    self.give_up_direct(file)?;
-                    return self.read(file, buffer);
+            Method::Direct(direct) => match direct.read(file, position, buffer) {
+                Err(error) if Errno::from_io_error(&error) == Some(Errno::INVAL) => {
+                    self.give_up_direct()?;
+                    return self.read(buffer);
                 }
                 read => read?,
             },
-            Method::DontCache => {
-                let slices = &mut [IoSliceMut::new(buffer)];
-                match rustix::io::preadv2(file, slices, position, DONT_CACHE) {
-                    // An old kernel, another filesystem, or a seccomp filter.
-                    Err(Errno::NOTSUP | Errno::NOSYS | Errno::INVAL | Errno::PERM) => {
-                        self.method = Method::DropAfter(Uncached::of(file, self.rest.clone()));
-                        return self.read(file, buffer);
-                    }
-                    read => read?,
+            Method::DontCache => match read_without_caching(file, buffer, position)? {
+                Some(size) => size,
+                None => {
+                    self.method = Method::DropAfter(Uncached::of(file, self.rest.clone()));
+                    return self.read(buffer);
                 }
-            }
+            },
             Method::DropAfter(uncached) => {
                 uncached.drop_behind(file, position);
                 file.read_at(buffer, position)?
             }
         };
+        if self.divergence().is_some() {
+            self.reading.diverged.store(true, Ordering::Relaxed);
+        }
         self.rest.start += size as u64;
         Ok(size)
     }
+}
 
-    /// Does the next best thing: drops the file's pages, so that they are read again. Those that
-    /// are mapped or not yet written stay.
-    fn give_up_direct(&mut self, file: &File) -> io::Result<()> {
-        self.reading.direct_refused.store(true, Ordering::Relaxed);
-        fs::fcntl_setfl(file, fs::fcntl_getfl(file)? - OFlags::DIRECT)?;
-        let _ = fs::fadvise(file, 0, None, Advice::DontNeed);
-        self.method = Method::DontCache;
-        Ok(())
-    }
-
-    fn finish(&mut self, file: &File) {
-        if let Method::DropAfter(uncached) = &mut self.method {
-            uncached.drop_all(file);
+impl<F: Borrow<File>> Drop for Stream<'_, F> {
+    fn drop(&mut self) {
+        match &mut self.method {
+            Method::Direct(direct) => direct.finish(self.file.borrow()),
+            Method::DontCache => {}
+            Method::DropAfter(uncached) => uncached.drop_all(self.file.borrow()),
         }
     }
 }
 
-/// A part of a file, in memory that is aligned for `O_DIRECT`.
-struct Block {
-    memory: Vec<u8>,
-    /// Where in the file the bytes in memory are from.
-    held: Range<u64>,
-}
-
-impl Block {
-    fn aligned(&mut self) -> &mut [u8] {
-        let start = self.memory.as_ptr().addr().wrapping_neg() % ALIGNMENT;
-        let size = self.memory.len() - ALIGNMENT;
-        &mut self.memory[start..start + size]
+/// Puts the file `path` on the disk, or all that is below the folder `path`.
+pub fn sync(path: &Path) -> io::Result<()> {
+    let file = File::open(path)?;
+    let synced = if file.metadata()?.is_dir() { fs::syncfs(file) } else { fs::fsync(file) };
+    match synced {
+        // Its filesystem cannot be written, as on a CD.
+        Err(Errno::INVAL | Errno::ROFS | Errno::NOTSUP) => Ok(()),
+        synced => Ok(synced?),
     }
 }
 
-/// Gives `buffer` the first bytes of `rest`, from `block` or else from the disk.
-fn read_direct(
-    file: &File,
-    block: &mut Option<Block>,
-    rest: &Range<u64>,
-    buffer: &mut [u8],
-) -> Result<usize, Errno> {
-    let position = rest.start;
-    let boundary = position - position % ALIGNMENT as u64;
-    let block = match block {
-        Some(block) => block,
-        None => {
-            fs::fcntl_setfl(file, fs::fcntl_getfl(file)? | OFlags::DIRECT)?;
-            let size = rest.end.saturating_sub(boundary).clamp(1, DIRECT_READ as u64) as usize;
-            let memory = vec![0; size.next_multiple_of(ALIGNMENT) + ALIGNMENT];
-            block.insert(Block { memory, held: 0..0 })
-        }
-    };
-    if !block.held.contains(&position) {
-        let size = rustix::io::pread(file, block.aligned(), boundary)?;
-        block.held = boundary..boundary + size as u64;
+/// It gives nothing on an old kernel, on another filesystem, or under a seccomp filter.
+fn read_without_caching(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<Option<usize>> {
+    match rustix::io::preadv2(file, &mut [IoSliceMut::new(buffer)], offset, DONT_CACHE) {
+        Err(Errno::NOTSUP | Errno::NOSYS | Errno::INVAL | Errno::PERM) => Ok(None),
+        read => Ok(Some(read?)),
     }
-    let unread =
-        (position - block.held.start) as usize..(block.held.end - block.held.start) as usize;
-    let unread = block.aligned().get(unread).unwrap_or_default();
-    let size = unread.len().min(buffer.len());
-    buffer[..size].copy_from_slice(&unread[..size]);
-    Ok(size)
 }
 
 #[cfg(test)]
 mod tests {
     use std::io::Write;
 
-    use super::*;
+    use super::{direct::LARGEST_BLOCK, *};
 
     /// A synced file beside the test program: the folder for temporary files may be in memory.
     fn file_of(bytes: &[u8]) -> tempfile::NamedTempFile {
@@ -248,7 +231,7 @@ mod tests {
         (0..3).map(move |method| {
             let mut stream = readings[method % 2].stream(file.reopen().unwrap(), size);
             if method == 2 {
-                stream.cursor.method = Method::DropAfter(Uncached::of(&stream.file, 0..size));
+                stream.method = Method::DropAfter(Uncached::of(&stream.file, 0..size));
             }
             stream
         })
@@ -257,7 +240,9 @@ mod tests {
     #[test]
     fn every_method_gives_the_files_bytes() {
         let readings = [Reading::new(false), Reading::new(true)];
-        for size in [0, 1, 4095, 4096, 4097, DIRECT_READ - 1, DIRECT_READ, 2 * DIRECT_READ + 5] {
+        for size in
+            [0, 1, 4095, 4096, 4097, LARGEST_BLOCK - 1, LARGEST_BLOCK, 2 * LARGEST_BLOCK + 5]
+        {
             let bytes = random(size);
             let file = file_of(&bytes);
             // A file that has grown since its size was taken is read to its end.
@@ -266,16 +251,20 @@ mod tests {
                     let mut read = Vec::new();
                     stream.read_to_end(&mut read).unwrap();
                     assert!(read == bytes, "{size}");
+                    assert_eq!(stream.divergence(), None);
                 }
             }
             for reading in &readings {
                 let file = file.reopen().unwrap();
                 for range in [0..size, size / 3..size / 2, size - size / 5..size] {
                     let mut part = vec![0; range.len()];
-                    reading.read_exact_at(&file, &mut part, range.start as u64).unwrap();
+                    let place = range.start as u64..range.end as u64;
+                    reading.part_of(&file, place).read_exact(&mut part).unwrap();
                     assert!(part == bytes[range], "{size}");
                 }
-                let past_end = reading.read_exact_at(&file, &mut [0; 2], size as u64 + 1);
+                let past_end = reading
+                    .part_of(&file, size as u64 + 1..size as u64 + 3)
+                    .read_exact(&mut [0; 2]);
                 assert_eq!(past_end.unwrap_err().kind(), io::ErrorKind::UnexpectedEof);
             }
         }
@@ -310,8 +299,10 @@ mod tests {
             assert!(leaves_it(&read_all), "{method}");
         }
         for reading in &readings {
-            let read_part =
-                || reading.read_exact_at(&file.reopen().unwrap(), &mut [0; 9000], 7 << 20).unwrap();
+            let read_part = || {
+                let mut part = reading.part_of(file.reopen().unwrap(), 7 << 20..(7 << 20) + 9000);
+                part.read_exact(&mut [0; 9000]).unwrap();
+            };
             assert!(leaves_it(&read_part), "{reading:?}");
         }
     }

@@ -38,6 +38,22 @@ impl Uncached {
         Self(parts)
     }
 
+    /// The parts of `range` that were cached.
+    pub(super) fn others_in(&self, mut range: Range<u64>) -> Vec<Range<u64>> {
+        let first = self.0.partition_point(|part| part.end <= range.start);
+        let mut others = Vec::new();
+        for part in self.0.range(first..).take_while(|part| part.start < range.end) {
+            if range.start < part.start {
+                others.push(range.start..part.start);
+            }
+            range.start = part.end;
+        }
+        if !range.is_empty() {
+            others.push(range);
+        }
+        others
+    }
+
     /// Drops what has been read on the way to `position`, so that a huge file displaces nothing.
     pub(super) fn drop_behind(&mut self, file: &File, position: u64) {
         self.drop_before(file, position - position % STEP);

@@ -12,6 +12,7 @@ mod in_use;
 mod ingest;
 mod lock;
 mod mend;
+mod other_copy;
 mod outcome;
 mod plan;
 mod prepare;
@@ -28,7 +29,8 @@ use std::{fmt, sync::Arc, time::SystemTime};
 use serde::Serialize;
 
 use self::{
-    apply::Progress, ingest::Ingests, lock::Lock, mend::Status, staging::Staging, work::Work,
+    apply::Progress, ingest::Ingests, lock::Lock, mend::Status, other_copy::OtherCopy,
+    staging::Staging, work::Work,
 };
 pub use self::{
     outcome::{Action, Advice, Halt, Repair, Step, Unfinished},
@@ -101,6 +103,10 @@ impl Node {
             settings.against.insert(0, Arc::new(ingests));
         }
         let mut scan = scan::scan(containerd, &settings, run)?;
+        if run.reading().has_diverged() && scan.has_bad_blob() {
+            settings.against.insert(0, Arc::new(OtherCopy { root: containerd.root.clone() }));
+            scan = scan::scan(containerd, &settings, run)?;
+        }
         scan.find_copies(containerd, &settings, run)?;
         let (work, advice) = plan::plan(containerd, &settings, run, &scan)?;
         Ok(Plan {

@@ -24,6 +24,9 @@ pub(super) fn check(inventory: &Inventory, evidence: &Evidence) -> Vec<Problem> 
             problems.push(Problem::of_snapshot(id, Kind::Gap(gap)));
         }
     }
+    for error in &evidence.synced.failures {
+        problems.push(Problem::of_node(Kind::Gap(Gap::Unsynced(error.to_string()))));
+    }
     for id in &evidence.host.hidden_umasks {
         problems.push(Problem::of_node(Kind::Gap(Gap::UmaskHidden(*id))));
     }

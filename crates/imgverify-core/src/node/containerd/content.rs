@@ -14,6 +14,7 @@ use crate::{
     Digest, Limit, Result,
     image::{Blob, Store},
     node::disk::{self, ReadFailure},
+    reading::Reading,
     report::Draft,
 };
 
@@ -93,6 +94,7 @@ pub(crate) fn is_recorded(
 /// The documents of one namespace.
 pub(crate) struct Content<'a> {
     root: &'a Path,
+    reading: &'a Reading,
     namespace: &'a Namespace,
     has_whole_records: bool,
     /// Gives a good copy, from elsewhere, of a document that the node cannot read.
@@ -103,11 +105,12 @@ pub(crate) struct Content<'a> {
 impl<'a> Content<'a> {
     pub(crate) fn new(
         root: &'a Path,
+        reading: &'a Reading,
         namespace: &'a Namespace,
         has_whole_records: bool,
         fetched: &'a dyn Fn(Digest) -> Option<&'a [u8]>,
     ) -> Self {
-        Self { root, namespace, has_whole_records, fetched, faults: RefCell::default() }
+        Self { root, reading, namespace, has_whole_records, fetched, faults: RefCell::default() }
     }
 
     /// What was wrong with a document that was asked for.
@@ -121,15 +124,28 @@ impl<'a> Content<'a> {
         }
         let unreadable = |error| BlobFault::of_error(&error);
         let (file, size) = open(self.root, blob.digest).map_err(unreadable)?;
-        let mut bytes = Vec::new();
-        // containerd reads the whole file, whatever size the descriptor states.
-        file.take(Limit::DocumentSize.value() + 1).read_to_end(&mut bytes).map_err(unreadable)?;
-        let digest = Digest::of(&bytes);
-        if digest != blob.digest {
-            return Err(BlobFault::Differs { size, digest: Some(digest) });
+        // The cache has no record of documents, so each run must see what an earlier one saw.
+        let mut disk = self.reading.stream_from_disk(file, size);
+        let bytes = read_document(&mut disk, size, blob.digest)?;
+        if disk.divergence().is_some() {
+            let (file, size) = open(self.root, blob.digest).map_err(unreadable)?;
+            read_document(self.reading.stream_from_memory(file, size), size, blob.digest)?;
         }
         Ok(bytes)
     }
+}
+
+/// The bytes of `file`, if they have the digest `expected`.
+fn read_document(file: impl Read, size: u64, expected: Digest) -> Result<Vec<u8>, BlobFault> {
+    let mut bytes = Vec::new();
+    // containerd reads the whole file, whatever size the descriptor states.
+    let read = file.take(Limit::DocumentSize.value() + 1).read_to_end(&mut bytes);
+    read.map_err(|error| BlobFault::of_error(&error))?;
+    let digest = Digest::of(&bytes);
+    if digest != expected {
+        return Err(BlobFault::Differs { size, digest: Some(digest) });
+    }
+    Ok(bytes)
 }
 
 impl Store for Content<'_> {

@@ -66,6 +66,9 @@ pub(super) fn read(
     if identities.any(|identity| history.record.needs_direct_read(identity)) {
         context.run.reading().go_direct();
     }
+    if context.run.reading().is_direct() {
+        history.record.distrust_memory();
+    }
     if inventory.scope.only_new {
         history.skipped = history.to_skip(inventory, suspects);
     }

@@ -12,6 +12,7 @@ pub(crate) mod roots;
 mod skipped;
 pub(crate) mod starts;
 pub(crate) mod strays;
+pub(crate) mod synced;
 pub(crate) mod trees;
 
 use std::collections::{BTreeSet, HashSet};
@@ -19,7 +20,8 @@ use std::collections::{BTreeSet, HashSet};
 pub(crate) use self::context::Context;
 use self::{
     containers::OwnSnapshot, contents::Contents, files::Files, history::History, host::HostState,
-    layers::Layers, rootfs::Filesystems, roots::Root, starts::Starts, strays::Stray, trees::Trees,
+    layers::Layers, rootfs::Filesystems, roots::Root, starts::Starts, strays::Stray,
+    synced::Synced, trees::Trees,
 };
 use super::inventory::{ContainerId, SnapshotId, SnapshotterId, Table};
 use crate::{Result, idmap::IdMap};
@@ -28,6 +30,7 @@ pub(crate) struct Evidence {
     /// Whether and where each snapshot can be read.
     pub(crate) files: Table<SnapshotId, Files>,
     pub(crate) history: History,
+    pub(crate) synced: Synced,
     pub(crate) layers: Layers,
     /// How the owners in an image look on disk.
     pub(crate) idmap: IdMap,
@@ -85,6 +88,7 @@ pub(crate) fn find_copies(context: &Context<'_>, evidence: &mut Evidence) -> Res
 fn gather_once(context: &Context<'_>, suspects: &HashSet<SnapshotId>) -> Result<Evidence> {
     let (mut files, leases) = files::open(context)?;
     let history = history::read(context, &files, suspects);
+    let synced = synced::sync(context.inventory, &files, &history);
     let skipped = &history.skipped;
     let (layers, bodies) = layers::read(context, &files, skipped)?;
     let idmap = trees::idmap(context, &files, &layers);
@@ -107,6 +111,7 @@ fn gather_once(context: &Context<'_>, suspects: &HashSet<SnapshotId>) -> Result<
     Ok(Evidence {
         files,
         history,
+        synced,
         layers,
         idmap,
         trees,

@@ -33,6 +33,7 @@ struct Group<'a> {
 }
 
 struct Resolver<'a> {
+    run: &'a Run,
     inventory: &'a Inventory,
     platforms: Vec<Platform>,
     fetched: HashMap<Digest, FetchedDocument>,
@@ -48,7 +49,7 @@ pub(super) fn read(
 ) -> Result<Images> {
     let mut groups = groups(inventory);
     let platforms = inventory.scope.platforms.clone();
-    let mut resolver = Resolver { inventory, platforms, fetched: HashMap::new() };
+    let mut resolver = Resolver { run, inventory, platforms, fetched: HashMap::new() };
     if run.platforms().is_empty() {
         resolver.platforms = vec![resolver.platform_of_containerd(containerd, &groups)?];
     }
@@ -102,6 +103,7 @@ impl Resolver<'_> {
         let fetched = |digest| self.fetched.get(&digest).map(|document| &*document.bytes);
         let store = Content::new(
             &self.inventory.runtime.root,
+            self.run.reading(),
             self.inventory.namespace(group.namespace),
             self.inventory.has_whole_records(),
             &fetched,

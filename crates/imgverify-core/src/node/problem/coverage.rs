@@ -22,6 +22,8 @@ pub(crate) enum Gap {
     NoTree(Digest),
     /// This file of the cache is damaged, and its layer cannot be had.
     CacheEntryDamaged(PathBuf),
+    /// With the error.
+    Unsynced(String),
     OpaqueMarksHidden,
     UmaskHidden(SnapshotterId),
     /// The user chose a snapshotter that holds nothing, while these others do.
@@ -68,6 +70,11 @@ impl Gap {
             )
             .location(file.display())
             .fix("supply the layer with --fetch or --against ARCHIVE, or copy the cache here again"),
+            Self::Unsynced(error) => {
+                unverified("the store could not be synced, so a power cut may still take its files")
+                    .cause(error)
+                    .fix("read the kernel log, and check the disk and its free space")
+            }
             Self::OpaqueMarksHidden => unverified(
                 "opaque directories were not checked: trusted.* xattrs are hidden without CAP_SYS_ADMIN",
             )

@@ -156,6 +156,12 @@ impl<'a> Comparer<'a> {
     }
 }
 
+/// Fills `buffer` from the disk, and says where the page cache has another byte.
+fn read_chunk(file: &mut Stream<'_>, buffer: &mut [u8]) -> io::Result<Option<u64>> {
+    file.read_exact(buffer)?;
+    Ok(file.divergence())
+}
+
 impl Bodies for Comparer<'_> {
     fn begin(&mut self, index: u32, path: &[u8], header: &Header) {
         self.entry = index;
@@ -179,15 +185,17 @@ impl Bodies for Comparer<'_> {
         candidates.retain_mut(|candidate| {
             let target = &mut targets[candidate.target];
             let read = match &mut candidate.file {
-                Some(file) => file.read_exact(buffer),
-                None => target
-                    .open(&candidate.path, false)
-                    .and_then(|(file, _)| run.reading().read_exact_at(&file, buffer, *offset)),
+                Some(file) => read_chunk(file, buffer),
+                None => target.open(&candidate.path, false).and_then(|(file, _)| {
+                    let chunk = *offset..*offset + bytes.len() as u64;
+                    read_chunk(&mut run.reading().part_of(file, chunk), buffer)
+                }),
             };
             run.throttle(bytes.len() as u64);
             let fault = match read {
-                Ok(()) if buffer == bytes => return true,
-                Ok(()) => {
+                Ok(None) if buffer == bytes => return true,
+                Ok(Some(divergence)) if buffer == bytes => Fault::Bytes { offset: divergence },
+                Ok(_) => {
                     let same = buffer.iter().zip(bytes).take_while(|(own, other)| own == other);
                     Fault::Bytes { offset: *offset + same.count() as u64 }
                 }

@@ -23,7 +23,7 @@ pub(super) struct FileHasher<'a> {
     run: &'a Run,
     buffer: Vec<u8>,
     /// By inode. A busybox has hundreds of names.
-    known: HashMap<u64, FileHash>,
+    known: HashMap<u64, Option<FileHash>>,
 }
 
 impl<'a> FileHasher<'a> {
@@ -48,10 +48,11 @@ impl<'a> FileHasher<'a> {
         if inode.size >= REMEMBERED_SIZE {
             self.known.insert(inode.number, found);
         }
-        if found == *expected { None } else { Some(Fault::Hash) }
+        if found == Some(*expected) { None } else { Some(Fault::Hash) }
     }
 
-    fn hash(&mut self, file: &File, size: u64) -> io::Result<FileHash> {
+    /// A file with other bytes in memory than on the disk has no one hash.
+    fn hash(&mut self, file: &File, size: u64) -> io::Result<Option<FileHash>> {
         let mut stream = self.run.reading().stream(file, size);
         let mut hasher = blake3::Hasher::new();
         while hasher.count() < size {
@@ -64,6 +65,6 @@ impl<'a> FileHasher<'a> {
             hasher.update(&self.buffer[..part]);
             self.run.throttle(part as u64);
         }
-        Ok(hasher.finalize().into())
+        Ok(stream.divergence().is_none().then(|| hasher.finalize().into()))
     }
 }

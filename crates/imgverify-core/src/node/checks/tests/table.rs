@@ -69,6 +69,7 @@ fn sound_evidence(inventory: &Inventory) -> Evidence {
     Evidence {
         files: inventory.snapshots.map(|_, _| Files::Open(folder.clone())),
         history: Default::default(),
+        synced: Default::default(),
         layers: Default::default(),
         idmap: IdMap::identity(),
         trees: Trees { snapshots: inventory.snapshots.map(|_, _| None), ..Trees::default() },
