@@ -2,6 +2,7 @@
 
 mod disk;
 mod folder;
+mod pruning;
 
 use std::{collections::BTreeMap, fs, path::Path};
 

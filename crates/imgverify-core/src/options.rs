@@ -214,11 +214,11 @@ impl Run {
         self.cache.as_ref()
     }
 
-    /// Prunes the cache, if there is one, and puts it on the disk. `in_use` has the diff IDs and
-    /// blob digests whose entries must stay.
-    pub fn finish_cache(&self, in_use: &HashSet<Digest>) {
+    /// Prunes the cache, if there is one, and puts it on the disk. `verified` has the diff IDs
+    /// of layers that a node may yet pull.
+    pub fn finish_cache(&self, verified: &HashSet<Digest>) {
         if let Some(cache) = &self.cache {
-            cache.prune(in_use);
+            cache.prune(|holders| verified.iter().for_each(|entry| holders.await_pull(*entry)));
             cache.sync();
         }
     }

@@ -10,11 +10,11 @@ use std::{
         unix::fs::{DirBuilderExt, MetadataExt},
     },
     path::Path,
-    time::{Duration, SystemTime},
+    time::UNIX_EPOCH,
 };
 
 use rustix::{
-    fs::{self, Access, AtFlags, FlockOperation, Mode, OFlags, Timespec, Timestamps},
+    fs::{self, Access, AtFlags, FlockOperation, Mode, OFlags},
     io::Errno,
 };
 
@@ -23,9 +23,33 @@ use crate::{Result, error};
 /// The folder of this format's files. A later format gets another, so that releases can share a cache.
 pub(super) const VERSION: &str = "v1";
 /// How the name of a file starts while it is written.
-pub(super) const PARTIAL: &str = "partial-";
+const PARTIAL: &str = "partial-";
 
 const DIRECTORY: OFlags = OFlags::DIRECTORY.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
+
+/// A file of the folder.
+pub(super) struct Listed {
+    pub(super) name: String,
+    /// The room that it takes.
+    pub(super) size: u64,
+    /// In seconds since 1970.
+    written: u64,
+}
+
+impl Listed {
+    /// Whether a run that was killed has left it. A clock that jumps, either way, can at worst make
+    /// one write fail.
+    pub(super) fn is_left_over(&self) -> bool {
+        const DAY: u64 = 24 * 60 * 60;
+        let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        self.name.starts_with(PARTIAL) && now.abs_diff(self.written) > DAY
+    }
+}
+
+/// The room that a file of `size` bytes takes on most filesystems.
+pub(super) fn room_for(size: u64) -> u64 {
+    size.next_multiple_of(4096)
+}
 
 #[derive(Debug)]
 pub(super) struct Folder(File);
@@ -107,26 +131,16 @@ impl Folder {
         }
     }
 
-    /// Each name, with the time at which its file was last written, touched or copied here.
-    pub(super) fn list(&self) -> io::Result<Vec<(String, SystemTime)>> {
+    pub(super) fn list(&self) -> io::Result<Vec<Listed>> {
         let mut files = Vec::new();
         for entry in fs::Dir::read_from(&self.0)? {
             let name = entry?.file_name().to_string_lossy().into_owned();
             // Another run may have removed it.
             let Ok(stat) = fs::statat(&self.0, &name, AtFlags::SYMLINK_NOFOLLOW) else { continue };
-            let seconds = Duration::from_secs(u64::try_from(stat.st_ctime).unwrap_or(0));
-            if let Some(changed) = SystemTime::UNIX_EPOCH.checked_add(seconds) {
-                files.push((name, changed));
-            }
+            let size = room_for(u64::try_from(stat.st_size).unwrap_or(0));
+            files.push(Listed { name, size, written: u64::try_from(stat.st_mtime).unwrap_or(0) });
         }
         Ok(files)
-    }
-
-    /// Marks `name` as used now. Where that fails, pruning cannot remove it either.
-    pub(super) fn touch(&self, name: &str) {
-        let now = Timespec { tv_sec: 0, tv_nsec: fs::UTIME_NOW };
-        let times = Timestamps { last_access: now, last_modification: now };
-        let _ = fs::utimensat(&self.0, name, &times, AtFlags::SYMLINK_NOFOLLOW);
     }
 
     /// Removes `name`, unless another run was faster or the cache is read-only.

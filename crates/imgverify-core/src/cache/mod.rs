@@ -1,33 +1,35 @@
-//! The folder of `--cache`: small checksummed files, each replaced atomically.
+//! The cache: small checksummed files, each replaced atomically.
 //!
 //! This module knows how files are kept, and not what they hold. `layer::cached` has the entries
 //! of layers and blobs, and [`intact`] has the record that `--new` reads. docs/cache.md gives the format.
 
 mod folder;
+pub(crate) mod holders;
 pub(crate) mod intact;
 pub(crate) mod record;
 
 use std::{
-    collections::HashSet,
+    collections::BTreeSet,
     io,
     os::fd::OwnedFd,
     path::{Path, PathBuf},
     sync::{
         OnceLock,
-        atomic::{AtomicBool, Ordering},
+        atomic::{AtomicBool, AtomicU64, Ordering},
     },
-    time::{Duration, SystemTime},
 };
 
 use self::{
-    folder::Folder,
+    folder::{Folder, Listed},
+    holders::Holders,
     record::{Decoder, Encoder},
 };
 use crate::{Digest, Error, error};
 
-const DAY: Duration = Duration::from_secs(24 * 60 * 60);
-/// How long something stays in the cache after its last use.
-const RETENTION: Duration = DAY.saturating_mul(30);
+/// No entry is added once the entries take this many bytes.
+const BOUND: u64 = 1 << 30;
+/// Above this, the entries that no store needs any more are removed.
+const PRUNE_ABOVE: u64 = BOUND / 4 * 3;
 
 /// The name of one file of the cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,6 +40,8 @@ pub(crate) enum Key {
     Blob(Digest),
     /// The snapshots and blobs that were found intact.
     Intact,
+    /// Which store needs which entries.
+    Holders,
 }
 
 impl Key {
@@ -46,6 +50,7 @@ impl Key {
             Self::Layer(diff_id) => format!("{}.layer", diff_id.hex()),
             Self::Blob(digest) => format!("{}.blob", digest.hex()),
             Self::Intact => "intact".into(),
+            Self::Holders => "holders".into(),
         }
     }
 
@@ -83,6 +88,8 @@ pub(crate) struct Cache {
     folder: OnceLock<Option<Folder>>,
     failure: OnceLock<Error>,
     unsynced: AtomicBool,
+    /// The bytes that the entries take. It is counted when the first one is added.
+    size: OnceLock<AtomicU64>,
 }
 
 impl Cache {
@@ -92,6 +99,7 @@ impl Cache {
             folder: OnceLock::new(),
             failure: OnceLock::new(),
             unsynced: AtomicBool::new(false),
+            size: OnceLock::new(),
         }
     }
 
@@ -158,29 +166,45 @@ impl Cache {
     ) -> bool {
         let Some(folder) = self.folder() else { return false };
         let name = key.name();
+        let is_entry = matches!(key, Key::Layer(_) | Key::Blob(_));
         let written = folder.replace(&name, |file| {
             let mut encoder = Encoder::new(file, &name)?;
             encode(&mut encoder)?;
             encoder.finish()?;
-            // This one changes often, and syncing a whole filesystem is costly on a busy node.
-            if key == Key::Intact { file.sync_data() } else { Ok(()) }
+            if !is_entry {
+                // A record changes often, and syncing a whole filesystem is costly on a busy node.
+                return file.sync_data();
+            }
+            self.size(folder)
+                .fetch_add(folder::room_for(file.metadata()?.len()), Ordering::Relaxed);
+            Ok(())
         });
-        let written = if key == Key::Intact {
-            written.and_then(|()| folder.sync_names())
-        } else {
+        let written = if is_entry {
             self.unsynced.store(true, Ordering::Relaxed);
             written
+        } else {
+            written.and_then(|()| folder.sync_names())
         };
         written.map_err(|source| self.fail(error::writing(self.locate(key))(source))).is_ok()
     }
 
     /// Writes the file `key` unless it is there and sound: its name decides what it holds.
     pub(crate) fn keep(&self, key: Key, encode: impl FnOnce(&mut Encoder<'_>) -> io::Result<()>) {
-        if self.read(key, Decoder::skip_to_checksum) != Lookup::Found(()) {
-            self.write(key, encode);
-        } else if let Some(folder) = self.folder() {
-            folder.touch(&key.name());
+        let Some(folder) = self.folder() else { return };
+        match self.read(key, Decoder::skip_to_checksum) {
+            Lookup::Found(()) => {}
+            Lookup::Absent if self.size(folder).load(Ordering::Relaxed) >= BOUND => {
+                let problem = "it has reached its bound of 1 GiB; delete it if no node with discarded layers relies on it";
+                self.fail(error::input(self.path.display(), problem));
+            }
+            Lookup::Absent | Lookup::Damaged => {
+                self.write(key, encode);
+            }
         }
+    }
+
+    fn size(&self, folder: &Folder) -> &AtomicU64 {
+        self.size.get_or_init(|| size_of_entries(&folder.list().unwrap_or_default()).into())
     }
 
     /// Puts what this run wrote on the disk, so that a power loss does not take it.
@@ -193,28 +217,41 @@ impl Cache {
         }
     }
 
-    /// Marks the entries of `in_use`, which are diff IDs and blob digests, as used today, and
-    /// removes those that no run has used for 30 days.
-    pub(crate) fn prune(&self, in_use: &HashSet<Digest>) {
-        self.prune_at(in_use, SystemTime::now());
-    }
+    /// Lets `update` say which entries are needed. If the cache is large, removes those that are not.
+    pub(crate) fn prune(&self, update: impl FnOnce(&mut Holders)) {
+        let Some((folder, _lock)) = self.lock() else { return };
+        let before = Holders::load(self);
+        let mut holders = before.clone();
+        update(&mut holders);
 
-    fn prune_at(&self, in_use: &HashSet<Digest>, now: SystemTime) {
-        let Some(folder) = self.folder() else { return };
-        for (name, changed) in folder.list().unwrap_or_default() {
-            let age = now.duration_since(changed).unwrap_or_default();
-            if age < DAY {
-                continue;
-            }
-            match Key::digest_in(&name) {
-                Some(digest) if in_use.contains(&digest) => folder.touch(&name),
-                Some(_) if age > RETENTION => folder.remove(&name),
-                // A run that was killed left it.
-                None if name.starts_with(folder::PARTIAL) => folder.remove(&name),
-                _ => {}
+        let Ok(files) = folder.list() else { return };
+        let mut size = size_of_entries(&files);
+        let mut still_released = BTreeSet::new();
+        for file in &files {
+            if file.is_left_over() {
+                folder.remove(&file.name);
+            } else if let Some(entry) = Key::digest_in(&file.name)
+                && holders.released.contains(&entry)
+            {
+                if size > PRUNE_ABOVE {
+                    folder.remove(&file.name);
+                    size = size.saturating_sub(file.size);
+                } else {
+                    still_released.insert(entry);
+                }
             }
         }
+        holders.released = still_released;
+        if holders != before && !self.write(Key::Holders, |out| holders.encode(out)) {
+            // The old record may release what is needed again, and a removal needs no free space.
+            folder.remove(&Key::Holders.name());
+        }
     }
+}
+
+fn size_of_entries(files: &[Listed]) -> u64 {
+    let entries = files.iter().filter(|file| Key::digest_in(&file.name).is_some());
+    entries.fold(0, |sum, file| sum.saturating_add(file.size))
 }
 
 #[cfg(test)]
@@ -324,25 +361,31 @@ mod tests {
     }
 
     #[test]
-    fn pruning_takes_only_its_own_files_that_are_long_unused() {
+    fn pruning_spares_what_another_store_holds() {
         let folder = tempfile::tempdir().unwrap();
         let cache = Cache::new(folder.path());
-        put(&cache, "used");
-        put(&cache, "unused");
+        let names = ["shared", "own", "awaited"];
+        names.iter().for_each(|name| put(&cache, name));
+        let large = fs::File::options().write(true).open(cache.locate(key("awaited"))).unwrap();
+        large.set_len(BOUND).unwrap();
         let [partial, foreign] = ["v1/partial-1", "v1/notes"].map(|name| folder.path().join(name));
-        fs::write(&partial, "").unwrap();
-        fs::write(&foreign, "").unwrap();
-        // A copy that keeps old times must not lose its entries on arrival.
-        let unused = fs::File::open(cache.locate(key("unused"))).unwrap();
-        unused.set_modified(SystemTime::UNIX_EPOCH).unwrap();
-        let in_use = HashSet::from([Digest::of(b"used")]);
-        let left_after = |days: u32| {
-            cache.prune_at(&in_use, SystemTime::now() + DAY * days);
-            [&cache.locate(key("used")), &cache.locate(key("unused")), &partial, &foreign]
-                .map(|path| path.exists())
+        for path in [&partial, &foreign] {
+            fs::File::create(path).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+        }
+
+        let scan = |store: u8, names: &[&str]| {
+            let digests = names.iter().map(|name| Digest::of(name.as_bytes()));
+            let holds = digests.map(|entry| holders::Hold { chain_id: entry, entry }).collect();
+            cache.prune(|holders| holders.hold([store; 32], holds, |_| true));
         };
-        assert_eq!(left_after(0), [true, true, true, true]);
-        assert_eq!(left_after(29), [true, true, false, true]);
-        assert_eq!(left_after(31), [true, false, false, true]);
+        let left = || names.map(|name| cache.locate(key(name)).exists());
+        scan(1, &["shared", "own"]);
+        scan(2, &["shared"]);
+        assert_eq!(left(), [true, true, true]);
+        scan(1, &[]);
+        assert_eq!(left(), [true, false, true]);
+        scan(2, &[]);
+        assert_eq!(left(), [false, false, true]);
+        assert_eq!([partial.exists(), foreign.exists()], [false, true]);
     }
 }

@@ -14,7 +14,11 @@ use super::{
 };
 use crate::{
     Digest,
-    cache::intact::{Identity, State},
+    cache::{
+        Cache,
+        holders::Hold,
+        intact::{Identity, State},
+    },
 };
 
 type Found = Vec<(Identity, State)>;
@@ -34,10 +38,7 @@ pub(super) fn remember(context: &Context<'_>, evidence: &Evidence, problems: &[P
         }
     }
     evidence.history.record.update(cache, &found, run.reading().is_direct());
-    // A scan of a part does not know what the rest needs.
-    if !inventory.scope.some_images && inventory.has_whole_records() {
-        cache.prune(&in_use(inventory));
-    }
+    prune(cache, inventory);
     cache.sync();
 }
 
@@ -139,12 +140,22 @@ fn own_failures(inventory: &Inventory, evidence: &Evidence) -> Found {
     found
 }
 
-/// The diff IDs and blob digests whose entries this node needs.
-fn in_use(inventory: &Inventory) -> HashSet<Digest> {
-    let mut digests = HashSet::new();
-    for layer in inventory.images.values().iter().flat_map(|image| &image.content.layers) {
-        digests.extend([layer.diff_id, layer.blob.digest]);
+/// Holds the entries of this store's snapshots, and releases those whose snapshots are gone.
+fn prune(cache: &Cache, inventory: &Inventory) {
+    let Some(store) = history::of_store(&inventory.runtime.root) else { return };
+    let mut holds = Vec::new();
+    for snapshot in inventory.snapshots.values() {
+        let chain_id = snapshot.chain_id;
+        holds.push(Hold { chain_id, entry: snapshot.diff_id });
+        holds.extend(snapshot.blob.map(|blob| Hold { chain_id, entry: blob.digest }));
     }
-    digests.extend(inventory.snapshots.values().iter().map(|snapshot| snapshot.diff_id));
-    digests
+    // The records also have the snapshots that this scan has left out.
+    let mut present = HashSet::new();
+    for namespace in inventory.records.namespaces.values() {
+        for snapshots in namespace.snapshots.values() {
+            present.extend(snapshots.keys().filter_map(|key| key.parse::<Digest>().ok()));
+        }
+    }
+    let is_gone = |chain_id| inventory.has_whole_records() && !present.contains(&chain_id);
+    cache.prune(|holders| holders.hold(store, holds, is_gone));
 }

@@ -4,6 +4,8 @@ use std::{
     collections::{HashMap, HashSet},
     fs::{File, Metadata},
     os::unix::fs::MetadataExt,
+    path::Path,
+    time::UNIX_EPOCH,
 };
 
 use super::{
@@ -187,6 +189,18 @@ pub(crate) fn of_stopped_container(container: &Container) -> Identity {
 /// Stands for the fact that nothing was found against `image`. Another release may find more.
 pub(crate) fn of_packed_image(image: &Image) -> Identity {
     identity(&[b"image", image.content.id.as_bytes(), env!("CARGO_PKG_VERSION").as_bytes()])
+}
+
+/// Tells the store in `root` from one that was mounted or made there at another time.
+pub(crate) fn of_store(root: &Path) -> Option<Identity> {
+    let folder = root.metadata().ok()?;
+    let created = folder.created().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+    Some(identity(&[
+        b"store",
+        root.canonicalize().ok()?.as_os_str().as_encoded_bytes(),
+        &folder.ino().to_le_bytes(),
+        &created.unwrap_or_default().as_nanos().to_le_bytes(),
+    ]))
 }
 
 /// A view has none: syncing it would not sync the file that it is mounted from.
