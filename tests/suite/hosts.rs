@@ -4,6 +4,7 @@ mod discovery;
 mod docker;
 mod platform;
 mod settings;
+mod volumes;
 
 use serde_json::json;
 use testkit::{Archive, Image, Layer, Setup, archive::save, programs::tiny_base};

@@ -27,6 +27,12 @@ pub(super) fn check(inventory: &Inventory, evidence: &Evidence) -> Vec<Problem> 
     for error in &evidence.synced.failures {
         problems.push(Problem::of_node(Kind::Gap(Gap::Unsynced(error.to_string()))));
     }
+    for start in &evidence.starts.containers {
+        for why in &start.unseen_volumes {
+            let gap = Kind::Gap(Gap::VolumesUnseen(*why));
+            problems.push(Problem::of_container(start.container, gap));
+        }
+    }
     for id in &evidence.host.hidden_umasks {
         problems.push(Problem::of_node(Kind::Gap(Gap::UmaskHidden(*id))));
     }

@@ -5,6 +5,8 @@ mod volumes;
 
 use std::{cell::RefCell, collections::BTreeSet};
 
+pub(crate) use self::volumes::Unseen;
+use self::volumes::Volumes;
 use super::{
     contents::{self, Contents},
     context::Context,
@@ -55,6 +57,8 @@ pub(crate) struct ContainerStart {
     pub(crate) trial: Trial,
     /// The failure, if only what it has written keeps it from starting.
     pub(crate) own_layer: Option<Draft>,
+    /// Why some of its volumes were not looked into.
+    pub(crate) unseen_volumes: BTreeSet<Unseen>,
     pub(crate) lockout: Option<Lockout>,
 }
 
@@ -110,9 +114,11 @@ pub(super) fn check(
     let mislabelled: BTreeSet<_> =
         inventory.images.ids().filter(|id| is_mislabelled(filesystems, *id)).collect();
 
+    let volumes = Volumes::new(context.containerd);
     let check_all = |reread: &Reread| {
         let checker = || Checker {
             containerd: context.containerd,
+            volumes: &volumes,
             filesystems,
             contents,
             next_roots,
@@ -182,6 +188,7 @@ fn usual_platform(inventory: &Inventory) -> &Platform {
 /// Checks one image or container.
 struct Checker<'a> {
     containerd: &'a Containerd,
+    volumes: &'a Volumes<'a>,
     filesystems: &'a Filesystems<'a>,
     contents: &'a Table<SnapshotId, Contents>,
     next_roots: &'a Table<SnapshotterId, Option<Root>>,
@@ -281,7 +288,8 @@ impl Checker<'_> {
 
     fn container(&self, id: ContainerId) -> Option<ContainerStart> {
         let container = &self.filesystems.inventory.containers[id];
-        let workload = &self.workload_of(container)?;
+        let (workload, unseen_volumes) = self.workload_of(container)?;
+        let workload = &workload;
         let snapshotter = container.snapshotter?;
         let machine = self.machine(container.image);
         let on_layers = || {
@@ -315,21 +323,22 @@ impl Checker<'_> {
             let next = self.next_roots[snapshotter].clone();
             Lockout { root: next.unwrap_or(Root { stat, cause: RootCause::Past }), symptom }
         });
-        Some(ContainerStart { container: id, trial, own_layer, lockout })
+        Some(ContainerStart { container: id, trial, own_layer, unseen_volumes, lockout })
     }
 
     /// A container's process, with its volumes if they may show why it does not start.
-    fn workload_of(&self, container: &Container) -> Option<Workload> {
+    fn workload_of(&self, container: &Container) -> Option<(Workload, BTreeSet<Unseen>)> {
         let details = &container.details;
         let mut workload = details.workload.clone()?;
+        let mut unseen = BTreeSet::new();
         if !container.is_running
             && !details.is_sandbox
             && matches!(details.exit, Exit::NotYet | Exit::Failed)
         {
-            volumes::attach(self.containerd, details, &mut workload);
+            unseen = self.volumes.attach(details, &mut workload);
         }
         workload.asks_for_change_time = details.start_error.is_some();
-        Some(workload)
+        Some((workload, unseen))
     }
 
     /// The `/` that a container has, if its user may not enter it.

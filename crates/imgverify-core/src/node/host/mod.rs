@@ -3,6 +3,7 @@
 pub(crate) mod checks;
 pub(crate) mod data_dirs;
 pub(crate) mod layout;
+pub(crate) mod mounts;
 pub(crate) mod process;
 mod root;
 pub(crate) mod selinux;

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use crate::{
     Code, Digest, Severity,
     node::{
-        evidence::files::Obstacle,
+        evidence::{files::Obstacle, starts::Unseen},
         inventory::{Inventory, SnapshotterId},
     },
     report::Draft,
@@ -32,6 +32,7 @@ pub(crate) enum Gap {
         others: Vec<String>,
     },
     ContainerWithoutSnapshot,
+    VolumesUnseen(Unseen),
     /// The pod with this name has a sandbox, and no other container.
     PodWithoutContainers(String),
     ImagesKeptChanging,
@@ -93,6 +94,7 @@ impl Gap {
                 "containers with no snapshot were not checked: something else, such as Docker, supplies their root",
             )
             .severity(Severity::Note),
+            Self::VolumesUnseen(why) => word_unseen(*why),
             Self::PodWithoutContainers(pod) => unverified(&format!(
                 "only the sandbox of the pod {pod} was checked: containerd has none of its containers"
             ))
@@ -100,6 +102,25 @@ impl Gap {
             Self::ImagesKeptChanging => unverified("images kept changing while they were checked")
                 .fix("run it again when the import or the pull has ended"),
         }
+    }
+}
+
+/// A note where there is nothing to be seen.
+fn word_unseen(why: Unseen) -> Draft {
+    let unseen = |reason: &str| {
+        let message = format!("starts were checked without some of their volumes: {reason}");
+        Draft::new(Code::Unverified, message)
+    };
+    match why {
+        Unseen::NoDaemon => unseen("only a running daemon shows them").severity(Severity::Note),
+        Unseen::Absent => unseen("they are not on the host now").severity(Severity::Note),
+        Unseen::DaemonHidden => unseen("containerd's process cannot be seen")
+            .fix("run in the host's pid namespace, or give --host-root"),
+        Unseen::OtherMount => unseen("containerd has mounts that this process does not see").fix(
+            "give --host-root, mounted with mountPropagation: HostToContainer, or run with CAP_SYS_PTRACE",
+        ),
+        Unseen::Unreadable(error) => unseen(&format!("they cannot be opened: {error}"))
+            .fix("run as root, or with CAP_DAC_READ_SEARCH"),
     }
 }
 

@@ -44,7 +44,13 @@ fn tried(inventory: &Inventory, evidence: &mut Evidence, of_image: Trial, of_pod
     let (image, top) = (inventory.image_named("app"), Some(inventory.snapshot_of_layer("app")));
     evidence.starts.images.push(ImageStart { image, top, trial: of_image, lockout: None });
     let container = inventory.container_named("web-0");
-    let start = ContainerStart { container, trial: of_pod, own_layer: None, lockout: None };
+    let start = ContainerStart {
+        container,
+        trial: of_pod,
+        own_layer: None,
+        unseen_volumes: Default::default(),
+        lockout: None,
+    };
     evidence.starts.containers.push(start);
 }
 

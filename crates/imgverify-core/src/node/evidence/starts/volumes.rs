@@ -1,6 +1,7 @@
 //! The volumes of a container that has not started, as the daemon sees them now.
 
 use std::{
+    collections::BTreeSet,
     fs::File,
     io::{self, Read},
     os::fd::{AsRawFd, OwnedFd},
@@ -8,7 +9,7 @@ use std::{
     sync::Arc,
 };
 
-use rustix::fs::{self, AtFlags, Mode, OFlags, ResolveFlags, StatVfsMountFlags};
+use rustix::fs::{self, AtFlags, Mode, OFlags, StatVfsMountFlags};
 
 use crate::{
     layer::{
@@ -22,6 +23,7 @@ use crate::{
             container::{Details, Exit},
         },
         disk::{self, Folder, Inode},
+        host::{Host, mounts::Mounts, process::Process},
     },
     path,
     rootfs::view::{Stat, Unreadable, View},
@@ -29,21 +31,110 @@ use crate::{
 };
 
 const TOKEN_PATH: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
+/// The runtime mounts these in every container. They are not volumes, and hold no program.
+const RUNTIME_FILES: [&str; 5] =
+    ["/etc/hosts", "/etc/hostname", "/etc/resolv.conf", "/dev/shm", "/dev/termination-log"];
 
-/// Gives each bind mount of `workload` the files that it would hold.
-pub(super) fn attach(containerd: &Containerd, details: &Details, workload: &mut Workload) {
-    // Only the daemon's own mount namespace is sure to show what kubelet has mounted.
-    let Some(root) = containerd.process.as_ref().and_then(|process| process.view()) else { return };
-    let owners_are_known = containerd.idmap.is_none() && !details.remapped;
-    for (index, source) in &details.binds {
-        let mount = &mut workload.mounts[*index];
-        let Ok(volume) = NodeVolume::open(&root.0, source, owners_are_known) else { continue };
-        // Whether a bind mount keeps noexec depends on runc's version, so only a failure shows it.
-        mount.no_exec |= details.exit == Exit::Failed && volume.is_on_noexec();
-        mount.purpose =
-            if mount.destination == TOKEN_PATH { Purpose::Token } else { Purpose::Volume };
-        mount.source = Source::Known(Volume::on_node(volume));
+/// Why a volume was not looked into.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Unseen {
+    /// kubelet's mounts may have gone with the daemon.
+    NoDaemon,
+    DaemonHidden,
+    /// This process does not have it, or has another mount than the daemon at its place.
+    OtherMount,
+    Absent,
+    Unreadable(io::ErrorKind),
+}
+
+/// The files that the daemon would mount.
+pub(super) struct Volumes<'a> {
+    containerd: &'a Containerd,
+    reach: Result<Reach, Unseen>,
+}
+
+enum Reach {
+    /// The daemon's own root, which is sure to show what kubelet has mounted.
+    Daemon(Host),
+    /// The host's root, which serves where it has the same mounts.
+    Host { top: Host, own: Mounts, of_daemon: Mounts },
+}
+
+impl<'a> Volumes<'a> {
+    pub(super) fn new(containerd: &'a Containerd) -> Self {
+        let through_host = |daemon| {
+            let top = Host(containerd.host.0.canonicalize().ok()?);
+            Some(Reach::Host {
+                top,
+                own: Mounts::of(&Process::own())?,
+                of_daemon: Mounts::of(daemon)?,
+            })
+        };
+        let reach = match &containerd.process {
+            Some(daemon) => {
+                let reach = daemon.view().map(Reach::Daemon).or_else(|| through_host(daemon));
+                reach.ok_or(Unseen::DaemonHidden)
+            }
+            None if containerd.daemon.is_some() => Err(Unseen::DaemonHidden),
+            None => Err(Unseen::NoDaemon),
+        };
+        Self { containerd, reach }
     }
+
+    /// Gives each bind mount of `workload` the files that it would hold. Says why some have none.
+    pub(super) fn attach(&self, details: &Details, workload: &mut Workload) -> BTreeSet<Unseen> {
+        let owners_are_known = self.containerd.idmap.is_none() && !details.remapped;
+        let mut unseen = BTreeSet::new();
+        for (index, source) in &details.binds {
+            let mount = &mut workload.mounts[*index];
+            let volume = match self.open(source) {
+                Ok(top) => NodeVolume { top: top.into(), owners_are_known },
+                Err(why) => {
+                    if !RUNTIME_FILES.contains(&&*mount.destination) {
+                        unseen.insert(why);
+                    }
+                    continue;
+                }
+            };
+            // Whether a bind mount keeps noexec depends on runc's version, so only a failure shows it.
+            mount.no_exec |= details.exit == Exit::Failed && volume.is_on_noexec();
+            mount.purpose =
+                if mount.destination == TOKEN_PATH { Purpose::Token } else { Purpose::Volume };
+            mount.source = Source::Known(Volume::on_node(volume));
+        }
+        unseen
+    }
+
+    fn open(&self, source: &Path) -> Result<OwnedFd, Unseen> {
+        let reach = self.reach.as_ref().map_err(|why| *why)?;
+        let (Reach::Daemon(top) | Reach::Host { top, .. }) = reach;
+        let found = top.find(source);
+        let inside = found.as_deref().and_then(|found| found.strip_prefix(&top.0).ok());
+        let inside = Path::new("/").join(inside.unwrap_or(source));
+        if let Reach::Host { own, of_daemon, .. } = reach {
+            let here = top.0.join(inside.strip_prefix("/").unwrap_or(&inside));
+            if own.locate(&here) != of_daemon.locate(&inside) {
+                return Err(Unseen::OtherMount);
+            }
+        }
+        if found.is_none() {
+            return Err(Unseen::Absent);
+        }
+        open_below(&top.0, &inside).map_err(|error| Unseen::Unreadable(error.kind()))
+    }
+}
+
+/// `path` has had its links resolved. One that is put in it now is not followed.
+fn open_below(top: &Path, path: &Path) -> io::Result<OwnedFd> {
+    let flags = OFlags::PATH | OFlags::CLOEXEC;
+    let mut opened = fs::open(top, flags | OFlags::DIRECTORY, Mode::empty())?;
+    for name in path::names(path.as_os_str().as_encoded_bytes()) {
+        if name == b".." {
+            return Err(io::ErrorKind::PermissionDenied.into());
+        }
+        opened = fs::openat(opened, name, flags | OFlags::NOFOLLOW, Mode::empty())?;
+    }
+    Ok(opened)
 }
 
 /// A directory or a single file. A container can write to it, so no link in it is followed.
@@ -53,13 +144,6 @@ struct NodeVolume {
 }
 
 impl NodeVolume {
-    fn open(root: &Path, source: &Path, owners_are_known: bool) -> io::Result<Self> {
-        let flags = OFlags::PATH | OFlags::CLOEXEC;
-        let root = fs::open(root, flags | OFlags::DIRECTORY, Mode::empty())?;
-        let top = fs::openat2(root, source, flags, Mode::empty(), ResolveFlags::IN_ROOT)?;
-        Ok(Self { top: top.into(), owners_are_known })
-    }
-
     fn is_on_noexec(&self) -> bool {
         fs::fstatvfs(&self.top)
             .is_ok_and(|filesystem| filesystem.f_flag.contains(StatVfsMountFlags::NOEXEC))
