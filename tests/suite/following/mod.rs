@@ -6,6 +6,7 @@ mod limits;
 mod loader;
 mod node;
 mod pods;
+mod secrets;
 
 use std::path::Path;
 

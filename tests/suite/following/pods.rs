@@ -131,7 +131,9 @@ fn no_word_of_a_secret_is_shown_as_a_command() {
         check(&image, &[pod, object])
     };
     let unquoted = "#!/bin/dash\nset -e\nWORD=ab;hunter2\n";
-    with_script("ConfigMap", unquoted).exits(1).says("hunter2");
+    let report =
+        with_script("ConfigMap", unquoted).exits(1).says("the command at line 3 of /v/run");
+    assert!(!report.stdout.contains("hunter2"));
     with_script("Secret", unquoted).finds(&[]);
     with_script("Secret", "#!/bin/bash\n").finds(&["interpreter-missing /bin/bash"]);
 
@@ -141,7 +143,10 @@ fn no_word_of_a_secret_is_shown_as_a_command() {
             let env = json!([{"name": name, "value": "ab;hunter2"}]);
             check(&image, &[pod("p", &image, json!({"command": command, "env": env}))])
         };
-        with_variable("PROGRAM").exits(1);
-        with_variable("DB_PASSWORD").finds(&[]);
+        for name in ["PROGRAM", "DB_PASSWORD"] {
+            assert!(
+                !with_variable(name).finds(&["entrypoint-not-found"]).stdout.contains("hunter2")
+            );
+        }
     }
 }

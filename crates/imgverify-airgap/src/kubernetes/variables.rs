@@ -1,8 +1,8 @@
 //! A container's variables, and kubelet's expansion of `$(NAME)`.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, mem};
 
-use imgverify_core::start::{Environment, Text};
+use imgverify_core::start::{self, Environment, Text};
 use serde_json::Value;
 
 use super::{
@@ -56,7 +56,7 @@ impl Variables {
     }
 
     fn set(&mut self, name: String, value: Text) {
-        let value = Text::of_variable(&name, value);
+        let value = value.of_variable(&name);
         self.values.insert(name, value);
     }
 
@@ -72,14 +72,18 @@ impl Variables {
 
     /// Replaces each `$(NAME)` that is defined, and each `$$`. The image's own variables do not count.
     pub fn expand(&self, text: &str) -> Text {
-        let mut expanded = String::new();
-        let mut rest = text;
+        let (mut parts, mut length) = (Vec::new(), 0);
+        let (mut written, mut rest) = (String::new(), text);
         while let Some((before, after)) = rest.split_once('$') {
-            expanded.push_str(before);
+            written.push_str(before);
             rest = after;
             let Some((name, after)) = rest.strip_prefix('(').and_then(|rest| rest.split_once(')'))
             else {
-                expanded.push('$');
+                written.push('$');
+                // With no `)` left, nothing more is a reference.
+                if rest.starts_with('(') {
+                    written.push_str(&mem::take(&mut rest).replace("$$", "$"));
+                }
                 rest = rest.strip_prefix('$').unwrap_or(rest);
                 continue;
             };
@@ -87,14 +91,22 @@ impl Variables {
             // A Service or an unknown source may define a name. Others are a shell's own `$(command)`.
             let looks_like_variable =
                 name.chars().all(|c| c.is_ascii_uppercase() || c.is_ascii_digit() || c == '_');
-            match self.values.get(name).map(Text::known) {
-                Some(Some(value)) if expanded.len() + value.len() < LONGEST => {
-                    expanded.push_str(value)
+            let value = self.values.get(name);
+            if value.is_none() && !looks_like_variable {
+                written.push_str(&format!("$({name})"));
+                continue;
+            }
+            length += written.len() + value.and_then(Text::known).map_or(LONGEST, str::len);
+            parts.push(Text::from(mem::take(&mut written)));
+            match value {
+                Some(value) if length < LONGEST => parts.push(value.clone()),
+                _ => {
+                    parts.push(Text::unknown());
+                    return start::concatenate(&parts, "");
                 }
-                None if !looks_like_variable => expanded.push_str(&format!("$({name})")),
-                _ => return Text::Starts(expanded.into()),
             }
         }
-        (expanded + rest).into()
+        parts.push((written + rest).into());
+        start::concatenate(&parts, "")
     }
 }

@@ -292,6 +292,12 @@ impl<'a> Container<'a> {
             .is_ok_and(|(_, stat)| stat.kind == Kind::File)
     }
 
+    /// Whether `path` names a file, although it was met with `refusal`.
+    pub(super) fn is_there(&self, path: &[u8], refusal: &Refusal) -> bool {
+        matches!(refusal, Refusal::NotAFile(..) | Refusal::Forbidden(..) | Refusal::NoExec(_))
+            || self.exists(path)
+    }
+
     /// Whether earlier commands may have had one of `effects` on what was touched from `mark` on.
     pub(super) fn may_have_changed(&mut self, mark: usize, effects: &[Effect]) -> bool {
         let changes = &self.process.changes;

@@ -96,7 +96,7 @@ impl Environment {
     pub fn extend<'a>(&mut self, entries: impl IntoIterator<Item = &'a String>) {
         for entry in entries {
             match entry.split_once('=') {
-                Some((name, value)) => self.export(name, Text::of_variable(name, value.into())),
+                Some((name, value)) => self.export(name, Text::from(value).of_variable(name)),
                 None => self.put(entry, Variable::default()),
             }
         }
@@ -157,6 +157,14 @@ impl Environment {
     /// The value of a variable that is known to have been set, such as `LD_PRELOAD`.
     pub(super) fn listed(&self, name: &str) -> Option<Text> {
         self.variables.get(name)?.value.text()
+    }
+
+    /// What is known of each value.
+    pub(super) fn values(&self) -> impl Iterator<Item = &str> {
+        self.variables.values().filter_map(|variable| match &variable.value {
+            Value::Scalar(text) => Some(text.prefix()),
+            _ => None,
+        })
     }
 
     pub(super) fn len(&self) -> usize {

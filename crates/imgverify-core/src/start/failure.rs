@@ -158,6 +158,22 @@ impl Halt {
         })
     }
 
+    /// Takes out the path that was looked for, unless `name` shows all of `word` anyway.
+    pub(super) fn concealing(self, word: &str, name: &str) -> Self {
+        match self {
+            _ if word == name => self,
+            Self::Fails(mut failed) if failed.failure.reason == Reason::Absent => {
+                failed.draft.0.path = None;
+                Self::Fails(failed)
+            }
+            Self::Unreadable(unreadable) => Self::Unreadable(Unreadable {
+                why: format!("{name} cannot be looked up"),
+                ..unreadable
+            }),
+            halt => halt,
+        }
+    }
+
     /// Says that the script has CRLF line ends.
     pub(super) fn because_of_crlf(self) -> Self {
         self.reword(|draft| {

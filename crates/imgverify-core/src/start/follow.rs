@@ -6,11 +6,12 @@ use bstr::ByteSlice;
 
 use super::{
     access::Credentials,
+    arguments::Shown,
     changes::{Effect, Scope},
     container::Container,
     exec::Loaded,
     failure::{Failed, Halt, Reason},
-    lookup::{self, Caller},
+    lookup::Caller,
     process::{Ending, Process, Status},
     text::Text,
 };
@@ -47,7 +48,7 @@ impl Container<'_> {
 
     fn look_up_and_run(&mut self, arguments: &[Text], caller: Caller<'_>) -> Ending {
         self.budget.spend(arguments.len() / 32);
-        let Some(command) = arguments.first().and_then(Text::known) else {
+        let Some(Text::Known(command)) = arguments.first() else {
             return self.undecided(End::Undecided);
         };
         // An empty command comes from a variable that the script expects its user to set.
@@ -86,9 +87,13 @@ impl Container<'_> {
             if file_name(arguments[0].prefix()).starts_with("busybox") {
                 arguments = &arguments[1..];
             }
-            match arguments.first().map(Text::known) {
-                Some(Some(applet)) if !applet.starts_with('-') => {
-                    if let Err(halt) = self.check_applet(&loaded.real, file_name(applet)) {
+            match arguments.first() {
+                Some(Text::Known(applet)) if !applet.starts_with('-') => {
+                    let name = file_name(applet);
+                    let is_link = arguments.len() == loaded.arguments.len();
+                    let shown =
+                        if is_link { Shown::whole(name) } else { self.shown(&applet.as_command()) };
+                    if let Err(halt) = self.check_applet(&loaded.real, name, &shown) {
                         return self.halted(halt, self.touched.len());
                     }
                 }
@@ -112,17 +117,17 @@ impl Container<'_> {
         self.unknown_program(&loaded.real)
     }
 
-    fn check_applet(&self, busybox: &[u8], name: &str) -> Result<(), Halt> {
+    fn check_applet(&self, busybox: &[u8], name: &str, shown: &Shown) -> Result<(), Halt> {
         if self.applets(busybox).is_none_or(|applets| applets.contains(name.as_bytes())) {
             return Ok(());
         }
-        let name = lookup::shown(name);
+
         let draft = Draft::new(
             Code::EntrypointNotFound,
-            format!("{} has no applet {name:?}", path::show(busybox)),
+            format!("{} has no applet {}", path::show(busybox), shown.quoted()),
         )
         .path(busybox)
-        .symptom(format!("{name}: applet not found"))
+        .symptom(format!("{}: applet not found", shown.name))
         .fix("install the program itself, or a busybox that was built with it");
         Err(self.fail(Reason::Applet.of(name), draft, "no such applet"))
     }

@@ -1,16 +1,14 @@
 //! Interpreters that are given a script or a jar to run.
 
-use bstr::ByteSlice;
-
 use super::{
     access::READ,
+    arguments::Shown,
     container::{Container, Refusal},
     failure::{Halt, Step},
-    lookup,
     options::Syntax,
     process::Ending,
     refusal::Need,
-    text::Text,
+    text::{Text, Traced},
 };
 use crate::path;
 
@@ -25,16 +23,19 @@ const RUBY: Syntax = Syntax { flags: "-w --yjit --jit", with_value: "-I -r" };
 const PHP: Syntax = Syntax { flags: "-n -q", with_value: "-c -d" };
 
 /// The file that the interpreter `name` is to run, and the endings that it tries on that name.
-fn script_of<'a>(name: &str, arguments: &'a [Text]) -> Option<(&'a str, &'static [&'static str])> {
+fn script_of<'a>(
+    name: &str,
+    arguments: &'a [Text],
+) -> Option<(&'a Traced, &'static [&'static str])> {
     let first_operand =
-        |syntax: Syntax| syntax.split(arguments)?.1.first()?.known().filter(|file| *file != "-");
+        |syntax: Syntax| known(syntax.split(arguments)?.1.first()?).filter(|file| &***file != "-");
     let file = match name.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.') {
         "python" | "pypy" => first_operand(PYTHON)?,
         "perl" => first_operand(PERL)?,
         "ruby" => first_operand(RUBY)?,
         "php" => first_operand(PHP)?,
         "java" => jar_of(arguments)?,
-        "dotnet" => arguments.first()?.known().filter(|file| file.ends_with(".dll"))?,
+        "dotnet" => known(arguments.first()?).filter(|file| file.ends_with(".dll"))?,
         "node" | "nodejs" => {
             // Other programs are called node too, and a preloaded module can add endings.
             let file = first_operand(NODE)?;
@@ -48,7 +49,14 @@ fn script_of<'a>(name: &str, arguments: &'a [Text]) -> Option<(&'a str, &'static
     Some((file, &[""]))
 }
 
-fn jar_of(arguments: &[Text]) -> Option<&str> {
+fn known(text: &Text) -> Option<&Traced> {
+    match text {
+        Text::Known(known) => Some(known),
+        _ => None,
+    }
+}
+
+fn jar_of(arguments: &[Text]) -> Option<&Traced> {
     let mut arguments = arguments.iter();
     let mut has_jar = false;
     while let Some(argument) = arguments.next() {
@@ -64,7 +72,7 @@ fn jar_of(arguments: &[Text]) -> Option<&str> {
                     .iter()
                     .any(|start| option.starts_with(start)) => {}
             option if option.starts_with("--add-") && option.contains('=') => {}
-            file if has_jar && !file.starts_with(['-', '@']) => return argument.known(),
+            file if has_jar && !file.starts_with(['-', '@']) => return known(argument),
             _ => return None,
         }
     }
@@ -91,12 +99,12 @@ impl Container<'_> {
     pub(super) fn open_for(
         &mut self,
         name: &str,
-        file: &str,
+        file: &Traced,
         endings: &[&str],
     ) -> Result<Option<Vec<u8>>, Halt> {
         let mut first_refusal = None;
         for ending in endings {
-            match self.open(format!("{file}{ending}").as_bytes(), READ)? {
+            match self.open([file, *ending].concat().as_bytes(), READ)? {
                 Ok((real, _)) => return Ok(Some(real)),
                 Err(Refusal::NotAFile(..)) => return Ok(None),
                 Err(Refusal::Undecided(end)) => return Err(Halt::Undecided(end)),
@@ -104,12 +112,15 @@ impl Container<'_> {
             }
         }
         let Some(refusal) = first_refusal else { return Ok(None) };
-        let shown = lookup::shown(file).as_bytes().as_bstr();
-        self.step(Step::Program(shown.to_vec()));
-        let noun = if name == "java" { "jar" } else { "script" };
-        let symptom = format!("{name}: can't open '{shown}': {}", refusal.errno());
-        let halt =
-            self.refuse(&format!("the {noun} {shown}"), shown, &refusal, Need::Script, symptom);
+        let is_there = self.is_there(file.as_bytes(), &refusal);
+        let shown = if is_there { Shown::whole(file) } else { self.shown(&file.as_command()) };
+        self.step(Step::Program(shown.name.as_str().into()));
+        let subject =
+            format!("the {} {}", if name == "java" { "jar" } else { "script" }, shown.bare());
+        let symptom = format!("{name}: can't open '{}': {}", shown.name, refusal.errno());
+        let halt = self
+            .refuse(&subject, file.as_bytes(), &refusal, Need::Script, symptom)
+            .concealing(file, &shown.name);
         if file.ends_with('\r') {
             return Err(halt.because_of_crlf());
         }
@@ -138,7 +149,7 @@ mod tests {
         ] {
             let (name, arguments) = command.split_once(' ').unwrap();
             let arguments: Vec<Text> = arguments.split(' ').map(Text::from).collect();
-            assert_eq!(script_of(name, &arguments).map(|(file, _)| file), script, "{command}");
+            assert_eq!(script_of(name, &arguments).map(|(file, _)| &**file), script, "{command}");
         }
     }
 }

@@ -4,10 +4,11 @@ use bstr::ByteSlice;
 
 use super::{
     access::EXECUTE,
+    arguments::Shown,
     container::{Container, Refusal},
     failure::{Halt, Reason, Step},
     refusal::Need,
-    text::Text,
+    text::{Text, Traced},
 };
 use crate::{
     Code,
@@ -51,12 +52,12 @@ impl Caller<'_> {
         }
         match self {
             Self::Runc => format!("exec {command}: {errno}"),
-            Self::Env => format!("env: '{}': {capitalised}", shown(command)),
+            Self::Env => format!("env: '{command}': {capitalised}"),
             Self::Shell(prefix) if errno.starts_with("no such") => {
-                format!("{prefix}: {}: not found", shown(command))
+                format!("{prefix}: {command}: not found")
             }
             Self::Wrapper(name) | Self::Shell(name) => {
-                format!("{name}: {}: {capitalised}", shown(command))
+                format!("{name}: {command}: {capitalised}")
             }
         }
     }
@@ -65,12 +66,6 @@ impl Caller<'_> {
     pub(super) fn falls_back_to_shell(self) -> bool {
         !matches!(self, Self::Runc | Self::Wrapper("gosu"))
     }
-}
-
-/// A command's first word. What follows it was meant as arguments, and may be a secret.
-pub(crate) fn shown(command: &str) -> &str {
-    let end = command.find([' ', '\t', '\n', '=']).unwrap_or(command.len());
-    &command[..end]
 }
 
 /// What a search of PATH gave.
@@ -120,70 +115,68 @@ impl Container<'_> {
     /// The path that `caller` would pass to `execve`.
     pub(super) fn find_command(
         &mut self,
-        command: &str,
+        command: &Traced,
         caller: Caller<'_>,
     ) -> Result<Vec<u8>, Halt> {
-        let masked = if caller == Caller::Runc { self.masked(command)? } else { None };
-        let command = masked.as_deref().unwrap_or(command);
-        let name = if caller == Caller::Runc { command } else { shown(command) };
-        let found = if caller == Caller::Env {
-            self.step(Step::Env(name.into()));
-            self.find_as(command, name, Need::Interpreter, caller)
-        } else {
-            self.step(Step::Program(name.into()));
-            self.find_as(command, name, Need::Command, caller)
-        };
-        found.map_err(|halt| match halt {
+        let shown = self.shown(command);
+        let name = shown.name.clone();
+        let found = self.find_as(command, shown, caller);
+        found.map_err(|halt| match halt.concealing(command, &name) {
             Halt::Fails(_)
                 if NVIDIA_PROGRAMS.contains(&command.trim_start_matches("/usr/bin/")) =>
             {
                 Halt::Undecided(End::Runtime)
             }
-            _ if command.ends_with('\r') => halt.because_of_crlf(),
-            _ if caller == Caller::Env && command.contains(' ') => halt.or_explain(
+            halt if command.ends_with('\r') => halt.because_of_crlf(),
+            halt if caller == Caller::Env && command.contains(' ') => halt.or_explain(
                 "env gets the rest of the #! line as one name; use env -S",
                 "correct the #! line",
             ),
-            _ => halt.or_unsplit(command),
+            halt => halt.or_unsplit(command),
         })
     }
 
-    /// Stands in for a command that is absent because its arguments are in the same string. It is
-    /// looked up in the same way, and puts none of them in a finding.
-    fn masked(&mut self, command: &str) -> Result<Option<String>, Halt> {
-        let first_word = shown(command);
-        if first_word == command {
-            return Ok(None);
-        }
-        let is_absent = if command.contains('/') {
-            let opened = self.open(command.as_bytes(), EXECUTE)?;
-            matches!(opened, Err(Refusal::Unresolved(Stop::Absent(_))))
-        } else {
-            matches!(self.search(command, EXECUTE, Caller::Runc)?, Search::Nothing(_))
-        };
-        let rest = if command[first_word.len()..].contains('/') { ".../..." } else { "..." };
-        Ok(is_absent.then(|| format!("{first_word} {rest}")))
-    }
-
+    /// Looks `command` up. It is named as `shown`, unless it turns out to name a file.
     fn find_as(
         &mut self,
         command: &str,
-        name: &str,
-        need: Need,
+        mut shown: Shown,
         caller: Caller<'_>,
     ) -> Result<Vec<u8>, Halt> {
-        let noun = if need == Need::Interpreter { "interpreter" } else { "command" };
-        let subject = format!("the {noun} {name:?}");
-        let symptom = |of_runc: &str, errno: &str| match caller {
-            Caller::Runc => format!("exec: {command:?}: {of_runc}"),
-            _ => caller.symptom(command, errno),
+        let (need, noun, step): (_, _, fn(Vec<u8>) -> Step) = match caller {
+            Caller::Env => (Need::Interpreter, "interpreter", Step::Env),
+            _ => (Need::Command, "command", Step::Program),
         };
+        let depth = self.way.len();
+        self.step(step(shown.name.as_str().into()));
+        let search = if command.contains('/') {
+            match self.open(command.as_bytes(), EXECUTE)? {
+                Ok(_) => Search::Found(command.into()),
+                Err(refusal) => Search::Refused(command.into(), refusal),
+            }
+        } else {
+            self.search(command, EXECUTE, caller)?
+        };
+        let names_a_file = match &search {
+            Search::Found(_) => true,
+            Search::Refused(path, refusal) => self.is_there(path, refusal),
+            Search::Nothing(_) => false,
+        };
+        if names_a_file {
+            shown = Shown::whole(command);
+            self.way.truncate(depth);
+            self.step(step(command.into()));
+        }
+        let (name, subject) = (&shown.name, format!("the {noun} {}", shown.quoted()));
+        let symptom = |of_runc: &str, errno: &str| match caller {
+            Caller::Runc => format!("exec: {name:?}: {of_runc}"),
+            _ => caller.symptom(name, errno),
+        };
+
         if command.contains('/') {
-            let Err(refusal) = self.open(command.as_bytes(), EXECUTE)? else {
-                return Ok(command.into());
-            };
+            let Search::Refused(_, refusal) = search else { return Ok(command.into()) };
             let of_runc = match &refusal {
-                Refusal::Unresolved(_) => format!("stat {command}: {}", refusal.errno()),
+                Refusal::Unresolved(_) => format!("stat {name}: {}", refusal.errno()),
                 Refusal::NotAFile(_, Kind::Directory) => "is a directory".into(),
                 _ => refusal.errno().into(),
             };
@@ -192,7 +185,7 @@ impl Container<'_> {
             }
             let halt = self.refuse(
                 &subject,
-                name.as_bytes(),
+                command.as_bytes(),
                 &refusal,
                 need,
                 symptom(&of_runc, refusal.errno()),
@@ -201,7 +194,7 @@ impl Container<'_> {
         }
 
         let not_in_path = "executable file not found in $PATH";
-        match self.search(command, EXECUTE, caller)? {
+        match search {
             Search::Found(found) if caller == Caller::Runc && !found.starts_with(b"/") => {
                 let message = format!("{subject} is found only through a relative entry of PATH");
                 let draft = Draft::new(Code::EntrypointNotFound, message)

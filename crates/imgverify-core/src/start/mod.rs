@@ -5,6 +5,7 @@
 //! `interpreters` and `shell` scripts, until it comes to a program whose behaviour is not known.
 
 mod access;
+mod arguments;
 mod budget;
 mod capabilities;
 mod changes;
@@ -25,6 +26,7 @@ mod mounts;
 mod options;
 mod probes;
 mod process;
+mod provenance;
 mod refusal;
 mod shell;
 mod switch;
@@ -39,7 +41,7 @@ mod wrappers;
 
 use std::rc::Rc;
 
-pub(crate) use self::lookup::shown;
+pub(crate) use self::arguments::visible_command;
 use self::{
     access::Credentials, container::Container, failure::Halt, lookup::Caller, process::Ending,
 };
@@ -53,7 +55,7 @@ pub use self::{
     cost::check_within,
     environment::{Environment, Unlisted},
     machine::Machine,
-    text::Text,
+    text::{Text, Traced, concatenate},
     volume::{Mount, Purpose, Source, Volume, VolumeFile},
     workload::{Identity, Occasion, Overrides, Probe, User, Workload},
 };
@@ -196,8 +198,9 @@ fn start(container: &mut Container<'_>, outcome: &mut Outcome) {
     let workload = container.workload;
     let process = container.process.clone();
     let mark = container.touched.len();
+    let arguments = arguments::numbered(&workload.arguments, &workload.environment);
     let Ending { status, fault, preparations, reach, gives_up, .. } =
-        container.run(process.clone(), &workload.arguments, Caller::Runc);
+        container.run(process.clone(), &arguments, Caller::Runc);
     if workload.asks_for_change_time {
         outcome.last_change = container.last_change(mark);
     }

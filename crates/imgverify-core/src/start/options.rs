@@ -49,8 +49,7 @@ impl Syntax {
     /// Reads one argument, and gives the option whose value is the next.
     fn long_option(self, argument: &Text, given: &mut Vec<Given>) -> Option<Option<&'static str>> {
         if let Some((name, value)) = argument.prefix().split_once('=') {
-            let value =
-                if argument.known().is_some() { value.into() } else { Text::Starts(value.into()) };
+            let value = argument.part(value);
             given.push((find(self.with_value, name).or(find(self.flags, name))?, value));
         } else if let Some(flag) = find(self.flags, argument.known()?) {
             given.push((flag, "".into()));

@@ -1,6 +1,7 @@
 //! Exec probes and lifecycle hooks, which runc starts beside the container's own command.
 
 use super::{
+    arguments,
     changes::{Changes, Effect, Scope},
     container::Container,
     lookup::Caller,
@@ -40,7 +41,8 @@ impl Container<'_> {
         let mut findings = Vec::new();
         for probe in probes {
             let process = Process { changes: changes.clone(), ..process.clone() };
-            let ending = self.run(process, &probe.arguments, Caller::Runc);
+            let arguments = arguments::numbered(&probe.arguments, &self.workload.environment);
+            let ending = self.run(process, &arguments, Caller::Runc);
             if probe.occasion == Occasion::PostStart {
                 changes = ending.changes;
             }

@@ -3,7 +3,12 @@
 //! That parser recurses and backtracks with no limit of its own, so text that nests deeply is
 //! refused before it gets there.
 
-use std::{collections::HashMap, rc::Rc, thread};
+use std::{
+    collections::{HashMap, HashSet},
+    rc::Rc,
+    sync::Arc,
+    thread,
+};
 
 use brush_parser::{
     ParserOptions, Token, ast,
@@ -33,6 +38,8 @@ pub(super) struct Script {
     pub(super) program: ast::Program,
     /// Whether it has `exec COMMAND`. Its other commands are then meant to return.
     pub(super) has_exec: bool,
+    /// Where the words start that may be the rest of a value that lacks its quotes, as `b` in `a&b`.
+    pub(super) glued: Arc<HashSet<usize>>,
 }
 
 pub(super) type Pieces = Rc<[WordPieceWithSource]>;
@@ -150,7 +157,29 @@ fn parse_script(text: &str) -> Result<Script, End> {
         }
         _ => false,
     });
-    Ok(Script { program, has_exec })
+    Ok(Script { program, has_exec, glued: glued_words(&tokens).into() })
+}
+
+/// The words after an operator that touches the word before it. `a; b` and `a) b` are usual.
+fn glued_words(tokens: &[Token]) -> HashSet<usize> {
+    let mut glued = HashSet::new();
+    let mut after_glued_operator = false;
+    for pair in tokens.windows(2) {
+        let touches = pair[0].location().end.index == pair[1].location().start.index;
+        match pair {
+            [_, Token::Operator(operator, _)] if operator == "\n" => after_glued_operator = false,
+            [Token::Word(..), Token::Operator(..)] => after_glued_operator = touches,
+            [Token::Operator(operator, _), Token::Word(_, location)] => {
+                let is_usual = !touches && matches!(operator.as_str(), ";" | ";;" | ")");
+                if after_glued_operator && !is_usual {
+                    glued.insert(location.start.index);
+                }
+                after_glued_operator = false;
+            }
+            _ => {}
+        }
+    }
+    glued
 }
 
 /// The tokenizer never ends on a here-document with an empty name.

@@ -1,17 +1,78 @@
 //! A string of which all, the start, or nothing is known.
 
-use std::sync::Arc;
+use std::{ops::Deref, sync::Arc};
+
+use super::provenance::{Place, Provenance, Trust};
 
 /// Of a longer string only the start is kept.
 const LONGEST: usize = 128 << 10;
+
+/// A string, and where it came from. Only the string counts when two are compared.
+#[derive(Clone)]
+pub struct Traced(Arc<Trace>);
+
+/// Behind a pointer, as deep recursion keeps many texts on the stack.
+struct Trace {
+    text: Arc<str>,
+    /// That of its least trusted part.
+    provenance: Provenance,
+    /// How many bytes come before the first part that is a secret or a fragment, if it has one.
+    clear: usize,
+}
+
+impl Traced {
+    pub(super) fn new(text: &str, provenance: Provenance) -> Self {
+        Self::of(text.into(), provenance, 0)
+    }
+
+    fn of(text: Arc<str>, provenance: Provenance, clear: usize) -> Self {
+        Self(Arc::new(Trace { text, provenance, clear }))
+    }
+
+    pub(super) fn provenance(&self) -> &Provenance {
+        &self.0.provenance
+    }
+
+    /// How many bytes at its start hold no secret and no fragment.
+    pub(super) fn clear(&self) -> usize {
+        if self.provenance().trust < Trust::Operand { self.0.clear } else { self.len() }
+    }
+
+    /// The same word in the place of a command.
+    pub(super) fn as_command(&self) -> Self {
+        Self::of(self.0.text.clone(), self.provenance().as_command(), self.0.clear)
+    }
+}
+
+impl Deref for Traced {
+    type Target = str;
+
+    fn deref(&self) -> &str {
+        &self.0.text
+    }
+}
+
+impl PartialEq for Traced {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0.text, &other.0.text) || **self == **other
+    }
+}
+
+impl Eq for Traced {}
+
+impl From<&str> for Traced {
+    fn from(text: &str) -> Self {
+        Self::new(text, Provenance::default())
+    }
+}
 
 /// An argument, or the value of a variable. It may be a secret, so there is no `Debug`.
 #[derive(Clone, PartialEq, Eq)]
 pub enum Text {
     /// The whole string.
-    Known(Arc<str>),
+    Known(Traced),
     /// One string that starts like this.
-    Starts(Arc<str>),
+    Starts(Traced),
     /// As a variable it may be unset, and in a list it stands for any number of strings.
     Any,
 }
@@ -22,20 +83,61 @@ impl Text {
         Self::Starts("".into())
     }
 
-    /// The value of the variable `name`, unless that names a secret. Where a script forgets its
-    /// quotes, a piece of a value becomes a command, which a finding would show.
-    pub fn of_variable(name: &str, value: Self) -> Self {
-        const WORDS: [&str; 7] = ["APIKEY", "CREDENTIALS", "KEY", "PW", "PWD", "SECRET", "TOKEN"];
-        let name = name.to_ascii_uppercase();
-        let last = name.rsplit(['_', '-', '.']).next().unwrap_or_default();
-        let is_secret = name != "PWD" && (WORDS.contains(&last) || last.contains("PASS"));
-        if is_secret && value.is_empty() == Some(false) { Self::unknown() } else { value }
+    /// This string as the value of the environment variable `name`. A report shows `$name` for
+    /// any word that is made of it.
+    #[must_use]
+    pub fn of_variable(&self, name: &str) -> Self {
+        self.with(Provenance::new(Place::Variable(name.into()), Trust::Secret), 0)
+    }
+
+    pub(super) fn traced(&self) -> Option<&Traced> {
+        match self {
+            Self::Known(text) | Self::Starts(text) => Some(text),
+            Self::Any => None,
+        }
+    }
+
+    pub(super) fn provenance(&self) -> Provenance {
+        self.traced().map(|text| text.provenance().clone()).unwrap_or_default()
+    }
+
+    pub(super) fn clear(&self) -> usize {
+        self.traced().map_or(0, Traced::clear)
+    }
+
+    /// The same string from another source, of which `clear` bytes are no secret or fragment.
+    pub(super) fn with(&self, provenance: Provenance, clear: usize) -> Self {
+        match self {
+            Self::Known(own) => Self::Known(Traced::of(own.0.text.clone(), provenance, clear)),
+            Self::Starts(own) => Self::Starts(Traced::of(own.0.text.clone(), provenance, clear)),
+            Self::Any => Self::Any,
+        }
+    }
+
+    /// The same word in the place of a command.
+    pub(super) fn as_command(&self) -> Self {
+        self.with(self.provenance().as_command(), self.clear())
+    }
+
+    /// `part` of this string, which is known as far as this is.
+    pub(super) fn part(&self, part: &str) -> Self {
+        let part = Traced::new(part, self.provenance());
+        if self.known().is_some() { Self::Known(part) } else { Self::Starts(part) }
+    }
+
+    /// A known string that was cut out of this one, or worked out from it.
+    pub(super) fn derive(&self, derived: &str) -> Self {
+        let mut provenance = self.provenance();
+        if provenance.place != Place::Nowhere && derived != self.prefix() {
+            provenance = provenance.at_most(Trust::Fragment);
+        }
+        Self::from(derived).with(provenance, 0)
     }
 
     /// The string, if all of it is known.
     pub fn known(&self) -> Option<&str> {
         match self {
-            Self::Known(text) => Some(text),
+            Self::Known(text) => Some(&**text),
             _ => None,
         }
     }
@@ -69,12 +171,11 @@ impl Text {
     /// This string with `other` after it.
     #[must_use]
     pub fn followed_by(&self, other: &Self) -> Self {
-        let Self::Known(own) = self else { return Self::Starts(self.prefix().into()) };
-        if own.len() + other.prefix().len() > LONGEST {
+        let Some(own) = self.traced() else { return Self::unknown() };
+        if self.known().is_none() || own.len() + other.prefix().len() > LONGEST {
             return Self::Starts(own.clone());
         }
-        let both = [own, other.prefix()].concat().into();
-        if other.known().is_some() { Self::Known(both) } else { Self::Starts(both) }
+        concatenate([self, other], "")
     }
 
     /// What is known of a string that is either this one or `other`.
@@ -88,7 +189,7 @@ impl Text {
         let pairs = self.prefix().chars().zip(other.prefix().chars());
         let common: String =
             pairs.take_while(|(own, other)| own == other).map(|pair| pair.0).collect();
-        Self::Starts(common.into())
+        Self::Starts(Traced::new(&common, self.provenance().least(&other.provenance())))
     }
 }
 
@@ -123,19 +224,29 @@ pub(super) fn join_lists(left: &[Text], right: &[Text]) -> Vec<Text> {
 }
 
 /// The strings with `separator` between them.
-pub(super) fn concatenate(texts: &[Text], separator: &str) -> Text {
-    let mut all = String::new();
-    for (index, text) in texts.iter().enumerate() {
-        if *text == Text::Any || all.len() > LONGEST {
-            return Text::Starts(all.into());
+pub fn concatenate<'t>(texts: impl IntoIterator<Item = &'t Text>, separator: &str) -> Text {
+    let (mut all, mut provenance, mut clear) = (String::new(), Provenance::default(), 0);
+    let mut is_known = true;
+    for (index, text) in texts.into_iter().enumerate() {
+        is_known = *text != Text::Any && all.len() <= LONGEST;
+        if !is_known {
+            break;
         }
         if index > 0 {
             all.push_str(separator);
         }
+        if !text.prefix().is_empty() {
+            if provenance.trust >= Trust::Operand {
+                clear = all.len() + text.clear();
+            }
+            provenance = provenance.least(&text.provenance());
+        }
         all.push_str(text.prefix());
-        if text.known().is_none() {
-            return Text::Starts(all.into());
+        is_known = text.known().is_some();
+        if !is_known {
+            break;
         }
     }
-    Text::Known(all.into())
+    let all = Traced::of(all.into(), provenance, clear);
+    if is_known { Text::Known(all) } else { Text::Starts(all) }
 }

@@ -93,7 +93,11 @@ impl Container<'_> {
             Ending::new(Status::Unknown, self.process.changes.clone(), program_reach(real));
         let known: Option<Vec<&str>> = arguments.iter().map(Text::known).collect();
         if let Some((status, output)) = known.and_then(|known| self.result_of(name, &known)) {
-            (ending.status, ending.output) = (status, output);
+            ending.status = status;
+            ending.output = match (output.known(), arguments.last()) {
+                (Some(output), Some(operand)) => operand.derive(output),
+                _ => output,
+            };
         }
         ending.changes.waited |= name == "sleep";
         ending.may_block = match name {

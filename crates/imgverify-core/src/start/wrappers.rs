@@ -7,6 +7,7 @@ use super::{
     lookup::Caller,
     options::{Given, Syntax},
     process::{Ending, Status},
+    provenance::Place,
     switch::Switch,
     text::Text,
 };
@@ -87,15 +88,37 @@ const WRAPPERS: [Wrapper; 15] = [
 
 /// Splits the argument of `env -S`, unless it has quotes or variables.
 fn split_string(arguments: &[Text]) -> Option<Vec<Text>> {
-    let (first, mut rest) = arguments.split_first()?;
-    let mut words = first.known()?.strip_prefix("-S")?;
+    let (mut source, mut rest) = arguments.split_first()?;
+    let mut words = source.known()?.strip_prefix("-S")?;
     if words.is_empty() {
-        (words, rest) = (rest.first()?.known()?, &rest[1..]);
+        (source, rest) = rest.split_first()?;
+        words = source.known()?;
     }
     if words.contains(['$', '"', '\'', '\\', '#']) {
         return None;
     }
-    Some(words.split_ascii_whitespace().map(Text::from).chain(rest.iter().cloned()).collect())
+    Some(
+        words
+            .split_ascii_whitespace()
+            .map(|word| source.part(word))
+            .chain(rest.iter().cloned())
+            .collect(),
+    )
+}
+
+/// Marks the first word of `command` as a command, if it was written where `wrapper` was.
+/// In a script, what follows an assignment may be the rest of a value that lacks its quotes.
+fn with_command(wrapper: &Text, command: &[Text], after_assignment: bool) -> Vec<Text> {
+    let is_meant = match (wrapper.provenance().place, command[0].provenance().place) {
+        (of_wrapper, own) if of_wrapper == own => !after_assignment,
+        (Place::Argument(_), Place::Argument(_)) => true,
+        _ => false,
+    };
+    let mut command = command.to_vec();
+    if is_meant {
+        command[0] = command[0].as_command();
+    }
+    command
 }
 
 impl Container<'_> {
@@ -116,12 +139,14 @@ impl Container<'_> {
                 return Some(self.undecided(End::Undecided));
             }
         }
+        let operands = command.len();
         if wrapper.action == Action::Environment {
             command = self.apply_env(&options, command);
         }
         if command.is_empty() {
             return None;
         }
+        let command = &with_command(&loaded.arguments[0], command, command.len() < operands);
 
         let mark = self.touched.len();
         let switched = match wrapper.action {
@@ -174,9 +199,7 @@ impl Container<'_> {
         while let Some((operand, rest)) = operands.split_first()
             && let Some((name, value)) = operand.prefix().split_once('=')
         {
-            let value =
-                if operand.known().is_some() { value.into() } else { Text::Starts(value.into()) };
-            process.environment.export(name, value);
+            process.environment.export(name, operand.part(value).of_variable(name));
             operands = rest;
         }
         operands

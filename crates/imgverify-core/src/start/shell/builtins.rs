@@ -1,6 +1,6 @@
 //! The builtin commands.
 
-use std::{mem, rc::Rc};
+use std::mem;
 
 use bstr::ByteSlice;
 
@@ -19,7 +19,7 @@ use crate::{
         failure::{Halt, Step},
         lookup::{Caller, Search},
         process::Status,
-        text::{self, Text},
+        text::{self, Text, Traced},
     },
 };
 
@@ -32,18 +32,18 @@ const OF_BASH: &str = "bind builtin caller compgen complete compopt declare dirs
 
 /// What `printf` prints, for a format with only `%s` and `\n`.
 fn formatted(format: &Text, mut arguments: &[Text]) -> Option<Text> {
-    let format = format.known()?.replace("\\n", "\n");
+    let (written, format) = (format, format.known()?.replace("\\n", "\n"));
     let literals: Vec<&str> = format.split("%s").collect();
     if literals.iter().any(|literal| literal.contains(['%', '\\'])) || format.starts_with('-') {
         return None;
     }
-    let mut output = Text::from(literals[0]);
+    let mut output = written.part(literals[0]);
     for literal in &literals[1..] {
         if let Some((argument, rest)) = arguments.split_first() {
             output = output.followed_by(argument);
             arguments = rest;
         }
-        output = output.followed_by(&Text::from(*literal));
+        output = output.followed_by(&written.part(literal));
     }
     arguments.is_empty().then_some(output)
 }
@@ -219,10 +219,10 @@ impl Shell<'_, '_> {
         let read = self.as_process(&state, |container| {
             let mark = container.touched.len();
             let mut read = || {
-                let mut file = file.to_string();
+                let mut file = file.clone();
                 if !file.contains('/') {
                     match container.search(&file, READ, Caller::Shell(""))? {
-                        Search::Found(found) => file = found.to_str_lossy().into_owned(),
+                        Search::Found(found) => file = Traced::from(&*found.to_str_lossy()),
                         _ if may_be_local => {}
                         _ => return Err(Halt::Undecided(End::Undecided)),
                     }
@@ -254,8 +254,7 @@ impl Shell<'_, '_> {
         self.container.way.push(Step::Line(self.source.name.as_bytes().into(), self.line));
         self.calls.push("source".into());
         let outer_loops = mem::take(&mut self.loops);
-        let mut ways =
-            self.run_text(&text, Source { name: Rc::from(file), has_lines: true }, state);
+        let mut ways = self.run_text(&text, Source::file(&file), state);
         self.loops = outer_loops;
         self.calls.pop();
         self.container.way.pop();
@@ -285,18 +284,18 @@ impl Shell<'_, '_> {
 
     /// `command -v`, `type` and `hash`. With `prints_path`, the output is only the program's path.
     fn describe(&mut self, operands: &[Text], prints_path: bool, mut state: State) -> State {
-        let name = match operands {
+        let name = &match operands {
             [Text::Known(name)]
                 if !name.is_empty() && !name.starts_with('-') && !name.contains('/') =>
             {
-                &**name
+                name.as_command()
             }
             [option, ..] if option.is("-p") && operands.len() > 2 => {
                 return self.abort(state, UNDECIDED);
             }
-            _ => "",
+            _ => "".into(),
         };
-        let is_own = state.functions.contains_key(name) || self.is_builtin(name);
+        let is_own = state.functions.contains_key(&**name) || self.is_builtin(name);
         // busybox may also find an applet.
         let is_applet = match self.dialect {
             Dialect::Busybox | Dialect::Posix => self

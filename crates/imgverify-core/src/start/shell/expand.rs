@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     report::End,
-    start::{process::Status, syntax, text::Text},
+    start::{process::Status, provenance::Trust, syntax, text::Text},
 };
 
 /// The most words that one word may become.
@@ -181,9 +181,11 @@ impl Shell<'_, '_> {
                 WordPiece::ParameterExpansion(expression) => {
                     parts.extend(self.expand_parameter(expression, quoted, state)?)
                 }
-                WordPiece::CommandSubstitution(commands) => {
-                    parts.push(result(self.substitute(&commands.as_str().into(), state)))
-                }
+                WordPiece::CommandSubstitution(commands) => parts.push(result(self.substitute(
+                    &commands.as_str().into(),
+                    before > 0,
+                    state,
+                ))),
                 // Backslashes are removed once more in there.
                 WordPiece::BackquotedCommandSubstitution(commands) => {
                     let commands = if commands.contains('\\') {
@@ -191,13 +193,12 @@ impl Shell<'_, '_> {
                     } else {
                         commands.as_str().into()
                     };
-                    parts.push(result(self.substitute(&commands, state)));
+                    parts.push(result(self.substitute(&commands, before > 0, state)));
                 }
                 WordPiece::ArithmeticExpression(expression) => {
                     let value = self.arithmetic(&expression.value, state)?;
-                    parts.push(result(
-                        value.map_or(Text::unknown(), |value| value.to_string().into()),
-                    ));
+                    let text = value.map_or(Text::unknown(), |value| value.to_string().into());
+                    parts.push(result(text.with(self.source.provenance.at_most(Trust::Secret), 0)));
                 }
             }
             let size: usize = parts[before..].iter().map(|part| 16 + part.len()).sum();
@@ -215,8 +216,15 @@ impl Shell<'_, '_> {
         if is_understood { plain.into() } else { Text::unknown() }
     }
 
-    /// The value of `$(commands)`.
-    fn substitute(&mut self, commands: &Text, state: &mut State) -> Text {
+    /// The value of `$(commands)`, which `is_inside` a word if something comes before it.
+    fn substitute(&mut self, commands: &Text, is_inside: bool, state: &mut State) -> Text {
+        // It may be a part of a value that lacks its quotes.
+        let mut provenance = self.source.provenance.clone();
+        if is_inside || provenance.trust < Trust::Scripted {
+            provenance = provenance.at_most(Trust::Fragment);
+        }
+        let commands = &commands.with(provenance, 0);
+
         // bash reads `$(< file)` itself.
         if commands.prefix().trim_start().starts_with('<')
             && !commands.prefix().contains(['|', ';', '&', '(', '\n'])
@@ -235,9 +243,6 @@ impl Shell<'_, '_> {
         self.capturing = outer;
         state.process.changes = ending.changes;
         self.substituted = Some((ending.status, ending.fault));
-        match ending.output {
-            Text::Known(output) => output.trim_end_matches('\n').into(),
-            output => Text::Starts(output.prefix().trim_end_matches('\n').into()),
-        }
+        ending.output.part(ending.output.prefix().trim_end_matches('\n'))
     }
 }

@@ -1,6 +1,9 @@
 //! The parts of an expanded word, and how they are split into fields.
 
-use crate::start::text::{self, Text};
+use crate::start::{
+    provenance::{Provenance, Trust},
+    text::{self, Text},
+};
 
 pub(super) enum Part {
     /// Text as it is written, with no quotes. It is not split, but may be a pattern.
@@ -68,6 +71,9 @@ struct Splitter {
     fields: Vec<Field>,
     /// The current field, as far as it is known.
     text: String,
+    provenance: Provenance,
+    /// How many bytes of it come before the first secret or fragment.
+    clear: usize,
     pattern: String,
     started: bool,
     incomplete: bool,
@@ -75,6 +81,17 @@ struct Splitter {
 }
 
 impl Splitter {
+    /// Notes the provenance of `text`, which is pushed next and has `clear` bytes of no secret.
+    fn trace(&mut self, text: &str, provenance: &Provenance, clear: usize) {
+        if text.is_empty() {
+            return;
+        }
+        if self.provenance.trust >= Trust::Operand {
+            self.clear = self.text.len() + clear.min(text.len());
+        }
+        self.provenance = self.provenance.least(provenance);
+    }
+
     fn push(&mut self, text: &str, quoted: bool) {
         self.started = true;
         self.has_wildcard |= !quoted && text.contains(['*', '?', '[', '(']);
@@ -90,12 +107,21 @@ impl Splitter {
     }
 
     fn end_field(&mut self) {
-        let Self { mut fields, text, pattern, started, incomplete, has_wildcard } =
-            std::mem::take(self);
-        let text = if incomplete { Text::Starts(text.into()) } else { text.into() };
+        let Self {
+            mut fields,
+            text,
+            provenance,
+            clear,
+            pattern,
+            started,
+            incomplete,
+            has_wildcard,
+        } = std::mem::take(self);
+        let text = if incomplete { Text::Starts(text.as_str().into()) } else { text.into() };
+        let text = text.with(provenance, clear);
         match (started, has_wildcard, text.known()) {
             (false, ..) => {}
-            (true, true, None) => fields.extend(unknown_fields(text.prefix())),
+            (true, true, None) => fields.extend(unknown_fields(&text)),
             (true, true, Some(known)) if known != "[" => {
                 fields.push(Field { text, glob: Some(pattern) })
             }
@@ -106,14 +132,15 @@ impl Splitter {
 
     /// Ends with a field that may go on in any way, and may be followed by any others.
     fn give_up(mut self) -> Vec<Field> {
-        self.fields.extend(unknown_fields(&self.text));
+        self.fields.extend(unknown_fields(&Text::from(self.text).with(self.provenance, 0)));
         self.fields
     }
 }
 
-fn unknown_fields(start: &str) -> Vec<Field> {
+fn unknown_fields(text: &Text) -> Vec<Field> {
+    let start = text.prefix();
     let start = &start[..start.find(['*', '?', '[', '(']).unwrap_or(start.len())];
-    let first = (!start.is_empty()).then(|| Text::Starts(start.into()));
+    let first = (!start.is_empty()).then(|| Text::Starts(start.into()).with(text.provenance(), 0));
     first.into_iter().chain([Text::Any]).map(|text| Field { text, glob: None }).collect()
 }
 
@@ -126,10 +153,11 @@ pub(super) fn split(parts: &[Part], separators: Option<&str>) -> Vec<Field> {
             Part::Literal(text) => splitter.push(text, false),
             // One item of `"$@"` that stands for any number.
             Part::Quoted(Text::Any) if !splitter.started => {
-                splitter.fields.extend(unknown_fields(""))
+                splitter.fields.extend(unknown_fields(&Text::Any))
             }
             Part::Quoted(Text::Any) => return splitter.give_up(),
             Part::Quoted(text) => {
+                splitter.trace(text.prefix(), &text.provenance(), text.clear());
                 splitter.push(text.prefix(), true);
                 splitter.incomplete |= text.known().is_none();
             }
@@ -142,10 +170,13 @@ pub(super) fn split(parts: &[Part], separators: Option<&str>) -> Vec<Field> {
                 if text.prefix().contains(is_hard) && pieces.contains(&"") {
                     return splitter.give_up();
                 }
+                let mut provenance = text.provenance();
                 for (index, piece) in pieces.into_iter().enumerate() {
                     if index > 0 {
                         splitter.end_field();
+                        provenance = provenance.at_most(Trust::Fragment);
                     }
+                    splitter.trace(piece, &provenance, 0);
                     if !piece.is_empty() {
                         splitter.push(piece, false);
                     }

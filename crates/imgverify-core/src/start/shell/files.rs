@@ -177,7 +177,10 @@ impl Shell<'_, '_> {
             Some(paths) if paths.is_empty() => vec![written],
             Some(paths) => paths.into_iter().map(Text::from).collect(),
             None => vec![
-                Text::Starts(pattern.map(|pattern| pattern.start()).unwrap_or_default().into()),
+                Text::Starts(
+                    pattern.map(|pattern| pattern.start()).unwrap_or_default().as_str().into(),
+                )
+                .with(written.provenance(), 0),
                 Text::Any,
             ],
         }
@@ -193,7 +196,7 @@ impl Shell<'_, '_> {
             ([Text::Known(target)], _) if target.starts_with('/') => Some(target.to_string()),
             _ if environment.listed("CDPATH").is_some() => None,
             ([Text::Known(target)], Some(Text::Known(current))) if !target.starts_with('-') => {
-                Some(format!("{current}/{target}"))
+                Some([&*current, &**target].join("/"))
             }
             _ => None,
         };

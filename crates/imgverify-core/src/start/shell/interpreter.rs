@@ -11,7 +11,8 @@ use crate::{
         container::Container,
         failure::{Failed, Step},
         process::{Ending, Status},
-        text::Text,
+        provenance::Trust,
+        text::{Text, Traced},
     },
 };
 
@@ -240,14 +241,21 @@ impl Shell<'_, '_> {
     /// Follows `text` as commands of the current line.
     pub(super) fn eval(&mut self, text: &Text, state: State) -> Vec<State> {
         let source = Source { has_lines: false, ..self.source.clone() };
-        match text.known() {
-            Some(text) => self.run_text(text, source, state),
-            None => vec![self.abort(state, UNDECIDED)],
+        match text {
+            Text::Known(text) => self.run_text(text, source, state),
+            _ => vec![self.abort(state, UNDECIDED)],
         }
     }
 
     /// Parses `text` and follows it.
-    pub(super) fn run_text(&mut self, text: &str, source: Source, state: State) -> Vec<State> {
+    pub(super) fn run_text(
+        &mut self,
+        text: &Traced,
+        mut source: Source,
+        state: State,
+    ) -> Vec<State> {
+        source.provenance = text.provenance().as_command().at_most(Trust::Scripted);
+        source.clear = text.get(..text.clear()).map_or(0, |clear| clear.chars().count());
         let (outer_source, outer_line) = (mem::replace(&mut self.source, source), self.line);
         if self.source.has_lines {
             self.line = 1;
@@ -259,6 +267,7 @@ impl Shell<'_, '_> {
         let ways = match self.container.parsed.script(text, &mut self.container.budget) {
             Ok(script) => {
                 self.has_exec |= script.has_exec;
+                self.source.glued = script.glued.clone();
                 self.nested(state, |shell, state| shell.program(&script.program, state))
             }
             Err(end) => vec![self.abort(state, Abort::Undecided(end))],

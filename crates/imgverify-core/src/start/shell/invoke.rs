@@ -1,6 +1,6 @@
 //! The command line of a shell.
 
-use std::{collections::HashMap, rc::Rc};
+use std::collections::HashMap;
 
 use bstr::ByteSlice;
 
@@ -19,8 +19,9 @@ use crate::{
         failure::Halt,
         lookup::{Caller, Search},
         process::Ending,
+        provenance::{Place, Provenance, Trust},
         syntax::SCRIPT_SIZE,
-        text::Text,
+        text::{Text, Traced},
     },
 };
 
@@ -85,6 +86,17 @@ impl<'t> Invocation<'t> {
     }
 }
 
+/// A script's operands. By custom the first is a command, and so is one that follows `--`.
+fn with_commands(operands: &[Text]) -> Vec<Text> {
+    let mut marked = operands.to_vec();
+    for (index, operand) in marked.iter_mut().enumerate() {
+        if index == 0 || operands[index - 1].is("--") {
+            *operand = operand.as_command();
+        }
+    }
+    marked
+}
+
 impl Container<'_> {
     /// `None` if `name` is no shell, or the shell is given neither a command nor a script.
     pub(in crate::start) fn run_shell(
@@ -114,28 +126,28 @@ impl Container<'_> {
         let (first, operands) = invocation.operands.split_first()?;
         let has_startup_file =
             dialect == Dialect::Bash && self.process.environment.listed("BASH_ENV").is_some();
-        let (Some(first), false) = (first.known(), has_startup_file) else {
+        let (Text::Known(first), false) = (first, has_startup_file) else {
             return Some(self.undecided(End::Undecided));
         };
 
         let (text, source, zero, operands) = if invocation.has_command {
             let (zero, operands) = operands.split_first().unwrap_or((&loaded.arguments[0], &[]));
             let operands = if *zero == Text::Any { &[Text::Any] } else { operands };
-            (first.to_owned(), format!("{name} -c"), zero.clone(), operands)
+            (first.clone(), format!("{name} -c"), zero.as_command(), operands)
         } else {
             let mark = self.touched.len();
             match self.find_script(first, dialect).and_then(|file| self.read_script(name, &file)) {
-                Ok(text) => (text, first.to_owned(), first.into(), operands),
+                Ok(text) => (text, first.to_string(), Text::from(&**first), operands),
                 Err(halt) => return Some(self.halted(halt, mark)),
             }
         };
-        let state = State::new(self.process.clone(), operands, invocation.options);
+        let state = State::new(self.process.clone(), &with_commands(operands), invocation.options);
         let mut shell = Shell {
             container: self,
             dialect,
             program: loaded.real.clone(),
             name: zero,
-            source: Source { name: Rc::from(source), has_lines: true },
+            source: Source::file(&source),
             line: 0,
             has_exec: false,
             is_one_command: !text.trim().contains([';', '&', '|', '\n', '`', '(']),
@@ -153,19 +165,19 @@ impl Container<'_> {
     }
 
     /// bash also looks in PATH for its script.
-    fn find_script(&mut self, file: &str, dialect: Dialect) -> Result<String, Halt> {
+    fn find_script(&mut self, file: &Traced, dialect: Dialect) -> Result<Traced, Halt> {
         if matches!(dialect, Dialect::Bash | Dialect::Posix)
             && !file.contains('/')
             && self.open(file.as_bytes(), READ)?.is_err()
             && let Search::Found(found) = self.search(file, READ, Caller::Shell(""))?
         {
-            return Ok(found.to_str_lossy().into_owned());
+            return Ok(Traced::from(&*found.to_str_lossy()));
         }
-        Ok(file.into())
+        Ok(file.clone())
     }
 
     /// The text of the script `file`, which the shell `name` is to run.
-    pub(super) fn read_script(&mut self, name: &str, file: &str) -> Result<String, Halt> {
+    pub(super) fn read_script(&mut self, name: &str, file: &Traced) -> Result<Traced, Halt> {
         let Some(real) = self.open_for(name, file, &[""])? else {
             return Err(Halt::Undecided(End::Unread));
         };
@@ -179,6 +191,14 @@ impl Container<'_> {
         if !self.budget.spend(text.len() >> 12) || text.len() > SCRIPT_SIZE {
             return Err(Halt::Undecided(End::Limit));
         }
-        Ok(text.to_str_lossy().into_owned())
+        // Any other file may be a list of variables, or a key that is sourced by mistake.
+        let trust = if text.starts_with(b"#!") {
+            Trust::Scripted
+        } else if real.ends_with(b".sh") {
+            Trust::Command
+        } else {
+            Trust::Fragment
+        };
+        Ok(Traced::new(&text.to_str_lossy(), Provenance::new(Place::Script, trust)))
     }
 }

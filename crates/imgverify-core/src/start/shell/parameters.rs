@@ -328,6 +328,7 @@ impl Shell<'_, '_> {
         pattern: &str,
         state: &mut State,
     ) -> Result<Text, Abort> {
+        let whole = text;
         let (Some(pattern), Some(text)) = (self.expand_pattern(pattern, state)?, text.known())
         else {
             return Ok(Text::unknown());
@@ -351,7 +352,7 @@ impl Shell<'_, '_> {
             }
             _ => cuts.find(is_suffix).map(|cut| &text[..cut]),
         };
-        Ok(rest.unwrap_or(text).into())
+        Ok(whole.derive(rest.unwrap_or(text)))
     }
 
     /// `${name:offset:length}`, where neither number is negative.
@@ -373,7 +374,7 @@ impl Shell<'_, '_> {
             {
                 let part: String = text.prefix().chars().skip(offset).take(length).collect();
                 let is_whole = text.known().is_some() || part.len() == length;
-                one(if is_whole { part.into() } else { Text::unknown() }, quoted)
+                one(if is_whole { text.derive(&part) } else { Text::unknown() }, quoted)
             }
             (Contents::One(_), _) => one(Text::unknown(), quoted),
             (Contents::Many { mut items, joined }, Some((offset, length)))
@@ -401,6 +402,7 @@ impl Shell<'_, '_> {
         let old = self.expand_pattern(pattern, state)?.and_then(|pattern| pattern.as_literal());
         let new = self.expand_text(replacement, state)?;
         let is_plain = |new: &&str| !new.contains('&') && !replacement.contains(['\\', '\'']);
+        let sources = text.with(text.provenance().least(&new.provenance()), 0);
         let (Some(text), Some(old), Some(new)) = (text.known(), old, new.known().filter(is_plain))
         else {
             return Ok(Text::unknown());
@@ -408,9 +410,9 @@ impl Shell<'_, '_> {
         self.spend(text.len() * new.len() / 4096)?;
         Ok(match kind {
             _ if old.is_empty() => Text::unknown(),
-            SubstringMatchKind::FirstOccurrence => text.replacen(&old, new, 1).into(),
+            SubstringMatchKind::FirstOccurrence => sources.derive(&text.replacen(&old, new, 1)),
             SubstringMatchKind::Anywhere if text.len() * new.len() < 1 << 17 => {
-                text.replace(&old, new).into()
+                sources.derive(&text.replace(&old, new))
             }
             _ => Text::unknown(),
         })
@@ -428,12 +430,9 @@ impl Shell<'_, '_> {
         let to_upper = matches!(expression, ParameterExpr::UppercasePattern { .. });
         Ok(match self.required(parameter, indirect, state)? {
             Contents::One(None) => "".into(),
-            Contents::One(Some(Text::Known(text))) if text.is_ascii() => {
-                if to_upper {
-                    text.to_uppercase().into()
-                } else {
-                    text.to_lowercase().into()
-                }
+            Contents::One(Some(text)) if text.known().is_some_and(str::is_ascii) => {
+                let known = text.prefix();
+                text.derive(&if to_upper { known.to_uppercase() } else { known.to_lowercase() })
             }
             Contents::One(_) => Text::unknown(),
             Contents::Many { .. } => return Err(UNDECIDED),

@@ -16,6 +16,7 @@ use crate::start::{
     environment::{Value, Variable},
     lookup::Caller,
     process::{Ending, Process, Status},
+    provenance::{Place, Provenance, Trust},
     text::Text,
 };
 
@@ -114,7 +115,10 @@ impl Shell<'_, '_> {
     ) -> Result<Expanded, Abort> {
         let mut expanded = Expanded::default();
         if let Some(name) = name {
-            expanded.arguments = self.expand_fields(&name.value, state)?;
+            // In `A=b c`, the command may be the rest of a value that lacks its quotes.
+            let assigns = prefix.iter().any(|item| matches!(item, Item::AssignmentWord(..)));
+            let trust = if assigns { Trust::Fragment } else { Trust::Scripted };
+            expanded.arguments = self.expand_argument(name, trust, state)?;
         }
         let declares = name.is_some_and(|name| DECLARING.contains(&name.value.as_str()));
         for item in suffix {
@@ -131,7 +135,13 @@ impl Shell<'_, '_> {
                     }
                 },
                 Item::Word(word) | Item::AssignmentWord(_, word) => {
-                    expanded.arguments.extend(self.expand_fields(&word.value, state)?);
+                    // A command follows `exec`, the name of a function, or `--`.
+                    let may_be_command = match &expanded.arguments[..] {
+                        [] | [_] => true,
+                        [.., last] => last.is("--"),
+                    };
+                    let trust = if may_be_command { Trust::Scripted } else { Trust::Operand };
+                    expanded.arguments.extend(self.expand_argument(word, trust, state)?);
                 }
                 Item::ProcessSubstitution(_, subshell) => {
                     self.process_substitution(subshell, state);
@@ -153,6 +163,24 @@ impl Shell<'_, '_> {
             }
         }
         Ok(expanded)
+    }
+
+    /// The fields of `word`. What the script spells out there gets at most `trust`.
+    fn expand_argument(
+        &mut self,
+        word: &ast::Word,
+        trust: Trust,
+        state: &mut State,
+    ) -> Result<Vec<Text>, Abort> {
+        let written = self.source.provenance_of(word, trust);
+        let mut fields = self.expand_fields(&word.value, state)?;
+        for field in &mut fields {
+            let Provenance { place, trust } = field.provenance();
+            if place == Place::Nowhere || written.trust < trust.min(Trust::Operand) {
+                *field = field.with(written.at_most(trust), 0);
+            }
+        }
+        Ok(fields)
     }
 
     fn process_substitution(&mut self, subshell: &ast::SubshellCommand, state: &mut State) {

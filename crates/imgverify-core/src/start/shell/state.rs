@@ -1,6 +1,10 @@
 //! One way through a script, and how ways are merged.
 
-use std::{collections::BTreeMap, rc::Rc};
+use std::{
+    collections::{BTreeMap, HashSet},
+    rc::Rc,
+    sync::Arc,
+};
 
 use brush_parser::ast;
 
@@ -11,6 +15,7 @@ use crate::{
         environment::{Value, Variable},
         failure::Failed,
         process::{self, Process, Status},
+        provenance::{Place, Provenance, Trust},
         text::{self, Text},
     },
 };
@@ -69,12 +74,38 @@ impl Options {
 }
 
 /// Where commands come from.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(super) struct Source {
     /// The script as it was named, or for `sh -c` the shell.
     pub(super) name: Rc<str>,
     /// False inside `eval` and `$( )`, whose lines are not the file's.
     pub(super) has_lines: bool,
+    /// Where its text came from.
+    pub(super) provenance: Provenance,
+    /// How many characters come before the first secret or fragment in its text.
+    pub(super) clear: usize,
+    /// As [`Script::glued`](crate::start::syntax::Script::glued).
+    pub(super) glued: Arc<HashSet<usize>>,
+}
+
+impl Source {
+    pub(super) fn file(name: &str) -> Self {
+        Self { name: name.into(), has_lines: true, ..Self::default() }
+    }
+
+    /// The provenance of what `word` spells out, in a position that gives it at most `trust`.
+    pub(super) fn provenance_of(&self, word: &ast::Word, trust: Trust) -> Provenance {
+        match &word.loc {
+            Some(span) if !self.glued.contains(&span.start.index) => {
+                if self.provenance.trust < Trust::Operand && span.end.index <= self.clear {
+                    Provenance::new(Place::Script, trust.min(Trust::Command))
+                } else {
+                    self.provenance.at_most(trust)
+                }
+            }
+            _ => self.provenance.at_most(Trust::Fragment),
+        }
+    }
 }
 
 pub(super) struct Function {

@@ -14,6 +14,7 @@ use crate::{
     start::{
         environment::{Value, Variable},
         process::Status,
+        provenance::{Place, Provenance, Trust},
         text::Text,
     },
 };
@@ -108,6 +109,13 @@ impl Shell<'_, '_> {
         name: &str,
         value: Value,
     ) -> Result<(), Abort> {
+        let value = match value {
+            Value::Scalar(text) => Value::Scalar(self.held_by(name, &text)),
+            Value::Array(items) => {
+                Value::Array(items.iter().map(|item| self.held_by(name, item)).collect())
+            }
+            Value::Unset => Value::Unset,
+        };
         let environment = &mut state.process.environment;
         let mut variable = environment.variable(name);
         if variable.read_only || !is_name(name) {
@@ -132,6 +140,16 @@ impl Shell<'_, '_> {
         }
         environment.put(name, variable);
         Ok(())
+    }
+
+    /// `text` as the value of `name`. What a script spells out for a variable may be a password.
+    fn held_by(&self, name: &str, text: &Text) -> Text {
+        let (own, of_script) = (text.provenance(), &self.source.provenance);
+        if own.place != Place::Nowhere && own.place != of_script.place {
+            return text.clone();
+        }
+        let trust = own.trust.min(of_script.trust).min(Trust::Fragment);
+        text.with(Provenance::new(Place::Variable(name.into()), trust), 0)
     }
 
     /// The variable that `assignment` sets, and its new value.
@@ -217,8 +235,7 @@ impl Shell<'_, '_> {
         state: &mut State,
     ) -> Result<(), Abort> {
         let (name, value) = match (operand.prefix().split_once('='), operand.known()) {
-            (Some((name, value)), Some(_)) => (name, Some(Text::from(value))),
-            (Some((name, value)), None) => (name, Some(Text::Starts(value.into()))),
+            (Some((name, value)), _) => (name, Some(operand.part(value))),
             (None, Some(name)) => (name, None),
             (None, None) => return Err(UNDECIDED),
         };
