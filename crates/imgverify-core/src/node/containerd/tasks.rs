@@ -13,10 +13,12 @@ use crate::{Result, node::host::process::Process};
 
 /// The ids of the containers in `namespace` that have a process now.
 pub(crate) fn running(containerd: &Containerd, namespace: &str) -> Result<HashSet<String>> {
-    match &containerd.daemon {
-        Some(daemon) => Ok(daemon.running(namespace)?.into_iter().collect()),
-        None => Ok(with_live_bundles(containerd, namespace)),
+    let mut ids = with_live_bundles(containerd, namespace);
+    // The daemon's list is not enough: it leaves out a task whose shim does not answer in 2 s.
+    if let Some(daemon) = &containerd.daemon {
+        ids.extend(daemon.running(namespace)?);
     }
+    Ok(ids)
 }
 
 /// Like [`running`], for a scan, which goes on if the daemon may not be asked or has no task service.
