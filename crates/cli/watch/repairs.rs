@@ -9,6 +9,9 @@ use serde::Deserialize;
 
 use crate::{output, render::prometheus};
 
+/// The pause after a failed repair doubles with each further failure, at most this often.
+const MOST_DOUBLINGS: u32 = 6;
+
 /// The JSON of `repair --apply`. The line of a repair that failed midway has this member too.
 #[derive(Default, Deserialize)]
 struct Line {
@@ -39,6 +42,7 @@ struct Advice {
 enum Halt {
     DamagedAgain,
     QuarantineFull,
+    DiskFull,
 }
 
 impl Changes {
@@ -56,8 +60,10 @@ pub struct Repairs {
     pub metrics: prometheus::Repairs,
     /// What the last repair left undone, which is logged only when it changes.
     advice: Vec<Advice>,
-    /// When the last repair failed or halted. Trying again may fetch and stage whole layers.
+    /// When the last repair failed. Trying again may fetch and stage whole layers.
     gave_up: Option<Instant>,
+    /// How many repairs have failed in a row.
+    failures: u32,
     /// The errors for which the last repair was started.
     tried_for: Vec<Damage>,
     /// When that repair ended, if it could change nothing.
@@ -74,7 +80,7 @@ struct Damage {
 }
 
 impl Repairs {
-    /// Whether `report` calls for a repair. `pause` is the least time after one that gave up, or
+    /// Whether `report` calls for a repair. `pause` is the least time after one that failed, or
     /// that could do nothing about the same errors.
     pub fn is_due(&mut self, report: &Report, pause: Duration) -> bool {
         let mut damage = Vec::new();
@@ -86,13 +92,16 @@ impl Repairs {
         }
         if damage.is_empty() {
             self.advice.clear();
-            (self.gave_up, self.left_alone) = (None, None);
+            (self.gave_up, self.failures, self.left_alone) = (None, 0, None);
             self.metrics.damaged_again = false;
             self.metrics.quarantine_full = false;
             return false;
         }
-        let is_recent = |when: Option<Instant>| when.is_some_and(|when| when.elapsed() < pause);
-        if is_recent(self.gave_up) || (is_recent(self.left_alone) && damage == self.tried_for) {
+        let doublings = self.failures.saturating_sub(1).min(MOST_DOUBLINGS);
+        if self.gave_up.is_some_and(|when| when.elapsed() < pause.saturating_mul(1 << doublings)) {
+            return false;
+        }
+        if self.left_alone.is_some_and(|when| when.elapsed() < pause) && damage == self.tried_for {
             return false;
         }
         self.tried_for = damage;
@@ -103,12 +112,13 @@ impl Repairs {
         self.metrics.failed += 1;
         self.metrics.steps += Changes::parse(line).paths();
         self.gave_up = Some(Instant::now());
+        self.failures = self.failures.saturating_add(1);
     }
 
     /// Says whether the repair did or found anything that the log does not have yet.
     pub fn record(&mut self, line: &str) -> bool {
         let repair = Changes::parse(line);
-        self.gave_up = repair.halted.is_some().then(Instant::now);
+        (self.gave_up, self.failures) = (None, 0);
         self.metrics.damaged_again = repair.halted == Some(Halt::DamagedAgain);
         self.metrics.quarantine_full = repair.halted == Some(Halt::QuarantineFull);
         let steps = repair.steps.len();
@@ -137,21 +147,38 @@ impl Repairs {
 mod tests {
     use super::*;
 
+    const HOUR: Duration = Duration::from_secs(3600);
+
+    fn report(path: &str) -> Report {
+        let mut report: serde_json::Value =
+            serde_json::from_str(include_str!("../../../fixtures/report-v1.json")).unwrap();
+        report["findings"] = serde_json::json!([{
+            "code": "file-modified", "severity": "error", "origin": "node", "message": "", "path": path,
+        }]);
+        serde_json::from_value(report).unwrap()
+    }
+
     #[test]
     fn a_repair_that_could_do_nothing_waits_for_other_damage() {
-        let report = |path: &str| -> Report {
-            let mut report: serde_json::Value =
-                serde_json::from_str(include_str!("../../../fixtures/report-v1.json")).unwrap();
-            report["findings"] = serde_json::json!([{
-                "code": "file-modified", "severity": "error", "origin": "node", "message": "", "path": path,
-            }]);
-            serde_json::from_value(report).unwrap()
-        };
-        let (mut repairs, pause) = (Repairs::default(), Duration::from_secs(3600));
-        assert!(repairs.is_due(&report("/a"), pause));
-        repairs.record(r#"{"repair": {"steps": [], "advice": []}}"#);
-        assert!(!repairs.is_due(&report("/a"), pause));
-        assert!(repairs.is_due(&report("/a"), Duration::ZERO));
-        assert!(repairs.is_due(&report("/b"), pause));
+        for halted in ["null", r#""damaged-again""#, r#""disk-full""#] {
+            let mut repairs = Repairs::default();
+            assert!(repairs.is_due(&report("/a"), HOUR));
+            repairs.record(&format!(
+                r#"{{"repair": {{"steps": [], "advice": [], "halted": {halted}}}}}"#
+            ));
+            assert!(!repairs.is_due(&report("/a"), HOUR));
+            assert!(repairs.is_due(&report("/a"), Duration::ZERO));
+            assert!(repairs.is_due(&report("/b"), HOUR));
+        }
+    }
+
+    #[test]
+    fn each_failure_doubles_the_pause() {
+        let (mut repairs, pause) = (Repairs::default(), Duration::from_secs(10));
+        for is_due in [true, false] {
+            repairs.record_failure("");
+            repairs.gave_up = Some(Instant::now() - pause);
+            assert_eq!(repairs.is_due(&report("/a"), pause), is_due);
+        }
     }
 }
