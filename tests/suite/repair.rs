@@ -1,9 +1,12 @@
 //! What a repair promises beyond mending: nothing lost, nothing made worse, nothing out of bounds.
 
+mod accepted;
 pub mod boot;
 mod docker;
+mod links;
 mod live;
 mod plans;
+mod space;
 mod store;
 mod unattended;
 
@@ -125,7 +128,7 @@ fn a_second_repair_or_a_full_disk_stops_it_cleanly() {
         .exits(2)
         .says("another repair is running");
     node.sh("cat /dev/zero >$ROOT/filler").exits(1);
-    node.repair(&["--apply"]).exits(2).says("free some space");
+    node.repair(&["--apply"]).finds(&["file-modified /opt/big"]).says("free some space");
     node.sh("rm $ROOT/filler").success();
     node.verify(&[]).finds(&["file-modified /opt/big"]);
     assert_eq!(

@@ -17,12 +17,20 @@ const LISTED: usize = 20;
 
 pub fn planned(page: &mut Page<'_>, plan: &Plan) {
     let heading = match plan.steps() {
+        [] if !plan.space().is_empty() => "There is no room for any step of a repair.".into(),
         [] => "There is nothing that a repair would change.".into(),
         steps => {
             format!("Plan: {}. Nothing has been changed; --apply carries it out.", counted(steps))
         }
     };
     page.line(paint(BOLD, heading));
+    for space in plan.space() {
+        let mut line = format!("{} in {}", text::size(space.bytes_needed), space.location);
+        if let Some(free) = space.bytes_free {
+            line += &format!(", where {} is free", text::size(free));
+        }
+        page.field("needs", Some(line));
+    }
     page.line("");
     steps(page, plan.steps());
     advice(page, plan.advice());

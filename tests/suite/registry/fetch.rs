@@ -5,7 +5,7 @@ use std::fs;
 use serde_json::json;
 use testkit::{
     Archive, Image, Layer, Ran, Setup,
-    programs::tiny_base,
+    programs::{busybox_base, tiny_base},
     registry::{Distribution, Ending, LOGIN, PASSWORD, Response, Server, USER},
 };
 
@@ -134,6 +134,46 @@ fn a_bad_mirror_is_passed_over_and_never_blames_the_node() {
     let _registry = network.serve("registry.test", |_, answer| answer.ending(Ending::Cut(80_000)));
     network.node.repair(&["--fetch", "--apply"]).success();
     network.fetch(&[]).finds(&[]);
+}
+
+#[test]
+#[ignore = "needs root: run scripts/test"]
+fn a_layer_that_may_not_be_mended_is_not_downloaded() {
+    let network = Network::start(setup(HOSTS_DIR));
+    let node = &network.node;
+    let image = app().gzip_layer(&busybox_base());
+    let storage = testkit::registry::Storage::default().with("team/app:v1", &image);
+    let answer = move |request: &_| storage.answer(request);
+    let registry = Server::start(node, "registry.test:443", network.tls(), answer);
+    network.pull(None);
+    let cache = node.folder().join("cache");
+    let options = ["--fetch", "--cache", cache.to_str().unwrap()];
+    node.verify(&options).finds(&[]);
+    // What `watch --repair` runs.
+    let repair = [&options[..], &["--apply", "--unattended"]].concat();
+    let is_left_without_a_download = |more: &[&str], reason: &str| {
+        let before = registry.gets(&top()).len();
+        node.repair(&[&repair, more].concat()).finds(&["file-modified /srv/motd"]).says(reason);
+        assert_eq!(registry.gets(&top()).len(), before, "{reason}");
+    };
+
+    let id = testkit::node::unique();
+    node.container(&["run", "-d", "--null-io"], &[], &image, &id, &["/bin/sleep", "600"]).success();
+    network.damage();
+    is_left_without_a_download(&[], "because it is under container");
+    node.ctr(&["tasks", "rm", "--force", &id]).success();
+    is_left_without_a_download(&["--quarantine-limit", "0"], "has no room");
+    let folder = node.snapshot_with("srv/motd").join("srv");
+    node.sh(&format!("chattr +i {folder:?}")).success();
+    let before = registry.gets(&top()).len();
+    let refused = node.repair(&repair);
+    node.sh(&format!("chattr -i {folder:?}")).success();
+    refused.exits(1).says("chattr");
+    assert_eq!(registry.gets(&top()).len(), before);
+
+    node.repair(&repair).finds(&[]);
+    network.damage();
+    is_left_without_a_download(&[], "went bad again");
 }
 
 #[test]

@@ -93,16 +93,22 @@ root_tests!(what_was_done_is_reported {
 #[test]
 #[ignore = "needs root: run scripts/test"]
 fn a_full_quarantine_lists_only_whole_files() {
-    let fixture = Fixture::new(Setup::new("overlayfs"));
-    let node = &fixture.node;
-    node.sh("mkdir /run/small; mount -t tmpfs -o size=256k tmpfs /run/small").success();
+    let mut fixture = Fixture::new(Setup::new("overlayfs"));
+    let small =
+        "mkdir $ROOT/imgverify-quarantine /run/small; mount -t tmpfs -o size=2M tmpfs /run/small
+        mount --bind /run/small $ROOT/imgverify-quarantine";
+    fixture.node.sh(small).success();
     fixture.damage(&fixture.snapshots(), "flip $MIDDLE/etc/motd 0; flip $MIDDLE/opt/big 1");
-    let address = node.socket.to_str().unwrap();
-    node.imgverify(&["repair", "--apply", "--quarantine", "/run/small", "--address", address])
+    // The room is lost after the plan.
+    let shrink = |fixture: &mut Fixture| {
+        fixture.node.sh("mount -o remount,size=256k /run/small").success();
+    };
+    repair_paused_at(&mut fixture, "mkdirat", shrink)
         .exits(2)
         .says("free some space")
-        .says("had carried out 1 step, and what it displaced is in /run/small/")
+        .says("had carried out 1 step, and what it displaced is in ")
         .says("/fs/etc/motd");
+    let node = &fixture.node;
     let kept = node.sh("cd /run/small/*; ls; grep -c . list.jsonl; cat 000001").success();
     assert_eq!(kept.stdout, "000001\nlist.jsonl\n1\niowdy");
     node.verify(&[]).finds(&["file-modified /opt/big"]);
@@ -153,4 +159,24 @@ fn a_container_that_has_the_image_as_a_volume_is_respected() {
     }
     let forced = node.repair(&["--apply", "--force"]).finds(&[]).json();
     assert_eq!(forced["repair"]["recreate"][0]["id"], id);
+}
+
+#[test]
+#[ignore = "needs root: run scripts/test"]
+fn a_container_that_the_daemon_does_not_list_is_respected() {
+    let (mut fixture, id) = (Fixture::new(Setup::new("overlayfs")), unique());
+    start_sibling(&fixture, &id);
+    fixture.damage(&fixture.snapshots(), "flip $BASE/etc/motd 0");
+    // containerd 2.3 leaves out a task whose shim is slow. Every release leaves out one whose
+    // bundle it has not seen at its start.
+    let bundles = "/run/containerd/io.containerd.runtime.v2.task/k8s.io";
+    let node = &mut fixture.node;
+    node.stop();
+    node.sh(&format!("mv {bundles} /run/aside")).success();
+    node.start();
+    node.sh(&format!("mv -T /run/aside {bundles}")).success();
+    assert_eq!(node.ctr(&["tasks", "ls", "-q"]).success().stdout, "");
+    node.repair(&["--apply"])
+        .finds(&["file-modified /etc/motd"])
+        .says(&format!("because it is under container k8s.io/{id}"));
 }

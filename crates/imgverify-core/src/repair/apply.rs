@@ -3,18 +3,18 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     os::fd::AsFd,
-    path::{Path, PathBuf},
+    path::PathBuf,
 };
 
 use super::{
     advice, folders,
     in_use::InUse,
     mend::{self, Status},
-    outcome::{Advice, Halt},
+    outcome::Advice,
     quarantine::{self, Provenance, Quarantine},
     stage,
     staging::Staging,
-    unattended::{self, History, Key, Record, Unattended},
+    unattended::{Key, Record},
     work::{BlobJob, SnapshotJob, Work},
     write,
 };
@@ -25,7 +25,6 @@ use crate::{
         blobs::Blobs,
         containerd::{Containerd, content},
         disk::{self, Inode},
-        host::process,
         settings::Settings,
     },
     report::Container,
@@ -41,7 +40,6 @@ pub(super) struct Progress {
     pub(super) advice: Vec<Advice>,
     pub(super) quarantine: Option<PathBuf>,
     pub(super) recreate: BTreeSet<Container>,
-    pub(super) halted: Option<Halt>,
 }
 
 impl Progress {
@@ -55,10 +53,6 @@ impl Progress {
             ..Self::default()
         }
     }
-
-    fn has(&self, status: Status) -> bool {
-        self.blobs.contains(&status) || self.snapshots.iter().any(|own| own.contains(&status))
-    }
 }
 
 /// Does `work` while the caller holds the lock. `progress` says how far it came, even if it fails.
@@ -67,65 +61,17 @@ pub(super) fn apply(
     settings: &Settings,
     run: &Run,
     work: &Work,
-    unattended: Option<&Unattended>,
+    is_unattended: bool,
     progress: &mut Progress,
 ) -> Result<()> {
-    let mut quarantine = Quarantine::open(quarantine_folder(containerd, settings, work)?)?;
-    let mut record = None;
-    if let Some(unattended) = unattended {
-        let again = damaged_again(&containerd.root, work, &History::read(quarantine.top())?);
-        if !again.is_empty() {
-            progress.halted = Some(Halt::DamagedAgain);
-            progress.advice.push(unattended::blame_the_disk(&again));
-            return Ok(());
-        }
-        quarantine.limit_to(unattended.limit(&containerd.root)?);
-        record = Some(Record::default());
-    }
-
+    let folder = quarantine::folder(containerd, settings, &work.homes)?;
+    let quarantine = Quarantine::open(folder, !is_unattended)?;
+    let record = is_unattended.then(Record::default);
     let in_use = InUse::new(containerd);
     let mut applier = Applier { containerd, settings, run, quarantine, record, in_use, progress };
     let result = applier.apply(work);
-    let quarantine = applier.quarantine;
-    progress.quarantine = quarantine.folder().map(PathBuf::from);
-    if progress.has(Status::NoRoom) {
-        progress.halted = Some(Halt::QuarantineFull);
-        progress.advice.push(unattended::empty_the_quarantine(quarantine.top()));
-    }
+    applier.progress.quarantine = applier.quarantine.folder().map(PathBuf::from);
     result
-}
-
-fn quarantine_folder(containerd: &Containerd, settings: &Settings, work: &Work) -> Result<PathBuf> {
-    let Some(chosen) = &settings.quarantine else {
-        return Ok(containerd.root.join(quarantine::DEFAULT_NAME));
-    };
-    let chosen = std::path::absolute(chosen).map_err(error::writing(chosen))?;
-    for home in &work.homes {
-        if chosen.ancestors().any(|folder| process::same_file(folder, home)) {
-            let problem = "containerd deletes what it does not know there; choose a quarantine outside its snapshots and blobs";
-            return Err(error::input(chosen.display(), problem));
-        }
-    }
-    Ok(chosen)
-}
-
-/// The locations in `work` that an unattended repair has mended before.
-fn damaged_again(root: &Path, work: &Work, history: &History) -> Vec<String> {
-    let mut locations = Vec::new();
-    for job in &work.blobs {
-        if history.contains(Key::of_blob(job.digest)) {
-            locations.push(content::blob_path(root, job.digest).display().to_string());
-        }
-    }
-    for job in &work.snapshots {
-        for (path, _) in &job.changes {
-            if history.contains(Key::of_path(job.id, job.layer, path)) {
-                locations.push(job.location(path));
-            }
-        }
-    }
-    locations.dedup();
-    locations
 }
 
 struct Applier<'a> {
@@ -177,10 +123,6 @@ impl<'a> Applier<'a> {
             let path = content::blob_path(&self.containerd.root, job.digest);
             let hex = job.digest.hex();
             let name = hex.as_bytes();
-            if !self.quarantine.reserve(blobs.as_fd(), name) {
-                self.progress.blobs[position] = Status::NoRoom;
-                continue;
-            }
             let prepare = || {
                 let Inode { uid, gid, .. } = Inode::of(&staging.home)?;
                 let (file, _) = disk::open_file(&staging.folder, name)?;
@@ -198,7 +140,10 @@ impl<'a> Applier<'a> {
             )?;
             self.progress.blobs[position] = Status::Done;
             if let Some(record) = &mut self.record {
-                record.add(&mut self.quarantine, &[Key::of_blob(job.digest)])?;
+                record.add(
+                    &mut self.quarantine,
+                    &Key::of_mended_blob(job.digest, job.imported, &path),
+                )?;
             }
         }
         Ok(())
@@ -228,9 +173,9 @@ impl<'a> Applier<'a> {
         let (mut keys, mut refused) = (Vec::new(), Vec::new());
         for ((path, _), status) in job.changes.iter().zip(statuses.iter()) {
             match status {
-                Status::Done => keys.push(Key::of_path(job.id, job.layer, path)),
+                Status::Done => keys.push(Key::of_path(job, path)),
                 Status::NotPermitted => refused.push(job.location(path)),
-                Status::NotDone | Status::NoRoom => {}
+                Status::NotDone => {}
             }
         }
         if !refused.is_empty() {

@@ -12,7 +12,9 @@ use rustix::{
 };
 
 use super::{
-    folders, prepare,
+    folders,
+    plan::links_of,
+    prepare,
     quarantine::{Provenance, Quarantine},
     staging::Staging,
     work::SnapshotJob,
@@ -45,8 +47,6 @@ pub(super) enum Status {
     Done,
     /// The kernel refused it, as for an immutable file.
     NotPermitted,
-    /// The quarantine has no room for what it would displace.
-    NoRoom,
 }
 
 /// Makes the changes of `job`. Even if it fails, `statuses` then says what became of each.
@@ -97,10 +97,6 @@ impl Mender<'_> {
         let name = job.id.to_string();
         let snapshots_path = job.home.join("snapshots");
         let snapshots = folders::open_or_restore(&snapshots_path, 0o700, self.quarantine)?;
-        if !self.quarantine.reserve(snapshots.as_fd(), name.as_bytes()) {
-            self.statuses.fill(Status::NoRoom);
-            return Ok(());
-        }
         let top = prepare::empty_snapshot(job, self.staging, name.as_bytes(), snapshots.as_fd());
         self.folder = Folder::Detached(Arc::new(top.map_err(error::writing(&self.staging.path))?));
         for (path, remedy) in &job.changes {
@@ -119,20 +115,17 @@ impl Mender<'_> {
 
     fn make_changes(&mut self, run: &Run) -> Result<()> {
         // A path that could not be restored, below which nothing can be either.
-        let mut left_out: Option<(&[u8], Status)> = None;
+        let mut refused: Option<&[u8]> = None;
         for (index, (path, remedy)) in self.job.changes.iter().enumerate() {
             run.proceed()?;
-            if let Some((above, status)) = left_out
-                && path.strip_prefix(above).is_some_and(|rest| rest.starts_with(b"/"))
-            {
-                self.statuses[index] = status;
+            if refused.is_some_and(|above| **path != *above && path::within(path, above)) {
+                self.statuses[index] = Status::NotPermitted;
                 continue;
             }
             let status = status_of(self.start_change(index))?;
             self.statuses[index] = status;
-            if *remedy == Remedy::Restore && matches!(status, Status::NotPermitted | Status::NoRoom)
-            {
-                left_out = Some((path, status));
+            if *remedy == Remedy::Restore && status == Status::NotPermitted {
+                refused = Some(path);
             }
             if self.batch.len() == BATCH_SIZE {
                 self.finish_batch()?;
@@ -147,10 +140,6 @@ impl Mender<'_> {
         let (path, remedy) = &job.changes[index];
         let (parent, name) = path::split(path);
         let parent = self.directory(parent)?;
-        let displaces = matches!(remedy, Remedy::Restore | Remedy::Remove | Remedy::Hide);
-        if displaces && !self.quarantine.reserve(parent.as_fd(), name) {
-            return Ok(Status::NoRoom);
-        }
         let current = self.at(path, Inode::at(&parent, name))?;
         let replaces_directory = current.is_some_and(|inode| inode.kind == Kind::Directory);
         let can_wait = *remedy == Remedy::Restore && !replaces_directory;
@@ -296,6 +285,13 @@ impl Mender<'_> {
         } else {
             self.at(path, disk::open_seen(parent, name, &inode))?.into()
         };
+        if inode.kind == Kind::File {
+            let stat = self.at(path, fs::fstat(&file).map_err(io::Error::from))?;
+            let (number, links) = links_of(&stat);
+            if links > self.job.own_links.get(&number).copied().unwrap_or(1) {
+                return self.at(path, Err(Errno::MLINK.into()));
+            }
+        }
         self.quarantine.note(parent, name, &self.provenance(path))?;
         let meta = self.at(path, prepare::metadata(self.job, path, node, parent))?;
         self.at(path, write::set_metadata(&file, &meta))?;
@@ -365,6 +361,10 @@ fn status_of(result: Result<Status>) -> Result<Status> {
     match result {
         Err(Error::Write { source, .. }) if Errno::from_io_error(&source) == Some(Errno::PERM) => {
             Ok(Status::NotPermitted)
+        }
+        // The file has got another name since the plan. The next repair replaces it.
+        Err(Error::Write { source, .. }) if Errno::from_io_error(&source) == Some(Errno::MLINK) => {
+            Ok(Status::NotDone)
         }
         other => other,
     }

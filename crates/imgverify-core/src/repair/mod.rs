@@ -33,7 +33,7 @@ use self::{
     staging::Staging, work::Work,
 };
 pub use self::{
-    outcome::{Action, Advice, Halt, Repair, Step, Unfinished},
+    outcome::{Action, Advice, Halt, Repair, Space, Step, Unfinished},
     unattended::Unattended,
 };
 use crate::{
@@ -60,6 +60,7 @@ pub struct Plan {
     report: Report,
     steps: Vec<Step>,
     advice: Vec<Advice>,
+    space: Vec<Space>,
 }
 
 impl Node {
@@ -68,7 +69,7 @@ impl Node {
     /// # Errors
     /// As for [`verify`](Self::verify).
     pub fn plan_repair(&self, options: &Options) -> Result<Plan> {
-        self.with_containerd(options, |containerd, run| self.plan(containerd, run, options))
+        self.with_containerd(options, |containerd, run| self.plan(containerd, run, options, None))
     }
 
     /// Plans a repair and carries it out, with no other repair running from start to end.
@@ -80,7 +81,7 @@ impl Node {
     }
 
     /// Like [`repair`](Self::repair), for when nobody is watching. The quarantine is bounded, and
-    /// nothing is changed if what such a repair has mended before is damaged again.
+    /// a snapshot or blob is left alone if what such a repair has mended in it is damaged again.
     /// [`Repair::halted`] says when either has left damage. It never uses [`force`](Self::force).
     ///
     /// # Errors
@@ -92,11 +93,18 @@ impl Node {
     fn plan_and_apply(&self, options: &Options, unattended: Option<&Unattended>) -> Result<Repair> {
         self.with_containerd(options, |containerd, run| {
             let lock = Lock::take(&containerd.root)?;
-            self.plan(containerd, run, options)?.carry_out(containerd, &lock, unattended)
+            self.plan(containerd, run, options, unattended)?
+                .carry_out(containerd, &lock, unattended)
         })
     }
 
-    fn plan(&self, containerd: &Containerd, run: &Run, options: &Options) -> Result<Plan> {
+    fn plan(
+        &self,
+        containerd: &Containerd,
+        run: &Run,
+        options: &Options,
+        unattended: Option<&Unattended>,
+    ) -> Result<Plan> {
         let began = SystemTime::now();
         let mut settings = self.clone().quick(false).settings;
         if let Some(ingests) = Ingests::of(&containerd.root) {
@@ -107,8 +115,8 @@ impl Node {
             settings.against.insert(0, Arc::new(OtherCopy { root: containerd.root.clone() }));
             scan = scan::scan(containerd, &settings, run)?;
         }
-        scan.find_copies(containerd, &settings, run)?;
-        let (work, advice) = plan::plan(containerd, &settings, run, &scan)?;
+        let (mut work, mut advice) = plan::plan(containerd, &settings, run, &mut scan, unattended)?;
+        advice.extend(work.halts.iter().map(|(_, advice)| advice.clone()));
         Ok(Plan {
             node: self.clone(),
             options: options.clone(),
@@ -116,6 +124,7 @@ impl Node {
             began,
             report: scan.into_report(run),
             steps: steps::planned(&work),
+            space: std::mem::take(&mut work.space),
             work,
             advice,
         })
@@ -138,6 +147,11 @@ impl Plan {
         &self.advice
     }
 
+    /// The space that mending takes on each filesystem. Steps that do not fit are left out.
+    pub fn space(&self) -> &[Space] {
+        &self.space
+    }
+
     /// Carries the plan out, and verifies the node again. If another repair has changed the node
     /// since, the plan is made again first.
     ///
@@ -155,7 +169,7 @@ impl Plan {
             if !lock.changed_since(self.began) && !self.steps.is_empty() {
                 return self.carry_out(containerd, &lock, None);
             }
-            node.plan(containerd, run, &options)?.carry_out(containerd, &lock, None)
+            node.plan(containerd, run, &options, None)?.carry_out(containerd, &lock, None)
         })
     }
 
@@ -165,7 +179,7 @@ impl Plan {
         lock: &Lock,
         unattended: Option<&Unattended>,
     ) -> Result<Repair> {
-        let Self { node, options, settings, work, report, steps, advice, .. } = self;
+        let Self { node, options, settings, mut work, report, steps, advice, .. } = self;
         let mut removed_leftovers = false;
         for home in &work.homes {
             folders::require_daemon_owns(containerd, home)?;
@@ -175,7 +189,14 @@ impl Plan {
         let mut applied = Ok(());
         if !steps.is_empty() {
             let run = settings.run(&options)?;
-            applied = apply::apply(containerd, &settings, &run, &work, unattended, &mut progress);
+            applied = apply::apply(
+                containerd,
+                &settings,
+                &run,
+                &work,
+                unattended.is_some(),
+                &mut progress,
+            );
         }
         let mut done = Repair {
             steps: steps::list(
@@ -186,9 +207,10 @@ impl Plan {
             advice: progress.advice,
             quarantine: progress.quarantine,
             recreate: progress.recreate.into_iter().collect(),
-            halted: progress.halted,
+            halted: work.halts.first().map(|(halt, _)| *halt),
             report,
         };
+        let halts = std::mem::take(&mut work.halts);
         drop(work);
 
         let changed = !done.steps.is_empty() || done.quarantine.is_some();
@@ -197,8 +219,15 @@ impl Plan {
         }
         let mut remaining = advice;
         if applied.is_ok() && (changed || removed_leftovers) {
-            match settings.run(&options).and_then(|run| node.plan(containerd, &run, &options)) {
-                Ok(after) => (done.report, remaining) = (after.report, after.advice),
+            let plan_again = |run| node.plan(containerd, &run, &options, unattended);
+            match settings.run(&options).and_then(plan_again) {
+                Ok(after) => {
+                    (done.report, remaining) = (after.report, after.advice);
+                    // What was left out may fit by now, and then only the first plan says why it is left.
+                    if after.work.halts.is_empty() {
+                        remaining.extend(halts.into_iter().map(|(_, advice)| advice));
+                    }
+                }
                 Err(error) => applied = Err(error),
             }
         }

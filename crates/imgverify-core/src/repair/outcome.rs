@@ -83,6 +83,20 @@ pub struct Advice {
     pub steps: Vec<String>,
 }
 
+/// What a repair needs of one filesystem.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[non_exhaustive]
+pub struct Space {
+    /// A folder on it that the repair writes to.
+    pub location: String,
+    /// About what all the steps take, also those that are left out for lack of room.
+    pub bytes_needed: u64,
+    /// What this user may still write there. Absent if the filesystem has no bound.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bytes_free: Option<u64>,
+}
+
 /// What a repair did.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
@@ -97,7 +111,7 @@ pub struct Repair {
     /// Running containers that keep the old bytes until they are created again.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub recreate: Vec<Container>,
-    /// Why an unattended repair left damage for a person to look at.
+    /// Why it left damage that it could have mended. If there are several reasons, the first.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub halted: Option<Halt>,
     /// The node, verified again. In an [`Unfinished`] repair, it is the node as it was before.
@@ -112,16 +126,18 @@ impl Repair {
     }
 }
 
-/// Why an unattended repair left damage for a person to look at.
+/// Why a repair left damage that it could have mended. The other steps were carried out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Halt {
-    /// Something that an unattended repair mended is damaged again. Nothing was changed.
+    /// What an unattended repair mended is damaged again, so that snapshot or blob is left alone.
     DamagedAgain,
-    /// The quarantine has no room for what some steps would displace. The others were carried out.
+    /// What some steps would displace does not fit within the quarantine's limit.
     QuarantineFull,
+    /// A filesystem has no room for some steps.
+    DiskFull,
 }
 
 /// A repair that failed, or was cancelled, after it had begun to change the node.

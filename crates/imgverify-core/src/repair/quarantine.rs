@@ -21,7 +21,12 @@ use super::write;
 use crate::{
     Digest, Result, error,
     layer::meta::Kind,
-    node::disk::{self, Inode, links},
+    node::{
+        containerd::Containerd,
+        disk::{self, Inode, links},
+        host::process,
+        settings::Settings,
+    },
     report::ImagePath,
 };
 
@@ -29,8 +34,39 @@ use crate::{
 pub(super) const DEFAULT_NAME: &str = "imgverify-quarantine";
 const LIST: &[u8] = b"list.jsonl";
 const SCHEMA: u32 = 1;
-/// What one more entry is taken to cost, in the list and in the folder, apart from its bytes.
-const ENTRY_SIZE: u64 = 512;
+
+/// The folder of the quarantine, which need not exist yet. It may not be in one of `homes`.
+pub(super) fn folder(
+    containerd: &Containerd,
+    settings: &Settings,
+    homes: &[PathBuf],
+) -> Result<PathBuf> {
+    let Some(chosen) = &settings.quarantine else {
+        return Ok(containerd.root.join(DEFAULT_NAME));
+    };
+    let chosen = std::path::absolute(chosen).map_err(error::writing(chosen))?;
+    for home in homes {
+        if chosen.ancestors().any(|folder| process::same_file(folder, home)) {
+            let problem = "containerd deletes what it does not know there; choose a quarantine outside its snapshots and blobs";
+            return Err(error::input(chosen.display(), problem));
+        }
+    }
+    Ok(chosen)
+}
+
+/// Whether nothing is lost with `inode`, so that a full quarantine is no reason to leave it.
+pub(super) fn is_empty_file(inode: &Inode) -> bool {
+    inode.kind == Kind::File && inode.size == 0
+}
+
+/// Passes over a write that the quarantine's filesystem has no room for.
+pub(super) fn if_room(written: io::Result<()>) -> io::Result<()> {
+    use io::ErrorKind::{QuotaExceeded, StorageFull};
+    match written {
+        Err(error) if matches!(error.kind(), StorageFull | QuotaExceeded) => Ok(()),
+        written => written,
+    }
+}
 
 /// Where something was.
 #[derive(Clone, Serialize)]
@@ -82,29 +118,29 @@ pub(super) struct Quarantine {
     run: Option<RunFolder>,
     /// Lines that [`sync`](Self::sync) has yet to write.
     unwritten: Vec<u8>,
+    /// The same for empty files.
+    unwritten_if_room: Vec<u8>,
     kept_count: u64,
-    /// How many more bytes it may take, if there is a limit.
-    room: Option<u64>,
+    /// Whether empty files are kept, and not only listed.
+    keeps_empty_files: bool,
 }
 
 impl Quarantine {
     /// The quarantine in the folder `top`, which need not exist yet.
-    pub(super) fn open(top: PathBuf) -> Result<Self> {
+    pub(super) fn open(top: PathBuf, keeps_empty_files: bool) -> Result<Self> {
         match links::enter(&top) {
             Ok(_) => {}
             Err(error) if error.kind() == io::ErrorKind::NotFound => {}
             Err(error) => return Err(error::writing(top)(error)),
         }
-        Ok(Self { top, run: None, unwritten: Vec::new(), kept_count: 0, room: None })
-    }
-
-    /// Bounds what it and the folders of earlier runs take. Empty files are then only listed.
-    pub(super) fn limit_to(&mut self, bytes: u64) {
-        let used = match links::enter(&self.top) {
-            Ok(top) => write::tree_size(top.as_fd(), b"."),
-            Err(_) => 0,
-        };
-        self.room = Some(bytes.saturating_sub(used));
+        Ok(Self {
+            top,
+            run: None,
+            unwritten: Vec::new(),
+            unwritten_if_room: Vec::new(),
+            kept_count: 0,
+            keeps_empty_files,
+        })
     }
 
     pub(super) fn top(&self) -> &Path {
@@ -123,16 +159,6 @@ impl Quarantine {
         let file = write::create_file(&run.directory, name)?;
         fs::fsync(&run.directory)?;
         Ok(file)
-    }
-
-    /// Sets room aside for `name`, which may not exist. Says whether there was enough.
-    pub(super) fn reserve(&mut self, parent: BorrowedFd<'_>, name: &[u8]) -> bool {
-        let Some(room) = self.room else { return true };
-        match room.checked_sub(write::tree_size(parent, name).saturating_add(ENTRY_SIZE)) {
-            Some(rest) => self.room = Some(rest),
-            None => return false,
-        }
-        true
     }
 
     /// Lists the metadata that `name` has, before it is changed.
@@ -179,10 +205,21 @@ impl Quarantine {
         inode: &Inode,
         provenance: &Provenance,
     ) -> io::Result<()> {
-        if self.room.is_some() && inode.kind == Kind::File && inode.size == 0 {
-            self.unwritten.extend(line(parent, name, inode, None, provenance)?);
+        if !is_empty_file(inode) {
+            let kept = self.link_or_copy(parent, name)?;
+            self.unwritten.extend(line(parent, name, inode, Some(&kept), provenance)?);
             return Ok(());
         }
+        let mut kept = None;
+        if self.keeps_empty_files {
+            if_room(self.link_or_copy(parent, name).map(|name| kept = Some(name)))?;
+        }
+        self.unwritten_if_room.extend(line(parent, name, inode, kept.as_deref(), provenance)?);
+        Ok(())
+    }
+
+    /// Gives the name under which the file is kept.
+    fn link_or_copy(&mut self, parent: BorrowedFd<'_>, name: &[u8]) -> io::Result<String> {
         let kept = self.next_name();
         let folder = self.run_folder()?.directory.as_fd();
         match fs::linkat(parent, name, folder, &kept, AtFlags::empty()) {
@@ -190,8 +227,7 @@ impl Quarantine {
             Err(errno) if needs_copy(errno) => copy(parent, name, folder, &kept)?,
             Err(errno) => return Err(errno.into()),
         }
-        self.unwritten.extend(line(parent, name, inode, Some(&kept), provenance)?);
-        Ok(())
+        Ok(kept)
     }
 
     fn take_directory(
@@ -229,11 +265,17 @@ impl Quarantine {
     }
 
     fn write_list(&mut self) -> io::Result<()> {
-        if self.unwritten.is_empty() {
+        let lines = std::mem::take(&mut self.unwritten);
+        self.append(&lines)?;
+        let lines = std::mem::take(&mut self.unwritten_if_room);
+        if_room(self.append(&lines))
+    }
+
+    fn append(&mut self, lines: &[u8]) -> io::Result<()> {
+        if lines.is_empty() {
             return Ok(());
         }
-        let lines = std::mem::take(&mut self.unwritten);
-        self.run_folder()?.append(&lines)
+        self.run_folder()?.append(lines)
     }
 
     fn run_folder(&mut self) -> io::Result<&mut RunFolder> {

@@ -4,13 +4,23 @@
 use std::{
     fs::File,
     io::{self, BufRead, BufReader, Read, Write},
+    os::{fd::AsFd, unix::fs::MetadataExt},
     path::Path,
+    time::{SystemTime, UNIX_EPOCH},
 };
 
-use super::{outcome::Advice, quarantine::Quarantine, write};
+use super::{
+    outcome::Advice,
+    quarantine::{self, Quarantine},
+    work::SnapshotJob,
+    write,
+};
 use crate::{
     Digest, Result, error,
-    node::disk::{self, links},
+    node::{
+        containerd::records::Time,
+        disk::{self, links},
+    },
     text,
 };
 
@@ -37,8 +47,13 @@ impl Unattended {
         self
     }
 
-    /// The limit for the store in `root`.
-    pub(super) fn limit(&self, root: &Path) -> Result<u64> {
+    /// How many more bytes `quarantine` may take, for the store in `root`.
+    pub(super) fn room(&self, root: &Path, quarantine: &Path) -> Result<u64> {
+        let used = links::enter(quarantine).map_or(0, |top| write::tree_size(top.as_fd(), b"."));
+        Ok(self.limit(root)?.saturating_sub(used))
+    }
+
+    fn limit(&self, root: &Path) -> Result<u64> {
         if let Some(limit) = self.quarantine_limit {
             return Ok(limit);
         }
@@ -54,7 +69,7 @@ impl Unattended {
 pub(super) fn blame_the_disk(locations: &[String]) -> Advice {
     Advice {
         problem: format!(
-            "the repair has stopped, because {} went bad again after an earlier one: the disk is probably failing",
+            "the repair leaves some damage, because {} went bad again after an earlier one: the disk is probably failing",
             text::some_of(locations, 3)
         ),
         steps: vec![
@@ -80,18 +95,24 @@ pub(super) fn empty_the_quarantine(quarantine: &Path) -> Advice {
     }
 }
 
-/// Stands for a blob, or a path in a snapshot, however the store is reached.
+/// Stands for one unpacking of a path, or one import of a blob, however the store is reached.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Key(u64);
 
 impl Key {
-    pub(super) fn of_blob(digest: Digest) -> Self {
-        Self::of(digest.hex().as_bytes())
+    pub(super) fn of_path(job: &SnapshotJob, path: &[u8]) -> Self {
+        let SnapshotJob { layer, id, created, .. } = job;
+        Self::of(&[format!("path {layer} {id} {created} ").as_bytes(), path].concat())
     }
 
-    /// A snapshot's id is never used twice, so a layer that is unpacked again starts afresh.
-    pub(super) fn of_path(snapshot: u64, layer: Digest, path: &[u8]) -> Self {
-        Self::of(&[format!("{layer} {snapshot} ").as_bytes(), path].concat())
+    /// The blob that has just been put at `path`: as that very file, and as one that is gone again.
+    pub(super) fn of_mended_blob(digest: Digest, imported: Time, path: &Path) -> [Self; 2] {
+        [BlobFile::at(path), None].map(|file| Self::of_blob(digest, imported, file))
+    }
+
+    fn of_blob(digest: Digest, imported: Time, file: Option<BlobFile>) -> Self {
+        let (inode, born) = file.map_or((0, 0), |file| (file.inode, file.born));
+        Self::of(format!("blob {digest} {imported} {inode} {born}").as_bytes())
     }
 
     fn of(name: &[u8]) -> Self {
@@ -101,10 +122,30 @@ impl Key {
     }
 }
 
+/// Tells a blob's file from one that a later import has put in its place.
+#[derive(Clone, Copy)]
+struct BlobFile {
+    inode: u64,
+    /// 0 if the filesystem does not say.
+    born: Time,
+}
+
+impl BlobFile {
+    fn at(path: &Path) -> Option<Self> {
+        let file = path.symlink_metadata().ok()?;
+        file.is_file().then(|| Self { inode: file.ino(), born: time(file.created()) })
+    }
+}
+
+fn time(time: io::Result<SystemTime>) -> Time {
+    let since_epoch = time.ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+    since_epoch.unwrap_or_default().as_nanos().try_into().unwrap_or(0)
+}
+
 /// What earlier unattended repairs mended.
 pub(super) struct History {
-    /// Sorted.
-    keys: Vec<Key>,
+    /// Each with the time at which its record was last written. Sorted.
+    keys: Vec<(Key, Time)>,
 }
 
 impl History {
@@ -119,11 +160,12 @@ impl History {
             // The folder of a repair that a person ran has no record.
             let Ok(run) = write::open_directory(&top, &name) else { continue };
             let Ok((file, _)) = disk::open_file(run, MENDED.as_bytes()) else { continue };
+            let written = time(file.metadata().and_then(|file| file.modified()));
             for line in BufReader::new(file.take(LONGEST_RECORD)).lines() {
                 // A power cut can leave the end of the record torn.
                 let Ok(line) = line else { break };
                 if let Ok(key) = u64::from_str_radix(&line, 16) {
-                    keys.push(Key(key));
+                    keys.push((Key(key), written));
                 }
             }
         }
@@ -131,8 +173,29 @@ impl History {
         Ok(Self { keys })
     }
 
-    pub(super) fn contains(&self, key: Key) -> bool {
-        self.keys.binary_search(&key).is_ok()
+    pub(super) fn has_path(&self, job: &SnapshotJob, path: &[u8]) -> bool {
+        let undated = Key::of(&[format!("{} {} ", job.layer, job.id).as_bytes(), path].concat());
+        self.has(Key::of_path(job, path), undated, job.created)
+    }
+
+    /// `path` is where the blob's file should be.
+    pub(super) fn has_blob(&self, digest: Digest, imported: Time, path: &Path) -> bool {
+        let file = BlobFile::at(path);
+        let made = file.map_or(imported, |file| imported.max(file.born));
+        self.has(Key::of_blob(digest, imported, file), Key::of(digest.hex().as_bytes()), made)
+    }
+
+    /// The keys of earlier releases are `undated`: they also fit what was imported again. So such
+    /// a key counts only if it was recorded after the thing was `made`.
+    fn has(&self, key: Key, undated: Key, made: Time) -> bool {
+        self.last_recorded(key).is_some()
+            || self.last_recorded(undated).is_some_and(|recorded| recorded >= made)
+    }
+
+    fn last_recorded(&self, key: Key) -> Option<Time> {
+        let end = self.keys.partition_point(|(own, _)| *own <= key);
+        let (last, time) = self.keys[..end].last()?;
+        (*last == key).then_some(*time)
     }
 }
 
@@ -158,7 +221,7 @@ impl Record {
             file.write_all(lines.as_bytes())?;
             file.sync_data()
         };
-        append().map_err(error::writing(quarantine.top()))
+        quarantine::if_room(append()).map_err(error::writing(quarantine.top()))
     }
 }
 
@@ -170,20 +233,21 @@ mod tests {
     fn what_was_recorded_is_found_again_and_nothing_else() {
         let folder = tempfile::tempdir().unwrap();
         let top = folder.path().join("quarantine");
-        let layer = Digest::of(b"layer");
-        let mended = Key::of_path(7, layer, b"/bin/sh");
-        assert!(!History::read(&top).unwrap().contains(mended));
+        let (digest, blob) = (Digest::of(b"blob"), folder.path().join("blob"));
+        std::fs::write(&blob, "mended").unwrap();
+        assert!(!History::read(&top).unwrap().has_blob(digest, 1, &blob));
 
-        let mut quarantine = Quarantine::open(top.clone()).unwrap();
+        let mut quarantine = Quarantine::open(top.clone(), false).unwrap();
         let mut record = Record::default();
-        record.add(&mut quarantine, &[Key::of_blob(layer)]).unwrap();
-        record.add(&mut quarantine, &[mended]).unwrap();
+        record.add(&mut quarantine, &Key::of_mended_blob(digest, 1, &blob)).unwrap();
         record.file.unwrap().write_all(b"12\0\0\xff").unwrap();
         std::fs::write(top.join("notes.txt"), "not a run").unwrap();
 
         let history = History::read(&top).unwrap();
-        assert!(history.contains(mended) && history.contains(Key::of_blob(layer)));
-        assert!(!history.contains(Key::of_path(8, layer, b"/bin/sh")));
-        assert!(!history.contains(Key::of_path(7, layer, b"/bin/ls")));
+        assert!(history.has_blob(digest, 1, &blob));
+        assert!(history.has_blob(digest, 1, &folder.path().join("gone")));
+        assert!(!history.has_blob(digest, 2, &blob));
+        assert!(!history.has_blob(digest, 1, &top.join("notes.txt")));
+        assert!(!history.has_blob(Digest::of(b"other"), 1, &blob));
     }
 }

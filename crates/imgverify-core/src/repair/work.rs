@@ -1,13 +1,17 @@
 //! The work of a repair: what to write where, and from which bytes.
 
-use std::{path::PathBuf, sync::Arc};
+use std::{cmp::Ordering, collections::HashMap, path::PathBuf, sync::Arc};
 
-use super::outcome::Step;
+use super::outcome::{Advice, Halt, Space, Step};
 use crate::{
     Digest,
     idmap::IdMap,
     layer::meta::Kind,
-    node::{blobs::BlobCopy, disk::Folder, snapshot::difference::Remedy, snapshotter::Format},
+    node::{
+        blobs::BlobCopy, containerd::records::Time, disk::Folder, inventory::SnapshotId,
+        snapshot::difference::Remedy, snapshotter::Format,
+    },
+    path,
     report::Container,
     rootfs::{
         Tree,
@@ -23,10 +27,15 @@ pub(super) struct Work {
     pub(super) sources: Vec<String>,
     pub(super) blobs: Vec<BlobJob>,
     pub(super) snapshots: Vec<SnapshotJob>,
+    pub(super) space: Vec<Space>,
+    /// Why some damage is left out, in the order of [`Halt`].
+    pub(super) halts: Vec<(Halt, Advice)>,
 }
 
 pub(super) struct BlobJob {
     pub(super) digest: Digest,
+    /// When the oldest image that has it was created.
+    pub(super) imported: Time,
     pub(super) source: BlobSource,
     pub(super) step: Step,
 }
@@ -55,13 +64,20 @@ impl SnapshotName {
 /// A rooted path in a snapshot, and what to do there.
 pub(super) type Change = (Box<[u8]>, Remedy);
 
+pub(super) fn parents_first((one, first): &Change, (other, second): &Change) -> Ordering {
+    path::names(one).cmp(path::names(other)).then((*first as u8).cmp(&(*second as u8)))
+}
+
 pub(super) struct SnapshotJob {
+    pub(super) snapshot: SnapshotId,
     pub(super) name: SnapshotName,
     /// Its key in the snapshotter's database, which is another if the layer is unpacked again.
     pub(super) backend_key: String,
     /// The snapshotter's own folder, which is on the snapshot's filesystem and outside `snapshots`.
     pub(super) home: PathBuf,
     pub(super) id: u64,
+    /// When it was committed. A store that is reset uses the same ids again.
+    pub(super) created: Time,
     pub(super) folder: Folder,
     pub(super) format: &'static Format,
     pub(super) rootless: bool,
@@ -74,6 +90,8 @@ pub(super) struct SnapshotJob {
     pub(super) rebuild: bool,
     /// Parents come before their children.
     pub(super) changes: Vec<Change>,
+    /// By inode number, the names that the layers give to a file whose metadata is set, if several.
+    pub(super) own_links: HashMap<u64, u64>,
     pub(super) images: Vec<Digest>,
     /// The containers that had it below them when it was planned.
     pub(super) containers: Vec<Container>,

@@ -60,27 +60,9 @@ pub(crate) fn gather(context: &Context<'_>) -> Result<Evidence> {
     gather_once(context, &suspects)
 }
 
-/// Finds where the layers of damaged snapshots and blobs can be read, if that is not known yet.
+/// Finds where the [wanted](Layers::wanted) layers can be read, if that is not known yet.
 pub(crate) fn find_copies(context: &Context<'_>, evidence: &mut Evidence) -> Result<()> {
-    let inventory = context.inventory;
-    let mut diff_ids = BTreeSet::new();
-    for (id, snapshot) in inventory.snapshots.iter() {
-        let chain = || inventory.diff_ids(id);
-        if evidence.files[id].loss().is_some() {
-            diff_ids.insert(snapshot.diff_id);
-            if !inventory.format_of(id).is_layered() {
-                diff_ids.extend(chain());
-            }
-        }
-        let differences = evidence.contents[id].differences().iter();
-        let layers: BTreeSet<_> = differences.map(|difference| difference.layer).collect();
-        diff_ids.extend(layers.into_iter().map(|layer| chain()[usize::from(layer)]));
-    }
-    for layer in inventory.images.values().iter().flat_map(|image| &image.content.layers) {
-        if evidence.layers.bad_blobs.contains_key(&layer.blob.digest) {
-            diff_ids.insert(layer.diff_id);
-        }
-    }
+    let diff_ids = std::mem::take(&mut evidence.layers.wanted);
     layers::find_copies(context, &mut evidence.layers, diff_ids)
 }
 

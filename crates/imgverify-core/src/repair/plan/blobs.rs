@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use super::accepted::Accepted;
 use crate::{
-    Result,
+    Digest, Result,
     image::Blob,
     node::{
         blobs::{self, BlobCopy, Blobs},
-        containerd::content,
+        containerd::{content, records::Time},
         inventory::ImageId,
         problem::Kind,
         scan::Scan,
@@ -23,16 +24,46 @@ use crate::{
 pub(super) struct DamagedBlob {
     pub(super) blob: Blob,
     pub(super) images: Vec<ImageId>,
+    /// See [`BlobJob::imported`].
+    pub(super) imported: Time,
+    /// A good copy with its description, once one is found.
+    source: Option<(BlobSource, String)>,
 }
 
-/// The jobs, and the blobs of which there is no good copy.
-pub(super) fn plan(scan: &Scan, sources: Blobs<'_>) -> Result<(Vec<BlobJob>, Vec<DamagedBlob>)> {
-    let mut jobs = Vec::new();
+/// The damaged blobs that `--allow` does not accept.
+pub(super) fn damaged(scan: &Scan, accepted: &Accepted<'_>) -> Vec<DamagedBlob> {
+    let mut found = BTreeMap::new();
+    for problem in &scan.problems {
+        if let Kind::Blob(own) = &problem.kind
+            && own.fault.is_file_damage()
+        {
+            let (_, images) = found.entry(own.blob.digest).or_insert((own.blob, Vec::new()));
+            images.extend(problem.images(&scan.inventory));
+        }
+    }
+    let mut damaged = Vec::new();
+    for (blob, images) in found.into_values() {
+        if accepted.blob(blob.digest) {
+            continue;
+        }
+        let records = images.iter().flat_map(|id| &scan.inventory.images[*id].records);
+        let imported = records.map(|record| record.created).min().unwrap_or(0);
+        damaged.push(DamagedBlob { blob, images, imported, source: None });
+    }
+    damaged
+}
+
+/// Looks for a good copy of each of `wanted` that has none yet.
+pub(super) fn find_sources<'a>(
+    scan: &Scan,
+    sources: Blobs<'_>,
+    wanted: impl Iterator<Item = &'a mut DamagedBlob>,
+) -> Result<()> {
     let mut unknown = Vec::new();
-    for damaged in damaged_blobs(scan) {
-        match known_source(scan, &damaged) {
-            Some((source, description)) => jobs.push(job(scan, &damaged, source, description)),
-            None => unknown.push(damaged),
+    for damaged in wanted.filter(|damaged| !damaged.has_source()) {
+        damaged.source = known_source(scan, damaged);
+        if !damaged.has_source() {
+            unknown.push(damaged);
         }
     }
 
@@ -40,47 +71,44 @@ pub(super) fn plan(scan: &Scan, sources: Blobs<'_>) -> Result<(Vec<BlobJob>, Vec
     let deliveries = sources.fetch(&needs, |position, pass, bytes| {
         Ok(blobs::accept_for(&needs[position], pass.scan(bytes, None)?).map(drop))
     })?;
-    let mut lost = Vec::new();
     for ((damaged, need), delivery) in unknown.into_iter().zip(needs).zip(deliveries) {
-        match delivery {
-            Delivery::From(source, ()) => {
-                let copy = BlobCopy::Source { source, need: need.into() };
-                let description = copy.describe(&scan.inventory.scope.sources);
-                jobs.push(job(scan, &damaged, BlobSource::Copy(copy), description));
-            }
-            Delivery::Lacking(_) => lost.push(damaged),
+        if let Delivery::From(source, ()) = delivery {
+            let copy = BlobCopy::Source { source, need: need.into() };
+            let description = copy.describe(&scan.inventory.scope.sources);
+            damaged.source = Some((BlobSource::Copy(copy), description));
         }
     }
-    Ok((jobs, lost))
+    Ok(())
 }
 
-fn damaged_blobs(scan: &Scan) -> Vec<DamagedBlob> {
-    let mut damaged = BTreeMap::new();
-    for problem in &scan.problems {
-        if let Kind::Blob(own) = &problem.kind
-            && own.fault.is_file_damage()
-        {
-            let new = || DamagedBlob { blob: own.blob, images: Vec::new() };
-            let images = problem.images(&scan.inventory);
-            damaged.entry(own.blob.digest).or_insert_with(new).images.extend(images);
-        }
+impl DamagedBlob {
+    pub(super) fn has_source(&self) -> bool {
+        self.source.is_some()
     }
-    damaged.into_values().collect()
-}
 
-fn job(scan: &Scan, damaged: &DamagedBlob, source: BlobSource, description: String) -> BlobJob {
-    let digest = damaged.blob.digest;
-    let step = Step {
-        action: Action::ReplaceBlob,
-        location: content::blob_path(&scan.inventory.runtime.root, digest).display().to_string(),
-        path: None,
-        paths: None,
-        layer: None,
-        source: Some(description),
-        images: image_ids(&scan.inventory, &damaged.images),
-        containers: Vec::new(),
-    };
-    BlobJob { digest, source, step }
+    /// Absent unless it is a layer.
+    pub(super) fn diff_id(&self, scan: &Scan) -> Option<Digest> {
+        let layers = &scan.inventory.images[*self.images.first()?].content.layers;
+        Some(layers.iter().find(|layer| layer.blob.digest == self.blob.digest)?.diff_id)
+    }
+
+    /// Absent if it has no source.
+    pub(super) fn into_job(self, scan: &Scan) -> Option<BlobJob> {
+        let (digest, (source, description)) = (self.blob.digest, self.source?);
+        let step = Step {
+            action: Action::ReplaceBlob,
+            location: content::blob_path(&scan.inventory.runtime.root, digest)
+                .display()
+                .to_string(),
+            path: None,
+            paths: None,
+            layer: None,
+            source: Some(description),
+            images: image_ids(&scan.inventory, &self.images),
+            containers: Vec::new(),
+        };
+        Some(BlobJob { digest, imported: self.imported, source, step })
+    }
 }
 
 /// A good copy that the scan has already read, with its description.
@@ -97,9 +125,7 @@ fn known_source(scan: &Scan, damaged: &DamagedBlob) -> Option<(BlobSource, Strin
     if let Some(copy) = evidence.layers.copy_of(digest) {
         return Some((BlobSource::Decompress(copy.clone()), copy.describe(sources)));
     }
-    let layers = &inventory.images[*damaged.images.first()?].content.layers;
-    let diff_id = layers.iter().find(|layer| layer.blob.digest == digest)?.diff_id;
-    let layer = evidence.layers.good.get(&diff_id)?;
+    let layer = evidence.layers.good.get(&damaged.diff_id(scan)?)?;
     match layer.copy {
         Some(BlobCopy::Source { source, .. }) if layer.digest == digest => {
             let copy = BlobCopy::Source { source, need: need(scan, damaged).into() };

@@ -1,63 +1,116 @@
 //! Turns a scan into work, and into advice for what a repair cannot do.
 
+mod accepted;
 mod blobs;
+mod fit;
+mod leave;
+mod links;
+mod room;
 mod snapshots;
+mod sources;
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
 
-use self::snapshots::Verdict;
+pub(super) use self::links::links_of;
+use self::{
+    accepted::Accepted, blobs::DamagedBlob, room::Room, snapshots::Verdict, sources::Search,
+};
 use super::{
     advice::{self, Advisor},
     dependents::Dependents,
-    in_use::SECOND_LOOK,
     outcome::Advice,
+    quarantine,
+    unattended::{History, Unattended},
     work::{SnapshotJob, Work},
 };
 use crate::{
-    Digest, Result, Run,
+    Result, Run,
     node::{
-        blobs::Blobs,
-        containerd::{Containerd, content, tasks},
-        inventory::ImageId,
+        containerd::{Containerd, content},
+        inventory::SnapshotId,
         scan::Scan,
         settings::Settings,
     },
-    report::Container,
 };
 
+/// The damage that may be mended, as far as is known yet.
+#[derive(Default)]
+struct Wanted {
+    blobs: Vec<DamagedBlob>,
+    snapshots: Vec<SnapshotJob>,
+}
+
+/// The damage of which there is no good copy.
+#[derive(Default)]
+struct Lost {
+    blobs: Vec<DamagedBlob>,
+    snapshots: Vec<SnapshotId>,
+}
+
+/// Good bytes are looked for last, because that can mean a download: only for what may be mended,
+/// and fits.
 pub(super) fn plan(
     containerd: &Containerd,
     settings: &Settings,
     run: &Run,
-    scan: &Scan,
+    scan: &mut Scan,
+    unattended: Option<&Unattended>,
 ) -> Result<(Work, Vec<Advice>)> {
+    let mut work = Work { sources: scan.inventory.scope.sources.clone(), ..Work::default() };
+    for snapshotter in scan.inventory.snapshotters.values() {
+        work.homes.extend(snapshotter.root.clone());
+    }
+    work.homes.push(containerd.root.join(content::FOLDER));
+
+    let (mut wanted, mut lost, mut advice) = survey(containerd, run, scan)?;
+    if !settings.force {
+        advice.extend(leave::running(containerd, &mut wanted.snapshots)?);
+    }
+    advice.extend(leave::immutable(&mut wanted.snapshots));
+    if !wanted.blobs.is_empty() || !wanted.snapshots.is_empty() {
+        let quarantine = quarantine::folder(containerd, settings, &work.homes)?;
+        let mut limit = None;
+        if let Some(unattended) = unattended {
+            let history = History::read(&quarantine)?;
+            work.halts.extend(leave::damaged_again(containerd, &history, &mut wanted));
+            limit = Some(unattended.room(&containerd.root, &quarantine)?);
+        }
+        let room = Room::measure(&containerd.root, &wanted, &quarantine, limit)?;
+        let mut search = Search::new(containerd, settings, run);
+        // What proves to have no source leaves its room to the rest.
+        let chosen = loop {
+            let chosen = fit::choose(&containerd.root, &wanted, room.clone());
+            if search.find_all(scan, &mut wanted, &chosen, &mut lost)? {
+                break chosen;
+            }
+        };
+        chosen.enter(scan, wanted, &mut work);
+    }
+    advice.extend(ask_for_sources(containerd, scan, lost));
+    Ok((work, advice::without_repeats(advice)))
+}
+
+fn survey(containerd: &Containerd, run: &Run, scan: &Scan) -> Result<(Wanted, Lost, Vec<Advice>)> {
     let inventory = &scan.inventory;
     let dependents = Dependents::new(inventory);
     let advisor = Advisor::new(containerd, scan, &dependents);
     // These come first, because an import that other advice asks for depends on them.
     let mut advice = advisor.for_the_rest();
 
-    let sources = Blobs { root: &containerd.root, sources: &settings.against, run };
-    let (blobs, lost_blobs) = blobs::plan(scan, sources)?;
-    for lost in lost_blobs {
-        advice.push(advisor.no_blob(&lost.blob, &lost.images));
-    }
-
-    let mut jobs = Vec::new();
+    let mut accepted = Accepted::new(scan, run);
+    let mut wanted = Wanted { blobs: blobs::damaged(scan, &accepted), snapshots: Vec::new() };
+    let mut lost = Lost::default();
     let mut unpacked_again = HashSet::new();
-    // By the images that have them, the layers of which there is no good copy.
-    let mut lost_layers: BTreeMap<&[ImageId], Vec<Digest>> = BTreeMap::new();
     for (id, snapshot) in inventory.snapshots.iter() {
         if scan.changes.removed_snapshots.contains(&id) {
             continue;
         }
-        match snapshots::judge(scan, &dependents, run, id)? {
+        match snapshots::judge(scan, &dependents, &mut accepted, run, id)? {
             Verdict::Sound => {}
-            Verdict::Mend(job) => jobs.push(*job),
-            Verdict::NoSource => {
-                lost_layers.entry(&snapshot.images).or_default().push(snapshot.diff_id)
-            }
+            Verdict::Mend(job) => wanted.snapshots.push(*job),
+            Verdict::NoSource => lost.snapshots.push(id),
             Verdict::UnknownOwners => advice.push(advice::unknown_owners(snapshot.diff_id)),
+            Verdict::HoldsAccepted => advice.push(accepted::would_be_undone(snapshot.diff_id)),
             Verdict::Unwritable => {
                 // The steps for a lower layer remove all that holds this one too.
                 if !inventory.ancestry(id).any(|lower| unpacked_again.contains(&lower)) {
@@ -67,53 +120,26 @@ pub(super) fn plan(
             }
         }
     }
-    for (images, layers) in lost_layers {
+    advice.extend(accepted.advice());
+    Ok((wanted, lost, advice))
+}
+
+fn ask_for_sources(containerd: &Containerd, scan: &Scan, mut lost: Lost) -> Vec<Advice> {
+    let dependents = Dependents::new(&scan.inventory);
+    let advisor = Advisor::new(containerd, scan, &dependents);
+    let mut advice = Vec::new();
+    for lost in lost.blobs {
+        advice.push(advisor.no_blob(&lost.blob, &lost.images));
+    }
+    // By the images that have them.
+    let mut layers: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    lost.snapshots.sort_unstable();
+    for id in lost.snapshots {
+        let snapshot = &scan.inventory.snapshots[id];
+        layers.entry(&snapshot.images).or_default().push(snapshot.diff_id);
+    }
+    for (images, layers) in layers {
         advice.push(advisor.no_layers(&layers, images));
     }
-    if !settings.force {
-        let running = lasting_tasks(containerd, &jobs)?;
-        jobs.retain(|job| {
-            let users = running_on(job, &running);
-            if !users.is_empty() {
-                advice.push(advice::in_use(job, &users));
-            }
-            users.is_empty()
-        });
-    }
-
-    let mut homes = Vec::new();
-    for snapshotter in inventory.snapshotters.values() {
-        homes.extend(snapshotter.root.clone());
-    }
-    homes.push(containerd.root.join(content::FOLDER));
-    let work = Work { homes, sources: inventory.scope.sources.clone(), blobs, snapshots: jobs };
-    Ok((work, advice::without_repeats(advice)))
-}
-
-/// By namespace, the ids of containers.
-type Tasks = HashMap<String, HashSet<String>>;
-
-/// The containers that run now. If any is on one of `jobs`, those that still run a moment later.
-fn lasting_tasks(containerd: &Containerd, jobs: &[SnapshotJob]) -> Result<Tasks> {
-    let mut running = Tasks::new();
-    for job in jobs {
-        let namespace = &job.name.namespace;
-        if !job.containers.is_empty() && !running.contains_key(namespace) {
-            running.insert(namespace.clone(), tasks::running(containerd, namespace)?);
-        }
-    }
-    if jobs.iter().any(|job| !running_on(job, &running).is_empty()) {
-        std::thread::sleep(SECOND_LOOK);
-        for (namespace, ids) in &mut running {
-            let later = tasks::running(containerd, namespace)?;
-            ids.retain(|id| later.contains(id));
-        }
-    }
-    Ok(running)
-}
-
-fn running_on(job: &SnapshotJob, running: &Tasks) -> Vec<Container> {
-    let Some(ids) = running.get(&job.name.namespace) else { return Vec::new() };
-    let runs = |container: &&Container| container.id.as_ref().is_some_and(|id| ids.contains(id));
-    job.containers.iter().filter(runs).cloned().collect()
+    advice
 }

@@ -1,10 +1,10 @@
 //! Works out the changes that would mend one snapshot.
 
-use std::cmp::Ordering;
+use std::collections::HashMap;
 
+use super::{accepted::Accepted, links};
 use crate::{
     Result, Run,
-    layer::listing::Action,
     node::{
         disk::{Folder, Inode},
         evidence::files::{Files, Loss},
@@ -18,19 +18,22 @@ use crate::{
     path,
     repair::{
         dependents::{Dependents, image_ids},
-        work::{Change, SnapshotJob, SnapshotName},
+        work::{Change, SnapshotJob, SnapshotName, parents_first},
     },
-    rootfs::tree::Node,
 };
 
 pub(super) enum Verdict {
+    /// It has no damage but what `--allow` accepts.
     Sound,
+    /// The copies of its layers are still to be found.
     Mend(Box<SnapshotJob>),
     /// Only containerd can make it again.
     Unwritable,
     NoSource,
     /// The ids that its files need on this machine are not known.
     UnknownOwners,
+    /// It must be made anew, and that would undo what `--allow` accepts.
+    HoldsAccepted,
 }
 
 #[derive(PartialEq)]
@@ -46,13 +49,20 @@ enum Damage {
 pub(super) fn judge(
     scan: &Scan,
     dependents: &Dependents<'_>,
+    accepted: &mut Accepted<'_>,
     run: &Run,
     id: SnapshotId,
 ) -> Result<Verdict> {
     let Scan { inventory, evidence, .. } = scan;
     let (snapshot, snapshotter) = (&inventory.snapshots[id], inventory.snapshotter_of(id));
-    let differences = evidence.contents[id].differences();
-    let Some(damage) = damage(&evidence.files[id], differences) else { return Ok(Verdict::Sound) };
+    if accepted.snapshot(id) {
+        return Ok(Verdict::Sound);
+    }
+    let (differences, accepted_paths) = accepted.split(id);
+    let Some(damage) = damage(&evidence.files[id], &differences) else { return Ok(Verdict::Sound) };
+    if !accepted_paths.is_empty() && (damage != Damage::Paths || !snapshotter.format.writable) {
+        return Ok(Verdict::HoldsAccepted);
+    }
     if damage == Damage::BeyondFiles || !snapshotter.format.writable {
         return Ok(Verdict::Unwritable);
     }
@@ -62,10 +72,8 @@ pub(super) fn judge(
     let Some(folder) = snapshotter.folder(backend) else { return Ok(Verdict::Unwritable) };
     let rebuild = damage == Damage::Directory;
 
-    let mut copies = Vec::new();
     let mut has_layer = Vec::new();
     for diff_id in inventory.diff_ids(id) {
-        copies.push(evidence.layers.copy_of(diff_id).cloned());
         has_layer.push(evidence.layers.good.contains_key(&diff_id));
     }
     // A full copy is rebuilt from every layer of its chain.
@@ -89,11 +97,12 @@ pub(super) fn judge(
             hashes: &|_| None,
             marks_hidden: false,
         };
-        changes(&comparison.run(run)?.differences)
+        changes(comparison.run(run)?.differences.iter())
     } else {
-        changes(differences)
+        changes(differences.into_iter())
     };
     let mut job = SnapshotJob {
+        snapshot: id,
         name: SnapshotName {
             namespace: snapshot.namespace.clone(),
             snapshotter: snapshotter.name.clone(),
@@ -102,32 +111,32 @@ pub(super) fn judge(
         backend_key: snapshot.record.backend_key.clone(),
         home: home.clone(),
         id: backend.id,
+        created: backend.created,
         folder,
         format: snapshotter.format,
         rootless: inventory.runtime.is_rootless,
         idmap: evidence.idmap.clone(),
         tree: tree.clone(),
         layer: snapshot.diff_id,
-        copies,
+        copies: Vec::new(),
         rebuild,
         changes,
+        own_links: HashMap::new(),
         images: image_ids(inventory, &snapshot.images),
         containers: dependents.containers(id),
     };
-    add_other_names(&mut job);
+    links::replace_shared_files(&mut job);
+    links::add_other_names(&mut job, &accepted_paths);
     job.changes.sort_unstable_by(parents_first);
     job.changes.dedup();
 
-    if job.bodies().iter().any(|body| job.copies[usize::from(body.layer)].is_none()) {
-        return Ok(Verdict::NoSource);
-    }
     if has_unknown_owner(&job) {
         return Ok(Verdict::UnknownOwners);
     }
     Ok(Verdict::Mend(Box::new(job)))
 }
 
-fn damage(files: &Files, differences: &[Difference]) -> Option<Damage> {
+fn damage(files: &Files, differences: &[&Difference]) -> Option<Damage> {
     match files {
         Files::Lost(Loss::Directory { .. }) => return Some(Damage::Directory),
         Files::Lost(_) => return Some(Damage::BeyondFiles),
@@ -137,7 +146,7 @@ fn damage(files: &Files, differences: &[Difference]) -> Option<Damage> {
         }
         _ => {}
     }
-    if differences.iter().any(Difference::is_damage) { Some(Damage::Paths) } else { None }
+    if differences.iter().any(|own| own.is_damage()) { Some(Damage::Paths) } else { None }
 }
 
 /// Whether the disk has failed at a directory or an inode, so that no rename can replace the path.
@@ -151,7 +160,7 @@ fn is_in_bad_directory(folder: &Folder, difference: &Difference) -> bool {
 }
 
 /// What this process only could not read is left alone.
-fn changes(differences: &[Difference]) -> Vec<Change> {
+fn changes<'a>(differences: impl ExactSizeIterator<Item = &'a Difference>) -> Vec<Change> {
     let mut changes = Vec::with_capacity(differences.len());
     for difference in differences {
         if let Some(remedy) = difference.remedy
@@ -161,42 +170,6 @@ fn changes(differences: &[Difference]) -> Vec<Change> {
         }
     }
     changes
-}
-
-fn parents_first((one, first): &Change, (other, second): &Change) -> Ordering {
-    path::names(one).cmp(path::names(other)).then((*first as u8).cmp(&(*second as u8)))
-}
-
-/// A new file has a new inode, so every other name of a file that is restored is linked again too.
-fn add_other_names(job: &mut SnapshotJob) {
-    let top = job.tree.layers.len().saturating_sub(1);
-    let lowest = if job.format.is_layered() { top } else { 0 };
-    let mut entries = job.tree.layers[lowest..].iter().flat_map(|layer| layer.entries());
-    if !entries.any(|(_, entry)| entry.action == Action::HardLink) {
-        return;
-    }
-    let bodies = job.bodies();
-    let mut planned = std::mem::take(&mut job.changes);
-    let is_restored =
-        |path: &[u8]| job.body(path).is_some_and(|body| bodies.binary_search(&body).is_ok());
-    planned.retain(|(path, remedy)| *remedy != Remedy::SetMetadata || !is_restored(path));
-    planned.sort_unstable_by(parents_first);
-
-    let mut added = Vec::new();
-    job.tree.walk(|parent, name, node| {
-        if let Node::Leaf { inode, placed } = node
-            && usize::from(*placed) >= lowest
-            && bodies.binary_search(inode).is_ok()
-        {
-            let change = (path::join(parent, name).into(), Remedy::Restore);
-            if planned.binary_search_by(|own| parents_first(own, &change)).is_err() {
-                added.push(change);
-            }
-        }
-    });
-    planned.reserve_exact(added.len());
-    planned.extend(added);
-    job.changes = planned;
 }
 
 fn has_unknown_owner(job: &SnapshotJob) -> bool {

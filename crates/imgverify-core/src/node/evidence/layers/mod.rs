@@ -40,6 +40,8 @@ use crate::{
 pub(crate) struct Layers {
     /// By diff ID, the layers whose bytes have proved good.
     pub(crate) good: HashMap<Digest, GoodLayer>,
+    /// By diff ID, those whose bytes a repair is about to look for.
+    pub(crate) wanted: BTreeSet<Digest>,
     /// Blobs other than documents that containerd has a record of, and that are of no use.
     pub(crate) bad_blobs: BTreeMap<Digest, BadBlob>,
     /// The blobs that have their digests, and unpack to their layers.

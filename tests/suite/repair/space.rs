@@ -1,0 +1,69 @@
+//! Repairs on a disk that is nearly full.
+
+use testkit::Setup;
+
+use crate::{faults::Fixture, root_tests};
+
+const TMPFS: &str = "mkdir $ROOT; mount -t tmpfs -o size=32M tmpfs $ROOT";
+const EXT4: &str = "mkdir $ROOT; truncate -s 48M $HOME/disk; mkfs.ext4 -q -b 4096 $HOME/disk; mount -o loop $HOME/disk $ROOT";
+
+fn leave_free(fixture: &Fixture, size: &str) {
+    let fill = format!(
+        "head -c {size} /dev/zero >$ROOT/spare; sync -f $ROOT; ! cat /dev/zero >$ROOT/filler
+        sync -f $ROOT; rm $ROOT/spare; sync -f $ROOT"
+    );
+    fixture.node.sh(&fill).success();
+}
+
+fn what_fits_is_mended_and_the_plan_says_what_does_not(before: &str) {
+    let fixture = Fixture::new(Setup { before: before.into(), ..Setup::new("overlayfs") });
+    let (node, snapshots) = (&fixture.node, fixture.snapshots());
+    fixture.damage(
+        &snapshots,
+        "flip $MIDDLE/opt/big 1; flip $MIDDLE/etc/motd 1; : >$TOP/usr/bin/entry; flip $BLOB 99",
+    );
+    leave_free(&fixture, "300K");
+    let (address, against) = (node.socket.to_str().unwrap(), fixture.archive());
+    node.imgverify(&["repair", "--address", address, "--against", against])
+        .exits(1)
+        .says("Plan: 2 steps")
+        .says(" KiB is free")
+        .says("has no room to mend");
+    let left = ["blob-corrupt", "file-modified /opt/big"];
+    let done = node.repair(&["--apply", "--against", against]).finds(&left).says("free some space");
+    assert_eq!(done.json()["repair"]["halted"], "disk-full");
+    node.sh("head -c 200K /dev/zero >$ROOT/still-free; rm $ROOT/filler").success();
+    node.run(&fixture.app, &[]).success().says("started");
+
+    // A file that a container reads comes before a blob.
+    leave_free(&fixture, "1000K");
+    node.repair(&["--apply", "--against", against]).finds(&left[..1]);
+    node.sh("rm $ROOT/filler").success();
+    node.repair(&["--apply", "--against", against]).finds(&[]);
+}
+
+root_tests!(what_fits_is_mended_and_the_plan_says_what_does_not {
+    tmpfs: TMPFS;
+    ext4: EXT4;
+});
+
+#[test]
+#[ignore = "needs root: run scripts/test"]
+fn a_rebuild_that_does_not_fit_leaves_room_for_the_rest() {
+    let fixture = Fixture::new(Setup { before: TMPFS.into(), ..Setup::new("overlayfs") });
+    fixture.damage(&fixture.snapshots(), "rm -r ${MIDDLE%/fs}; : >$TOP/usr/bin/entry");
+    leave_free(&fixture, "300K");
+    fixture.node.repair(&["--apply"]).finds(&["snapshot-missing"]).says("has no room to mend");
+}
+
+#[test]
+#[ignore = "needs root: run scripts/test"]
+fn a_quarantine_on_a_small_filesystem_takes_what_fits() {
+    let fixture = Fixture::new(Setup::new("overlayfs"));
+    let node = &fixture.node;
+    node.sh("mkdir /run/small; mount -t tmpfs -o size=256k tmpfs /run/small").success();
+    fixture.damage(&fixture.snapshots(), "flip $MIDDLE/opt/big 1; flip $TOP/usr/bin/entry 12");
+    node.repair(&["--apply", "--quarantine", "/run/small"])
+        .finds(&["file-modified /opt/big"])
+        .says("the filesystem of /run/small has no room to mend");
+}
