@@ -1,18 +1,21 @@
 //! Repairs on a disk that is nearly full.
 
-use testkit::Setup;
+use testkit::{Archive, Image, Layer, Node, Setup, programs::tiny_base};
 
 use crate::{faults::Fixture, root_tests};
 
 const TMPFS: &str = "mkdir $ROOT; mount -t tmpfs -o size=32M tmpfs $ROOT";
 const EXT4: &str = "mkdir $ROOT; truncate -s 48M $HOME/disk; mkfs.ext4 -q -b 4096 $HOME/disk; mount -o loop $HOME/disk $ROOT";
 
-fn leave_free(fixture: &Fixture, size: &str) {
+const XFS: &str = "mkdir $ROOT; truncate -s 300M $HOME/disk; mkfs.xfs -q $HOME/disk; mount -o loop $HOME/disk $ROOT";
+
+fn leave_free(node: &Node, size: &str) {
     let fill = format!(
-        "head -c {size} /dev/zero >$ROOT/spare; sync -f $ROOT; ! cat /dev/zero >$ROOT/filler
+        "head -c {size} /dev/zero >$ROOT/spare; sync -f $ROOT
+        fallocate -l $(($(stat -f -c '%a * %S' $ROOT) * 9 / 10)) $ROOT/filler; ! cat /dev/zero >>$ROOT/filler
         sync -f $ROOT; rm $ROOT/spare; sync -f $ROOT"
     );
-    fixture.node.sh(&fill).success();
+    node.sh(&fill).success();
 }
 
 fn what_fits_is_mended_and_the_plan_says_what_does_not(before: &str) {
@@ -22,7 +25,7 @@ fn what_fits_is_mended_and_the_plan_says_what_does_not(before: &str) {
         &snapshots,
         "flip $MIDDLE/opt/big 1; flip $MIDDLE/etc/motd 1; : >$TOP/usr/bin/entry; flip $BLOB 99",
     );
-    leave_free(&fixture, "300K");
+    leave_free(&fixture.node, "300K");
     let (address, against) = (node.socket.to_str().unwrap(), fixture.archive());
     node.imgverify(&["repair", "--address", address, "--against", against])
         .exits(1)
@@ -36,7 +39,7 @@ fn what_fits_is_mended_and_the_plan_says_what_does_not(before: &str) {
     node.run(&fixture.app, &[]).success().says("started");
 
     // A file that a container reads comes before a blob.
-    leave_free(&fixture, "1000K");
+    leave_free(&fixture.node, "1000K");
     node.repair(&["--apply", "--against", against]).finds(&left[..1]);
     node.sh("rm $ROOT/filler").success();
     node.repair(&["--apply", "--against", against]).finds(&[]);
@@ -45,6 +48,7 @@ fn what_fits_is_mended_and_the_plan_says_what_does_not(before: &str) {
 root_tests!(what_fits_is_mended_and_the_plan_says_what_does_not {
     tmpfs: TMPFS;
     ext4: EXT4;
+    xfs: XFS;
 });
 
 #[test]
@@ -52,7 +56,7 @@ root_tests!(what_fits_is_mended_and_the_plan_says_what_does_not {
 fn a_rebuild_that_does_not_fit_leaves_room_for_the_rest() {
     let fixture = Fixture::new(Setup { before: TMPFS.into(), ..Setup::new("overlayfs") });
     fixture.damage(&fixture.snapshots(), "rm -r ${MIDDLE%/fs}; : >$TOP/usr/bin/entry");
-    leave_free(&fixture, "300K");
+    leave_free(&fixture.node, "300K");
     fixture.node.repair(&["--apply"]).finds(&["snapshot-missing"]).says("has no room to mend");
 }
 
@@ -67,3 +71,32 @@ fn a_quarantine_on_a_small_filesystem_takes_what_fits() {
         .finds(&["file-modified /opt/big"])
         .says("the filesystem of /run/small has no room to mend");
 }
+
+fn many_small_files_are_mended_as_far_as_they_fit(before: &str, limit: Option<&str>) {
+    const FILES: usize = 1500;
+    let node = Setup { before: before.into(), ..Setup::new("overlayfs") }.start();
+    let mut layer = Layer::new().dir("data");
+    for number in 0..FILES {
+        layer = layer.file(format!("data/{number}"), "good");
+    }
+    let image = Image::new("many").layer(&tiny_base()).layer(&layer).command(&["true"]);
+    node.import(&Archive::oci(&[&image]), &[]);
+    let snapshot = node.snapshot_with("data/0");
+    node.sh(&format!("for file in {snapshot:?}/data/*; do printf e 1<>$file; done")).success();
+    match limit {
+        Some(script) => drop(node.sh(script).success()),
+        None => leave_free(&node, "3M"),
+    }
+    let done =
+        node.repair(&["--apply", "--unattended", "--quarantine-limit=99000000"]).exits(1).json();
+    assert_eq!(done["repair"]["halted"], "disk-full");
+    let mended = done["repair"]["steps"].as_array().unwrap().len();
+    assert!((300..FILES).contains(&mended), "{mended}");
+}
+
+root_tests!(many_small_files_are_mended_as_far_as_they_fit {
+    tmpfs: TMPFS, None;
+    ext4: EXT4, None;
+    xfs: XFS, None;
+    few_inodes: TMPFS, Some("mount -o remount,nr_inodes=2600 $ROOT");
+});
