@@ -9,6 +9,7 @@ mod plugin;
 #[cfg(feature = "registry")]
 mod registry;
 mod repair;
+mod size;
 mod summary;
 mod watch;
 

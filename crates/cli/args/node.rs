@@ -6,7 +6,7 @@ use clap::Args;
 
 #[cfg(feature = "registry")]
 use super::access::{self, Access};
-use super::common::Common;
+use super::{common::Common, size::rate};
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -81,39 +81,5 @@ impl Node {
         #[cfg(feature = "registry")]
         let inputs = inputs.chain(self.access.files());
         inputs.collect()
-    }
-}
-
-/// A number of bytes with `K`, `M` or `G`, as curl and Kubernetes write them. All are powers of 1,024.
-fn rate(text: &str) -> Result<NonZero<u64>, &'static str> {
-    const EXPECTED: &str =
-        "give a number of bytes above zero, with K, M or G if you like, such as 20M";
-    let text = text.trim().to_ascii_uppercase();
-    let digits = text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len());
-    let (number, unit) = text.split_at(digits);
-    let unit: u32 = match unit.trim_start().trim_end_matches("/S").trim_end_matches('B') {
-        "" => 1,
-        "K" | "KI" => 1 << 10,
-        "M" | "MI" => 1 << 20,
-        "G" | "GI" => 1 << 30,
-        _ => return Err(EXPECTED),
-    };
-    let number: f64 = number.parse().map_err(|_| EXPECTED)?;
-    NonZero::new((number * f64::from(unit)) as u64).ok_or(EXPECTED)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_rate_is_read_as_people_write_it() {
-        for text in ["20M", "20m", "20Mi", "20MiB", "20 MB/s", "20480k", "20971520"] {
-            assert_eq!(rate(text).map(NonZero::get), Ok(20 << 20), "{text}");
-        }
-        assert_eq!(rate("1.5G").map(NonZero::get), Ok(3 << 29));
-        for text in ["", "0", "0.1", "M", "-1", "20Mbit", "1e3", "1.2.3"] {
-            assert!(rate(text).is_err(), "{text}");
-        }
     }
 }

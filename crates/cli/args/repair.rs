@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 
-use super::node::Node;
+use super::{node::Node, size::size};
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -28,7 +28,7 @@ pub struct Repair {
     #[arg(long, requires = "apply", conflicts_with = "force", group = "nobody_watches")]
     pub unattended: bool,
     /// The bound on the quarantine of an unattended repair [default: 1 GiB, or 5% of the filesystem]
-    #[arg(long, value_name = "BYTES", requires = "nobody_watches")]
+    #[arg(long, value_name = "BYTES", value_parser = size, requires = "nobody_watches")]
     pub quarantine_limit: Option<u64>,
     /// As --unattended, for every store of this user; only a node's own damage makes it fail
     #[arg(long, requires = "apply", group = "nobody_watches")]

@@ -8,7 +8,7 @@ use std::{
 
 use clap::{Args, ValueEnum};
 
-use super::{common::duration, node::Node};
+use super::{common::duration, node::Node, size::size};
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -34,7 +34,7 @@ pub struct Watch {
     #[arg(long, value_name = "DIR", requires = "repair")]
     pub quarantine: Option<PathBuf>,
     /// The bound on the quarantine [default: 1 GiB, or 5% of the filesystem]
-    #[arg(long, value_name = "BYTES", requires = "repair")]
+    #[arg(long, value_name = "BYTES", value_parser = size, requires = "repair")]
     pub quarantine_limit: Option<u64>,
     /// Put each finding on the pods that it affects, as a Kubernetes Event
     #[arg(long)]
