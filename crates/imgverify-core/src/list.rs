@@ -7,7 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::{Digest, Limit, Result, error, limit, name};
+use crate::{Digest, Limit, Result, error, limit, name, text};
 
 /// Reads a text file. A byte-order mark selects its encoding.
 pub fn read_text(path: &Path) -> Result<String> {
@@ -17,7 +17,7 @@ pub fn read_text(path: &Path) -> Result<String> {
         .map_err(error::reading(path))?;
     limit::check(Limit::DocumentSize, bytes.len() as u64)
         .map_err(|limit| error::past_limit(limit, path.display()))?;
-    Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
+    text::decode(&bytes).map_err(|problem| error::input(path.display(), problem))
 }
 
 /// Parses each line of `text` that holds more than a comment. `source` names it in errors.

@@ -1,6 +1,59 @@
-//! Numbers and names in messages.
+//! Text from files, and numbers and names in messages.
 
 use std::fmt::Write;
+
+/// Why the bytes of a file are not text.
+#[derive(thiserror::Error)]
+#[error("line {line} is not valid {encoding}; save the whole file as UTF-8")]
+#[non_exhaustive]
+pub struct NotText {
+    /// The first line that is not text, from 1.
+    pub line: usize,
+    /// The whole text, with U+FFFD for what is not valid.
+    pub lossy: String,
+    encoding: &'static str,
+}
+
+impl std::fmt::Debug for NotText {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        // The text can hold a password.
+        f.debug_struct("NotText").field("line", &self.line).finish_non_exhaustive()
+    }
+}
+
+/// The text of a file, which is UTF-8 unless a byte-order mark says UTF-16.
+///
+/// # Errors
+/// If it is not valid in that encoding, or holds a zero character.
+pub fn decode(bytes: &[u8]) -> Result<String, NotText> {
+    let (text, encoding, had_errors) = encoding_rs::UTF_8.decode(bytes);
+    // Files that were joined with cat keep a mark in the middle.
+    let text = text.replace('\u{feff}', "");
+    let (at, encoding) = if had_errors {
+        (text.find(char::REPLACEMENT_CHARACTER).unwrap_or(0), encoding.name())
+    } else if let Some(at) = text.find('\0') {
+        (at, "text: it has zero bytes, as UTF-16 with no byte-order mark has")
+    } else {
+        return Ok(text);
+    };
+    Err(NotText { line: text[..at].matches('\n').count() + 1, lossy: text, encoding })
+}
+
+/// Names a character in `line` that looks like a space, and that a parser does not take for one.
+pub fn false_space(line: &str) -> Option<&'static str> {
+    if line.contains(is_no_break_space) {
+        Some("a no-break space stands for a space")
+    } else if line.contains('\t') {
+        Some("a tab stands for a space")
+    } else {
+        None
+    }
+}
+
+/// Whether `c` is one of the spaces that web pages and word processors leave in copied text.
+pub fn is_no_break_space(c: char) -> bool {
+    matches!(c, '\u{a0}' | '\u{2007}' | '\u{202f}')
+}
 
 /// `9,412 files`, or `1 file`.
 pub fn count(number: impl TryInto<u64>, noun: &str) -> String {
@@ -64,6 +117,8 @@ fn is_invisible(c: char) -> bool {
         // Marks of direction, zero-width characters and line separators.
         '\u{61c}' | '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' => true,
         '\u{2066}'..='\u{2069}' | '\u{feff}' => true,
+        // It looks like a space.
+        '\u{a0}' => true,
         // XML does not allow these.
         '\u{fffe}' | '\u{ffff}' => true,
         _ => false,

@@ -12,7 +12,7 @@ use rustix::{
     process::{Gid, Uid},
 };
 
-use crate::{Limit, node::host::Host};
+use crate::{Limit, node::host::Host, text};
 
 /// A group that owns nothing.
 const NO_GROUP: u32 = 65534;
@@ -66,6 +66,12 @@ impl Files {
 
     /// The text of a regular file. A byte-order mark selects its encoding.
     pub fn read_text(&self, path: &Path) -> io::Result<String> {
+        text::decode(&self.read(path)?)
+            .map_err(|problem| io::Error::new(io::ErrorKind::InvalidData, problem))
+    }
+
+    /// The bytes of a regular file.
+    pub fn read(&self, path: &Path) -> io::Result<Vec<u8>> {
         // A FIFO must not hold the run up.
         let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK | OFlags::NOCTTY;
         let open = || Ok(rustix::fs::open(self.own_path(path)?, flags, Mode::empty())?);
@@ -79,7 +85,7 @@ impl Files {
         }
         let mut bytes = Vec::new();
         file.take(metadata.len()).read_to_end(&mut bytes)?;
-        Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
+        Ok(bytes)
     }
 
     fn own_path(&self, path: &Path) -> io::Result<PathBuf> {

@@ -35,6 +35,8 @@ pub struct PullConfig {
     pub hosts_dirs: Vec<PathBuf>,
     /// Whether the daemon is the fork of k3s and rke2.
     pub k3s: bool,
+    /// Whether it is known to be containerd 1, whose TOML parser forgives more.
+    pub version_1: bool,
     /// The daemon's proxies, and its places for the system's CAs.
     pub environment: BTreeMap<String, String>,
     /// The host's files, which have the system's CAs and all that is the kubelet's.
@@ -55,6 +57,7 @@ impl PullConfig {
             daemon_files: Files::new(view, owner),
             registry_table: table.cloned().unwrap_or_default(),
             k3s: containerd.about.version.contains("k3s"),
+            version_1: containerd.about.version.trim_start_matches('v').starts_with("1."),
             host_files: Files::new(containerd.host.clone(), None),
             ..Self::default()
         };
