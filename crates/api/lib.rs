@@ -47,7 +47,7 @@ pub use imgverify_core::{
     repair::{Action, Advice, Halt, Plan, Repair, Step, Unattended, Unfinished},
     report::{
         Code, Container, End, Explanation, Finding, Image, ImagePath, Mode, Origin, Reach, Report,
-        Severity, Totals, Verdict,
+        Scope, Severity, Totals, Verdict,
     },
     source::{BlobKind, LayerSource, Reply, Request, Wanted},
 };
@@ -60,7 +60,7 @@ pub use imgverify_core::{
 /// assert_eq!(imgverify::text::count(9412, "file"), "9,412 files");
 /// ```
 pub mod text {
-    pub use imgverify_core::text::{count, grouped, printable, size, some_of};
+    pub use imgverify_core::text::{NotText, count, decode, grouped, printable, size, some_of};
 }
 #[cfg(feature = "registry")]
 pub use imgverify_registry::{Registry, RegistryConfig, RegistrySource};

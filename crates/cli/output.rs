@@ -1,19 +1,23 @@
 //! Where a report goes, and in which format.
 
 use std::{
-    fs::{self, Permissions},
+    fs::{self, File, Metadata, Permissions},
     io::{self, IsTerminal, Write},
-    os::unix::fs::PermissionsExt,
+    os::unix::fs::{MetadataExt, PermissionsExt, fchown},
     path::{Path, PathBuf},
 };
 
-use imgverify::{Unfinished, Verdict, text};
+use imgverify::{Node, Unfinished, Verdict, text};
 
 use crate::{
     COULD_NOT_RUN, Failure,
     args::{self, Format},
-    render::{self, Outcome, prometheus::Metrics, text::Detail},
+    render::{self, Outcome, json::NodeName, prometheus::Metrics, text::Detail},
 };
+
+const PRIVATE: u32 = 0o600;
+/// The mode that a shell gives a new file, less the umask.
+const NEW_FILE: u32 = 0o666;
 
 #[derive(Default)]
 pub struct Output {
@@ -23,23 +27,24 @@ pub struct Output {
     pub quiet: bool,
     verbose: bool,
     /// A failed run names its node too, so that a summary can count it.
-    node: Option<String>,
+    node: NodeName,
 }
 
 impl Output {
     pub fn new(args: &args::Common, default: Format, node: Option<&args::Node>) -> Self {
         let (format, file) = (Some(args.format.unwrap_or(default)), args.output.clone());
-        Self { format, file, quiet: args.quiet, verbose: args.verbose, node: node.map(node_name) }
+        Self {
+            format,
+            file,
+            quiet: args.quiet,
+            verbose: args.verbose,
+            node: node.map(identify).unwrap_or_default(),
+        }
     }
 
     /// One line of JSON on standard output, whatever the arguments say.
     pub fn json(node: &args::Node) -> Self {
-        Self {
-            format: Some(Format::Json),
-            quiet: true,
-            node: Some(node_name(node)),
-            ..Self::default()
-        }
+        Self { format: Some(Format::Json), quiet: true, node: identify(node), ..Self::default() }
     }
 
     pub fn write(&self, outcome: Outcome<'_>) -> Result<Verdict, Failure> {
@@ -62,13 +67,15 @@ impl Output {
     /// Fails if the report has nowhere to go, for work that cannot be done a second time.
     pub fn check_writable(&self) -> Result<(), Failure> {
         let Some(path) = self.file.as_ref().filter(|path| !is_special(path)) else { return Ok(()) };
-        beside(path).map(drop).map_err(|source| Failure::Write { path: path.clone(), source })
+        beside(path, PRIVATE)
+            .map(drop)
+            .map_err(|source| Failure::Write { path: path.clone(), source })
     }
 
     /// Replaces the last report with one that says that this run failed.
     pub fn write_failure(&self, message: &str) -> Result<(), Failure> {
         match self.format {
-            Some(Format::Json) => self.emit(&render::json::error(message, self.node.as_deref())),
+            Some(Format::Json) => self.emit(&render::json::error(message, &self.node)),
             Some(Format::Prometheus) => {
                 self.emit(&Metrics::default().failed(Default::default()).to_string())
             }
@@ -99,7 +106,7 @@ impl Output {
         let (message, done) = (unfinished.to_string(), &unfinished.done);
         match self.format {
             Some(Format::Json) => {
-                self.emit(&render::json::error_after(&message, self.node.as_deref(), Some(done)))
+                self.emit(&render::json::error_after(&message, &self.node, Some(done)))
             }
             Some(Format::Text) => self.emit(&render::plan::unfinished(unfinished, self.verbose)),
             _ => self.write_failure(&message),
@@ -112,6 +119,10 @@ impl Output {
             None => print(report),
         }
     }
+}
+
+fn identify(args: &args::Node) -> NodeName {
+    NodeName { node: Some(node_name(args)), machine: Node::machine(args.host_root.as_deref()) }
 }
 
 fn node_name(args: &args::Node) -> String {
@@ -151,21 +162,41 @@ fn is_special(path: &Path) -> bool {
     is_device || path.metadata().is_ok_and(|old| !old.is_file())
 }
 
-fn beside(path: &Path) -> io::Result<tempfile::NamedTempFile> {
+fn beside(path: &Path, mode: u32) -> io::Result<tempfile::NamedTempFile> {
     let folder =
         path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    tempfile::Builder::new().prefix(".imgverify-").suffix(".tmp").tempfile_in(folder)
+    tempfile::Builder::new()
+        .prefix(".imgverify-")
+        .suffix(".tmp")
+        .permissions(Permissions::from_mode(mode))
+        .tempfile_in(folder)
 }
 
-/// Replaces a file in one step. Anyone may read it, as node_exporter must.
+/// Gives `file` the owner, group and mode of `old`, as far as this user may.
+fn inherit(file: &File, old: &Metadata) -> io::Result<()> {
+    let mut mode = old.mode() & 0o777;
+    if fchown(file, None, Some(old.gid())).is_err() {
+        // The rights of the old group must not pass to another.
+        mode &= !0o070 | (mode & 0o007) << 3;
+    }
+    file.set_permissions(Permissions::from_mode(mode))?;
+    // Only root may give a file away. For others it stays their own.
+    let _ = fchown(file, Some(old.uid()), None);
+    Ok(())
+}
+
+/// Replaces a file in one step, and keeps who may read it. A new file obeys the umask.
 pub fn replace(path: &Path, contents: &str) -> Result<(), Failure> {
     let write = || {
         if is_special(path) {
             return fs::write(path, contents);
         }
-        let mut file = beside(path)?;
+        let old = path.metadata().ok();
+        let mut file = beside(path, if old.is_some() { PRIVATE } else { NEW_FILE })?;
         file.write_all(contents.as_bytes())?;
-        file.as_file().set_permissions(Permissions::from_mode(0o644))?;
+        if let Some(old) = &old {
+            inherit(file.as_file(), old)?;
+        }
         file.as_file().sync_all()?;
         file.persist(path).map(drop).map_err(|error| error.error)
     };

@@ -16,6 +16,7 @@ mod formats;
 mod healthy;
 mod hosts;
 mod importer;
+mod inputs;
 mod limits;
 mod manifests;
 mod nodes;

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
-use imgverify::{Code, Origin, Report, Severity, Verdict};
+use imgverify::{Code, Mode, Origin, Report, Severity, Verdict};
 
 #[derive(Clone, Default)]
 pub struct Metrics {
@@ -16,7 +16,7 @@ pub struct Metrics {
     finished: Option<SystemTime>,
     duration: Duration,
     success: bool,
-    /// When `watch` last looked between its full scans.
+    /// When the last run ended that was no full scan.
     looked: Option<SystemTime>,
     /// Present with `watch --repair`.
     pub repairs: Option<Repairs>,
@@ -39,16 +39,23 @@ pub struct Repairs {
 impl Metrics {
     pub fn of(report: &Report) -> Self {
         let mut metrics = Self::default();
-        metrics.record_scan(report);
+        match report.mode() {
+            Mode::Full => metrics.record_scan(report),
+            _ => metrics.record_look(report),
+        }
         metrics
     }
 
     /// After a scan that could not run. The counts stay, so that an alert on damage does not clear.
     pub fn failed(self, duration: Duration) -> Self {
-        Self { finished: Some(SystemTime::now()), duration, success: false, ..self }
+        Self { duration, success: false, ..self }
     }
 
+    /// A scan that did not read every layer in its scope counts as a look.
     pub fn record_scan(&mut self, report: &Report) {
+        if !matches!(report.mode(), Mode::Full | Mode::Partial) {
+            return self.record_look(report);
+        }
         self.count(report);
         self.finished = Some(report.finished());
         self.duration = report.duration();
@@ -112,10 +119,10 @@ impl fmt::Display for Metrics {
             repairs.fmt(f)?;
         }
         if let Some(looked) = self.looked {
-            let help = "When the last look between full scans ended.";
+            let help = "When the last run ended that was no full scan.";
             gauge(f, "last_look_timestamp_seconds", help, unix_seconds(looked))?;
         }
-        let help = "When the last scan ended, or 0 before the first.";
+        let help = "When the last full scan ended, or 0 before the first.";
         gauge(f, "last_run_timestamp_seconds", help, self.finished.map_or(0, unix_seconds))?;
         let seconds = self.duration.as_millis() as f64 / 1000.0;
         gauge(f, "run_duration_seconds", "How long the last scan took.", seconds)?;

@@ -67,9 +67,15 @@ fn sources(page: &mut Page<'_>, sources: &[String]) {
 fn extent(report: &Report) -> String {
     let totals = report.totals();
     let mut line = format!("{}, {}", count(totals.images, "image"), count(totals.layers, "layer"));
+    if let Some(scope) = report.scope() {
+        let part = if scope.is_partial() { ", part of the node" } else { "" };
+        line = format!("{}{part}: {line}", text::printable(&scope.platforms.join(" and ")));
+    }
     line += &match report.mode() {
-        Mode::Full if report.is_intact() => format!(", {} intact", count(totals.files, "file")),
-        Mode::Full => format!(", {} read", count(totals.files, "file")),
+        Mode::Full | Mode::Partial if report.is_intact() => {
+            format!(", {} intact", count(totals.files, "file"))
+        }
+        Mode::Full | Mode::Partial => format!(", {} read", count(totals.files, "file")),
         Mode::New => format!(
             "; {} compared, {} skipped as found intact before",
             count(totals.snapshots.unwrap_or(0), "snapshot"),

@@ -2,6 +2,8 @@
 
 use std::{path::PathBuf, time::Instant};
 
+use imgverify::{Mode, Report};
+
 use super::{child::Answer, recap};
 use crate::{
     args::{self, Format},
@@ -20,6 +22,8 @@ pub struct Log {
     recap: Option<String>,
     /// When it is to be printed again.
     recap_due: Option<Instant>,
+    /// When the last scan ended that read every layer.
+    scanned: Option<jiff::Timestamp>,
 }
 
 impl Log {
@@ -33,6 +37,7 @@ impl Log {
             recaps: args.recap,
             recap: None,
             recap_due: None,
+            scanned: None,
         }
     }
 
@@ -42,9 +47,13 @@ impl Log {
     }
 
     pub fn report(&mut self, answer: &Answer, metrics: &Metrics) {
+        if matches!(answer.report.mode(), Mode::Full | Mode::Partial) {
+            self.scanned = answer.report.finished().try_into().ok();
+        }
+        let line = self.linked(&answer.report, &answer.line);
         match self.format {
             Format::Prometheus => self.write(&metrics.to_string()),
-            Format::Json if self.file.is_some() => self.write(&answer.line),
+            Format::Json if self.file.is_some() => self.write(&line),
             Format::Json => {}
             _ => {
                 let written = self.chosen.write(Outcome::Report(&answer.report));
@@ -54,14 +63,25 @@ impl Log {
         if !self.prints_json() {
             return;
         }
-        output::print(&answer.line).unwrap_or_else(output::warn);
+        output::print(&line).unwrap_or_else(output::warn);
         if self.recaps {
-            let recap = recap::of(&answer.report);
-            if answer.line.len() > recap::LOG_LINE {
+            let recap = self.linked(&answer.report, &recap::of(&answer.report));
+            if line.len() > recap::LOG_LINE {
                 output::print(&recap).unwrap_or_else(output::warn);
             }
             self.recap = Some(recap);
             self.recap_due = Some(Instant::now() + recap::DELAY);
+        }
+    }
+
+    /// A look reads again all that the scan before it found damaged. Its JSON `line` names that
+    /// scan, so that `summary` lets it clear the scan's findings.
+    fn linked(&self, report: &Report, line: &str) -> String {
+        match (self.scanned, line.trim_end().strip_suffix('}')) {
+            (Some(scanned), Some(fields)) if report.mode() == Mode::New => {
+                format!("{fields},\"follows\":\"{scanned}\"}}\n")
+            }
+            _ => line.into(),
         }
     }
 

@@ -46,6 +46,8 @@ pub fn of(report: &Report) -> String {
         "verdict": report.verdict(),
         "mode": report.mode(),
         "node": report.node().map(text::printable),
+        "machine": report.machine(),
+        "scope": report.scope(),
         "finished": jiff::Timestamp::try_from(report.finished()).unwrap_or_default(),
         "duration_ms": report.duration().as_millis() as u64,
         "sources": [],

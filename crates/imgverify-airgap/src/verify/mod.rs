@@ -94,8 +94,10 @@ impl<'a> Bundle<'a> {
         if wanted.is_empty() {
             wanted.push(Platform::host());
         }
+        let mut ledger = Ledger::default();
+        ledger.scope.platforms = wanted.iter().map(ToString::to_string).collect();
         Self {
-            ledger: Ledger::default(),
+            ledger,
             pullable: false,
             unknown_names: Vec::new(),
             unindexed: Vec::new(),

@@ -19,7 +19,9 @@ use self::{
 };
 use crate::{
     Digest, Run, image, name,
-    report::{Code, Container, Draft, Finding, Image, Mode, Origin, Report, Totals, Verdict},
+    report::{
+        Code, Container, Draft, Finding, Image, Mode, Origin, Report, Scope, Totals, Verdict,
+    },
 };
 
 const SCHEMA: u32 = 1;
@@ -44,6 +46,10 @@ pub struct Ledger {
     pub mode: Mode,
     /// See [`Report::node`].
     pub node: Option<String>,
+    /// See [`Report::machine`].
+    pub machine: Option<String>,
+    /// See [`Report::scope`].
+    pub scope: Scope,
     /// See [`Report::sources`].
     pub sources: Vec<String>,
     /// See [`Report::totals`]. The ledger counts the images itself.
@@ -59,6 +65,8 @@ impl Default for Ledger {
             paths: PathFindings::default(),
             mode: Mode::Full,
             node: None,
+            machine: None,
+            scope: Scope::default(),
             sources: Vec::new(),
             totals: Totals::default(),
         }
@@ -156,6 +164,8 @@ impl Ledger {
             verdict: findings.iter().map(Finding::verdict).max().unwrap_or(Verdict::Ok),
             mode: self.mode,
             node: self.node,
+            machine: self.machine,
+            scope: Some(self.scope),
             finished: jiff::Timestamp::now(),
             duration_ms: self.started.elapsed().as_millis().try_into().unwrap_or(u64::MAX),
             sources: self.sources,

@@ -53,6 +53,8 @@ pub(super) fn add_totals(
         Mode::Quick
     } else if inventory.scope.only_new {
         Mode::New
+    } else if ledger.scope.is_partial() {
+        Mode::Partial
     } else {
         Mode::Full
     };

@@ -42,10 +42,7 @@ pub(crate) fn scan(containerd: &Containerd, settings: &Settings, run: &Run) -> R
         }
         remember(&context, &evidence, &problems);
         let problems = changes.confirm(&inventory, problems);
-        let (snapshotters, namespaces) =
-            (inventory.snapshotters.values(), &inventory.scope.namespaces);
-        ledger.node = Some(banner::node_name(containerd, settings));
-        ledger.sources = banner::sources(containerd, snapshotters, namespaces);
+        banner::describe(&mut ledger, containerd, settings, &inventory);
         return Ok(Scan { inventory, evidence, problems, changes, ledger });
     }
 }

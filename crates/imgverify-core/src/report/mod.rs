@@ -4,6 +4,7 @@ mod code;
 mod finding;
 mod origin;
 mod reach;
+mod scope;
 mod severity;
 
 use std::{fmt, time::Duration};
@@ -16,6 +17,7 @@ pub use self::{
     finding::{Container, Draft, Finding, ImagePath},
     origin::Origin,
     reach::{End, Reach},
+    scope::Scope,
     severity::Severity,
 };
 use crate::Digest;
@@ -31,6 +33,12 @@ pub struct Report {
     /// The node's name. Archives have none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) node: Option<String>,
+    /// A hash that tells two machines of one name apart.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) machine: Option<String>,
+    /// What the run covered. Reports of earlier releases do not say.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) scope: Option<Scope>,
     /// When the run ended, in RFC 3339.
     #[cfg_attr(feature = "schema", schemars(with = "String"))]
     pub(crate) finished: jiff::Timestamp,
@@ -59,7 +67,7 @@ impl Report {
     /// Whether every byte was compared and found right. An intact image may still fail to start.
     /// A finding counts here even if it was allowed.
     pub fn is_intact(&self) -> bool {
-        self.mode == Mode::Full
+        matches!(self.mode, Mode::Full | Mode::Partial)
             && !self.images.is_empty()
             && !self.findings.iter().any(doubts_bytes)
     }
@@ -72,6 +80,16 @@ impl Report {
     /// The node's name. Archives have none.
     pub fn node(&self) -> Option<&str> {
         self.node.as_deref()
+    }
+
+    /// A hash that tells two machines of one name apart. Archives have none.
+    pub fn machine(&self) -> Option<&str> {
+        self.machine.as_deref()
+    }
+
+    /// What the run covered. Reports of earlier releases do not say.
+    pub fn scope(&self) -> Option<&Scope> {
+        self.scope.as_ref()
     }
 
     /// When the run ended.
@@ -168,6 +186,8 @@ pub enum Mode {
     Quick,
     /// Only what no earlier scan had found intact was read.
     New,
+    /// Every layer was read of the part of a node that `scope` names.
+    Partial,
 }
 
 /// One image, with all its names.

@@ -59,6 +59,8 @@ pub(crate) struct Containerd {
     pub(crate) about: Introspection,
     /// Its root, as this process finds it.
     pub(crate) root: PathBuf,
+    /// Its root, as it names it itself.
+    pub(crate) own_root: PathBuf,
     pub(crate) layout: Option<&'static Layout>,
     pub(crate) config: Config,
     /// Present if the daemon is rootless.
@@ -78,6 +80,7 @@ impl Containerd {
             process: None,
             about: Introspection::default(),
             root: PathBuf::new(),
+            own_root: PathBuf::new(),
             layout: None,
             config: Config::default(),
             idmap: None,
@@ -104,6 +107,7 @@ impl Containerd {
         };
         containerd.config = containerd.read_config(&own_root);
         containerd.idmap = containerd.find_idmap();
+        containerd.own_root = own_root.components().collect();
         Ok(containerd)
     }
 
