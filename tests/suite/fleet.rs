@@ -21,8 +21,14 @@ fn report(node: &str, finished: &str, id: &str, findings: Value) -> String {
     json!({"schema": 1, "verdict": verdict, "node": node, "finished": finished, "images": images, "findings": findings}).to_string()
 }
 
+/// The reports here have fixed dates, so their age counts only where `options` say so.
 fn summary(input: &str, options: &[&str]) -> Ran {
-    Ran::fed(imgverify().args(["summary", "-"]).args(options), input.as_bytes())
+    let mut command = imgverify();
+    command.args(["summary", "-"]).args(options);
+    if !options.contains(&"--max-age") {
+        command.args(["--max-age", "99999d"]);
+    }
+    Ran::fed(&mut command, input.as_bytes())
 }
 
 #[test]

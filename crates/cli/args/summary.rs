@@ -17,7 +17,7 @@ pub struct Summary {
     /// Files of JSON reports, with or without the prefixes of kubectl logs; - is standard input
     #[arg(required = true, value_name = "FILE")]
     pub files: Vec<PathBuf>,
-    /// Count a report that is older than this as incomplete
+    /// Count a report that is older than this as incomplete [default: 7d]
     #[arg(long, value_name = "DURATION", value_parser = duration)]
     pub max_age: Option<Duration>,
     /// Let only findings of this origin decide the exit status; repeatable

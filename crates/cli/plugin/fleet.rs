@@ -1,10 +1,6 @@
 //! `kubectl imgverify` with no pod: the table of all nodes.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    sync::mpsc,
-    thread,
-};
+use std::{collections::HashMap, sync::mpsc, thread};
 
 use imgverify::Verdict;
 use imgverify::text::count;
@@ -37,18 +33,14 @@ pub fn run(kubectl: &Kubectl, args: &args::Plugin) -> Result<Verdict, Failure> {
     let daemons = daemonset::pods(kubectl, None)?;
 
     let mut reports = Reports::default();
-    let mut silent = BTreeMap::new();
     let receive = |node: &Value, answer: Answer| {
         let name = text_at(node, "/metadata/name");
-        let known = reports.newest.len();
-        if let Ok(log) = &answer {
-            reports.add(name, log);
-        }
-        if reports.newest.len() == known {
-            let why =
-                answer.err().unwrap_or("its log has none; the first scan may be running".into());
-            silent.insert(name.to_owned(), why);
-        }
+        let why = match answer {
+            Ok(log) if reports.add(name, &log) > 0 => return,
+            Ok(_) => "its log has none; the first scan may be running".into(),
+            Err(why) => why,
+        };
+        reports.silent.insert(name.to_owned(), why);
     };
     if let Some(first) = daemons.first() {
         let namespace = Some(text_at(first, "/metadata/namespace"));
@@ -67,7 +59,7 @@ pub fn run(kubectl: &Kubectl, args: &args::Plugin) -> Result<Verdict, Failure> {
     if kubectl.stop.requested() {
         return Err(PluginError::Interrupted.into());
     }
-    summary::show(&reports, &silent, &args::Summary { verbose: args.verbose, ..Default::default() })
+    summary::show(&reports, &args::Summary { verbose: args.verbose, ..Default::default() })
 }
 
 /// Calls `ask` for each node whose kubelet answers, several at once, and `receive` for every node.

@@ -1,10 +1,12 @@
 //! `summary`: the reports of many nodes as one table.
 
+mod node;
 mod read;
+mod report;
 mod row;
 mod tables;
 
-use std::{cmp::Reverse, collections::BTreeMap};
+use std::{cmp::Reverse, time::Duration};
 
 use imgverify::Verdict;
 use imgverify::text::{self, count};
@@ -18,6 +20,8 @@ use crate::{
 
 /// What node-problem-detector keeps of a plugin's output. The newline counts too.
 const DETECTOR_LINE: usize = 80;
+/// The default of `--max-age`.
+const MAX_AGE: Duration = Duration::from_secs(7 * 24 * 3600);
 /// Rows of each table, without `--verbose`.
 const ROWS: usize = 50;
 
@@ -30,24 +34,35 @@ pub fn run(args: &args::Summary) -> Result<Verdict, Failure> {
         let places = text::some_of(&reports.foreign, 5);
         output::warn(format!("passed over text that is no report at {places}"));
     }
-    show(&reports, &BTreeMap::new(), args)
+    for (pod, has_report) in &reports.pods {
+        if !has_report {
+            reports.silent.insert(pod.clone(), "its log has only other text".into());
+        }
+    }
+    if reports.nodes.is_empty() {
+        return Err(Failure::NoReports);
+    }
+    show(&reports, args)
 }
 
-/// Prints the summary. `silent` holds the nodes that sent no report, each with the reason.
-pub fn show(
-    reports: &Reports,
-    silent: &BTreeMap<String, String>,
-    args: &args::Summary,
-) -> Result<Verdict, Failure> {
+/// Prints the summary.
+pub fn show(reports: &Reports, args: &args::Summary) -> Result<Verdict, Failure> {
     let broken = reports.broken.len();
     if broken > 0 {
         output::warn(format!("cannot read the report at {}", text::some_of(&reports.broken, 5)));
     }
     let mut rows = Vec::new();
-    for (node, report) in &reports.newest {
-        rows.push(Row::judge(node, report, args.max_age, &args.origin));
+    for (name, namesakes) in &reports.nodes {
+        for (index, node) in namesakes.iter().enumerate() {
+            let name = match (namesakes.len(), &node.identity.pod) {
+                (1, _) => name.clone(),
+                (_, Some(pod)) => format!("{name} ({pod})"),
+                (all, None) => format!("{name} ({} of {all})", index + 1),
+            };
+            rows.push(Row::judge(&name, node, args.max_age.unwrap_or(MAX_AGE), &args.origin));
+        }
     }
-    for (node, why) in silent {
+    for (node, why) in &reports.silent {
         rows.push(Row::silent(node, why));
     }
     rows.sort_by_key(|row| Reverse(row.verdict));

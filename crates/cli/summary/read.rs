@@ -1,4 +1,4 @@
-//! Finds the JSON reports in logs and files, and keeps each node's newest.
+//! Finds the JSON reports in logs and files, and files them by node.
 
 use std::{
     collections::BTreeMap,
@@ -6,102 +6,16 @@ use std::{
     path::Path,
 };
 
-use imgverify::{Code, Origin, Severity, Verdict};
-use serde::Deserialize;
+use imgverify::text;
 
-use crate::Failure;
+use super::{
+    node::{Identity, Node},
+    report::NodeReport,
+};
+use crate::{Failure, output};
 
 /// How far a node's clock may be ahead of this one.
 const CLOCK_SLACK: jiff::SignedDuration = jiff::SignedDuration::from_mins(5);
-
-/// As much of a report as a summary needs. Codes are text, since a node may run a later release.
-#[derive(Deserialize)]
-pub struct NodeReport {
-    schema: u32,
-    verdict: String,
-    node: Option<String>,
-    pub finished: Option<jiff::Timestamp>,
-    /// Whether `finished` was dropped for lying in the future.
-    #[serde(skip)]
-    pub future: bool,
-    /// Whether this is the short form that `watch --recap` prints.
-    #[serde(default)]
-    recap: bool,
-    pub mode: Option<String>,
-    pub error: Option<String>,
-    #[serde(default)]
-    pub images: Vec<Image>,
-    #[serde(default)]
-    pub findings: Vec<Finding>,
-    totals: Option<Totals>,
-}
-
-#[derive(Deserialize)]
-struct Totals {
-    images: Option<u64>,
-}
-
-#[derive(Deserialize)]
-pub struct Image {
-    pub id: String,
-    #[serde(default)]
-    pub names: Vec<String>,
-    pub platform: Option<String>,
-}
-
-#[derive(Deserialize)]
-pub struct Finding {
-    pub code: String,
-    pub severity: Severity,
-    origin: Option<String>,
-    #[serde(default)]
-    pub message: String,
-    pub omitted: Option<u64>,
-}
-
-impl NodeReport {
-    /// A run that could not take place has checked nothing.
-    pub fn verdict(&self) -> Verdict {
-        match self.verdict.as_str() {
-            "ok" => Verdict::Ok,
-            "failed" => Verdict::Failed,
-            _ => Verdict::Incomplete,
-        }
-    }
-
-    /// A recap has the number of images, but not their list.
-    pub fn image_count(&self) -> u64 {
-        let total = self.totals.as_ref().and_then(|totals| totals.images);
-        total.unwrap_or(self.images.len() as u64)
-    }
-
-    /// Whether this report, which comes later in the input, replaces `known`.
-    fn replaces(&self, known: &Self) -> bool {
-        // A report with no time is as new as its place in the input says.
-        if self.finished.is_none() {
-            return true;
-        }
-        if self.recap {
-            return self.finished > known.finished;
-        }
-        self.finished >= known.finished
-    }
-}
-
-impl Finding {
-    /// Reports of release 0.1.0 have no origins, so there the code decides.
-    pub fn origin(&self) -> Option<Origin> {
-        match &self.origin {
-            Some(origin) => origin.parse().ok(),
-            None => self.code.parse::<Code>().ok()?.usual_origin(),
-        }
-    }
-
-    /// Whether it says that something was not checked.
-    pub fn is_gap(&self) -> bool {
-        self.code.parse().is_ok_and(Code::is_gap)
-    }
-}
 
 /// A line that holds part of a report.
 pub struct Fragment {
@@ -122,7 +36,12 @@ impl std::fmt::Display for Fragment {
 
 #[derive(Default)]
 pub struct Reports {
-    pub newest: BTreeMap<String, NodeReport>,
+    /// By name, which several nodes can share.
+    pub nodes: BTreeMap<String, Vec<Node>>,
+    /// The inputs and pods that have no report, each with the reason.
+    pub silent: BTreeMap<String, String>,
+    /// For each prefix of `kubectl logs`, whether it had a report.
+    pub pods: BTreeMap<String, bool>,
     /// Reports that cannot be read, and that no later one makes up for. A node may be missing for that.
     pub broken: Vec<Fragment>,
     /// The places of other lines, such as those of standard error, which kubectl logs mixes in.
@@ -138,12 +57,29 @@ impl Reports {
             (path.display().to_string(), std::fs::read(path))
         };
         let bytes = read.map_err(|source| Failure::Read { path: path.into(), source })?;
-        self.add(&name, &encoding_rs::UTF_8.decode(&bytes).0);
+        let found = match text::decode(&bytes) {
+            Ok(text) => self.add(&name, &text),
+            // The other lines can still hold a failure.
+            Err(invalid) => {
+                output::warn(format!("{name}: {invalid}"));
+                self.add_lines(&name, &invalid.lossy, Some(invalid.line))
+            }
+        };
+        if found == 0 {
+            let why = if bytes.is_empty() { "it is empty" } else { "it holds none" };
+            self.silent.insert(name, why.into());
+        }
         Ok(())
     }
 
-    /// Adds the reports in `text`. Those that name no node are filed under their pod, or `source`.
-    pub fn add(&mut self, source: &str, mut text: &str) {
+    /// Adds the reports in `text`, and says how many it has. Those that name no node are filed
+    /// under their pod, or `source`.
+    pub fn add(&mut self, source: &str, text: &str) -> usize {
+        self.add_lines(source, text, None)
+    }
+
+    fn add_lines(&mut self, source: &str, mut text: &str, invalid_line: Option<usize>) -> usize {
+        let mut found = 0;
         let mut number = 1;
         // Whether the last line that was not foreign text held a fragment.
         let mut after_fragment = false;
@@ -155,18 +91,28 @@ impl Reports {
                 if after_fragment {
                     self.drop_superseded_fragment(pod, &report);
                 }
-                self.keep(pod.unwrap_or(source), report);
+                // Zeros before a report stand where an earlier one was lost.
+                let lines = number..=number + text[..end].matches('\n').count();
+                if line.contains('\0') || invalid_line.is_some_and(|at| lines.contains(&at)) {
+                    self.broken.push(Fragment { place, pod: None });
+                }
+                self.keep(source, pod, report);
+                found += 1;
                 after_fragment = false;
                 used = end;
-            } else if looks_like_report(line) {
+            } else if looks_like_report(line) || !is_message(line) {
                 self.broken.push(Fragment { place, pod: pod.map(String::from) });
                 after_fragment = true;
             } else if !line.trim().is_empty() {
                 self.foreign.push(place);
+                if let Some(pod) = pod {
+                    self.pods.entry(pod.into()).or_insert(false);
+                }
             }
             number += text[..used].matches('\n').count();
             text = &text[used..];
         }
+        found
     }
 
     /// The runtime stores a long line as many, and `kubectl logs --tail` counts those, so a log can
@@ -184,21 +130,30 @@ impl Reports {
         }
     }
 
-    fn keep(&mut self, fallback: &str, mut report: NodeReport) {
-        let node = report.node.take().unwrap_or_else(|| fallback.into());
+    fn keep(&mut self, source: &str, pod: Option<&str>, mut report: NodeReport) {
+        if let Some(pod) = pod {
+            self.pods.insert(pod.into(), true);
+        }
+        let name = report.node.take().unwrap_or_else(|| pod.unwrap_or(source).into());
         // Otherwise one report from a wrong clock would hide all that follow it.
         let latest = jiff::Timestamp::now() + CLOCK_SLACK;
         report.future = report.finished.take_if(|finished| *finished > latest).is_some();
-        if self.newest.get(&node).is_none_or(|known| report.replaces(known)) {
-            self.newest.insert(node, report);
+
+        let identity = Identity::of(&report, pod);
+        let namesakes = self.nodes.entry(name).or_default();
+        let known = namesakes.iter().position(|node| node.identity.matches(&identity));
+        let place = known.unwrap_or(namesakes.len());
+        if known.is_none() {
+            namesakes.push(Node::default());
         }
+        namesakes[place].add(identity, report);
     }
 }
 
 /// The `pod/NAME/CONTAINER` of a line that starts with it in brackets.
 fn pod_prefix(line: &str) -> Option<&str> {
     let (pod, _) = line.trim_start().strip_prefix('[')?.split_once("] ")?;
-    if pod.contains(['{', '"']) { None } else { Some(pod) }
+    if !pod.contains('/') || pod.contains(['{', '"']) { None } else { Some(pod) }
 }
 
 /// The report that starts in `line`, the first line of `text`, and the offset of its end.
@@ -214,4 +169,10 @@ fn looks_like_report(line: &str) -> bool {
     let has_field = [r#"{""#, r#""schema""#, r#""totals""#].iter().any(|part| line.contains(part));
     // A cut can leave as little as the closing brace.
     has_field || line.trim_end().ends_with('}')
+}
+
+/// Whether `line` can be what a program wrote to standard error. A report in another encoding
+/// than the rest of its file reads as zeros, or as letters that are not ASCII.
+fn is_message(line: &str) -> bool {
+    !line.contains('\0') && (line.is_ascii() || line.contains("imgverify: "))
 }

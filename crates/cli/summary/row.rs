@@ -5,11 +5,14 @@ use std::{collections::BTreeSet, time::Duration};
 use imgverify::text;
 use imgverify::{Origin, Severity, Verdict};
 
-use super::read::{Finding, NodeReport};
+use super::{
+    node::Node,
+    report::{Finding, NodeReport},
+};
 
 pub struct Row<'a> {
-    pub node: &'a str,
-    /// Absent if the node sent none.
+    pub node: String,
+    /// The report that decides. Absent if the node sent none.
     pub report: Option<&'a NodeReport>,
     pub age: Option<Duration>,
     pub verdict: Verdict,
@@ -18,17 +21,32 @@ pub struct Row<'a> {
 }
 
 impl<'a> Row<'a> {
+    /// The worst report decides, and among equals one of the whole node, and then the newest.
     /// With no `origins`, every finding counts.
-    pub fn judge(
-        node: &'a str,
+    pub fn judge(name: &str, node: &'a Node, max_age: Duration, origins: &[Origin]) -> Self {
+        let mut rows = Vec::new();
+        for (position, report) in node.reports.iter().enumerate() {
+            let (is_whole, is_newest) =
+                (report.narrowness().is_none(), position + 1 == node.reports.len());
+            // A narrow run that found nothing is no reason to doubt the node once it is old.
+            if is_whole || is_newest || report.verdict() != Verdict::Ok {
+                rows.push((Self::of_report(name, report, max_age, origins), is_whole));
+            }
+        }
+        let worst = rows.into_iter().max_by_key(|(row, is_whole)| (row.verdict, *is_whole));
+        worst.map_or_else(|| Self::silent(name, "it has none"), |(row, _)| row)
+    }
+
+    fn of_report(
+        name: &str,
         report: &'a NodeReport,
-        max_age: Option<Duration>,
+        max_age: Duration,
         origins: &[Origin],
     ) -> Self {
         let age = report.finished.map(|finished| {
             jiff::Timestamp::now().duration_since(finished).try_into().unwrap_or_default()
         });
-        let stale = max_age.is_some_and(|most| age.is_none_or(|age| age > most));
+        let stale = age.is_none_or(|age| age > max_age);
         let counted: Vec<_> =
             report.findings.iter().filter(|finding| counts(finding, origins)).collect();
         let verdict = if stale {
@@ -38,13 +56,14 @@ impl<'a> Row<'a> {
         } else {
             counted.iter().map(|finding| verdict_of(finding)).max().unwrap_or(Verdict::Ok)
         };
-        Self { node, report: Some(report), age, verdict, reason: reason(report, &counted, stale) }
+        let reason = reason(report, &counted, stale);
+        Self { node: name.into(), report: Some(report), age, verdict, reason }
     }
 
-    /// A node of the cluster that has no report.
-    pub fn silent(node: &'a str, why: &str) -> Self {
+    /// A node or an input that has no report.
+    pub fn silent(name: &str, why: &str) -> Self {
         let reason = format!("sent no report: {why}");
-        Self { node, report: None, age: None, verdict: Verdict::Incomplete, reason }
+        Self { node: name.into(), report: None, age: None, verdict: Verdict::Incomplete, reason }
     }
 
     pub fn findings(&self) -> &'a [Finding] {
@@ -91,10 +110,14 @@ fn reason(report: &NodeReport, counted: &[&Finding], stale: bool) -> String {
     };
     let doubt = if report.future {
         "report from the future, check the clock"
+    } else if report.finished.is_none() {
+        "report has no time"
     } else if stale {
         "report too old"
-    } else if found.is_empty() && report.mode.as_deref() == Some("quick") {
-        "quick scan only"
+    } else if found.is_empty()
+        && let Some(narrowness) = report.narrowness()
+    {
+        narrowness
     } else {
         return found;
     };

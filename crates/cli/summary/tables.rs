@@ -58,7 +58,7 @@ pub fn nodes(rows: &[Row<'_>], most: usize) -> String {
             None => ["?"; 3].map(String::from),
         };
         let age = row.age.map_or("?".into(), short_age);
-        let (status, node, why) = (row.verdict.to_string(), row.node.into(), row.reason.clone());
+        let (status, node, why) = (row.verdict.to_string(), row.node.clone(), row.reason.clone());
         let cells = [status, node, age, images, errors, warnings, why];
         table.push((style::of_verdict(row.verdict), cells));
     }
@@ -81,7 +81,7 @@ pub fn findings(rows: &[Row<'_>], most: usize) -> String {
         for finding in row.findings() {
             if finding.severity > Severity::Note {
                 let spread = codes.entry((finding.severity, &finding.code)).or_default();
-                spread.nodes.insert(row.node);
+                spread.nodes.insert(&row.node);
                 *spread.messages.entry(&finding.message).or_default() += 1;
             }
         }
@@ -115,7 +115,7 @@ pub fn drift(rows: &[Row<'_>], most: usize) -> String {
             let Some(platform) = &image.platform else { continue };
             for name in image.names.iter().filter(|name| !name.contains("sha256:")) {
                 let ids = tags.entry((name, platform)).or_default();
-                ids.entry(&image.id).or_default().insert(row.node);
+                ids.entry(&image.id).or_default().insert(&row.node);
             }
         }
     }

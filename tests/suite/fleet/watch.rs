@@ -72,6 +72,7 @@ fn a_look_clears_a_repaired_node_and_finds_a_new_image() {
 
     fixture.node.repair(&["--apply"]).success();
     watch.shows(ERRORS, 0);
+    wait_for("the summary to clear", || super::summary(&watch.log(), &[]).status == 0);
     let new = Image::new("new").layer(&tiny_base().file("new", "1")).command(&["/bin/true"]);
     fixture.node.import(&Archive::docker(&[&new]), &[]);
     watch.shows(OK, 4);

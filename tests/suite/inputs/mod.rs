@@ -1,5 +1,7 @@
 //! What users hand over and get back: files as they save them, platforms, and reports.
 
+mod summary;
+
 use std::{fs, os::unix::fs::PermissionsExt, process::Command};
 
 use testkit::{Ran, archive::save};
@@ -7,6 +9,11 @@ use testkit::{Ran, archive::save};
 use crate::{archives::folder, imgverify};
 
 const BUNDLE: &str = "fixtures/bundle.tar.zst";
+
+/// As Windows PowerShell saves `text`.
+fn utf16(text: &str) -> Vec<u8> {
+    format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect()
+}
 
 #[test]
 fn a_report_obeys_the_umask_and_keeps_the_mode_of_its_file() {
