@@ -159,11 +159,16 @@ fn ctr_fails_where_the_report_says(version: &'static str, local: bool) {
     let (_, report, imported) = check("any", sparse("any", Value::Null), REFUSED, true);
     imported.says(report.finding(REFUSED)["symptom"].as_str().unwrap());
 
+    let tar = Archive::oci(&[&image("gzip")]).tar();
+    let path = save(node.folder(), "gzip.tar.gz", gzip(&tar));
+    airgap(&path, &["--importer", "ctr"]).finds(&[REFUSED]);
+    assert_eq!(imports(&path, &[]).status != 0, local);
+
     let warning = "warning:archive-import-refused";
     let archive = with_artifact(&image("chart"), chart);
     check("chart", archive, warning, version == "1.6").1.says("ctr 1.6 fails");
     let (path, report, _) =
-        check("signed", with_artifact(&image("signed"), signature), warning, local);
+        check("signed", with_artifact(&image("signed"), signature), REFUSED, local);
     report.says("ctr 1.6, 1.7 and 2 --local fail");
     imports(&path, &["--no-unpack"]).success();
 }

@@ -127,8 +127,8 @@ fn formats(cases: &mut Cases) {
     cases.bytes("rootfs", "archive-not-image", |image| image.layers[0].1.clone());
     cases.bytes("web-page", "archive-not-image", |_| b"<!DOCTYPE html><html>404</html>".into());
     cases.bytes("empty", "archive-not-image", |_| Vec::new());
-    cases.bytes("gzip", SOUND, |image| gzip(&oci(image).tar()));
-    cases.bytes("zstd", SOUND, |image| zstd(&oci(image).tar()));
+    cases.bytes("gzip", REFUSED, |image| gzip(&oci(image).tar()));
+    cases.bytes("zstd", REFUSED, |image| zstd(&oci(image).tar()));
     cases.bytes("cut-in-member", "archive-truncated", |image| {
         oci(image).reversed().tar()[..5000].into()
     });
@@ -272,13 +272,7 @@ fn the_verdict_is_ctrs(add: fn(&mut Cases)) {
     add(&mut cases);
     for (name, code, bytes) in cases.0 {
         let path = save(node.folder(), name, &bytes);
-        // Only the transfer service decompresses.
-        let compressed = ["gzip", "zstd"].contains(&name);
-        let imported = if compressed {
-            node.ctr(&["images", "import", path.to_str().unwrap()])
-        } else {
-            node.import_file(&path, &[])
-        };
+        let imported = node.import_file(&path, &[]);
         let listed =
             node.ctr(&["images", "check", "--quiet"]).stdout.contains(&format!("/{name}:v1"));
         let report = airgap(&path, &["--importer", "ctr"]);

@@ -19,14 +19,14 @@ pub struct Airgap {
     /// Archives, an images folder, an OCI layout, what Zarf, Hauler or skopeo wrote, or - for standard input
     #[arg(required = true, value_name = "PATH")]
     pub paths: Vec<PathBuf>,
-    /// Whose import rules apply [default: k3s, and none for Zarf, Hauler and skopeo]
+    /// Whose import rules apply [default: k3s; k0s for its folder and its bundle; none for Zarf, Hauler and skopeo]
     #[arg(long)]
     #[arg(value_parser = clap::builder::PossibleValuesParser::new(["k3s", "rke2", "k0s", "ctr", "any"]).try_map(|name| name.parse::<Importer>()))]
     pub importer: Option<Importer>,
     /// The system-default-registry of k3s or rke2, under which each image is stored too
     #[arg(long, value_name = "HOST")]
     pub default_registry: Option<String>,
-    /// A list from sha256sum or openssl, such as sha256sum-amd64.txt, or one SHA-256 hash
+    /// A list from sha256sum, openssl, Get-FileHash or certutil, such as sha256sum-amd64.txt, or one SHA-256 hash
     #[arg(long, value_name = "FILE")]
     pub checksums: Option<PathBuf>,
     /// Kubernetes YAML or JSON whose workloads must be able to start, or - for standard input; repeatable

@@ -67,8 +67,8 @@ impl Archive {
         self
     }
 
-    /// Chooses whose import rules apply. The default is [`Importer::K3s`], and none for what Zarf,
-    /// Hauler and skopeo push to a registry themselves.
+    /// Chooses whose import rules apply. The default is [`Importer::K0s`] for k0s's folder and
+    /// bundle, none for what Zarf, Hauler and skopeo push to a registry, and else [`Importer::K3s`].
     #[must_use]
     pub fn importer(mut self, importer: Importer) -> Self {
         self.settings.importer = Some(importer);

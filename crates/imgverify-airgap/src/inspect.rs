@@ -28,6 +28,7 @@ use crate::{
     input::Input,
     kubernetes::Manifests,
     outcome::Outcome,
+    platforms,
     verify::{Bundle, Listed},
 };
 
@@ -77,6 +78,9 @@ pub fn verify(found: &Found, settings: &Settings, run: &Run) -> Result<Report> {
     let present = bundle.check_names();
     if is_k3s && !bundle.pullable {
         for path in &found.pull_lists {
+            if settings.importer.is_none() && importer::of_folder(path) == Some(Importer::K0s) {
+                continue;
+            }
             for draft in k3s::check_pull_list(path, &present)? {
                 bundle.ledger.add(draft.location(path.display()));
             }
@@ -114,10 +118,8 @@ impl Inspection<'_> {
     fn add_item(&mut self, item: &Item) -> Result<Contents> {
         let (input, name) = (&item.input, item.input.name());
         let mut contents = Contents::read(input, self.run, self.settings.checksums.is_some())?;
-        let for_import = match self.settings.importer {
-            Some(importer) => importer != Importer::Any,
-            None => importer::is_in_images_folder(input),
-        };
+        let chosen = self.settings.importer.or_else(|| importer::of_path(input.path()?));
+        let for_import = chosen.is_some_and(|importer| importer != Importer::Any);
         let catalog = Catalog::read(item, &mut contents, self.bundle.platforms(), for_import)?;
         let damage = damage_finding(&name, &contents);
         let is_archive = !catalog.entries.is_empty() || catalog.format.goes_to_registry();
@@ -132,7 +134,7 @@ impl Inspection<'_> {
         let is_packed_dir =
             catalog.format == Format::SkopeoDir && !matches!(input, Input::Unpacked(_));
         let importer = if for_import || is_packed_dir || !catalog.format.goes_to_registry() {
-            self.settings.importer.unwrap_or_default()
+            chosen.unwrap_or_default()
         } else {
             Importer::Any
         };
@@ -160,6 +162,7 @@ impl Inspection<'_> {
             self.run.proceed()?;
             self.add_entry(archive, position, entry, &mut outcome)?;
         }
+        self.check_platforms(archive, &mut outcome)?;
         outcome.of_images.extend(unused_changed_blobs(contents, &outcome.checked));
         if catalog.format == Format::Zarf && envelope.is_harmless() {
             outcome.of_images.extend(zarf::check(&name, contents, catalog, &outcome.checked)?);
@@ -194,6 +197,31 @@ impl Inspection<'_> {
             outcome.artifacts,
         ));
         Ok(outcome)
+    }
+
+    /// Checks the platforms that were not asked for, and the one in the file's name.
+    fn check_platforms(&self, archive: &Archive<'_>, outcome: &mut Outcome) -> Result<()> {
+        let &Archive { item, contents, catalog, .. } = archive;
+        let mut images = Vec::new();
+        let entries = catalog.entries.iter().map(|entry| (&entry.target, entry.names.first()));
+        for (target, name) in entries.chain(catalog.parts.iter().map(|part| (part, None))) {
+            for image in image::present(contents, target)? {
+                self.spend(archive, (image.layers.len() * size_of::<image::Layer>()) as u64)?;
+                images.push(platforms::Named { name: name.map(String::as_str), image });
+            }
+        }
+        let held = platforms::held(&images, contents, &outcome.checked);
+        if let Some(path) = item.input.path() {
+            outcome.of_file.extend(platforms::against_name(path, &held, self.bundle.platforms()));
+        }
+        for named in held {
+            outcome.of_images.extend(platforms::check(
+                &named.image,
+                contents,
+                &mut outcome.checked,
+            )?);
+        }
+        Ok(())
     }
 
     /// Adds the images below one entry of an archive's index to the bundle.

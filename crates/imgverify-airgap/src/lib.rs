@@ -13,6 +13,7 @@ mod input;
 mod inspect;
 mod kubernetes;
 mod outcome;
+mod platforms;
 mod remedy;
 mod source;
 mod suffix;

@@ -1,5 +1,6 @@
 //! What users hand over and get back: files as they save them, platforms, and reports.
 
+mod platforms;
 mod summary;
 
 use std::{fs, os::unix::fs::PermissionsExt, process::Command};

@@ -58,6 +58,8 @@ pub struct Entry {
 pub struct Catalog {
     pub format: Format,
     pub entries: Vec<Entry>,
+    /// The entries with no name that belong to another: its other platforms and attestations.
+    pub parts: Vec<Descriptor>,
     /// The normalised tags in `manifest.json`, even where `index.json` displaces it.
     pub saved_tags: Vec<String>,
     /// Why containerd would refuse the archive, although its images can be read.

@@ -50,7 +50,7 @@ pub fn read(input: &Input, contents: &mut Contents, wanted: &[Platform]) -> Resu
     } else {
         catalog.format = Format::Oci;
         catalog.problems.extend(repeated_index(name, contents, "index.json"));
-        catalog.add_targets(named_targets(targets, wanted));
+        add_targets(&mut catalog, targets, wanted);
     }
     Ok(catalog)
 }
@@ -93,11 +93,8 @@ fn layout_refusal(
     }
 }
 
-/// Each target with its name, which containerd does not normalise.
-fn named_targets(
-    targets: Vec<Descriptor>,
-    wanted: &[Platform],
-) -> Vec<(Descriptor, Option<String>)> {
+/// Adds each target with its name, which containerd does not normalise.
+fn add_targets(catalog: &mut Catalog, targets: Vec<Descriptor>, wanted: &[Platform]) {
     let some_native = targets.iter().any(|target| !target.is_foreign(wanted));
     let mut named = Vec::new();
     for target in targets {
@@ -107,9 +104,11 @@ fn named_targets(
             target.annotations.contains_key(SUBJECT) || (some_native && target.is_foreign(wanted));
         if name.is_some() || !is_part {
             named.push((target, name));
+        } else {
+            catalog.parts.push(target);
         }
     }
-    named
+    catalog.add_targets(named);
 }
 
 /// The warning, if the member `index` replaces an earlier one that differs.

@@ -1,4 +1,6 @@
 //! `ctr images import`. Release 2 uses the transfer service, unless it is given `--local`.
+//!
+//! What 1.6, 1.7 and 2 with `--local` all refuse is an error, although 2 alone takes it.
 
 use imgverify_core::{
     Platform, Result, Severity,
@@ -17,8 +19,7 @@ pub fn refusal(input: &Input, compression: Compression) -> Option<Draft> {
         Compression::None => return None,
         Compression::Gzip | Compression::Zstd => refused(format!(
             "{name} is {compression}, which only ctr 2 imports, and not with --local"
-        ))
-        .severity(Severity::Warning),
+        )),
         _ => refused(format!("{name} is {compression}, which ctr does not decompress")),
     };
     let fix = remedy::import_decompressed(input, compression);
@@ -55,12 +56,12 @@ pub fn sparse_index(
 
 /// ctr stores everything, and then tries to unpack each name in turn.
 pub fn artifact(input: &Input, name: &str, artifact: Artifact) -> Draft {
-    let versions = match artifact {
-        Artifact::OwnTypes => "ctr 1.6 fails",
-        Artifact::ImageTypes => "ctr 1.6, 1.7 and 2 --local fail",
+    let (versions, severity) = match artifact {
+        Artifact::OwnTypes => ("ctr 1.6 fails", Severity::Warning),
+        Artifact::ImageTypes => ("ctr 1.6, 1.7 and 2 --local fail", Severity::Error),
     };
     refused(format!("{name} in {} is an artifact, and {versions} to unpack it", input.name()))
-        .severity(Severity::Warning)
+        .severity(severity)
         .cause("the images are stored even so, but the command fails")
         .symptom("mismatched image rootfs and manifest layers")
         .fix("import it with --no-unpack, or leave the artifacts out")

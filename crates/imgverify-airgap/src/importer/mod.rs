@@ -55,11 +55,21 @@ impl Importer {
     }
 }
 
-/// Whether `input` lies where k3s and rke2 look for archives.
-pub fn is_in_images_folder(input: &Input) -> bool {
-    let Some(path) = input.path() else { return false };
+/// The importer in whose images folder `path` lies.
+pub fn of_folder(path: &Path) -> Option<Importer> {
     let is_below = |path: &Path| path.ancestors().any(|path| path.ends_with("agent/images"));
-    is_below(path) || path.canonicalize().is_ok_and(|path| is_below(&path))
+    if k0s::depth_in_images_folder(path).is_some() {
+        Some(Importer::K0s)
+    } else if is_below(path) || path.canonicalize().is_ok_and(|path| is_below(&path)) {
+        Some(Importer::K3s)
+    } else {
+        None
+    }
+}
+
+/// The importer that the place or the name of `path` shows it to be for.
+pub fn of_path(path: &Path) -> Option<Importer> {
+    of_folder(path).or(k0s::is_release_bundle(path).then_some(Importer::K0s))
 }
 
 fn refused(why: String) -> Draft {
@@ -94,8 +104,8 @@ fn foreign_format(input: &Input, format: Format) -> Draft {
 /// An OCI layout is a fine thing to verify, unless it stands where an importer looks for archives.
 fn unpacked(importer: Importer, item: &Item, folder: &Path) -> Option<Draft> {
     let is_misplaced = match importer {
-        Importer::K3s | Importer::Rke2 => is_in_images_folder(&item.input),
-        Importer::K0s => item.relative != Path::new(""),
+        Importer::K3s | Importer::Rke2 => of_folder(folder).is_some(),
+        Importer::K0s => item.relative != Path::new("") || of_folder(folder).is_some(),
         Importer::Ctr | Importer::Any => false,
     };
     if !is_misplaced && folder.join("oci-layout").exists() {

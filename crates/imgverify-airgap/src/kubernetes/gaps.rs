@@ -1,8 +1,9 @@
 //! The findings for what in the manifests could not be looked into.
 
 use imgverify_core::{
-    Code,
+    Code, Platform,
     report::{Container, Draft, Origin},
+    text,
 };
 
 use super::repeats::Repeat;
@@ -17,6 +18,13 @@ pub fn no_container(source: &str) -> Draft {
     gap(format!("{source} has no container, so no workload was checked"))
         .location(source)
         .fix("give rendered manifests, as helm template or kubectl kustomize writes them")
+}
+
+pub fn no_pod_for(platforms: &[Platform]) -> Draft {
+    let platforms = text::some_of(platforms, 10);
+    gap(format!("no pod can run on {platforms}, so no workload was checked"))
+        .cause("each has an os, a node selector or a node affinity for another platform")
+        .fix("give the platform of the site's nodes with --platform")
 }
 
 pub fn no_pod_template(object: Container) -> Draft {

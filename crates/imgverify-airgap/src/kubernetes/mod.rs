@@ -32,8 +32,8 @@ use imgverify_core::{
 use serde_json::Value;
 
 pub use self::{
-    objects::Objects, placement::admits, pod::PodContainer, pull::ForcedPull, references::Named,
-    search::ImageUse,
+    gaps::no_pod_for, objects::Objects, placement::admits, pod::PodContainer, pull::ForcedPull,
+    references::Named, search::ImageUse,
 };
 use self::{
     repeats::Loss,
@@ -115,6 +115,11 @@ impl Manifests {
     /// The containers of the pods that can run on one of `platforms`.
     pub(crate) fn containers(&self, platforms: &[Platform]) -> Vec<&PodContainer> {
         self.found.containers.iter().filter(|each| admits_any(&each.pod, platforms)).collect()
+    }
+
+    /// Whether it has a pod for any platform.
+    pub(crate) fn has_containers(&self) -> bool {
+        !self.found.containers.is_empty()
     }
 
     pub(crate) fn other_uses(&self, platforms: &[Platform]) -> Vec<&ImageUse> {

@@ -9,7 +9,7 @@ use imgverify_core::{
 };
 
 use super::{Bundle, Offer, names::Present};
-use crate::kubernetes::{self, ForcedPull, ImageUse, Named, PodContainer};
+use crate::kubernetes::{self, ForcedPull, ImageUse, Manifests, Named, PodContainer};
 
 /// Who asks for an image that is absent.
 #[derive(Default)]
@@ -63,6 +63,10 @@ impl<'a> Bundle<'a> {
                     askers.has_pod |= other.is_volume;
                 }
             }
+        }
+        let has_pods = self.manifests.iter().any(Manifests::has_containers);
+        if has_pods && self.ledger.totals.containers == Some(0) {
+            self.ledger.add(kubernetes::no_pod_for(&self.wanted));
         }
         for (image, askers) in absent {
             let draft = self.absence(&image, askers.has_pod, &names);
