@@ -13,6 +13,7 @@ mod input;
 mod inspect;
 mod kubernetes;
 mod outcome;
+pub mod pasting;
 mod platforms;
 mod remedy;
 mod source;

@@ -2,8 +2,10 @@
 
 use std::path::Path;
 
+use imgverify_airgap::pasting;
 use imgverify_core::{Error, Result, error, text};
 use serde::de::DeserializeOwned;
+use serde_saphyr::options::DuplicateKeyPolicy;
 
 fn invalid(path: &Path, line: Option<u64>, message: &str) -> Error {
     let problem = format!("{}; correct the file", text::without_values(message).trim());
@@ -13,11 +15,17 @@ fn invalid(path: &Path, line: Option<u64>, message: &str) -> Error {
     }
 }
 
+/// TOML and JSON take a tab, so only this false space can be the cause of their error.
+fn no_break_space(text: &str, line: Option<u64>) -> Option<&'static str> {
+    let line = text.lines().nth(line?.checked_sub(1)? as usize)?;
+    if line.contains(text::is_no_break_space) { text::false_space(line) } else { None }
+}
+
 pub fn toml<T: DeserializeOwned>(path: &Path, text: &str) -> Result<T> {
     toml::from_str(text).map_err(|error| {
         let before = error.span().and_then(|span| text.get(..span.start));
         let line = before.map(|before| before.matches('\n').count() as u64 + 1);
-        invalid(path, line, error.message())
+        invalid(path, line, no_break_space(text, line).unwrap_or(error.message()))
     })
 }
 
@@ -25,15 +33,25 @@ pub fn json<T: DeserializeOwned>(path: &Path, text: &str) -> Result<T> {
     serde_json::from_str(text).map_err(|error| {
         let message = error.to_string();
         let message = message.split(" at line ").next().unwrap_or_default();
-        invalid(path, Some(error.line() as u64), message)
+        let line = Some(error.line() as u64);
+        invalid(path, line, no_break_space(text, line).unwrap_or(message))
     })
 }
 
-/// Decodes YAML, of which JSON is a part.
-pub fn yaml<T: DeserializeOwned>(path: &Path, text: &str) -> Result<T> {
-    serde_saphyr::from_str(text).map_err(|error| {
+/// Decodes the documents of a YAML text, of which JSON is a part. Empty ones are left out.
+pub fn yaml<T: DeserializeOwned>(
+    path: &Path,
+    text: &str,
+    repeated_keys: DuplicateKeyPolicy,
+) -> Result<Vec<T>> {
+    if let Some((line, cause)) = pasting::misleading_space(text) {
+        return Err(invalid(path, Some(line), cause));
+    }
+    let options = serde_saphyr::options! { duplicate_keys: repeated_keys };
+    serde_saphyr::from_multiple_with_options(text, options).map_err(|error| {
+        let line = error.location().map(|location| location.line());
+        let cause = line.and_then(|line| pasting::cause_of_error(text, line));
         // The decoder's own words can hold a value without quotes, such as a password after a `*`.
-        let message = "not valid YAML, or a key is repeated, or a value has the wrong type";
-        invalid(path, error.location().map(|location| location.line()), message)
+        invalid(path, line, cause.unwrap_or("not valid YAML, or a value has the wrong type"))
     })
 }

@@ -1,6 +1,7 @@
 //! What users hand over and get back: files as they save them, platforms, and reports.
 
 mod platforms;
+mod saved;
 mod summary;
 
 use std::{fs, os::unix::fs::PermissionsExt, process::Command};

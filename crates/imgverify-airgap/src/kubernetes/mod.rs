@@ -39,6 +39,7 @@ use self::{
     repeats::Loss,
     search::{Found, Search},
 };
+use crate::pasting;
 
 /// The workloads in Kubernetes YAML or JSON, and the other images that it names.
 #[derive(Clone)]
@@ -82,7 +83,7 @@ impl Manifests {
         limit::check(Limit::DocumentSize, text.len() as u64)
             .map_err(|limit| error::past_limit(limit, name))?;
         let mut found = Found::default();
-        add_text(name, text.trim_start_matches('\u{feff}'), &mut found)?;
+        add_text(name, &text.replace('\u{feff}', ""), &mut found)?;
         Ok(Self::new(name.into(), found))
     }
 
@@ -184,6 +185,10 @@ fn add_file(path: &Path, found: &mut Found) -> Result<()> {
 }
 
 fn add_text(file: &str, text: &str, found: &mut Found) -> Result<()> {
+    if let Some((line, cause)) = pasting::misleading_space(text) {
+        let error = yaml::SyntaxError { line: Some(line), reason: cause.into() };
+        return Err(not_yaml(file, text, &error));
+    }
     let mut documents = match yaml::parse(text) {
         Ok(documents) => documents,
         Err(error) => {

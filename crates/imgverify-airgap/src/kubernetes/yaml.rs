@@ -13,6 +13,8 @@ use serde_saphyr::{
     options::{DuplicateKeyPolicy, NonFiniteFloatPolicy},
 };
 
+use crate::pasting;
+
 /// A value, and the line that it starts on. It may hold secrets, so there is no `Debug`.
 pub struct Node {
     pub line: u64,
@@ -136,26 +138,11 @@ pub fn parse(text: &str) -> Result<Vec<Node>, SyntaxError> {
 
 fn syntax_error(error: &serde_saphyr::Error, text: &str, lines_before: u64) -> SyntaxError {
     let line = error.location().map(|at| at.line());
-    let reason = match line.and_then(|line| trace_of_pasting(text, line)) {
+    let reason = match line.and_then(|line| pasting::cause_of_error(text, line)) {
         Some(trace) => trace.into(),
         None => text::without_values(&error.without_snippet().to_string()),
     };
     SyntaxError { line: line.map(|line| lines_before + line), reason }
-}
-
-/// What copying from a page can leave just before an error, and the parser does not name.
-fn trace_of_pasting(text: &str, error_line: u64) -> Option<&'static str> {
-    let numbered = (1..=error_line).zip(text.lines());
-    for (_, line) in numbered.filter(|(number, _)| number + 2 >= error_line) {
-        if line.contains('\u{a0}') {
-            return Some("a no-break space stands for a space, on this line or just before it");
-        } else if line.starts_with("```") {
-            return Some("a Markdown fence was copied with it");
-        } else if line.trim_start().starts_with("//") {
-            return Some("a comment starts with //, and not with #");
-        }
-    }
-    None
 }
 
 /// JSON objects in a row, as jq writes them, are no YAML, though each is. kubectl takes them.

@@ -7,10 +7,12 @@ use std::{
 
 use imgverify_core::{Result, error};
 use serde::{Deserialize, de::IgnoredAny};
+use serde_saphyr::options::DuplicateKeyPolicy;
 
 use super::{
     endpoint::Endpoint,
     inline::{self, HostConfig},
+    k3s_yaml::Normalised,
 };
 use crate::{credentials::Login, decode, repository};
 
@@ -21,12 +23,11 @@ pub struct RegistriesFile {
     configs: BTreeMap<String, HostConfig>,
 }
 
-/// Any key may be left without a value.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Document {
-    mirrors: Option<BTreeMap<String, Option<Mirror>>>,
-    configs: Option<BTreeMap<String, Option<HostConfig>>>,
+    mirrors: BTreeMap<String, Mirror>,
+    configs: BTreeMap<String, HostConfig>,
 }
 
 #[derive(Clone, Default, Deserialize)]
@@ -38,28 +39,28 @@ struct Mirror {
     rewrites: Option<IgnoredAny>,
 }
 
-fn filled<T: Default>(entries: Option<BTreeMap<String, Option<T>>>) -> BTreeMap<String, T> {
-    let entries = entries.unwrap_or_default().into_iter();
-    entries.map(|(host, value)| (host, value.unwrap_or_default())).collect()
-}
-
 impl RegistriesFile {
     pub fn parse(path: &Path, text: &str) -> Result<Self> {
-        let document = decode::yaml::<Option<Document>>(path, text)?.unwrap_or_default();
-        let file = Self {
-            path: path.into(),
-            mirrors: filled(document.mirrors),
-            configs: filled(document.configs),
-        };
-        file.validate().map_err(|problem| error::input(path.display(), problem))?;
+        let invalid = |problem: &str| error::input(path.display(), problem);
+        // k3s reads only the first document.
+        let documents = decode::yaml(path, text, DuplicateKeyPolicy::PassThrough)?;
+        let fields =
+            documents.into_iter().next().map(|Normalised(fields)| fields).unwrap_or_default();
+        // Empty sections are what a template leaves. Beside other keys, they are wrong indentation.
+        let is_blank_form =
+            !fields.is_empty() && fields.keys().all(|key| key == "mirrors" || key == "configs");
+        let Document { mirrors, configs } = serde_json::from_value(fields.into())
+            .map_err(|_| invalid("a setting is given under two names; remove one"))?;
+        if mirrors.is_empty() && configs.is_empty() && !is_blank_form {
+            return Err(invalid("it has no mirrors and no configs; give a registries.yaml"));
+        }
+        let file = Self { path: path.into(), mirrors, configs };
+        file.validate().map_err(|problem| invalid(&problem))?;
         Ok(file)
     }
 
     /// k3s passes over these mistakes, and a check would then pass on another registry's images.
     fn validate(&self) -> Result<(), String> {
-        if self.mirrors.is_empty() && self.configs.is_empty() {
-            return Err("it has no mirrors and no configs; give a registries.yaml".into());
-        }
         for (registry, mirror) in &self.mirrors {
             if registry.contains('/') {
                 return Err(

@@ -4,6 +4,7 @@ pub mod endpoint;
 pub mod hosts;
 pub mod inline;
 pub mod k3s;
+mod k3s_yaml;
 #[cfg(test)]
 mod tests;
 
@@ -23,6 +24,8 @@ pub struct Hosts {
     /// Where the trees, and the certificates that any source names, are read.
     pub files: Files,
     pub k3s: bool,
+    /// The daemon is known to be containerd 1.
+    pub version_1: bool,
     pub plain_http: bool,
     /// A registry that has mirrors is not asked itself, as it would hide what they lack.
     pub mirrors_only: bool,
@@ -65,6 +68,7 @@ impl Hosts {
             roots: &self.roots,
             files: &self.files,
             k3s: self.k3s,
+            version_1: self.version_1,
             plain_http: self.plain_http,
         }
     }

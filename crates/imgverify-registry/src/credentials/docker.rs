@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, path::Path, process::Command};
 
 use imgverify_core::{Result, Run, error};
 use serde::Deserialize;
+use serde_saphyr::options::DuplicateKeyPolicy;
 
 use super::{
     login::{self, Credential, Login, Secret},
@@ -29,8 +30,34 @@ struct Document {
     cred_helpers: Option<BTreeMap<String, String>>,
     creds_store: Option<String>,
     kind: Option<String>,
-    data: Option<BTreeMap<String, String>>,
-    string_data: Option<BTreeMap<String, String>>,
+    items: Option<Vec<Document>>,
+    data: Option<SecretData>,
+    string_data: Option<SecretData>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct SecretData {
+    #[serde(rename = ".dockerconfigjson")]
+    config: Option<String>,
+    #[serde(rename = ".dockercfg")]
+    old_config: Option<String>,
+}
+
+impl Document {
+    /// Collects the Docker configs of this pull secret, or of all that this List holds.
+    fn pull_secrets(self, found: &mut Vec<Option<String>>) {
+        let config =
+            |data: Option<SecretData>| data.and_then(|data| data.config.or(data.old_config));
+        if let Some(plain) = config(self.string_data) {
+            found.push(Some(plain));
+        } else if let Some(encoded) = config(self.data) {
+            found.push(login::decode_base64(&encoded));
+        }
+        for item in self.items.unwrap_or_default() {
+            item.pull_secrets(found);
+        }
+    }
 }
 
 impl AuthFile {
@@ -51,26 +78,30 @@ impl AuthFile {
 
     /// Parses any of the three forms. Only a config.json can name helpers.
     pub fn parse(path: &Path, text: &str) -> Result<Self> {
-        let document: Document = if text.trim_start().starts_with('{') {
-            decode::json(path, text)?
+        let mut documents: Vec<Document> = if text.trim_start().starts_with('{') {
+            vec![decode::json(path, text)?]
         } else {
-            decode::yaml::<Option<_>>(path, text)?.unwrap_or_default()
+            decode::yaml(path, text, DuplicateKeyPolicy::LastWins)?
         };
-        if document.kind.is_none() {
-            return Self::from_config(path, text, document);
+        if documents.iter().all(|document| document.kind.is_none()) {
+            return Self::from_config(path, text, documents.pop().unwrap_or_default());
         }
-        for key in [".dockerconfigjson", ".dockercfg"] {
-            let plain = document.string_data.as_ref().and_then(|data| data.get(key));
-            let encoded = document.data.as_ref().and_then(|data| data.get(key));
-            if let Some(inner) = plain.cloned().or_else(|| login::decode_base64(encoded?)) {
-                let file = Self::from_config(path, &inner, decode::json(path, &inner)?)?;
-                return Ok(file.without_helpers());
-            }
+        let mut configs = Vec::new();
+        for document in documents {
+            document.pull_secrets(&mut configs);
         }
-        Err(error::input(
-            path.display(),
-            "it has no .dockerconfigjson in base64; give one pull secret",
-        ))
+        let configs: Option<Vec<String>> = configs.into_iter().collect();
+        let Some(configs) = configs.filter(|configs| !configs.is_empty()) else {
+            let problem = "it has no .dockerconfigjson in base64; give one pull secret or more";
+            return Err(error::input(path.display(), problem));
+        };
+        let mut file = Self::default();
+        for config in configs {
+            let secret = Self::from_config(path, &config, decode::json(path, &config)?)?;
+            file.entries.extend(secret.entries);
+        }
+        file.entries.sort_by_key(|(pattern, _)| std::cmp::Reverse(pattern.specificity()));
+        Ok(file)
     }
 
     fn from_config(path: &Path, text: &str, document: Document) -> Result<Self> {

@@ -14,6 +14,7 @@ use imgverify_core::{
     pulls::{Files, ProviderPaths},
 };
 use serde::Deserialize;
+use serde_saphyr::options::DuplicateKeyPolicy;
 
 use super::{
     docker::AuthFile,
@@ -93,7 +94,8 @@ pub fn read(files: &Files, paths: &ProviderPaths) -> Result<Vec<Provider>> {
             let problem = "another user can change it, so its plugins are not run";
             return Err(error::input(config.display(), problem));
         }
-        for settings in decode::yaml::<ConfigFile>(&config, &text)?.providers {
+        let documents: Vec<ConfigFile> = decode::yaml(&config, &text, DuplicateKeyPolicy::Error)?;
+        for settings in documents.into_iter().flat_map(|document| document.providers) {
             if settings.name.contains('/') {
                 return Err(error::input(config.display(), "a provider's name has a slash"));
             }

@@ -1,5 +1,7 @@
 //! The text files that users hand over: image lists and checksum files.
 
+mod checksum;
+
 use std::{
     fmt::Display,
     fs::File,
@@ -7,7 +9,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::{Digest, Limit, Result, error, limit, name, text};
+use crate::{Digest, Error, Limit, Result, error, limit, name, text};
 
 /// Reads a text file. A byte-order mark selects its encoding.
 pub fn read_text(path: &Path) -> Result<String> {
@@ -25,7 +27,7 @@ fn parse_lines<T>(
     source: impl Display,
     text: &str,
     what: &str,
-    parse: impl Fn(&str) -> Option<T>,
+    mut parse: impl FnMut(&str) -> Option<T>,
 ) -> Result<Vec<T>> {
     let mut items = Vec::new();
     for (index, line) in text.replace("\r\n", "\n").split(['\n', '\r']).enumerate() {
@@ -36,15 +38,21 @@ fn parse_lines<T>(
         }
         let Some(item) = parse(line) else {
             let start: String = line.chars().take(100).collect();
-            let problem = format!("{start:?} is not {what}; correct or remove the line");
+            let cause =
+                text::false_space(line).map_or(String::new(), |cause| format!(" ({cause})"));
+            let problem = format!("{start:?} is not {what}{cause}; correct or remove the line");
             return Err(error::input(format!("{source}, line {}", index + 1), problem));
         };
         items.push(item);
     }
     if items.is_empty() {
-        return Err(error::input(source, format!("no line holds {what}; check the file")));
+        return Err(no_line(source, what));
     }
     Ok(items)
+}
+
+fn no_line(source: impl Display, what: &str) -> Error {
+    error::input(source, format!("no line holds {what}; check the file"))
 }
 
 /// A comment starts with a `#` at the start of a word.
@@ -109,7 +117,7 @@ pub struct Checksums {
 
 impl Checksums {
     /// Reads the list. A line is what `sha256sum`, `sha256sum --tag` or `openssl sha256` writes,
-    /// or a bare hash. Blank lines and `#` comments are allowed.
+    /// or a bare hash. So is the output of `Get-FileHash` and `certutil -hashfile`. Blank lines and `#` comments are allowed.
     ///
     /// # Errors
     /// If the file cannot be read, holds no checksum, or has a line that is not one.
@@ -124,8 +132,12 @@ impl Checksums {
     /// If it holds no checksum, or has a line that is not one.
     pub fn parse(name: impl AsRef<Path>, text: &str) -> Result<Self> {
         let path = name.as_ref();
-        let lines = parse_lines(path.display(), text, "a SHA-256 checksum", checksum_line)?;
-        Ok(Self { path: path.into(), lines })
+        let (mut reader, what) = (checksum::Reader::default(), "a SHA-256 checksum");
+        parse_lines(path.display(), text, what, |line| reader.line(line))?;
+        if reader.entries.is_empty() {
+            return Err(no_line(path.display(), what));
+        }
+        Ok(Self { path: path.into(), lines: reader.entries })
     }
 
     /// The file that the list was read from.
@@ -138,24 +150,4 @@ impl Checksums {
     pub fn entries(&self) -> impl Iterator<Item = (&str, Digest)> {
         self.lines.iter().map(|(name, digest)| (name.as_str(), *digest))
     }
-}
-
-pub(crate) fn checksum_line(line: &str) -> Option<(String, Digest)> {
-    // sha256sum starts a line with a backslash when the name holds one.
-    let line = line.trim_start_matches('\\');
-    // sha256sum --tag, OpenSSL 1, OpenSSL 3, and OpenSSL 1 on a pipe.
-    let tagged =
-        ["SHA256 (", "SHA256(", "SHA2-256(", "("].iter().find_map(|tag| line.strip_prefix(tag));
-    let (hex, name) = match tagged {
-        Some(rest) => {
-            let (name, hex) = rest.rsplit_once(')')?;
-            (hex.trim_start().strip_prefix('=')?.trim_start(), name)
-        }
-        None => line.split_once(char::is_whitespace).unwrap_or((line, "")),
-    };
-    let name = match name.trim().trim_start_matches('*') {
-        "-" | "stdin" => String::new(),
-        name => name.replace('\\', "/"),
-    };
-    Some((name, name::image_id(hex)?))
 }
