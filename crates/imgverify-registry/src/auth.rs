@@ -133,6 +133,9 @@ impl TokenService {
     ) -> Result<Option<Authorization>, Reason> {
         let downgraded = endpoint.url.scheme() == "https" && self.realm.scheme() != "https";
         let host = authority(&self.realm);
+        if self.realm.host() != endpoint.url.host() && http.sent.is_repeated_in(host.as_bytes()) {
+            return Err(Reason::Echo);
+        }
         if secret.is_some() && downgraded && !repository::is_loopback(&host) {
             return Err(Reason::InsecureRealm(host));
         }

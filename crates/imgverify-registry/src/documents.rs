@@ -28,12 +28,30 @@ use crate::{
 /// Its digest is that of the manifest without its signature.
 const SIGNED_SCHEMA_1: &str = "application/vnd.docker.distribution.manifest.v1+prettyjws";
 
+const MEDIA_TYPES: [&str; 10] = [
+    "application/vnd.oci.image.index.v1+json",
+    "application/vnd.oci.image.manifest.v1+json",
+    "application/vnd.docker.distribution.manifest.list.v2+json",
+    "application/vnd.docker.distribution.manifest.v2+json",
+    "application/vnd.docker.distribution.manifest.v1+json",
+    SIGNED_SCHEMA_1,
+    "application/json",
+    "application/octet-stream",
+    "text/html",
+    "text/plain",
+];
+
+/// A finding quotes the media type, and a host can put anything in that header, a password too.
+fn known_type(header: &str) -> &'static str {
+    MEDIA_TYPES.into_iter().find(|known| *known == header).unwrap_or("an unknown Content-Type")
+}
+
 /// A document whose bytes have been hashed.
 #[derive(Clone)]
 pub struct Document {
     pub bytes: Arc<[u8]>,
     digest: Digest,
-    media_type: String,
+    media_type: &'static str,
 }
 
 type Fetched = Result<Document, Failures>;
@@ -62,7 +80,7 @@ impl<'a> Documents<'a> {
         };
         let document = self.get(&repository, item)?;
         let target =
-            Descriptor::new(&document.media_type, document.digest, document.bytes.len() as i64);
+            Descriptor::new(document.media_type, document.digest, document.bytes.len() as i64);
         // Docker Hub counts each GET of a manifest against its limit.
         self.slot(&repository, Item::Manifest(document.digest)).get_or_init(|| Ok(document));
         Ok(target)
@@ -111,7 +129,7 @@ impl<'a> Documents<'a> {
     fn fetch_once(&self, remote: Remote<'_>, item: Item<'_>) -> Result<Document, Reason> {
         let client = self.search.client;
         let response = client.request(remote, Method::GET, item, None)?;
-        let media_type = http::content_type(&response).to_owned();
+        let media_type = known_type(http::content_type(&response));
         let expected = match item {
             Item::Manifest(digest) | Item::Blob(digest) => Some(digest),
             Item::Tag(_) if media_type == SIGNED_SCHEMA_1 => None,
@@ -123,6 +141,10 @@ impl<'a> Documents<'a> {
         let digest = Digest::of(&bytes);
         if media_type == "text/html" && expected != Some(digest) {
             return Err(Reason::WebPage);
+        }
+        // Findings quote these documents. A config can hold a login that its image was built with.
+        if !matches!(item, Item::Blob(_)) && client.http.sent.is_repeated_in(&bytes) {
+            return Err(Reason::Echo);
         }
         if let Some(expected) = expected
             && expected != digest

@@ -14,6 +14,12 @@ use crate::{
 /// How often in a row a connection may break without a new byte. containerd's limit.
 const FRUITLESS_RESUMES: u32 = 3;
 
+/// How often it may break in all, and how many bytes earn one time more.
+const RESUMES: u64 = 100;
+const BYTES_PER_RESUME: u64 = 1 << 20;
+/// How often a host that ignores ranges may send the whole blob's worth of bytes again.
+const REPEATS: u64 = 8;
+
 /// Gives exactly the blob's size in bytes, or fails. It does not check their digest.
 pub struct Download<'a> {
     client: &'a Client<'a>,
@@ -26,6 +32,9 @@ pub struct Download<'a> {
     /// Where `response` is. It lags behind `offset` if the host ignored a range.
     position: u64,
     fruitless_resumes: u32,
+    resumes: u64,
+    /// The bytes that came again after they were given out.
+    repeated: u64,
     pace: Pace,
     failure: Option<Reason>,
 }
@@ -84,6 +93,8 @@ impl<'a> Download<'a> {
             offset: 0,
             position: 0,
             fruitless_resumes: 0,
+            resumes: 0,
+            repeated: 0,
             pace: Pace::new(client.http.timeout),
             failure: None,
         })
@@ -115,6 +126,7 @@ impl<'a> Download<'a> {
                         self.fruitless_resumes = 0;
                         return Ok(size);
                     }
+                    self.repeated += size as u64;
                 }
                 Err(reason) => self.resume(reason)?,
             }
@@ -124,7 +136,10 @@ impl<'a> Download<'a> {
     /// Asks the registry again, and not the host that it pointed to: links and tokens expire.
     fn resume(&mut self, cause: Reason) -> Result<(), Reason> {
         self.fruitless_resumes += 1;
-        if self.fruitless_resumes > FRUITLESS_RESUMES || self.pace.is_too_slow() {
+        self.resumes += 1;
+        let is_wasteful = self.resumes > RESUMES + self.offset / BYTES_PER_RESUME
+            || self.repeated / REPEATS > self.size;
+        if self.fruitless_resumes > FRUITLESS_RESUMES || is_wasteful || self.pace.is_too_slow() {
             return Err(http::blame(self.remote.endpoint, self.response.url(), cause));
         }
         let rest = Some(self.offset..=self.size - 1);

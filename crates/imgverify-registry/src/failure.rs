@@ -44,6 +44,8 @@ pub enum Reason {
     Status(StatusCode),
     #[error("it answers with a web page, so it is not a registry")]
     WebPage,
+    #[error("its answer repeats the credential that it was sent")]
+    Echo,
     #[error("it re-encodes what it serves, though it was asked not to")]
     Encoded,
     #[error("its answer is larger than a document may be")]

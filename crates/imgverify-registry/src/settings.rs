@@ -79,7 +79,7 @@ impl RegistryConfig {
         Ok(self)
     }
 
-    /// Adds the credentials of a Docker config.json, or of a Kubernetes pull secret in YAML or JSON.
+    /// Adds the credentials of a Docker config.json, or of Kubernetes pull secrets in YAML or JSON.
     /// A credential helper that a config.json names is run once its host asks for a login.
     ///
     /// # Errors
@@ -175,6 +175,7 @@ impl RegistryConfig {
                 inline,
                 files: node.daemon_files,
                 k3s: node.k3s,
+                version_1: node.version_1,
                 ..hosts
             };
         }

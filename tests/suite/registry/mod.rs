@@ -3,6 +3,8 @@
 mod distribution;
 mod faults;
 mod fetch;
+mod files;
+mod hostile;
 mod logins;
 mod settings;
 

@@ -27,7 +27,8 @@ fn registries_file(text: &str) -> Hosts {
 #[test]
 fn hosts_keep_the_order_of_their_file_and_the_server_comes_last() {
     let root = tempfile::tempdir().unwrap();
-    let text = "\u{feff}[host.'z.test/cache']\r\n[host.'http://a.test:81/v2/hub']\r\noverride_path = true\r\n";
+    let text =
+        "[host.'z.test/cache']\r\n[host.'http://a.test:81/v2/hub']\r\noverride_path = true\r\n";
     assert_eq!(
         urls(&tree(root.path(), &[("docker.io", text)]), "docker.io"),
         [

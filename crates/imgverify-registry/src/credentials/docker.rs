@@ -78,7 +78,8 @@ impl AuthFile {
 
     /// Parses any of the three forms. Only a config.json can name helpers.
     pub fn parse(path: &Path, text: &str) -> Result<Self> {
-        let mut documents: Vec<Document> = if text.trim_start().starts_with('{') {
+        let is_json = text.trim_start().starts_with('{') && !text.contains("\n---");
+        let mut documents: Vec<Document> = if is_json {
             vec![decode::json(path, text)?]
         } else {
             decode::yaml(path, text, DuplicateKeyPolicy::LastWins)?

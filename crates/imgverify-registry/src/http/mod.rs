@@ -4,6 +4,7 @@ mod address;
 mod body;
 mod cause;
 mod environment;
+mod sent;
 mod tls;
 
 use std::{
@@ -73,6 +74,7 @@ pub struct Http {
     environment: Environment,
     /// The longest wait for a connection, an answer, or the next bytes of a body.
     pub timeout: Duration,
+    pub sent: sent::Sent,
     system_authorities: OnceLock<Vec<CertificateDer<'static>>>,
     pools: Mutex<HashMap<PoolKey, Arc<Pool>>>,
 }
@@ -85,7 +87,15 @@ impl Http {
         timeout: Duration,
     ) -> Self {
         let (system_authorities, pools) = (OnceLock::new(), Mutex::default());
-        Self { files, system_files, environment, timeout, system_authorities, pools }
+        Self {
+            files,
+            system_files,
+            environment,
+            timeout,
+            sent: Default::default(),
+            system_authorities,
+            pools,
+        }
     }
 
     /// Sends `request`, which is for `endpoint` or for a host that it has named. Any status counts
@@ -113,6 +123,11 @@ impl Http {
         if !["http", "https"].contains(&url.scheme()) {
             return Err(Reason::BadRedirect);
         }
+        // A failure names the host, which a redirect or a challenge has chosen.
+        if url.host() != endpoint.url.host() && self.sent.is_repeated_in(authority(url).as_bytes())
+        {
+            return Err(Reason::Echo);
+        }
         let mut headers = request.headers.clone();
         if url.origin() == endpoint.url.origin() {
             headers.extend(endpoint.headers.clone());
@@ -122,6 +137,7 @@ impl Http {
         {
             headers.insert(header::AUTHORIZATION, authorization.clone());
         }
+        self.sent.note(&headers);
         headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
 
         let pool = self.pool(endpoint, url)?;

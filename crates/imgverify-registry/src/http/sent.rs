@@ -1,0 +1,37 @@
+//! The credentials that a run has sent. An answer that repeats one could carry it into a report.
+
+use std::{
+    collections::HashSet,
+    sync::{Mutex, MutexGuard, PoisonError},
+};
+
+use reqwest::header::HeaderMap;
+
+/// Anything shorter can be in an answer by chance.
+const SHORTEST: usize = 8;
+
+/// In lower case, as a URL's host is. It has no `Debug`.
+#[derive(Default)]
+pub struct Sent(Mutex<HashSet<String>>);
+
+impl Sent {
+    fn secrets(&self) -> MutexGuard<'_, HashSet<String>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Notes the `Authorization` among `headers`, without its scheme.
+    pub fn note(&self, headers: &HeaderMap) {
+        let value =
+            headers.get(reqwest::header::AUTHORIZATION).and_then(|value| value.to_str().ok());
+        if let Some(secret) = value.and_then(|value| value.rsplit(' ').next())
+            && secret.len() >= SHORTEST
+        {
+            self.secrets().insert(secret.to_ascii_lowercase());
+        }
+    }
+
+    pub fn is_repeated_in(&self, answer: &[u8]) -> bool {
+        let answer = String::from_utf8_lossy(answer).to_ascii_lowercase();
+        self.secrets().iter().any(|secret| answer.contains(secret))
+    }
+}
