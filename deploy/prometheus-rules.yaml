@@ -48,7 +48,10 @@ groups:
           description: "The error field of its last JSON report says why."
       # A textfile never expires, so its age needs a rule of its own.
       - alert: ImageVerifyStale
-        expr: time() - (imgverify_last_run_timestamp_seconds > 0) > 2 * 86400
+        expr: |
+          time() - (imgverify_last_run_timestamp_seconds > 0) > 2 * 86400
+          or
+          time() - imgverify_last_look_timestamp_seconds > 2 * 86400 and imgverify_last_run_timestamp_seconds == 0
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} was last scanned over two days ago"
