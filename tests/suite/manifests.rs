@@ -218,6 +218,10 @@ fn pods_that_never_run_here_are_left_out() {
         }
     }
     check(&pod("absent:1", "  nodeSelector: {kubernetes.io/os: windows}\n"))
+        .finds(&["warning:unverified"])
+        .says("without 1 container for other platforms");
+    let elsewhere = pod("absent:1", "  nodeSelector: {kubernetes.io/os: windows}\n");
+    check(&format!("{}---\n{elsewhere}", good()))
         .finds(&[])
         .says("without 1 container for other platforms");
 }

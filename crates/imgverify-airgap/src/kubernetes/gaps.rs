@@ -40,6 +40,14 @@ pub fn template(file: &str, line: u64) -> Draft {
         .fix(RENDER)
 }
 
+pub fn misleading_space(file: &str, line: u64, cause: &str) -> Draft {
+    gap(format!("{file}:{line} does not mean what it shows, so the file was not wholly checked"))
+        .cause(cause)
+        .location(file)
+        .line(line)
+        .fix("type the indentation and the other spaces of that line again")
+}
+
 pub fn kustomization(file: &str, line: u64) -> Draft {
     gap(format!("{file} is a kustomization, and the images that it sets or adds were not checked"))
         .location(file)

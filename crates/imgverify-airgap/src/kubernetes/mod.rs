@@ -185,15 +185,18 @@ fn add_file(path: &Path, found: &mut Found) -> Result<()> {
 }
 
 fn add_text(file: &str, text: &str, found: &mut Found) -> Result<()> {
-    if let Some((line, cause)) = pasting::misleading_space(text) {
-        let error = yaml::SyntaxError { line: Some(line), reason: cause.into() };
-        return Err(not_yaml(file, text, &error));
-    }
+    let misleading_space = pasting::misleading_space(text);
+    let earlier_gaps = found.gaps.len();
     let mut documents = match yaml::parse(text) {
         Ok(documents) => documents,
-        Err(error) => {
+        Err(mut error) => {
             let action = error.line.and_then(|line| template::first_action(text, line));
-            let Some(line) = action else { return Err(not_yaml(file, text, &error)) };
+            let Some(line) = action else {
+                if let Some((line, cause)) = misleading_space {
+                    error = yaml::SyntaxError { line: Some(line), reason: cause.into() };
+                }
+                return Err(not_yaml(file, text, &error));
+            };
             found.gaps.push(gaps::template(file, line));
             return Ok(());
         }
@@ -213,6 +216,11 @@ fn add_text(file: &str, text: &str, found: &mut Found) -> Result<()> {
     let mut search = Search::new(file, text, found);
     for document in &documents {
         search.document(document);
+    }
+    if let Some((line, cause)) = misleading_space {
+        // The file's other gaps may only follow from this one.
+        found.gaps.truncate(earlier_gaps);
+        found.gaps.push(gaps::misleading_space(file, line, cause));
     }
     Ok(())
 }
