@@ -91,7 +91,7 @@ fn main() -> ExitCode {
             let message = error.to_string();
             let first =
                 message.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
-            let _ = output::print(&render::json::error(first, &Default::default()));
+            let _ = output::print(&render::json::error(first, None));
         }
         error.exit()
     });

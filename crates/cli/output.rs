@@ -27,24 +27,23 @@ pub struct Output {
     pub quiet: bool,
     verbose: bool,
     /// A failed run names its node too, so that a summary can count it.
-    node: NodeName,
+    node: Option<NodeName>,
 }
 
 impl Output {
     pub fn new(args: &args::Common, default: Format, node: Option<&args::Node>) -> Self {
         let (format, file) = (Some(args.format.unwrap_or(default)), args.output.clone());
-        Self {
-            format,
-            file,
-            quiet: args.quiet,
-            verbose: args.verbose,
-            node: node.map(identify).unwrap_or_default(),
-        }
+        Self { format, file, quiet: args.quiet, verbose: args.verbose, node: node.map(identify) }
     }
 
     /// One line of JSON on standard output, whatever the arguments say.
     pub fn json(node: &args::Node) -> Self {
-        Self { format: Some(Format::Json), quiet: true, node: identify(node), ..Self::default() }
+        Self {
+            format: Some(Format::Json),
+            quiet: true,
+            node: Some(identify(node)),
+            ..Self::default()
+        }
     }
 
     pub fn write(&self, outcome: Outcome<'_>) -> Result<Verdict, Failure> {
@@ -75,7 +74,7 @@ impl Output {
     /// Replaces the last report with one that says that this run failed.
     pub fn write_failure(&self, message: &str) -> Result<(), Failure> {
         match self.format {
-            Some(Format::Json) => self.emit(&render::json::error(message, &self.node)),
+            Some(Format::Json) => self.emit(&render::json::error(message, self.node.as_ref())),
             Some(Format::Prometheus) => {
                 self.emit(&Metrics::default().failed(Default::default()).to_string())
             }
@@ -106,7 +105,7 @@ impl Output {
         let (message, done) = (unfinished.to_string(), &unfinished.done);
         match self.format {
             Some(Format::Json) => {
-                self.emit(&render::json::error_after(&message, &self.node, Some(done)))
+                self.emit(&render::json::error_after(&message, self.node.as_ref(), Some(done)))
             }
             Some(Format::Text) => self.emit(&render::plan::unfinished(unfinished, self.verbose)),
             _ => self.write_failure(&message),
@@ -122,7 +121,7 @@ impl Output {
 }
 
 fn identify(args: &args::Node) -> NodeName {
-    NodeName { node: Some(node_name(args)), machine: Node::machine(args.host_root.as_deref()) }
+    NodeName { node: node_name(args), machine: Node::machine(args.host_root.as_deref()) }
 }
 
 fn node_name(args: &args::Node) -> String {

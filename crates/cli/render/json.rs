@@ -31,7 +31,7 @@ enum Line<'a> {
         /// Why, and what to do.
         error: &'a str,
         #[serde(flatten)]
-        node: &'a NodeName,
+        node: Option<&'a NodeName>,
         /// When the run ended, in RFC 3339.
         finished: String,
         /// What `repair --apply` had done by then, if it had changed anything.
@@ -41,11 +41,10 @@ enum Line<'a> {
 }
 
 /// Which node a run was for.
-#[derive(Default, Serialize, JsonSchema)]
+#[derive(Serialize, JsonSchema)]
 pub struct NodeName {
     /// The node's name.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub node: Option<String>,
+    pub node: String,
     /// A hash that tells two machines of one name apart.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub machine: Option<String>,
@@ -92,12 +91,12 @@ pub fn outcome(outcome: Outcome<'_>) -> String {
     line(&Line::Report { report: outcome.report(), plan, repair })
 }
 
-pub fn error(error: &str, node: &NodeName) -> String {
+pub fn error(error: &str, node: Option<&NodeName>) -> String {
     error_after(error, node, None)
 }
 
 /// An error, with what a repair had `done` before it.
-pub fn error_after(error: &str, node: &NodeName, done: Option<&Repair>) -> String {
+pub fn error_after(error: &str, node: Option<&NodeName>, done: Option<&Repair>) -> String {
     line(&Line::Error {
         schema: 1,
         verdict: "error",

@@ -103,6 +103,6 @@ pub fn script(text: &[u8]) -> Vec<End> {
 pub fn text(text: &str) {
     let normal = crate::name::normalise(text);
     assert_eq!(crate::name::normalise(&normal), normal);
-    let _ = crate::list::Checksums::parse("list", text);
+    let _ = crate::list::checksum_line(text);
     let _ = text.parse().map(|platform| Platform::host().rank(&platform));
 }

@@ -19,7 +19,7 @@ impl Reader {
         let was_in_path = std::mem::take(&mut self.in_path);
         let field =
             |name: &str| Some(line.strip_prefix(name)?.trim_start().strip_prefix(':')?.trim());
-        if let Some((name, digest)) = one_line(line) {
+        if let Some((name, digest)) = checksum_line(line) {
             let announced = std::mem::take(&mut self.announced);
             self.entries.push((if name.is_empty() { announced } else { name }, digest));
         } else if let Some(hex) = field("Hash") {
@@ -51,7 +51,8 @@ fn is_decoration(line: &str) -> bool {
     is_heading || (line.starts_with("CertUtil: ") && !line.contains("0x"))
 }
 
-fn one_line(line: &str) -> Option<(String, Digest)> {
+/// The path and the checksum of a line that holds one.
+pub(crate) fn checksum_line(line: &str) -> Option<(String, Digest)> {
     // Get-FileHash through Export-Csv.
     if let Some(rest) = line.strip_prefix("\"SHA256\"") {
         let mut fields = rest.split('"').skip(1).step_by(2);

@@ -9,6 +9,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+pub(crate) use self::checksum::checksum_line;
 use crate::{Digest, Error, Limit, Result, error, limit, name, text};
 
 /// Reads a text file. A byte-order mark selects its encoding.

@@ -1,70 +1,26 @@
-//! The head of a report: which node was checked, and how much of it.
+//! Which node was checked, for the top of a report.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, path::Path};
 
 use super::{
+    Node,
     containerd::{Containerd, discover::Target, records::CRI_NAMESPACE},
     host::Host,
-    inventory::Inventory,
     settings::Settings,
-    snapshotter::{self, Snapshotter},
+    snapshotter::Snapshotter,
 };
-use crate::{Digest, ledger::Ledger, report::Scope, text};
+use crate::text;
 
-/// Machines that were cloned from one disk share the first of these, so the hardware counts too.
-const MACHINE_IDS: [&str; 3] = [
-    "/etc/machine-id",
-    "/sys/class/dmi/id/product_uuid",
-    "/sys/firmware/devicetree/base/serial-number",
-];
-
-pub(super) fn describe(
-    ledger: &mut Ledger,
-    containerd: &Containerd,
-    settings: &Settings,
-    inventory: &Inventory,
-) {
-    ledger.node = Some(node_name(containerd, settings));
-    ledger.machine = machine(&containerd.host);
-    ledger.scope = scope(containerd, settings, inventory);
-    ledger.sources =
-        sources(containerd, inventory.snapshotters.values(), &inventory.scope.namespaces);
-}
-
-/// A hash, because the ids themselves are confidential.
-pub(super) fn machine(host: &Host) -> Option<String> {
-    let ids: String = MACHINE_IDS.iter().filter_map(|file| host.read(file)).collect();
-    if ids.is_empty() {
-        return None;
+impl Node {
+    /// What [`Report::machine`](crate::Report::machine) gives for this machine, or for the one
+    /// whose `/` is at `host_root`.
+    pub fn machine(host_root: Option<&Path>) -> Option<String> {
+        Host::new(host_root).machine()
     }
-    let hash = Digest::of(format!("imgverify\n{ids}").as_bytes()).to_string();
-    Some(hash[hash.len() - 16..].into())
-}
-
-fn scope(containerd: &Containerd, settings: &Settings, inventory: &Inventory) -> Scope {
-    let asked = &inventory.scope;
-    let mut scope = Scope {
-        platforms: asked.platforms.iter().map(ToString::to_string).collect(),
-        root: Some(containerd.own_root.display().to_string()),
-        images: settings.images.clone(),
-        pods: asked.pods.clone(),
-        page_cache: !asked.direct,
-        ..Scope::default()
-    };
-    if inventory.records.namespaces.keys().any(|name| !asked.namespaces.contains(name)) {
-        scope.namespaces = asked.namespaces.iter().cloned().collect();
-    }
-    let in_use = snapshotter::snapshot_counts(&inventory.records, &asked.namespaces);
-    if let Some(chosen) = &asked.snapshotter
-        && in_use.keys().any(|name| name != chosen)
-    {
-        scope.snapshotter = Some(chosen.clone());
-    }
-    scope
 }
 
 /// The name of the node.
-fn node_name(containerd: &Containerd, settings: &Settings) -> String {
+pub(super) fn node_name(containerd: &Containerd, settings: &Settings) -> String {
     if let Some(name) = &settings.name {
         return name.clone();
     }
@@ -77,7 +33,7 @@ fn node_name(containerd: &Containerd, settings: &Settings) -> String {
 }
 
 /// One line for the runtime, one for where it is, and one if the host has others.
-fn sources(
+pub(super) fn sources(
     containerd: &Containerd,
     snapshotters: &[Snapshotter],
     namespaces: &BTreeSet<String>,

@@ -264,11 +264,6 @@ impl Node {
         parallel::unblock(options, move |options| node.verify(options)).await
     }
 
-    /// What [`Report::machine`] gives for this machine, or for the one whose `/` is at `host_root`.
-    pub fn machine(host_root: Option<&Path>) -> Option<String> {
-        banner::machine(&Host::new(host_root))
-    }
-
     /// Where the node would pull from, for the registry crate.
     #[doc(hidden)]
     pub fn pull_config(&self) -> Result<PullConfig> {

@@ -7,10 +7,11 @@ use super::{
     evidence::{Evidence, contents::Contents},
     inventory::Inventory,
     problem::{self, Kind, Problem},
+    snapshotter,
 };
 use crate::{
     ledger::{Affected, Ledger},
-    report::Mode,
+    report::{Mode, Scope},
 };
 
 pub(super) fn add_images(ledger: &mut Ledger, inventory: &Inventory, changes: &Changes) {
@@ -43,12 +44,36 @@ pub(super) fn add_starts(
     }
 }
 
+fn scope(inventory: &Inventory) -> Scope {
+    let asked = &inventory.scope;
+    let mut scope = Scope {
+        platforms: asked.platforms.iter().map(ToString::to_string).collect(),
+        root: Some(inventory.runtime.own_root.display().to_string()),
+        images: asked.images.clone(),
+        pods: asked.pods.clone(),
+        page_cache: !asked.direct,
+        ..Scope::default()
+    };
+    if inventory.records.namespaces.keys().any(|name| !asked.namespaces.contains(name)) {
+        scope.namespaces = asked.namespaces.iter().cloned().collect();
+    }
+    let in_use = snapshotter::snapshot_counts(&inventory.records, &asked.namespaces);
+    if let Some(chosen) = &asked.snapshotter
+        && in_use.keys().any(|name| name != chosen)
+    {
+        scope.snapshotter = Some(chosen.clone());
+    }
+    scope
+}
+
 pub(super) fn add_totals(
     ledger: &mut Ledger,
     inventory: &Inventory,
     evidence: &Evidence,
     changes: &Changes,
 ) {
+    ledger.machine.clone_from(&inventory.runtime.machine);
+    ledger.scope = scope(inventory);
     ledger.mode = if inventory.scope.quick {
         Mode::Quick
     } else if inventory.scope.only_new {

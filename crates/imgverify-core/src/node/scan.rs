@@ -42,7 +42,10 @@ pub(crate) fn scan(containerd: &Containerd, settings: &Settings, run: &Run) -> R
         }
         remember(&context, &evidence, &problems);
         let problems = changes.confirm(&inventory, problems);
-        banner::describe(&mut ledger, containerd, settings, &inventory);
+        let (snapshotters, namespaces) =
+            (inventory.snapshotters.values(), &inventory.scope.namespaces);
+        ledger.node = Some(banner::node_name(containerd, settings));
+        ledger.sources = banner::sources(containerd, snapshotters, namespaces);
         return Ok(Scan { inventory, evidence, problems, changes, ledger });
     }
 }

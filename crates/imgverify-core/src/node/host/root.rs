@@ -11,6 +11,7 @@ use std::{
 use rustix::fs::{Mode, OFlags};
 
 use crate::{
+    Digest,
     layer::meta::{IMPLICIT_DIRECTORY, Kind},
     rootfs::view::{self, Stat, Stop, Unreadable, Walker},
 };
@@ -63,6 +64,22 @@ impl Host {
 
     pub(crate) fn read(&self, path: impl AsRef<Path>) -> Option<String> {
         read_text(&self.find(path)?)
+    }
+
+    /// A hash of the ids of this machine, which are confidential themselves. Machines that were
+    /// cloned from one disk share the first, so the hardware counts too.
+    pub(crate) fn machine(&self) -> Option<String> {
+        let files = [
+            "/etc/machine-id",
+            "/sys/class/dmi/id/product_uuid",
+            "/sys/firmware/devicetree/base/serial-number",
+        ];
+        let ids: String = files.iter().filter_map(|file| self.read(file)).collect();
+        if ids.is_empty() {
+            return None;
+        }
+        let hash = Digest::of(format!("imgverify\n{ids}").as_bytes()).to_string();
+        Some(hash[hash.len() - 16..].into())
     }
 
     /// The entries of a folder, as paths of the host, sorted.

@@ -49,6 +49,8 @@ pub(crate) struct Scope {
     pub(crate) some_namespaces: bool,
     /// Whether the user named images or pods.
     pub(crate) some_images: bool,
+    /// As they were typed.
+    pub(crate) images: Vec<String>,
     /// Each as `NAME` or `NAMESPACE/NAME`.
     pub(crate) pods: Vec<String>,
     pub(crate) snapshotter: Option<String>,
@@ -66,6 +68,10 @@ pub(crate) struct Scope {
 /// The containerd that the records belong to.
 #[derive(Default)]
 pub(crate) struct Runtime {
+    /// See [`Report::machine`](crate::Report::machine).
+    pub(crate) machine: Option<String>,
+    /// The root as containerd names it, wherever this process finds it.
+    pub(crate) own_root: PathBuf,
     pub(crate) root: PathBuf,
     pub(crate) ctr: Ctr,
     pub(crate) is_running: bool,

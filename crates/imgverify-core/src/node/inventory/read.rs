@@ -80,6 +80,7 @@ fn scope(settings: &Settings, run: &Run, namespaces: BTreeSet<String>) -> Scope 
         namespaces,
         some_namespaces: !settings.namespaces.is_empty(),
         some_images: !settings.images.is_empty() || !settings.pods.is_empty(),
+        images: settings.images.clone(),
         pods: settings.pods.clone(),
         snapshotter: settings.snapshotter.name.clone(),
         quick: settings.quick,
@@ -98,6 +99,8 @@ fn runtime(containerd: &Containerd, records: &Records) -> Runtime {
     let runs_kubernetes = records.namespaces.contains_key(CRI_NAMESPACE)
         || containerd.layout.is_some_and(|layout| layout.kubernetes);
     Runtime {
+        machine: containerd.host.machine(),
+        own_root: containerd.own_root.clone(),
         root: containerd.root.clone(),
         ctr: containerd.ctr(),
         is_running: containerd.daemon.is_some(),
