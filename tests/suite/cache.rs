@@ -3,6 +3,7 @@
 mod disk;
 mod folder;
 mod pruning;
+mod stopped;
 
 use std::{collections::BTreeMap, fs, path::Path};
 

@@ -172,6 +172,8 @@ pub struct Run {
     pub jobs: usize,
     done: AtomicU64,
     total: AtomicU64,
+    /// What `total` is expected to reach.
+    forecast: AtomicU64,
     unpacked: AtomicU64,
     /// Whether `unpacked` has passed its limit.
     exploded: AtomicBool,
@@ -190,6 +192,7 @@ impl Run {
             jobs,
             done: AtomicU64::new(0),
             total: AtomicU64::new(0),
+            forecast: AtomicU64::new(0),
             unpacked: AtomicU64::new(0),
             exploded: AtomicBool::new(false),
             cache: options.cache.as_deref().map(Cache::new),
@@ -287,6 +290,16 @@ impl Run {
         self.total.fetch_add(bytes, Ordering::Relaxed);
     }
 
+    /// Says that about `bytes` more will be announced, bit by bit.
+    pub(crate) fn forecast(&self, bytes: u64) {
+        let total = self.total.load(Ordering::Relaxed);
+        self.forecast.store(total.saturating_add(bytes), Ordering::Relaxed);
+    }
+
+    fn total(&self) -> u64 {
+        self.total.load(Ordering::Relaxed).max(self.forecast.load(Ordering::Relaxed))
+    }
+
     /// Records that `bytes` were read, and keeps to the rate limit.
     pub fn advance(&self, bytes: u64) {
         self.throttle(bytes);
@@ -297,7 +310,7 @@ impl Run {
     pub(crate) fn add_progress(&self, bytes: u64) {
         let done = self.done.fetch_add(bytes, Ordering::Relaxed).saturating_add(bytes);
         if let Some(callback) = &self.options.on_progress {
-            let total = self.total.load(Ordering::Relaxed);
+            let total = self.total();
             callback(Progress { done, total: (total >= done).then_some(total) });
         }
     }
@@ -305,7 +318,7 @@ impl Run {
     /// Records that `bytes` were unpacked, and fails once that is too much for all that is stored.
     /// Each layer's own bound misses a bomb that is nested, spread over layers, or of unknown size.
     pub fn unpack(&self, bytes: u64) -> Result<(), Limit> {
-        let stored = self.done.load(Ordering::Relaxed).max(self.total.load(Ordering::Relaxed));
+        let stored = self.done.load(Ordering::Relaxed).max(self.total());
         let unpacked = self.unpacked.fetch_add(bytes, Ordering::Relaxed).saturating_add(bytes);
         if unpacked <= limit::unpacked_size(stored) {
             return Ok(());

@@ -33,6 +33,7 @@ use self::{
         discover::{self, Target},
         pulls::PullConfig,
     },
+    evidence::batches::Batches,
     host::{
         Host,
         process::{self, Process},
@@ -250,7 +251,8 @@ impl Node {
     /// pod does not exist, or if the run is cancelled. Damage is not an error.
     pub fn verify(&self, options: &Options) -> Result<Report> {
         self.with_containerd(options, |containerd, run| {
-            Ok(scan::scan(containerd, &self.settings, run)?.into_report(run))
+            Ok(scan::scan(containerd, &self.settings, run, &mut Batches::to_the_end())?
+                .into_report(run))
         })
     }
 

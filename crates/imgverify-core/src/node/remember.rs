@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use super::{
     evidence::{
-        Context, Evidence,
+        Context, Evidence, SoFar,
         contents::{self, Contents},
         history,
         starts::Trial,
@@ -23,11 +23,20 @@ use crate::{
 
 type Found = Vec<(Identity, State)>;
 
+/// Enters what the batches so far have shown, in case the scan is stopped.
+pub(super) fn remember_so_far(context: &Context<'_>, so_far: &SoFar<'_>) {
+    let Context { inventory, run, .. } = *context;
+    let Some(cache) = run.cache() else { return };
+    let mut found = snapshots(inventory, so_far, &[]);
+    found.extend(blobs(so_far));
+    so_far.history.record.update(cache, &found, run.reading().is_direct());
+}
+
 pub(super) fn remember(context: &Context<'_>, evidence: &Evidence, problems: &[Problem]) {
     let Context { inventory, run, .. } = *context;
     let Some(cache) = run.cache() else { return };
-    let mut found = snapshots(inventory, evidence, problems);
-    found.extend(blobs(evidence));
+    let mut found = snapshots(inventory, &evidence.so_far(), problems);
+    found.extend(blobs(&evidence.so_far()));
     if !inventory.scope.quick {
         found.extend(packed_images(inventory, evidence, problems));
         found.extend(stopped_containers(inventory, evidence));
@@ -42,7 +51,7 @@ pub(super) fn remember(context: &Context<'_>, evidence: &Evidence, problems: &[P
     cache.sync();
 }
 
-fn snapshots(inventory: &Inventory, evidence: &Evidence, problems: &[Problem]) -> Found {
+fn snapshots(inventory: &Inventory, evidence: &SoFar<'_>, problems: &[Problem]) -> Found {
     let mut damaged = HashSet::new();
     for problem in problems {
         if let Kind::Differences(id, _) | Kind::Snapshot(id, _) = problem.kind {
@@ -51,7 +60,7 @@ fn snapshots(inventory: &Inventory, evidence: &Evidence, problems: &[Problem]) -
     }
     let mut found = Found::new();
     for (&id, &identity) in &evidence.history.snapshots {
-        let state = if damaged.contains(&id) {
+        let state = if damaged.contains(&id) || evidence.contents[id].has_fault() {
             State::Damaged
         } else if evidence.history.record.contains(&identity)
             || !is_fully_compared(inventory, evidence, id)
@@ -68,7 +77,7 @@ fn snapshots(inventory: &Inventory, evidence: &Evidence, problems: &[Problem]) -
     found
 }
 
-fn is_fully_compared(inventory: &Inventory, evidence: &Evidence, id: SnapshotId) -> bool {
+fn is_fully_compared(inventory: &Inventory, evidence: &SoFar<'_>, id: SnapshotId) -> bool {
     if !matches!(evidence.contents[id], Contents::Compared(_)) {
         return false;
     }
@@ -81,7 +90,7 @@ fn is_fully_compared(inventory: &Inventory, evidence: &Evidence, id: SnapshotId)
         || inventory.diff_ids(id).iter().all(|diff_id| evidence.layers.good.contains_key(diff_id))
 }
 
-fn blobs(evidence: &Evidence) -> Found {
+fn blobs(evidence: &SoFar<'_>) -> Found {
     let mut found = Found::new();
     for (digest, &identity) in &evidence.history.blobs {
         let is_news = evidence.layers.sound_blobs.contains(digest)

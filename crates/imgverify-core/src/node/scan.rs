@@ -4,10 +4,10 @@ use super::{
     banner, checks,
     confirm::{self, Changes},
     containerd::Containerd,
-    evidence::{self, Context, Evidence},
+    evidence::{self, Context, Evidence, batches::Batches},
     inventory::{self, Inventory},
     problem::{Kind, Problem},
-    remember::remember,
+    remember::{remember, remember_so_far},
     report,
     settings::Settings,
 };
@@ -27,17 +27,24 @@ pub(crate) struct Scan {
     ledger: Ledger,
 }
 
-pub(crate) fn scan(containerd: &Containerd, settings: &Settings, run: &Run) -> Result<Scan> {
+pub(crate) fn scan(
+    containerd: &Containerd,
+    settings: &Settings,
+    run: &Run,
+    batches: &mut Batches,
+) -> Result<Scan> {
     let mut ledger = Ledger::default();
     let mut attempts = 0;
     loop {
         attempts += 1;
         let inventory = inventory::read(containerd, settings, run)?;
         let context = Context { containerd, settings, run, inventory: &inventory };
-        let evidence = evidence::gather(&context)?;
+        let evidence =
+            evidence::gather(&context, batches, &|so_far| remember_so_far(&context, so_far))?;
         let problems = checks::run(&inventory, &evidence);
         let changes = confirm::changes(containerd, &inventory, &problems)?;
-        if !changes.changed_images.is_empty() && attempts < ATTEMPTS {
+        if !changes.changed_images.is_empty() && attempts < ATTEMPTS && !batches.were_interrupted()
+        {
             continue;
         }
         remember(&context, &evidence, &problems);

@@ -38,7 +38,7 @@ pub use self::{
 };
 use crate::{
     Error, Options, Report, Result, Run,
-    node::{Node, containerd::Containerd, scan, settings::Settings},
+    node::{Node, containerd::Containerd, evidence::batches::Batches, scan, settings::Settings},
 };
 
 /// What a repair would do. Making it has changed nothing.
@@ -110,10 +110,10 @@ impl Node {
         if let Some(ingests) = Ingests::of(&containerd.root) {
             settings.against.insert(0, Arc::new(ingests));
         }
-        let mut scan = scan::scan(containerd, &settings, run)?;
+        let mut scan = scan::scan(containerd, &settings, run, &mut Batches::to_the_end())?;
         if run.reading().has_diverged() && scan.has_bad_blob() {
             settings.against.insert(0, Arc::new(OtherCopy { root: containerd.root.clone() }));
-            scan = scan::scan(containerd, &settings, run)?;
+            scan = scan::scan(containerd, &settings, run, &mut Batches::to_the_end())?;
         }
         let (mut work, mut advice) = plan::plan(containerd, &settings, run, &mut scan, unattended)?;
         advice.extend(work.halts.iter().map(|(_, advice)| advice.clone()));

@@ -1,10 +1,18 @@
 //! Compares each snapshot with the tree that it should hold, or else measures it.
 
-use std::{cmp::Reverse, collections::BTreeMap, sync::Arc};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, HashSet},
+    sync::Arc,
+};
 
 use rustix::thread::CapabilitySet;
 
-use super::{context::Context, layers::Bodies, rootfs::Filesystems, skipped::Skipped};
+use super::{
+    context::Context,
+    layers::{Bodies, Layers},
+    rootfs::Filesystems,
+};
 use crate::{
     Digest, Result,
     node::{
@@ -27,13 +35,17 @@ pub(crate) enum Contents {
     Compared(Arc<Vec<Difference>>),
     /// Its layer could not be had, or was not read. A view has no usage.
     Uncompared(Option<Result<Usage, ReadFailure>>),
-    /// An earlier scan found it intact.
+    /// An earlier scan found it intact, or this one has not reached it.
     Skipped,
     /// Its files cannot be read.
     Unread,
 }
 
 impl Contents {
+    pub(crate) fn has_fault(&self) -> bool {
+        self.differences().iter().any(|difference| difference.fault.is_some())
+    }
+
     pub(crate) fn differences(&self) -> &[Difference] {
         match self {
             Self::Compared(differences) => differences,
@@ -79,61 +91,61 @@ pub(super) fn marks_are_hidden(inventory: &Inventory) -> bool {
     !is_admin || Process::own().id_maps().is_some()
 }
 
+/// Fills in `contents` for the snapshots `ids`, and drops their `bodies`.
 pub(super) fn compare(
     context: &Context<'_>,
     filesystems: &Filesystems<'_>,
-    bodies: Bodies,
+    bodies: &mut Bodies,
     marks_hidden: bool,
-    skipped: &Skipped,
-) -> Result<Table<SnapshotId, Contents>> {
+    ids: &[SnapshotId],
+    contents: &mut Table<SnapshotId, Contents>,
+) -> Result<()> {
     let Context { inventory, run, .. } = *context;
-    let ids: Vec<_> = inventory.snapshots.ids().collect();
     let mut queue = Vec::new();
-    for id in ids.iter().filter(|id| !skipped.snapshots.contains(id)) {
-        let bytes = bytes_to_hash(filesystems, *id);
+    for id in ids {
+        let bytes = bytes_to_hash(inventory, filesystems.layers, *id);
         run.plan(bytes);
         queue.push((*id, bytes));
     }
     // The largest start first, so that no thread is left with one at the end.
     queue.sort_by_key(|(_, bytes)| Reverse(*bytes));
-    let results = parallel::map(run, &queue, |&(id, bytes)| {
-        let look = first_look(context, filesystems, &bodies, marks_hidden, id)?;
+    let mut looks = parallel::map(run, &queue, |&(id, bytes)| {
+        let look = first_look(context, filesystems, bodies, marks_hidden, id)?;
         if bytes > 0 {
             run.add_progress(bytes);
         }
         Ok((id, look))
     })?;
-    drop(bodies);
-    let mut looks = inventory.snapshots.map(|_, _| FirstLook::Done(Contents::Skipped));
-    for (id, look) in results {
-        looks[id] = look;
-    }
+    let done: HashSet<_> = ids.iter().collect();
+    bodies.retain(|(id, _), _| !done.contains(id));
 
     let mut pending = Vec::new();
-    for id in ids.iter().copied() {
-        if let FirstLook::Compared(outcome) = &mut looks[id] {
-            pending.extend(outcome.pending.drain(..).map(|file| (id, file)));
+    for (id, look) in &mut looks {
+        if let FirstLook::Compared(outcome) = look {
+            pending.extend(outcome.pending.drain(..).map(|file| (*id, file)));
         }
     }
     let mut late = second_passes(context, filesystems, pending)?;
 
-    let contents = ids.into_iter().zip(looks).map(|(id, look)| match look {
-        FirstLook::Done(contents) => contents,
-        FirstLook::Compared(Outcome { mut differences, .. }) => {
-            if let Some(by_path) = late.remove(&id) {
-                // Wrong bytes take the place of wrong metadata, so that one path is one finding.
-                differences.retain(|difference| !by_path.contains_key(&difference.path));
-                differences.extend(by_path.into_values());
+    for (id, look) in looks {
+        contents[id] = match look {
+            FirstLook::Done(contents) => contents,
+            FirstLook::Compared(Outcome { mut differences, .. }) => {
+                if let Some(by_path) = late.remove(&id) {
+                    // Wrong bytes take the place of wrong metadata, so that one path is one finding.
+                    differences.retain(|difference| !by_path.contains_key(&difference.path));
+                    differences.extend(by_path.into_values());
+                }
+                Contents::Compared(differences.into())
             }
-            Contents::Compared(differences.into())
-        }
-    });
-    Ok(contents.collect())
+        };
+    }
+    Ok(())
 }
 
 /// About how much of a snapshot is compared with hashes from the cache.
-fn bytes_to_hash(filesystems: &Filesystems<'_>, id: SnapshotId) -> u64 {
-    match filesystems.layers.good.get(&filesystems.inventory.snapshots[id].diff_id) {
+pub(super) fn bytes_to_hash(inventory: &Inventory, layers: &Layers, id: SnapshotId) -> u64 {
+    match layers.good.get(&inventory.snapshots[id].diff_id) {
         Some(layer) if layer.hashes.is_some() => layer.unpacked_size,
         _ => 0,
     }

@@ -1,5 +1,6 @@
 //! What is on the node's disk, read once. Nothing here judges: that is for the checks.
 
+pub(crate) mod batches;
 pub(crate) mod containers;
 pub(crate) mod contents;
 mod context;
@@ -17,11 +18,22 @@ pub(crate) mod trees;
 
 use std::collections::{BTreeSet, HashSet};
 
+pub(crate) use self::batches::SoFar;
 pub(crate) use self::context::Context;
 use self::{
-    containers::OwnSnapshot, contents::Contents, files::Files, history::History, host::HostState,
-    layers::Layers, rootfs::Filesystems, roots::Root, starts::Starts, strays::Stray,
-    synced::Synced, trees::Trees,
+    batches::{Batches, Stage},
+    containers::OwnSnapshot,
+    contents::Contents,
+    files::Files,
+    history::History,
+    host::HostState,
+    layers::{LayerQueue, Layers},
+    rootfs::Filesystems,
+    roots::Root,
+    starts::Starts,
+    strays::Stray,
+    synced::Synced,
+    trees::Trees,
 };
 use super::inventory::{ContainerId, SnapshotId, SnapshotterId, Table};
 use crate::{Result, idmap::IdMap};
@@ -47,17 +59,31 @@ pub(crate) struct Evidence {
     pub(crate) starts: Starts,
     pub(crate) host: HostState,
     pub(crate) strays: BTreeSet<Stray>,
+    /// Whether the scan has ended at a batch with damage. What it did not reach counts as skipped.
+    pub(crate) ended_early: bool,
 }
 
-pub(crate) fn gather(context: &Context<'_>) -> Result<Evidence> {
-    let evidence = gather_once(context, &HashSet::new())?;
+impl Evidence {
+    pub(crate) fn so_far(&self) -> SoFar<'_> {
+        let Self { history, synced, layers, contents, marks_hidden, .. } = self;
+        SoFar { history, synced, layers, contents, marks_hidden: *marks_hidden }
+    }
+}
+
+/// `record` is called after each batch of snapshots.
+pub(crate) fn gather(
+    context: &Context<'_>,
+    batches: &mut Batches,
+    record: &dyn Fn(&SoFar<'_>),
+) -> Result<Evidence> {
+    let evidence = gather_once(context, &HashSet::new(), batches, record)?;
     // A start that fails may be the first sign of damage to a snapshot that was skipped.
     let suspects = evidence.history.skipped_below_failures(context.inventory, &evidence.starts);
     if suspects.is_empty() {
         return Ok(evidence);
     }
     drop(evidence);
-    gather_once(context, &suspects)
+    gather_once(context, &suspects, batches, record)
 }
 
 /// Finds where the [wanted](Layers::wanted) layers can be read, if that is not known yet.
@@ -67,27 +93,53 @@ pub(crate) fn find_copies(context: &Context<'_>, evidence: &mut Evidence) -> Res
 }
 
 /// `suspects` are compared even if an earlier scan found them intact.
-fn gather_once(context: &Context<'_>, suspects: &HashSet<SnapshotId>) -> Result<Evidence> {
+fn gather_once(
+    context: &Context<'_>,
+    suspects: &HashSet<SnapshotId>,
+    batches: &mut Batches,
+    record: &dyn Fn(&SoFar<'_>),
+) -> Result<Evidence> {
+    let inventory = context.inventory;
     let (mut files, leases) = files::open(context)?;
-    let history = history::read(context, &files, suspects);
-    let synced = synced::sync(context.inventory, &files, &history);
-    let skipped = &history.skipped;
-    let (layers, bodies) = layers::read(context, &files, skipped)?;
+    let mut history = history::read(context, &files, suspects);
+    history.skipped.snapshots.extend(batches.passed(inventory));
+    let synced = synced::sync(inventory, &files, &history);
+    let marks_hidden = contents::marks_are_hidden(inventory);
+
+    let mut queue = LayerQueue::new(context, &files, &history.skipped)?;
+    let mut trees = Trees::none(inventory);
+    let mut contents = inventory.snapshots.map(|_, _| Contents::Skipped);
+    let stage = Stage { context, files: &files, history: &history, synced: &synced, marks_hidden };
+    let ended_early = batches.compare(&stage, &mut queue, &mut trees, &mut contents, record)?;
+    if !ended_early {
+        queue.read_rest()?;
+    }
+    let (layers, mut bodies) = queue.into_parts();
+
+    let mut rest = Vec::from_iter(inventory.snapshots.ids());
+    rest.retain(|id| {
+        matches!(contents[*id], Contents::Skipped) && !history.skipped.snapshots.contains(id)
+    });
+    if ended_early {
+        history.skipped.snapshots.extend(rest.drain(..));
+        history.skipped.images.extend(inventory.images.ids());
+    }
     let idmap = trees::idmap(context, &files, &layers);
-    let trees = trees::build(context.inventory, &files, &layers, &idmap, skipped);
-    let filesystems = Filesystems {
-        inventory: context.inventory,
-        files: &files,
-        layers: &layers,
-        trees: &trees,
-        idmap: &idmap,
-    };
-    let marks_hidden = contents::marks_are_hidden(context.inventory);
-    let contents = contents::compare(context, &filesystems, bodies, marks_hidden, skipped)?;
+    trees::add_snapshots(&mut trees, inventory, &files, &layers, &idmap, &rest);
+    trees.images = trees::of_packed_images(inventory, &layers, &history.skipped);
+    let filesystems =
+        Filesystems { inventory, files: &files, layers: &layers, trees: &trees, idmap: &idmap };
+    contents::compare(context, &filesystems, &mut bodies, marks_hidden, &rest, &mut contents)?;
+    context.run.forecast(0);
     let containers = containers::inspect(context, &files)?;
     let host = host::inspect(context, &files);
     let next_roots = roots::next_roots(&filesystems);
-    let starts = starts::check(context, &filesystems, &contents, &next_roots, &host)?;
+    // A repair that has interrupted its scan makes a whole one at the end.
+    let starts = if batches.were_interrupted() {
+        Starts::default()
+    } else {
+        starts::check(context, &filesystems, &contents, &next_roots, &host)?
+    };
     files::unmount(&mut files, leases);
     let strays = strays::find(context, &layers)?;
     Ok(Evidence {
@@ -104,5 +156,6 @@ fn gather_once(context: &Context<'_>, suspects: &HashSet<SnapshotId>) -> Result<
         starts,
         host,
         strays,
+        ended_early,
     })
 }

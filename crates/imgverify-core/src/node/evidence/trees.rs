@@ -17,6 +17,20 @@ pub(crate) struct Trees {
     pub(crate) images: BTreeMap<ImageId, Merged>,
 }
 
+impl Trees {
+    pub(super) fn none(inventory: &Inventory) -> Self {
+        Self { snapshots: inventory.snapshots.map(|_, _| None), images: BTreeMap::new() }
+    }
+}
+
+/// The mapping of owners, unless it must be worked out from the snapshots.
+pub(super) fn known_idmap(context: &Context<'_>) -> Option<IdMap> {
+    match &context.containerd.idmap {
+        Some(idmap) => idmap.complete.then(|| idmap.clone()),
+        None => Some(IdMap::identity()),
+    }
+}
+
 /// The mapping of a stopped rootless daemon is worked out from its snapshots.
 pub(super) fn idmap(
     context: &Context<'_>,
@@ -33,28 +47,33 @@ pub(super) fn idmap(
     idmap
 }
 
-pub(super) fn build(
+/// Adds the trees that it takes to compare the snapshots `wanted`.
+pub(super) fn add_snapshots(
+    trees: &mut Trees,
     inventory: &Inventory,
     files: &Table<SnapshotId, Files>,
     layers: &Layers,
     idmap: &IdMap,
-    skipped: &Skipped,
-) -> Trees {
+    wanted: &[SnapshotId],
+) {
     // A snapshot needs a tree if it, or any above it, has a layer to be compared with.
-    let mut is_needed = inventory.snapshots.map(|id, snapshot| {
-        layers.good.contains_key(&snapshot.diff_id) && !skipped.snapshots.contains(&id)
-    });
+    let mut is_needed = inventory.snapshots.map(|_, _| false);
+    for id in wanted {
+        is_needed[*id] = layers.good.contains_key(&inventory.snapshots[*id].diff_id);
+    }
     for (id, snapshot) in inventory.snapshots.iter().rev() {
         if let Some(parent) = snapshot.parent {
             is_needed[parent] |= is_needed[id];
         }
     }
 
-    let mut snapshots: Table<SnapshotId, Option<Arc<Tree>>> = Table::default();
+    let snapshots = &mut trees.snapshots;
     for (id, snapshot) in inventory.snapshots.iter() {
         let parent = snapshot.parent.and_then(|parent| snapshots[parent].clone());
-        if !is_needed[id] || (snapshot.parent.is_some() && parent.is_none()) {
-            snapshots.push(None);
+        if !is_needed[id]
+            || snapshots[id].is_some()
+            || (snapshot.parent.is_some() && parent.is_none())
+        {
             continue;
         }
         let reader = inventory.reader(snapshot.snapshotter, idmap);
@@ -68,12 +87,11 @@ pub(super) fn build(
             }
             (None, None) => None,
         };
-        snapshots.push(tree.map(Arc::new));
+        snapshots[id] = tree.map(Arc::new);
     }
-    Trees { snapshots, images: of_packed_images(inventory, layers, skipped) }
 }
 
-fn of_packed_images(
+pub(super) fn of_packed_images(
     inventory: &Inventory,
     layers: &Layers,
     skipped: &Skipped,

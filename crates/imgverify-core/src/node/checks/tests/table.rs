@@ -70,6 +70,7 @@ fn sound_evidence(inventory: &Inventory) -> Evidence {
         files: inventory.snapshots.map(|_, _| Files::Open(folder.clone())),
         history: Default::default(),
         synced: Default::default(),
+        ended_early: false,
         layers: Default::default(),
         idmap: IdMap::identity(),
         trees: Trees { snapshots: inventory.snapshots.map(|_, _| None), ..Trees::default() },

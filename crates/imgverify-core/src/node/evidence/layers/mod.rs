@@ -6,6 +6,7 @@
 mod elsewhere;
 mod needed;
 mod own_blobs;
+mod queue;
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap, HashSet},
@@ -15,6 +16,7 @@ use std::{
 };
 
 use self::needed::Needed;
+pub(super) use self::queue::LayerQueue;
 use super::{context::Context, files::Files, skipped::Skipped};
 use crate::{
     Digest, Result,
@@ -93,34 +95,6 @@ struct LayerReader<'a> {
     holders: HashMap<Digest, Vec<(SnapshotId, &'a Folder)>>,
     layers: Layers,
     bodies: Bodies,
-}
-
-pub(super) fn read(
-    context: &Context<'_>,
-    files: &Table<SnapshotId, Files>,
-    skipped: &Skipped,
-) -> Result<(Layers, Bodies)> {
-    let mut reader = LayerReader {
-        context,
-        holders: holders(context.inventory, files, skipped),
-        layers: Layers::default(),
-        bodies: Bodies::new(),
-    };
-    let mut blobs = own_blobs::recorded_blobs(context, &mut reader.layers.invalid);
-    blobs.retain(|_, recorded| reader.has_right_size(recorded));
-    if !context.inventory.scope.quick {
-        let needed = Needed::of(context.inventory, skipped);
-        reader.load_cached(&needed)?;
-        let intact = reader.read_own_blobs(&blobs, &needed, skipped)?;
-        reader.check_against_manifests(&intact)?;
-        let mut lacking = needed.listed;
-        lacking.retain(|diff_id| !reader.layers.good.contains_key(diff_id));
-        reader.read_elsewhere(lacking, &intact, &skipped.absent_layers)?;
-        if !context.inventory.has_whole_records() {
-            reader.hash_unreached_blobs(&blobs)?;
-        }
-    }
-    Ok((reader.layers, reader.bodies))
 }
 
 /// Looks for the bytes of those of `diff_ids` that are only known from the cache.

@@ -23,7 +23,9 @@ use crate::{
 
 /// A blob that containerd has a record of.
 pub(super) struct RecordedBlob {
-    blob: Blob,
+    pub(super) blob: Blob,
+    /// That of its layer, if it is one.
+    pub(super) diff_id: Option<Digest>,
     images: Vec<ImageId>,
 }
 
@@ -50,8 +52,13 @@ pub(super) fn recorded_blobs(
                 blob.size = record.size;
                 misstated.push((id, warning));
             }
-            let new = || RecordedBlob { blob, images: Vec::new() };
+            let new = || RecordedBlob { blob, diff_id: None, images: Vec::new() };
             blobs.entry(blob.digest).or_insert_with(new).images.push(id);
+        }
+    }
+    for layer in inventory.images.values().iter().flat_map(|image| &image.content.layers) {
+        if let Some(recorded) = blobs.get_mut(&layer.blob.digest) {
+            recorded.diff_id.get_or_insert(layer.diff_id);
         }
     }
     blobs
@@ -81,12 +88,6 @@ impl LayerReader<'_> {
         needed: &Needed,
         skipped: &Skipped,
     ) -> Result<HashMap<Digest, Scan>> {
-        let mut layer_of = HashMap::new();
-        for image in self.context.inventory.images.values() {
-            for layer in &image.content.layers {
-                layer_of.entry(layer.blob.digest).or_insert(layer.diff_id);
-            }
-        }
         let mut intact = HashMap::new();
         let mut to_hash = Vec::new();
         let mut to_decode = Vec::new();
@@ -95,7 +96,7 @@ impl LayerReader<'_> {
         let mut covered = BTreeSet::new();
         for (digest, recorded) in blobs {
             let is_skipped = skipped.blobs.contains(digest);
-            let Some(&diff_id) = layer_of.get(digest) else {
+            let Some(diff_id) = recorded.diff_id else {
                 if !is_skipped {
                     to_decode.push(recorded);
                 }
@@ -218,12 +219,9 @@ impl LayerReader<'_> {
     }
 
     /// With records out of reach, a blob's name is all that says what it should hold.
-    pub(super) fn hash_unreached_blobs(
-        &mut self,
-        reached: &BTreeMap<Digest, RecordedBlob>,
-    ) -> Result<()> {
+    pub(super) fn hash_unreached_blobs(&mut self, intact: &HashMap<Digest, Scan>) -> Result<()> {
         let Context { containerd, inventory, .. } = self.context;
-        let mut done: BTreeSet<_> = reached.keys().chain(self.layers.bad_blobs.keys()).collect();
+        let mut done: BTreeSet<_> = intact.keys().chain(self.layers.bad_blobs.keys()).collect();
         for image in inventory.images.values() {
             done.extend(image.content.documents.iter().map(|blob| &blob.digest));
         }
@@ -233,7 +231,7 @@ impl LayerReader<'_> {
                 && let Ok((_, size)) = content::open(&containerd.root, digest)
             {
                 let blob = Blob { digest, size, noun: "blob" };
-                blobs.push(RecordedBlob { blob, images: Vec::new() });
+                blobs.push(RecordedBlob { blob, diff_id: None, images: Vec::new() });
             }
         }
         self.hash_blobs(&Vec::from_iter(&blobs), &HashMap::new())?;
