@@ -46,7 +46,7 @@ enum Failure {
     )]
     InPod,
     #[error(
-        "stopped before anything was changed; if the unit's deadline has passed, raise its TimeoutStartSec, or run imgverify node once with the unit's --cache"
+        "stopped before anything was changed; with --new the next boot goes on from here; to finish in one, raise the unit's TimeoutStartSec, or run imgverify node once"
     )]
     BootStopped,
     #[error("cannot use --events: {0}")]

@@ -203,20 +203,24 @@ fn what_was_only_read_from_memory_is_new_to_a_look_that_reads_the_disk() {
 
 fn what_has_passed_outlasts_a_power_cut(filesystem: &str, options: &[&str]) {
     let store = Store::on(filesystem);
-    let (node, data) = (&store.node, store.file("data"));
+    let node = &store.node;
+    // A copy of the device has what a cut would leave.
+    let outlasts_a_cut = |file: &Path| {
+        let inside = file.strip_prefix(&node.root).unwrap().display();
+        let nouuid = if filesystem == "xfs" { ",nouuid" } else { "" };
+        node.sh(&format!(
+            "cp $HOME/disk $HOME/cut; mkdir -p /run/cut; mount -o loop{nouuid} $HOME/cut /run/cut
+            cmp {file:?} /run/cut/{inside}; umount /run/cut; rm $HOME/cut"
+        ))
+        .success();
+    };
     node.verify(options).finds(&[]);
+    outlasts_a_cut(&store.file("data"));
+
     let archive = node.root.join("a.tar");
     node.sh(&format!("cp {:?} {archive:?}", store.archive)).success();
     store.airgap(&archive, &[]).finds(&[]);
-
-    // A copy of the device has what a cut would leave.
-    let inside = data.strip_prefix(&node.root).unwrap().display();
-    let nouuid = if filesystem == "xfs" { ",nouuid" } else { "" };
-    node.sh(&format!(
-        "cp $HOME/disk $HOME/cut; mkdir /run/cut; mount -o loop{nouuid} $HOME/cut /run/cut
-        cmp {data:?} /run/cut/{inside}; cmp {archive:?} /run/cut/a.tar"
-    ))
-    .success();
+    outlasts_a_cut(&archive);
 }
 
 root_tests!(what_has_passed_outlasts_a_power_cut {
