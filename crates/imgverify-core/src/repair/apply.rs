@@ -38,7 +38,6 @@ pub(super) struct Progress {
     /// For each snapshot of the work, and each of its changes.
     pub(super) snapshots: Vec<Vec<Status>>,
     pub(super) advice: Vec<Advice>,
-    pub(super) quarantine: Option<PathBuf>,
     pub(super) recreate: BTreeSet<Container>,
 }
 
@@ -55,32 +54,50 @@ impl Progress {
     }
 }
 
+/// What one repair keeps in the quarantine, however many plans it carries out.
+pub(super) struct Keeping {
+    quarantine: Quarantine,
+    /// Present in an unattended repair.
+    record: Option<Record>,
+}
+
+impl Keeping {
+    pub(super) fn open(
+        containerd: &Containerd,
+        settings: &Settings,
+        work: &Work,
+        is_unattended: bool,
+    ) -> Result<Self> {
+        let folder = quarantine::folder(containerd, settings, &work.homes)?;
+        let quarantine = Quarantine::open(folder, !is_unattended)?;
+        Ok(Self { quarantine, record: is_unattended.then(Record::default) })
+    }
+
+    /// This repair's folder, if anything is listed in it.
+    pub(super) fn folder(&self) -> Option<PathBuf> {
+        self.quarantine.folder().map(PathBuf::from)
+    }
+}
+
 /// Does `work` while the caller holds the lock. `progress` says how far it came, even if it fails.
 pub(super) fn apply(
     containerd: &Containerd,
     settings: &Settings,
     run: &Run,
     work: &Work,
-    is_unattended: bool,
+    Keeping { quarantine, record }: &mut Keeping,
     progress: &mut Progress,
 ) -> Result<()> {
-    let folder = quarantine::folder(containerd, settings, &work.homes)?;
-    let quarantine = Quarantine::open(folder, !is_unattended)?;
-    let record = is_unattended.then(Record::default);
-    let in_use = InUse::new(containerd);
-    let mut applier = Applier { containerd, settings, run, quarantine, record, in_use, progress };
-    let result = applier.apply(work);
-    applier.progress.quarantine = applier.quarantine.folder().map(PathBuf::from);
-    result
+    let (record, in_use) = (record.as_mut(), InUse::new(containerd));
+    Applier { containerd, settings, run, quarantine, record, in_use, progress }.apply(work)
 }
 
 struct Applier<'a> {
     containerd: &'a Containerd,
     settings: &'a Settings,
     run: &'a Run,
-    quarantine: Quarantine,
-    /// Present in an unattended repair.
-    record: Option<Record>,
+    quarantine: &'a mut Quarantine,
+    record: Option<&'a mut Record>,
     in_use: InUse<'a>,
     progress: &'a mut Progress,
 }
@@ -111,12 +128,11 @@ impl<'a> Applier<'a> {
 
     fn replace_blobs(&mut self, jobs: &[BlobJob]) -> Result<()> {
         let home = self.containerd.root.join(content::FOLDER);
-        folders::open_or_restore(&home, 0o755, &mut self.quarantine)?;
+        folders::open_or_restore(&home, 0o755, self.quarantine)?;
         let staging = Staging::new(&home)?;
         stage::blobs(self.sources(), jobs, &staging)?;
-        folders::open_or_restore(&home.join("blobs"), 0o755, &mut self.quarantine)?;
-        let blobs =
-            folders::open_or_restore(&home.join("blobs/sha256"), 0o755, &mut self.quarantine)?;
+        folders::open_or_restore(&home.join("blobs"), 0o755, self.quarantine)?;
+        let blobs = folders::open_or_restore(&home.join("blobs/sha256"), 0o755, self.quarantine)?;
 
         for (position, job) in jobs.iter().enumerate() {
             self.run.proceed()?;
@@ -131,19 +147,11 @@ impl<'a> Applier<'a> {
                 file.sync_all()
             };
             prepare().map_err(error::writing(&path))?;
-            staging.replace(
-                name,
-                blobs.as_fd(),
-                name,
-                &mut self.quarantine,
-                &Provenance::at(&path),
-            )?;
+            staging.replace(name, blobs.as_fd(), name, self.quarantine, &Provenance::at(&path))?;
             self.progress.blobs[position] = Status::Done;
             if let Some(record) = &mut self.record {
-                record.add(
-                    &mut self.quarantine,
-                    &Key::of_mended_blob(job.digest, job.imported, &path),
-                )?;
+                record
+                    .add(self.quarantine, &Key::of_mended_blob(job.digest, job.imported, &path))?;
             }
         }
         Ok(())
@@ -169,7 +177,7 @@ impl<'a> Applier<'a> {
         }
 
         let statuses = &mut self.progress.snapshots[position];
-        let mended = mend::snapshot(self.run, job, staging, &mut self.quarantine, statuses);
+        let mended = mend::snapshot(self.run, job, staging, self.quarantine, statuses);
         let (mut keys, mut refused) = (Vec::new(), Vec::new());
         for ((path, _), status) in job.changes.iter().zip(statuses.iter()) {
             match status {
@@ -189,7 +197,7 @@ impl<'a> Applier<'a> {
         self.progress.recreate.extend(started_meanwhile.iter().flatten().cloned());
         mended?;
         if let Some(record) = &mut self.record {
-            record.add(&mut self.quarantine, &keys)?;
+            record.add(self.quarantine, &keys)?;
         }
         started_meanwhile.map(drop)
     }

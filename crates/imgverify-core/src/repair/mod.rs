@@ -17,6 +17,7 @@ mod outcome;
 mod plan;
 mod prepare;
 mod quarantine;
+mod repairer;
 mod stage;
 mod staging;
 mod steps;
@@ -28,16 +29,13 @@ use std::{fmt, sync::Arc, time::SystemTime};
 
 use serde::Serialize;
 
-use self::{
-    apply::Progress, ingest::Ingests, lock::Lock, mend::Status, other_copy::OtherCopy,
-    staging::Staging, work::Work,
-};
+use self::{ingest::Ingests, lock::Lock, other_copy::OtherCopy, repairer::Repairer, work::Work};
 pub use self::{
     outcome::{Action, Advice, Halt, Repair, Space, Step, Unfinished},
     unattended::Unattended,
 };
 use crate::{
-    Error, Options, Report, Result, Run,
+    Options, Report, Result, Run,
     node::{Node, containerd::Containerd, evidence::batches::Batches, scan, settings::Settings},
 };
 
@@ -54,6 +52,9 @@ pub struct Plan {
     /// When its scan began.
     #[serde(skip)]
     began: SystemTime,
+    /// Whether that scan has left snapshots for a later one.
+    #[serde(skip)]
+    ended_early: bool,
     #[serde(skip)]
     work: Work,
     #[serde(skip)]
@@ -69,7 +70,9 @@ impl Node {
     /// # Errors
     /// As for [`verify`](Self::verify).
     pub fn plan_repair(&self, options: &Options) -> Result<Plan> {
-        self.with_containerd(options, |containerd, run| self.plan(containerd, run, options, None))
+        self.with_containerd(options, |containerd, run| {
+            self.plan(containerd, run, options, None, &mut Batches::to_the_end())
+        })
     }
 
     /// Plans a repair and carries it out, with no other repair running from start to end.
@@ -77,24 +80,27 @@ impl Node {
     /// # Errors
     /// As for [`verify`](Self::verify) and [`Plan::apply`].
     pub fn repair(&self, options: &Options) -> Result<Repair> {
-        self.plan_and_apply(options, None)
+        self.with_containerd(options, |containerd, run| {
+            let lock = Lock::take(&containerd.root)?;
+            let plan = self.plan(containerd, run, options, None, &mut Batches::to_the_end())?;
+            Repairer::new(containerd, &lock, None).finish(plan)
+        })
     }
 
     /// Like [`repair`](Self::repair), for when nobody is watching. The quarantine is bounded, and
     /// a snapshot or blob is left alone if what such a repair has mended in it is damaged again.
     /// [`Repair::halted`] says when either has left damage. It never uses [`force`](Self::force).
     ///
+    /// It takes the newest snapshots first and mends as it goes, so a run that is stopped has
+    /// mended what it got through.
+    ///
     /// # Errors
     /// As for [`repair`](Self::repair).
     pub fn repair_unattended(&self, options: &Options, unattended: &Unattended) -> Result<Repair> {
-        self.clone().force(false).plan_and_apply(options, Some(unattended))
-    }
-
-    fn plan_and_apply(&self, options: &Options, unattended: Option<&Unattended>) -> Result<Repair> {
-        self.with_containerd(options, |containerd, run| {
+        let node = self.clone().force(false);
+        node.with_containerd(options, |containerd, run| {
             let lock = Lock::take(&containerd.root)?;
-            self.plan(containerd, run, options, unattended)?
-                .carry_out(containerd, &lock, unattended)
+            Repairer::new(containerd, &lock, Some(unattended)).mend_as_it_goes(&node, run, options)
         })
     }
 
@@ -104,16 +110,17 @@ impl Node {
         run: &Run,
         options: &Options,
         unattended: Option<&Unattended>,
+        batches: &mut Batches,
     ) -> Result<Plan> {
         let began = SystemTime::now();
         let mut settings = self.clone().quick(false).settings;
         if let Some(ingests) = Ingests::of(&containerd.root) {
             settings.against.insert(0, Arc::new(ingests));
         }
-        let mut scan = scan::scan(containerd, &settings, run, &mut Batches::to_the_end())?;
-        if run.reading().has_diverged() && scan.has_bad_blob() {
+        let mut scan = scan::scan(containerd, &settings, run, batches)?;
+        if run.reading().has_diverged() && scan.has_bad_blob() && !scan.evidence.ended_early {
             settings.against.insert(0, Arc::new(OtherCopy { root: containerd.root.clone() }));
-            scan = scan::scan(containerd, &settings, run, &mut Batches::to_the_end())?;
+            scan = scan::scan(containerd, &settings, run, batches)?;
         }
         let (mut work, mut advice) = plan::plan(containerd, &settings, run, &mut scan, unattended)?;
         advice.extend(work.halts.iter().map(|(_, advice)| advice.clone()));
@@ -122,6 +129,7 @@ impl Node {
             options: options.clone(),
             settings,
             began,
+            ended_early: scan.evidence.ended_early,
             report: scan.into_report(run),
             steps: steps::planned(&work),
             space: std::mem::take(&mut work.space),
@@ -160,84 +168,25 @@ impl Plan {
     ///
     /// # Errors
     /// If another repair is running, a source has changed, or something cannot be written.
-    /// Once the node has been changed, every error is an [`Error::Unfinished`] that says how.
+    /// Once the node has been changed, every error is an
+    /// [`Error::Unfinished`](crate::Error::Unfinished) that says how.
     pub fn apply(self) -> Result<Repair> {
         let (node, options) = (self.node.clone(), self.options.clone());
         node.with_containerd(&options, |containerd, run| {
             let lock = Lock::take(&containerd.root)?;
+            let repairer = Repairer::new(containerd, &lock, None);
             // An empty plan does not verify again, so its report must not be an old one.
             if !lock.changed_since(self.began) && !self.steps.is_empty() {
-                return self.carry_out(containerd, &lock, None);
+                return repairer.finish(self);
             }
-            node.plan(containerd, run, &options, None)?.carry_out(containerd, &lock, None)
-        })
-    }
-
-    fn carry_out(
-        self,
-        containerd: &Containerd,
-        lock: &Lock,
-        unattended: Option<&Unattended>,
-    ) -> Result<Repair> {
-        let Self { node, options, settings, mut work, report, steps, advice, .. } = self;
-        let mut removed_leftovers = false;
-        for home in &work.homes {
-            folders::require_daemon_owns(containerd, home)?;
-            removed_leftovers |= Staging::remove_leftover(home)?;
-        }
-        let mut progress = Progress::new(&work);
-        let mut applied = Ok(());
-        if !steps.is_empty() {
-            let run = settings.run(&options)?;
-            applied = apply::apply(
+            repairer.finish(node.plan(
                 containerd,
-                &settings,
-                &run,
-                &work,
-                unattended.is_some(),
-                &mut progress,
-            );
-        }
-        let mut done = Repair {
-            steps: steps::list(
-                &work,
-                |blob| progress.blobs[blob] == Status::Done,
-                |snapshot, change| progress.snapshots[snapshot][change] == Status::Done,
-            ),
-            advice: progress.advice,
-            quarantine: progress.quarantine,
-            recreate: progress.recreate.into_iter().collect(),
-            halted: work.halts.first().map(|(halt, _)| *halt),
-            report,
-        };
-        let halts = std::mem::take(&mut work.halts);
-        drop(work);
-
-        let changed = !done.steps.is_empty() || done.quarantine.is_some();
-        if changed {
-            lock.mark_changed();
-        }
-        let mut remaining = advice;
-        if applied.is_ok() && (changed || removed_leftovers) {
-            let plan_again = |run| node.plan(containerd, &run, &options, unattended);
-            match settings.run(&options).and_then(plan_again) {
-                Ok(after) => {
-                    (done.report, remaining) = (after.report, after.advice);
-                    // What was left out may fit by now, and then only the first plan says why it is left.
-                    if after.work.halts.is_empty() {
-                        remaining.extend(halts.into_iter().map(|(_, advice)| advice));
-                    }
-                }
-                Err(error) => applied = Err(error),
-            }
-        }
-        remaining.append(&mut done.advice);
-        done.advice = advice::without_repeats(remaining);
-        match applied {
-            Ok(()) => Ok(done),
-            Err(cause) if changed => Err(Error::Unfinished(Box::new(Unfinished { cause, done }))),
-            Err(cause) => Err(cause),
-        }
+                run,
+                &options,
+                None,
+                &mut Batches::to_the_end(),
+            )?)
+        })
     }
 }
 

@@ -114,7 +114,8 @@ pub struct Repair {
     /// Why it left damage that it could have mended. If there are several reasons, the first.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub halted: Option<Halt>,
-    /// The node, verified again. In an [`Unfinished`] repair, it is the node as it was before.
+    /// The node, verified again. In an [`Unfinished`] repair, it is the last scan, which
+    /// may have covered only a part of the node.
     #[serde(skip)]
     pub report: Report,
 }
