@@ -1,6 +1,9 @@
 //! `node`: verifies a node once.
 
-use std::path::{Path, PathBuf};
+use std::{
+    ffi::OsString,
+    path::{Path, PathBuf},
+};
 
 use imgverify::{Error, Node, Verdict};
 use rustix::process::{Resource, Rlimit};
@@ -47,6 +50,7 @@ pub fn configure(mut node: Node, args: &args::Node) -> Result<Node, Failure> {
     node = args.node_name.iter().filter(given).fold(node, Node::name);
     node = args.snapshotter_root.iter().fold(node, Node::snapshotter_root);
     node = args.host_root.iter().fold(node, Node::host_root);
+    node = node.repeat_in_fixes(repeated(args));
     if !args.against.is_empty() {
         node = node.against(inputs::archives(&args.against)?);
     }
@@ -59,6 +63,48 @@ pub fn configure(mut node: Node, args: &args::Node) -> Result<Node, Failure> {
     let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
     let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
     Ok(node)
+}
+
+/// The options that a repair needs to see the node as this run does, and that the library cannot know.
+fn repeated(args: &args::Node) -> Vec<OsString> {
+    let mut words: Vec<OsString> = Vec::new();
+    let mut add_files = |option: &str, placeholder: &str, paths: &[PathBuf]| {
+        for path in paths {
+            // A pipe cannot be read a second time.
+            let lasts = (path.is_file() || path.is_dir()) && !path.starts_with("/dev");
+            let path = if lasts { absolute(path) } else { placeholder.into() };
+            words.extend([option.into(), path]);
+        }
+    };
+    add_files("--against", "ARCHIVE", &args.against);
+    #[cfg(feature = "registry")]
+    if args.fetch {
+        add_files("--hosts-dir", "DIR", &args.access.hosts_dir);
+        add_files("--registries", "FILE", args.access.registries.as_slice());
+        add_files("--auth-file", "FILE", &args.access.auth_file);
+        if args.access.plain_http {
+            words.push("--plain-http".into());
+        }
+        words.push("--fetch".into());
+    }
+    match args.common.cache() {
+        _ if !args.common.names_cache() => {}
+        Some(folder) => words.extend(["--cache".into(), absolute(&folder)]),
+        None => words.push("--no-cache".into()),
+    }
+    for platform in &args.common.platform {
+        words.extend(["--platform".into(), platform.to_string().into()]);
+    }
+    // A repair leaves alone what is allowed.
+    for (code, image) in &args.common.allow {
+        let allowed = image.as_ref().map_or(code.to_string(), |image| format!("{code}={image}"));
+        words.extend(["--allow".into(), allowed.into()]);
+    }
+    words
+}
+
+fn absolute(path: &Path) -> OsString {
+    std::path::absolute(path).unwrap_or(path.into()).into()
 }
 
 pub fn run(args: &args::Node, output: &Output) -> Result<Verdict, Failure> {

@@ -149,7 +149,7 @@ fn discarded_layers_are_a_gap(snapshotter: &'static str) {
     );
     node.verify(&["--quick"])
         .finds(&["entrypoint-format /usr/bin/entry", "snapshot-shrunk"])
-        .says("imgverify repair --against ARCHIVE, with the archive");
+        .says("--against ARCHIVE, with the archive");
     node.verify(&against).finds(&[
         "file-modified /opt/big",
         "file-modified /usr/bin/entry",
@@ -206,10 +206,14 @@ fn findings_claim_no_more_than_is_known() {
     node.import(&Archive::oci(&[&fixture.sibling.clone().command(&["true"])]), &[]);
     fixture.damage(&snapshots, "rm $BASE/bin/true $BASE/etc/passwd; flip $BLOB 99");
     let socket = node.socket.display();
-    let ctr = format!("ctr -a {socket} -n k8s.io content rm");
-    node.verify(&[]).exits(1).says(&ctr);
+    let list = testkit::archive::save(node.folder(), "list", &fixture.other.name);
+    let expect = ["--expect", list.to_str().unwrap(), "-n", "empty"];
+    node.ctr(&["namespaces", "create", "empty"]).success();
+    let ctr = format!("ctr -a {socket} -n k8s.io images export");
+    node.verify(&expect).exits(1).says(&ctr);
     let from_a_pod = format!(
-        "unshare -m sh -ec 'mkdir -p /run/host; mount --rbind / /run/host; imgverify node --host-root /run/host --address /run/host{socket}'"
+        "unshare -m sh -ec 'mkdir -p /run/host; mount --rbind / /run/host; imgverify node --host-root /run/host --address /run/host{socket} {}'",
+        expect.join(" ")
     );
     node.sh(&from_a_pod).exits(1).says(&ctr);
     let report = node.verify(&[&fixture.sibling.name]).json();
@@ -340,7 +344,7 @@ fn an_io_error_on_one_file_does_not_end_the_scan() {
     node.repair(&["--apply"]).finds(&[]);
 }
 
-fn btrfs() -> Setup {
+pub fn btrfs() -> Setup {
     let before = "folder=$ROOT/io.containerd.snapshotter.v1.btrfs; mkdir -p $folder; truncate -s 256M $HOME/disk; mkfs.btrfs -q $HOME/disk; mount -o loop $HOME/disk $folder";
     Setup { before: before.into(), ..Setup::new("btrfs") }
 }

@@ -1,5 +1,7 @@
 //! The commands that `airgap` offers, pasted into a shell.
 
+pub mod node;
+
 use std::{ffi::OsString, fs, os::unix::ffi::OsStringExt, path::Path, process::Command};
 
 use testkit::{Archive, Ran, archive::save, image::gzip};

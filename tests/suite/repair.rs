@@ -198,27 +198,6 @@ root_tests!(a_killed_repair_of_many_faults_is_finished_by_the_next {
 
 #[test]
 #[ignore = "needs root: run scripts/test"]
-fn the_steps_for_a_lost_database_work() {
-    let mut fixture = Fixture::new(Setup::new("overlayfs"));
-    fixture.node.stop();
-    std::fs::remove_file(fixture.node.snapshotter_root().join("metadata.db")).unwrap();
-    fixture.node.start();
-    let node = &fixture.node;
-    let plan = node.repair(&[]).exits(1).json();
-    let advice = plan["plan"]["advice"].as_array().unwrap();
-    assert_eq!(advice.len(), 3, "the directories, and each of the two base layers: {advice:?}");
-    for step in advice.iter().flat_map(|advice| advice["steps"].as_array().unwrap()) {
-        if !step.as_str().unwrap().starts_with("import") {
-            node.sh(step.as_str().unwrap()).success();
-        }
-    }
-    node.import_file(&fixture.archive, &[]).success();
-    node.verify(&[]).finds(&[]);
-    node.run(&fixture.app, &[]).success();
-}
-
-#[test]
-#[ignore = "needs root: run scripts/test"]
 fn an_immutable_file_does_not_stop_the_rest() {
     let fixture = Fixture::new(Setup::new("overlayfs"));
     let (node, snapshots) = (&fixture.node, fixture.snapshots());

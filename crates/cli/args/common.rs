@@ -60,6 +60,11 @@ pub struct Common {
 }
 
 impl Common {
+    /// Whether the command line chooses the cache.
+    pub fn names_cache(&self) -> bool {
+        self.no_cache || self.cache.is_some()
+    }
+
     /// The cache's folder, unless there is to be none.
     pub fn cache(&self) -> Option<PathBuf> {
         if self.no_cache {

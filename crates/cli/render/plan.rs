@@ -20,7 +20,7 @@ pub fn planned(page: &mut Page<'_>, plan: &Plan) {
         [] if !plan.space().is_empty() => "There is no room for any step of a repair.".into(),
         [] => "There is nothing that a repair would change.".into(),
         steps => {
-            format!("Plan: {}. Nothing has been changed; --apply carries it out.", counted(steps))
+            format!("Plan: {}. Nothing has been changed.", counted(steps))
         }
     };
     page.line(paint(BOLD, heading));
@@ -33,6 +33,10 @@ pub fn planned(page: &mut Page<'_>, plan: &Plan) {
     }
     page.line("");
     steps(page, plan.steps());
+    if !plan.steps().is_empty() {
+        page.line(format!("{} {}", paint(BOLD, "To carry it out:"), paint(PLAIN, plan.command())));
+        page.line("");
+    }
     advice(page, plan.advice());
 }
 

@@ -20,6 +20,11 @@ impl Command {
         Self(start.into())
     }
 
+    /// Starts with the program at an absolute path.
+    pub fn program(path: &Path) -> Self {
+        Self(quote_path(path))
+    }
+
     /// Appends fixed shell text, such as `images rm --sync`, which is not quoted.
     pub fn literal(self, text: &'static str) -> Self {
         self.append(" ", text)

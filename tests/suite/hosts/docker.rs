@@ -102,7 +102,7 @@ fn fixes_are_docker_commands_that_work() {
         fix
     };
     let follow = |fix: String| {
-        let command = fix.split_once("docker ").unwrap().1.split(',').next().unwrap();
+        let command = fix.rsplit_once("docker ").unwrap().1.split(',').next().unwrap();
         docker.docker(&command.split(' ').collect::<Vec<_>>()).success();
     };
 
@@ -111,9 +111,10 @@ fn fixes_are_docker_commands_that_work() {
     assert!(fix(report, "image-missing").starts_with("docker pull example.test/absent:1"));
 
     node.sh(&format!("echo >>{:?}", node.blob(&app.blob_digest(0)))).success();
-    follow(fix(verify(&node, &[]).finds(&["blob-corrupt"]), "blob-corrupt"));
-    node.collect_garbage();
-    docker.load(&[&app, &sibling]);
+    let finding = verify(&node, &[]).finds(&["blob-corrupt"]).finding("blob-corrupt");
+    let archive = testkit::Archive::oci(&[&app]).save(node.folder(), "app.tar");
+    let repair = finding["fix"].as_str().unwrap().split_once("ARCHIVE").unwrap().0;
+    node.sh(&format!("{repair} {archive:?} --apply")).success();
     verify(&node, &[]).finds(&[]);
 
     let id = container(&docker, "create", "old", &[&other.name]).success().stdout;

@@ -39,7 +39,7 @@ fn a_running_container_needs_force() {
 
 #[test]
 #[ignore = "needs root: run scripts/test"]
-fn advice_is_in_docker_commands_and_says_what_is_lost() {
+fn advice_is_in_docker_commands_and_removes_nothing() {
     let node = Setup::new("overlayfs").start();
     let docker = with_container(&node);
     // A stopped container has no record in containerd: only a snapshot and a lease.
@@ -54,13 +54,9 @@ fn advice_is_in_docker_commands_and_says_what_is_lost() {
         .map(|step| step.as_str().unwrap())
         .collect();
     assert!(steps.iter().all(|step| !step.contains("ctr ")), "{steps:#?}");
-    let remove = steps.iter().find(|step| step.contains("docker rm")).unwrap();
-    assert!(remove.starts_with("this deletes what these containers wrote"), "{steps:#?}");
-    for step in &steps {
-        if let Some((_, arguments)) = step.split_once("docker ") {
-            docker.docker(&arguments.split(' ').collect::<Vec<_>>()).success();
-        }
-    }
-    assert_eq!(docker.docker(&["ps", "-aq"]).success().stdout, "");
-    assert_eq!(docker.docker(&["images", "-q"]).success().stdout, "");
+    assert!(steps.iter().all(|step| !step.contains(" rm ")), "{steps:#?}");
+    let save = steps[0].split_once("&& docker ").unwrap().1;
+    docker.docker(&save.split(' ').collect::<Vec<_>>()).success();
+    let file = steps.iter().find_map(|step| step.strip_prefix("docker load -i ")).unwrap();
+    node.imgverify(&["airgap", "--importer", "any", file]).success();
 }

@@ -77,12 +77,12 @@ fn a_very_large_plan_is_folded() {
 
 #[test]
 #[ignore = "needs root: run scripts/test"]
-fn advice_says_what_it_deletes_and_how_k3s_imports_again() {
+fn advice_says_how_k3s_imports_again() {
     let fixture = Fixture::new(k3s());
     let node = &fixture.node;
     node.container(&["containers", "create"], &[], &fixture.app, "idle", &[]).success();
     node.sh(&format!("rm {:?}/metadata.db", node.snapshotter_root())).success();
-    let plan = node.repair(&[]).exits(1).says("deletes what they wrote outside volumes: ctr");
+    let plan = node.repair(&[]).exits(1).says("systemctl stop k3s");
     assert!(!plan.stdout.contains(".cache.json"));
 
     node.sh(&format!("mkdir {K3S}/images; echo {{}} >{K3S}/images/.cache.json")).success();

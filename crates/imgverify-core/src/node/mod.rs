@@ -11,6 +11,7 @@ pub(crate) mod disk;
 pub(crate) mod evidence;
 pub(crate) mod host;
 pub(crate) mod inventory;
+pub(crate) mod invocation;
 pub(crate) mod problem;
 mod remember;
 mod report;
@@ -20,6 +21,7 @@ pub(crate) mod snapshot;
 pub(crate) mod snapshotter;
 
 use std::{
+    ffi::OsString,
     fs::File,
     num::NonZero,
     os::fd::AsFd,
@@ -216,6 +218,14 @@ impl Node {
     #[must_use]
     pub fn quarantine(mut self, folder: impl Into<PathBuf>) -> Self {
         self.settings.quarantine = Some(folder.into());
+        self
+    }
+
+    /// Adds options to each `imgverify` command in a fix or in advice, such as the `--against` that
+    /// stands for a layer source. Those that name the node are there without this.
+    #[must_use]
+    pub fn repeat_in_fixes(mut self, words: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
+        self.settings.repeat_in_fixes.extend(words.into_iter().map(Into::into));
         self
     }
 

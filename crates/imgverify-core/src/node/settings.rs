@@ -1,6 +1,6 @@
 //! What a user has asked of a node.
 
-use std::{num::NonZero, path::PathBuf, sync::Arc};
+use std::{ffi::OsString, num::NonZero, path::PathBuf, sync::Arc};
 
 use super::{containerd::Location, snapshotter::Choice};
 use crate::{Options, Result, Run, error, source::LayerSource};
@@ -23,6 +23,7 @@ pub(crate) struct Settings {
     pub(crate) name: Option<String>,
     pub(crate) force: bool,
     pub(crate) quarantine: Option<PathBuf>,
+    pub(crate) repeat_in_fixes: Vec<OsString>,
 }
 
 impl Settings {
@@ -42,6 +43,7 @@ impl Settings {
             name: None,
             force: false,
             quarantine: None,
+            repeat_in_fixes: Vec::new(),
         }
     }
 

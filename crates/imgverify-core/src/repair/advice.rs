@@ -2,20 +2,22 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashSet},
-    path::{Path, PathBuf},
+    path::PathBuf,
 };
 
-use super::{dependents::Dependents, outcome::Advice, work::SnapshotJob};
+use super::{by_hand, dependents::Dependents, outcome::Advice, work::SnapshotJob};
 use crate::{
     Digest, Severity,
     command::Command,
     image::Blob,
     node::{
         containerd::{Containerd, ctr::docker},
-        evidence::files::Files,
+        evidence::files::{Files, Loss},
         inventory::{ImageId, Inventory, SnapshotId},
+        invocation::Invocation,
         problem::{Kind, SnapshotProblem, StartProblem, StoreProblem},
         scan::Scan,
+        settings::Settings,
     },
     report::{Container, Draft},
     text,
@@ -30,15 +32,18 @@ pub(super) fn without_repeats(mut advice: Vec<Advice>) -> Vec<Advice> {
     advice
 }
 
-pub(super) fn in_use(job: &SnapshotJob, running: &[Container]) -> Advice {
+pub(super) fn in_use(settings: &Settings, job: &SnapshotJob, running: &[Container]) -> Advice {
     let problem = format!(
         "the snapshot of layer {} is left alone, because it is under {}",
         job.layer.short(),
         text::some_of(running, NAMED)
     );
     if job.name.namespace != docker::NAMESPACE {
-        let step = "stop those containers and repair again; or repair with --force, and then create them again";
-        return Advice { problem, steps: vec![step.into()] };
+        let step = format!(
+            "stop those containers first; or add --force, and create them again afterwards: {}",
+            Invocation::of(settings).apply()
+        );
+        return Advice { problem, steps: vec![step] };
     }
     let names: Vec<_> =
         running.iter().filter_map(|own| own.name.as_ref().or(own.id.as_ref())).collect();
@@ -47,13 +52,13 @@ pub(super) fn in_use(job: &SnapshotJob, running: &[Container]) -> Advice {
             "a container that was run with --rm loses its own files when it stops: {}",
             Command::new("docker stop").args(&names)
         ),
-        "imgverify repair --apply".into(),
+        Invocation::of(settings).apply().to_string(),
         Command::new("docker start").args(&names).to_string(),
     ];
     Advice { problem, steps }
 }
 
-pub(super) fn not_permitted(locations: &[String]) -> Advice {
+pub(super) fn not_permitted(settings: &Settings, locations: &[String]) -> Advice {
     Advice {
         problem: format!(
             "{} could not be changed: the operation is not permitted",
@@ -61,7 +66,7 @@ pub(super) fn not_permitted(locations: &[String]) -> Advice {
         ),
         steps: vec![
             "if lsattr shows i or a on it or on its folder, clear that with chattr; otherwise become root".into(),
-            "imgverify repair --apply".into(),
+            Invocation::of(settings).apply().to_string(),
         ],
     }
 }
@@ -81,6 +86,7 @@ pub(super) fn unknown_owners(layer: Digest) -> Advice {
 
 /// Gives the advice that depends on the node.
 pub(super) struct Advisor<'a> {
+    containerd: &'a Containerd,
     scan: &'a Scan,
     inventory: &'a Inventory,
     dependents: &'a Dependents<'a>,
@@ -90,11 +96,12 @@ pub(super) struct Advisor<'a> {
 
 impl<'a> Advisor<'a> {
     pub(super) fn new(
-        containerd: &Containerd,
+        containerd: &'a Containerd,
         scan: &'a Scan,
         dependents: &'a Dependents<'a>,
     ) -> Self {
         Self {
+            containerd,
             scan,
             inventory: &scan.inventory,
             dependents,
@@ -103,18 +110,7 @@ impl<'a> Advisor<'a> {
     }
 
     pub(super) fn no_blob(&self, blob: &Blob, images: &[ImageId]) -> Advice {
-        let mut advice = self.no_source(&format!("{} {}", blob.noun, blob.digest.short()), images);
-        if let Some(image) = images.first().map(|id| &self.inventory.images[*id])
-            && image.namespace != docker::NAMESPACE
-        {
-            let ctr = self.inventory.runtime.ctr.namespace(&image.namespace);
-            let remove = ctr.literal("content rm").arg(blob.digest.to_string());
-            let tags = self.tags(images);
-            advice
-                .steps
-                .push(format!("or, with a registry in reach: {remove}, and pull {tags} again"));
-        }
-        advice
+        self.no_source(&format!("{} {}", blob.noun, blob.digest.short()), images)
     }
 
     pub(super) fn no_layers(&self, layers: &[Digest], images: &[ImageId]) -> Advice {
@@ -128,39 +124,79 @@ impl<'a> Advisor<'a> {
         for source in &self.inventory.scope.sources {
             problem += &format!(" or in {source}");
         }
-        let tags = self.tags(images);
+        let (tags, invocation) = (self.tags(images), &self.inventory.runtime.invocation);
         let steps = vec![
-            format!("get the archive that {tags} came from, or pull and save that on another machine"),
-            "imgverify repair --against ARCHIVE --apply; or, if this node can pull it, imgverify repair --fetch --apply".into(),
+            format!(
+                "get the archive that {tags} came from, or pull and save that on another machine"
+            ),
+            invocation.with_source(&invocation.apply()),
         ];
         Advice { problem, steps }
     }
 
     /// containerd unpacks a layer again only once nothing holds its snapshot.
     pub(super) fn unpack_again(&self, id: SnapshotId) -> Advice {
-        let snapshot = &self.inventory.snapshots[id];
-        let mut steps = if snapshot.namespace == docker::NAMESPACE {
-            self.release_with_docker(id)
-        } else {
-            self.release_with_ctr(id)
-        };
-        if self.inventory.scope.some_images {
-            steps.push("only the named images were looked at: run imgverify repair with no name to list all that hold the layer".into());
+        let is_of_records =
+            matches!(self.scan.evidence.files[id].loss(), Some(Loss::Record | Loss::Parent));
+        if is_of_records || self.inventory.has_lost_records() {
+            return self.lost_records();
         }
-        steps.extend(self.forget_imports());
-        if !snapshot.images.is_empty() {
-            steps.push(format!("import or pull again: {}", self.tags(&snapshot.images)));
-        }
-        let why = match self.scan.evidence.files[id] {
-            Files::Lost(_) => "only containerd can write its records",
-            _ => "it is read-only",
-        };
+        let (snapshot, runtime) = (&self.inventory.snapshots[id], &self.inventory.runtime);
         let problem = format!(
-            "the {} snapshot of layer {} must be unpacked again, because {why}; these steps delete its images, so be sure that they can be had again",
+            "the {} snapshot of layer {} must be unpacked again, because a repair cannot write it",
             self.inventory.snapshotter_of(id).name,
             snapshot.diff_id.short()
         );
+        let (mut lacking, again) = (snapshot.images.clone(), runtime.invocation.plan());
+        lacking.retain(|image| !by_hand::can_be_saved(self.scan, *image));
+        let steps = if self.inventory.scope.some_images {
+            vec![format!("other images may hold it too, so plan for all of them: {again}")]
+        } else if !runtime.is_running {
+            vec![runtime.service.start(), "plan again, with the daemon running".into()]
+        } else if !lacking.is_empty() {
+            let tags = self.tags(&lacking);
+            vec![
+                format!(
+                    "this may be the last copy of {tags}, so remove nothing yet; first bring all the layers back with ctr content fetch, or with ctr images import --no-unpack"
+                ),
+                again.to_string(),
+            ]
+        } else {
+            self.replace_images(id)
+        };
         Advice { problem, steps }
+    }
+
+    /// Removes all that holds a snapshot, and brings its images back from a copy.
+    fn replace_images(&self, id: SnapshotId) -> Vec<String> {
+        let snapshot = &self.inventory.snapshots[id];
+        let is_of_docker = snapshot.namespace == docker::NAMESPACE;
+        let mut steps =
+            if is_of_docker { self.release_with_docker(id) } else { self.release_with_ctr(id) };
+        if snapshot.images.is_empty() {
+            return steps;
+        }
+        let remove = if is_of_docker {
+            let names = by_hand::docker_names(self.inventory, &snapshot.images);
+            Command::new("docker image rm").args(names)
+        } else {
+            let ctr = self.inventory.runtime.ctr.namespace(&snapshot.namespace);
+            ctr.literal("images rm --sync").args(self.names(&snapshot.images))
+        };
+        let label = format!("{}-{}", snapshot.namespace, &snapshot.chain_id.hex()[..12]);
+        let saved = self.saved(&snapshot.images, &label);
+        steps.push(saved.save.and(remove).and(saved.load).to_string());
+        steps
+    }
+
+    fn saved(&self, images: &[ImageId], label: &str) -> by_hand::Saved {
+        let root = self.containerd.on_host(&self.inventory.runtime.root);
+        by_hand::saved(self.inventory, images, &root, label)
+    }
+
+    fn lost_records(&self) -> Advice {
+        let problem = "the store has lost records, so any import, pull or removal can make containerd delete layers that are still needed; these steps start a new store, and delete nothing";
+        Advice { problem: problem.into(), steps: self.start_afresh() }
     }
 
     fn release_with_ctr(&self, id: SnapshotId) -> Vec<String> {
@@ -182,7 +218,7 @@ impl<'a> Advisor<'a> {
         let others: BTreeSet<_> = others.into_iter().filter_map(|container| container.id).collect();
         if !others.is_empty() {
             steps.push(format!(
-                "stop these; removing them deletes what they wrote outside volumes: {}",
+                "stop these, and copy what you need from them, as this deletes what they wrote outside volumes: {}",
                 ctr("containers rm").args(others)
             ));
         }
@@ -192,10 +228,6 @@ impl<'a> Advisor<'a> {
                 "this deletes whatever only these leases keep, such as a build's or a container's files: {}",
                 ctr("leases rm").args(leases)
             ));
-        }
-        let names = self.names(&snapshot.images);
-        if !names.is_empty() {
-            steps.push(ctr("images rm --sync").args(names).to_string());
         }
         steps
     }
@@ -225,16 +257,6 @@ impl<'a> Advisor<'a> {
         if has_other_leases {
             steps.push("this deletes the build cache: docker builder prune --all --force".into());
         }
-        let mut images = BTreeSet::new();
-        for image in &self.inventory.snapshots[id].images {
-            for record in &self.inventory.images[*image].records {
-                // Docker's name for an image with no tag is not one that its commands take.
-                images.insert(record.name.strip_prefix("moby-dangling@").unwrap_or(&record.name));
-            }
-        }
-        if !images.is_empty() {
-            steps.push(Command::new("docker image rm").args(images).to_string());
-        }
         steps
     }
 
@@ -246,6 +268,12 @@ impl<'a> Advisor<'a> {
                 continue;
             }
             let Some(Draft(finding)) = problem.kind.word(self.inventory) else { continue };
+            if problem.kind.follows_from_lost_records(self.inventory) {
+                if self.has_whole_databases() {
+                    advice.push(self.lost_records());
+                }
+                continue;
+            }
             if finding.severity != Severity::Error {
                 continue;
             }
@@ -260,6 +288,12 @@ impl<'a> Advisor<'a> {
             advice.push(Advice { problem, steps });
         }
         advice
+    }
+
+    /// If not, the advice for the damaged one has the steps.
+    fn has_whole_databases(&self) -> bool {
+        let mut backends = self.inventory.records.backends.values();
+        self.inventory.has_whole_records() && backends.all(|own| own.health.is_whole())
     }
 
     /// Whether the plan has steps or advice of its own for it.
@@ -277,32 +311,31 @@ impl<'a> Advisor<'a> {
     }
 
     fn start_afresh(&self) -> Vec<String> {
-        let root = &self.inventory.runtime.root;
-        let mut folders = vec![root];
-        for snapshotter in self.inventory.snapshotters.values() {
-            folders.extend(snapshotter.root.iter().filter(|folder| !folder.starts_with(root)));
-        }
-        let mut steps = vec![
-            "stop containerd and every container; all of them will be created again, without what they wrote outside volumes".to_owned(),
-        ];
-        for folder in folders {
-            // This drops a slash at the end.
-            let folder = folder.components().as_path();
-            let mut aside = folder.as_os_str().to_owned();
-            aside.push(".damaged");
-            steps.push(Command::new("mv").path(folder).path(aside).to_string());
-        }
+        let service = &self.inventory.runtime.service;
+        let savable = by_hand::savable(self.scan);
+        let saved: Vec<_> =
+            savable.iter().map(|(namespace, images)| self.saved(images, namespace)).collect();
+        let mut steps: Vec<_> = saved.iter().map(|saved| saved.save.to_string()).collect();
+        steps.push(service.stop());
+        let moves = by_hand::set_aside(self.inventory, |path| self.containerd.on_host(path));
+        steps.extend(moves.iter().map(Command::to_string));
         steps.extend(self.forget_imports());
-        steps.push("start containerd".into());
-        let images = Vec::from_iter(self.inventory.images.ids());
-        if images.is_empty() {
-            steps.push("import or pull every image again".into());
-        } else {
-            steps.push(format!(
-                "import or pull every image again, among them {}",
-                self.tags(&images)
-            ));
+        if self.inventory.containers.values().iter().any(|container| container.is_running) {
+            steps.push("end the containers that still run, as containerd will not know them; a reboot does that".into());
         }
+        steps.push(service.start());
+        steps.extend(saved.iter().map(|saved| saved.load.to_string()));
+
+        let mut others = Vec::from_iter(self.inventory.images.ids());
+        others.retain(|id| !savable.values().any(|images| images.contains(id)));
+        let among = if others.is_empty() {
+            String::new()
+        } else {
+            format!(", such as {}", self.tags(&others))
+        };
+        steps.push(format!(
+            "import or pull each image that is still missing{among}; until then, keep each folder damaged.XXXXXX, which holds the old store"
+        ));
         steps
     }
 
@@ -333,8 +366,5 @@ impl<'a> Advisor<'a> {
 fn import_cache(containerd: &Containerd) -> Option<PathBuf> {
     let file = containerd.layout?.images_folder(&containerd.root)?.join(".cache.json");
     file.symlink_metadata().ok()?;
-    match file.strip_prefix(&containerd.host.0) {
-        Ok(inside) => Some(Path::new("/").join(inside)),
-        Err(_) => Some(file),
-    }
+    Some(containerd.on_host(&file))
 }

@@ -171,7 +171,7 @@ impl<'a> Applier<'a> {
         if !running.is_empty() && !self.settings.force {
             running = self.in_use.still_running_on(&job.name)?;
             if !running.is_empty() {
-                self.progress.advice.push(advice::in_use(job, &running));
+                self.progress.advice.push(advice::in_use(self.settings, job, &running));
                 return Ok(());
             }
         }
@@ -187,7 +187,7 @@ impl<'a> Applier<'a> {
             }
         }
         if !refused.is_empty() {
-            self.progress.advice.push(advice::not_permitted(&refused));
+            self.progress.advice.push(advice::not_permitted(self.settings, &refused));
         }
         if !statuses.contains(&Status::Done) {
             return mended;

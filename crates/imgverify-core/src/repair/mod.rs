@@ -6,6 +6,7 @@
 mod advice;
 mod apply;
 mod boot;
+mod by_hand;
 mod dependents;
 mod folders;
 mod in_use;
@@ -36,7 +37,10 @@ pub use self::{
 };
 use crate::{
     Options, Report, Result, Run,
-    node::{Node, containerd::Containerd, evidence::batches::Batches, scan, settings::Settings},
+    node::{
+        Node, containerd::Containerd, evidence::batches::Batches, invocation::Invocation, scan,
+        settings::Settings,
+    },
 };
 
 /// What a repair would do. Making it has changed nothing.
@@ -148,6 +152,11 @@ impl Plan {
     /// The changes that [`apply`](Self::apply) would make.
     pub fn steps(&self) -> &[Step] {
         &self.steps
+    }
+
+    /// The command line that carries it out.
+    pub fn command(&self) -> String {
+        Invocation::of(&self.settings).apply().to_string()
     }
 
     /// What it would leave to be done by hand.

@@ -20,6 +20,8 @@ use crate::{
     node::{
         containerd::records::Time,
         disk::{self, links},
+        invocation::Invocation,
+        settings::Settings,
     },
     text,
 };
@@ -66,7 +68,7 @@ impl Unattended {
     }
 }
 
-pub(super) fn blame_the_disk(locations: &[String]) -> Advice {
+pub(super) fn blame_the_disk(settings: &Settings, locations: &[String]) -> Advice {
     Advice {
         problem: format!(
             "the repair leaves some damage, because {} went bad again after an earlier one: the disk is probably failing",
@@ -77,12 +79,12 @@ pub(super) fn blame_the_disk(locations: &[String]) -> Advice {
                 .into(),
             "if it is sound, find what changes these files, such as an antivirus or a clean-up job"
                 .into(),
-            "imgverify repair --apply".into(),
+            Invocation::of(settings).apply().to_string(),
         ],
     }
 }
 
-pub(super) fn empty_the_quarantine(quarantine: &Path) -> Advice {
+pub(super) fn empty_the_quarantine(settings: &Settings, quarantine: &Path) -> Advice {
     Advice {
         problem: format!(
             "some damage is left, because the quarantine {} has no room for it",
@@ -90,7 +92,7 @@ pub(super) fn empty_the_quarantine(quarantine: &Path) -> Advice {
         ),
         steps: vec![
             "look at what its folders hold, which may be evidence, and move or delete them".into(),
-            "or run imgverify repair --apply, which has no limit".into(),
+            format!("or repair with no limit: {}", Invocation::of(settings).apply()),
         ],
     }
 }

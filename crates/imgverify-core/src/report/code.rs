@@ -164,7 +164,7 @@ codes! {
     BlobCorrupt "blob-corrupt" Content Error [Node]
         "A blob's size or digest is not the one that names it."
         "A bad disk, a power loss, or an edited file. containerd hashes a blob only when it writes it."
-        "For an archive, copy or save it again. In a registry, delete the blob from its storage and push the image again. On a node, run `imgverify repair` with `--fetch` or `--against ARCHIVE`, or `ctr -n NAMESPACE content rm DIGEST` and then import. An import alone keeps the bad blob.";
+        "For an archive, copy or save it again. In a registry, delete the blob from its storage and push the image again. On a node, run `imgverify repair` with `--fetch` or `--against ARCHIVE`. An import alone keeps the bad blob.";
     ManifestInvalid "manifest-invalid" Content Error [Image]
         "An index, a manifest or `manifest.json` cannot be used. It is a warning if a descriptor only misstates the size of an intact blob."
         "Malformed JSON, a Docker schema 1 manifest, or a manifest that is labelled as an index."
@@ -188,7 +188,7 @@ codes! {
     SnapshotMissing "snapshot-missing" Snapshot Error [Node]
         "A snapshot that containerd relies on has lost its directory, its record in the snapshotter or its place in the chain."
         "A clean-up script, a partial restore, or a power loss between the writes to two databases."
-        "`imgverify repair` rebuilds a directory. For a lost record it lists what must be removed before the image is imported again.";
+        "`imgverify repair` rebuilds a directory. For a lost record it lists steps that delete nothing. Until then, import, pull and remove nothing.";
     FileMissing "file-missing" Snapshot Error [Node]
         "A file of the image is absent from this node's snapshot, or hidden in it."
         "Antivirus, a clean-up script, a bad disk or a power loss."
@@ -212,7 +212,7 @@ codes! {
     MetadataCorrupt "metadata-corrupt" Snapshot Error [Node]
         "One of containerd's bolt databases is damaged or gone. What can still be read is checked."
         "A power loss on a disk that ignores flushes, a bad disk, or a copy taken while containerd was writing."
-        "Stop containerd, move its root and any proxy snapshotter's root aside, start it, and import the images again. imgverify never edits a database.";
+        "Do not delete the database: containerd would then delete the images too. `imgverify repair` lists the steps that set the store aside, and start a new one.";
     SnapshotShrunk "snapshot-shrunk" Snapshot Warning [Node]
         "A snapshot that was not compared with its layer has fewer bytes or inodes than containerd recorded. It is an error if it has lost bytes and holds empty files."
         "Emptied or deleted files, as after a power cut. A move to another filesystem, or compression, does not cause it."
@@ -220,7 +220,7 @@ codes! {
     Leftover "leftover" Snapshot Note [Node]
         "A directory, blob or record that nothing refers to takes up space."
         "An interrupted pull, removal or repair, or garbage collection that has not run yet."
-        "Nothing, as a rule: containerd's next garbage collection removes it. The native and btrfs snapshotters never remove a directory that has no record, so delete it yourself. It is an error where a directory has the id of the next snapshot, as after the loss of `metadata.db`: no image unpacks and no container starts until it is moved aside.";
+        "containerd's next garbage collection removes it. If containerd has forgotten an image, this may be the last copy: keep it first, with the finding's command. The native and btrfs snapshotters never remove a directory that has no record. It is an error where a directory has the id of the next snapshot, as after the loss of `metadata.db`: no image unpacks and no container starts until it is moved aside.";
     EntrypointNotFound "entrypoint-not-found" Start Error [Image]
         "The command is not in the image, or not in its PATH."
         "A wrong name, a file outside PATH, a dangling link, or a file that a later layer deleted."

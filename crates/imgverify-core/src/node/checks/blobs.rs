@@ -17,8 +17,7 @@ pub(super) fn check(inventory: &Inventory, evidence: &Evidence) -> Vec<Problem> 
         let mut add = |blob, fault, is_document| {
             // With meta.db damaged, a record that is not seen may only be out of reach.
             if fault != BlobFault::Unrecorded || inventory.has_whole_records() {
-                let namespace = Some(image.namespace.clone());
-                let problem = BlobProblem { blob, fault, is_document, namespace };
+                let problem = BlobProblem { blob, fault, is_document };
                 problems.push(Problem::of_image(id, Kind::Blob(problem)));
             }
         };
@@ -33,9 +32,7 @@ pub(super) fn check(inventory: &Inventory, evidence: &Evidence) -> Vec<Problem> 
         }
     }
     for bad in evidence.layers.bad_blobs.values() {
-        let namespace = bad.images.first().map(|id| inventory.images[*id].namespace.clone());
-        let problem =
-            BlobProblem { blob: bad.blob, fault: bad.fault, is_document: false, namespace };
+        let problem = BlobProblem { blob: bad.blob, fault: bad.fault, is_document: false };
         problems.push(Problem::of_images(bad.images.clone(), Kind::Blob(problem)));
     }
     problems

@@ -7,6 +7,8 @@ use crate::command::Command;
 /// How `ctr` reaches one containerd.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Ctr {
+    /// The distribution's own `ctr`, which is not in PATH.
+    pub(crate) program: Option<PathBuf>,
     /// The socket is named, because a host can have several daemons with images of the same names.
     pub(crate) address: Option<PathBuf>,
 }
@@ -14,10 +16,14 @@ pub(crate) struct Ctr {
 impl Ctr {
     /// The start of a command for one namespace.
     pub(crate) fn namespace(&self, namespace: &str) -> Command {
-        let ctr = match &self.address {
-            Some(address) => Command::new("ctr -a").path(address),
-            None => Command::new("ctr"),
-        };
+        let mut ctr = self.program.as_deref().map_or(Command::new("ctr"), Command::program);
+        // k0s has it built in.
+        if self.program.as_ref().is_some_and(|program| !program.ends_with("ctr")) {
+            ctr = ctr.literal("ctr");
+        }
+        if let Some(address) = &self.address {
+            ctr = ctr.literal("-a").path(address);
+        }
         ctr.literal("-n").arg(namespace)
     }
 }
@@ -37,6 +43,8 @@ pub(crate) mod docker {
     /// The step that removes these containers.
     pub(crate) fn removal<'a>(ids: impl IntoIterator<Item = &'a str>) -> String {
         let command = Command::new("docker rm --force").args(ids);
-        format!("this deletes what these containers wrote outside volumes: {command}")
+        format!(
+            "this deletes what these containers wrote outside volumes, so first keep what you need with docker cp: {command}"
+        )
     }
 }

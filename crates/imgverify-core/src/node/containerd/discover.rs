@@ -245,7 +245,7 @@ pub(crate) fn layout_of(host: &Host, root: &Path, found: &Path) -> Option<&'stat
 }
 
 /// Where the distributions, and the stock config, would have a store.
-fn usual_roots(host: &Host) -> Vec<PathBuf> {
+pub(super) fn usual_roots(host: &Host) -> Vec<PathBuf> {
     let mut roots: Vec<_> = LAYOUTS.iter().flat_map(|layout| layout.roots(host)).collect();
     roots.extend(stock_config(host).root().map(PathBuf::from));
     roots

@@ -14,6 +14,7 @@ pub(crate) mod docker;
 mod open;
 pub mod pulls;
 pub(crate) mod records;
+mod service;
 pub(crate) mod start_error;
 pub(crate) mod tasks;
 

@@ -10,7 +10,7 @@ use super::{
     api::Introspection,
     config::{Config, Release},
     content,
-    ctr::{Ctr, docker::NAMESPACE as DOCKER_NAMESPACE},
+    ctr::docker::NAMESPACE as DOCKER_NAMESPACE,
     daemon::Daemon,
     discover::{self, Discovery, Target},
     docker::{self, ClassicStore},
@@ -34,6 +34,8 @@ pub(crate) struct Location {
     pub(crate) target: Target,
     /// Whether it was found on the host, and not named by the user.
     pub(crate) discovered: bool,
+    /// Whether it is the one that discovery chooses, so that a command need not name it.
+    pub(crate) is_default: bool,
     pub(crate) host_root: Option<PathBuf>,
     /// What discovery found too, and did not choose.
     pub(crate) others: Vec<Target>,
@@ -41,12 +43,18 @@ pub(crate) struct Location {
 
 impl Location {
     pub(crate) fn named(target: Target) -> Self {
-        Self { target, discovered: false, host_root: None, others: Vec::new() }
+        Self { target, discovered: false, is_default: false, host_root: None, others: Vec::new() }
     }
 
     pub(crate) fn discover(host_root: Option<&Path>) -> Result<Self> {
         let Discovery { target, others } = discover::choose(&Host::new(host_root))?;
-        Ok(Self { target, discovered: true, host_root: host_root.map(Into::into), others })
+        Ok(Self {
+            target,
+            discovered: true,
+            is_default: true,
+            host_root: host_root.map(Into::into),
+            others,
+        })
     }
 }
 
@@ -277,16 +285,6 @@ impl Containerd {
             records.namespaces.insert(name, namespace);
         }
         Ok(records)
-    }
-
-    /// How to run `ctr` against this containerd, on the host.
-    pub(crate) fn ctr(&self) -> Ctr {
-        let Target::Socket(address) = &self.location.target else { return Ctr::default() };
-        let on_host = match address.strip_prefix(&self.host.0) {
-            Ok(inside) => Path::new("/").join(inside),
-            Err(_) => address.clone(),
-        };
-        Ctr { address: Some(on_host) }
     }
 
     /// The daemon's state folder, as this process finds it.

@@ -8,8 +8,10 @@ use super::{data_dirs, root::Host};
 #[derive(Debug)]
 pub(crate) struct Layout {
     pub(crate) name: &'static str,
-    /// The systemd unit whose umask containerd inherits.
-    pub(crate) unit: &'static str,
+    /// The services that can run containerd: a server's, and then any that an agent has instead.
+    pub(crate) units: &'static [&'static str],
+    /// The service of a user who runs it rootless.
+    pub(crate) user_unit: &'static str,
     pub(crate) socket: &'static str,
     /// Its usual data directory. One that starts with `~/` is in a user's home.
     data_dir: &'static str,
@@ -26,7 +28,8 @@ pub(crate) struct Layout {
 
 const K3S: Layout = Layout {
     name: "k3s",
-    unit: "k3s or k3s-agent",
+    units: &["k3s", "k3s-agent"],
+    user_unit: "k3s-rootless",
     socket: "/run/k3s/containerd/containerd.sock",
     data_dir: "/var/lib/rancher/k3s",
     root: "agent/containerd",
@@ -36,16 +39,12 @@ const K3S: Layout = Layout {
     kubernetes: true,
 };
 
-const ROOTLESS_K3S: Layout = Layout {
-    unit: "k3s-rootless",
-    data_dir: "~/.rancher/k3s",
-    other_data_dirs: |_| Vec::new(),
-    ..K3S
-};
+const ROOTLESS_K3S: Layout =
+    Layout { data_dir: "~/.rancher/k3s", other_data_dirs: |_| Vec::new(), ..K3S };
 
 const RKE2: Layout = Layout {
     name: "rke2",
-    unit: "rke2-server or rke2-agent",
+    units: &["rke2-server", "rke2-agent"],
     data_dir: "/var/lib/rancher/rke2",
     other_data_dirs: |host| data_dirs::rancher(host, "rke2"),
     ..K3S
@@ -53,7 +52,8 @@ const RKE2: Layout = Layout {
 
 const K0S: Layout = Layout {
     name: "k0s",
-    unit: "k0sworker or k0scontroller",
+    units: &["k0scontroller", "k0sworker"],
+    user_unit: "k0sworker",
     socket: "/run/k0s/containerd.sock",
     data_dir: "/var/lib/k0s",
     root: "containerd",
@@ -65,7 +65,8 @@ const K0S: Layout = Layout {
 
 const MICROK8S: Layout = Layout {
     name: "MicroK8s",
-    unit: "snap.microk8s.daemon-containerd",
+    units: &["snap.microk8s.daemon-containerd"],
+    user_unit: "containerd",
     socket: "/var/snap/microk8s/common/run/containerd.sock",
     data_dir: "/var/snap/microk8s/common/var/lib",
     root: "containerd",
@@ -78,7 +79,8 @@ const MICROK8S: Layout = Layout {
 /// The containerd that dockerd starts where the system has none.
 pub(crate) const DOCKER: Layout = Layout {
     name: "Docker",
-    unit: "docker",
+    units: &["docker"],
+    user_unit: "docker",
     socket: "/var/run/docker/containerd/containerd.sock",
     data_dir: "/var/lib/docker",
     root: "containerd/daemon",
@@ -97,7 +99,8 @@ const NERDCTL: Layout = Layout {
 
 pub(crate) const STOCK: Layout = Layout {
     name: "containerd",
-    unit: "containerd",
+    units: &["containerd"],
+    user_unit: "containerd",
     socket: "/run/containerd/containerd.sock",
     data_dir: "/var/lib",
     root: "containerd",
@@ -149,6 +152,31 @@ impl Layout {
 
     pub(crate) fn config_file(&self, root: &Path) -> PathBuf {
         root.with_file_name("").join(self.config)
+    }
+
+    pub(crate) fn is_microk8s(&self) -> bool {
+        self.name == MICROK8S.name
+    }
+
+    /// Whether the data around `root` is that of a kubelet with no control plane.
+    pub(crate) fn is_agent(&self, root: &Path) -> bool {
+        let beside = |name: &str| root.with_file_name(name).exists();
+        if self.name == K0S.name {
+            return beside("kubelet.conf") && !beside("pki/admin.conf");
+        }
+        beside("kubelet.kubeconfig") && !beside("../server/tls")
+    }
+
+    /// Where the distribution with a store at `root` installs its own `ctr`.
+    pub(crate) fn ctr(&self, root: &Path) -> Option<PathBuf> {
+        let data_dir = root.parent()?.parent()?;
+        match self.name {
+            name if name == K3S.name => Some(data_dir.join("data/current/bin/ctr")),
+            name if name == RKE2.name => Some(data_dir.join("bin/ctr")),
+            name if name == K0S.name => Some("/usr/local/bin/k0s".into()),
+            name if name == MICROK8S.name => Some("/snap/microk8s/current/bin/ctr".into()),
+            _ => None,
+        }
     }
 
     /// The folder of archives that the distribution imports when it starts.

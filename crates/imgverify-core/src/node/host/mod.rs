@@ -7,5 +7,6 @@ pub(crate) mod mounts;
 pub(crate) mod process;
 mod root;
 pub(crate) mod selinux;
+pub(crate) mod service;
 
 pub(crate) use self::root::{Host, read_text};

@@ -116,6 +116,13 @@ impl Process {
         Some(working_directory.join(value.trim_start_matches("unix://")))
     }
 
+    /// The systemd service that it runs in, without `.service`.
+    pub(crate) fn unit(&self) -> Option<String> {
+        let groups = self.read("cgroup")?;
+        let mut names = groups.lines().flat_map(|line| line.split('/'));
+        Some(names.rfind(|name| name.ends_with(".service"))?.trim_end_matches(".service").into())
+    }
+
     pub(crate) fn umask(&self) -> Option<u32> {
         u32::from_str_radix(&self.status("Umask:")?, 8).ok()
     }

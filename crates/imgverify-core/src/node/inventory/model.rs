@@ -18,6 +18,8 @@ use crate::{
             ctr::Ctr,
             records::{BackendRecord, ImageRecord, Namespace, Records, SnapshotRecord, Time},
         },
+        host::service::Service,
+        invocation::Invocation,
         snapshot::reader::Reader,
         snapshotter::{Format, Snapshotter},
     },
@@ -74,10 +76,10 @@ pub(crate) struct Runtime {
     pub(crate) own_root: PathBuf,
     pub(crate) root: PathBuf,
     pub(crate) ctr: Ctr,
+    pub(crate) invocation: Invocation,
+    pub(crate) service: Service,
     pub(crate) is_running: bool,
     pub(crate) is_rootless: bool,
-    /// The systemd unit that starts it.
-    pub(crate) unit: &'static str,
     pub(crate) runs_kubernetes: bool,
     /// Whether its config says which snapshotter pods use. That one is then the first.
     pub(crate) has_cri_snapshotter: bool,
@@ -186,6 +188,23 @@ impl Inventory {
     /// Whether meta.db is whole, so that the absence of a record proves something.
     pub(crate) fn has_whole_records(&self) -> bool {
         self.records.health.is_whole()
+    }
+
+    /// Whether a database is damaged, or a snapshotter has lost its record of a layer. containerd's
+    /// garbage collection then deletes files that are still needed.
+    pub(crate) fn has_lost_records(&self) -> bool {
+        for (name, database) in &self.records.backends {
+            let namespaces = self.records.namespaces.values();
+            let mut snapshots = namespaces.filter_map(|own| own.snapshots.get(name)).flatten();
+            let is_lost = |(key, record): (&String, &SnapshotRecord)| {
+                !database.snapshots.contains_key(&record.backend_key)
+                    && key.parse::<Digest>().is_ok()
+            };
+            if !database.health.is_whole() || snapshots.any(is_lost) {
+                return true;
+            }
+        }
+        !self.has_whole_records()
     }
 
     /// The records of a namespace that an image, snapshot or container of this inventory is in.

@@ -16,6 +16,7 @@ use crate::{
             records::{CRI_NAMESPACE, ContainerRecord, Records},
             tasks,
         },
+        invocation::Invocation,
         settings::Settings,
         snapshotter::{self, Snapshotter},
     },
@@ -29,7 +30,7 @@ pub(crate) fn read(containerd: &Containerd, settings: &Settings, run: &Run) -> R
 
     let mut inventory = Inventory {
         scope: scope(settings, run, namespaces),
-        runtime: runtime(containerd, &records),
+        runtime: runtime(containerd, settings, &records),
         read_at: jiff::Timestamp::now().as_nanosecond(),
         records,
         snapshotters: snapshotters.into_iter().collect(),
@@ -95,7 +96,7 @@ fn scope(settings: &Settings, run: &Run, namespaces: BTreeSet<String>) -> Scope 
     }
 }
 
-fn runtime(containerd: &Containerd, records: &Records) -> Runtime {
+fn runtime(containerd: &Containerd, settings: &Settings, records: &Records) -> Runtime {
     let runs_kubernetes = records.namespaces.contains_key(CRI_NAMESPACE)
         || containerd.layout.is_some_and(|layout| layout.kubernetes);
     Runtime {
@@ -103,9 +104,10 @@ fn runtime(containerd: &Containerd, records: &Records) -> Runtime {
         own_root: containerd.own_root.clone(),
         root: containerd.root.clone(),
         ctr: containerd.ctr(),
+        invocation: Invocation::of(settings),
+        service: containerd.service(),
         is_running: containerd.daemon.is_some(),
         is_rootless: containerd.idmap.is_some(),
-        unit: containerd.layout.map_or("containerd", |layout| layout.unit),
         runs_kubernetes,
         has_cri_snapshotter: containerd.config.cri_snapshotter().is_some(),
         sandbox_image: sandbox::image_name(containerd, records, runs_kubernetes),

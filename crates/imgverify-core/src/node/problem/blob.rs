@@ -17,35 +17,28 @@ pub(crate) struct BlobProblem {
     pub(crate) fault: BlobFault,
     /// Whether it is an index, a manifest or a config.
     pub(crate) is_document: bool,
-    /// That of an image which needs it.
-    pub(crate) namespace: Option<String>,
 }
 
 impl BlobProblem {
     pub(super) fn word(&self, inventory: &Inventory) -> Draft {
         let blob = &self.blob;
         let name = format!("{} {}", blob.noun, blob.digest.short());
-        let replace = Fix::ReplaceBlob {
-            direct: inventory.scope.direct,
-            ctr: &inventory.runtime.ctr,
-            namespace: self.namespace.as_deref(),
-            digest: blob.digest,
-        };
+        let replace = Fix::RepairFromSource.word(inventory);
+        let stays = "a new import or pull would keep it";
         let draft = match self.fault {
             BlobFault::Unrecorded => return self.word_unrecorded(),
-            BlobFault::Unreadable(failure) => unreadable::word(&name, failure),
-            BlobFault::Gone => {
-                blob.missing().cause("containerd has a record of it, and its file is gone").fix(
-                    "import the image again, or run imgverify repair --against ARCHIVE or --fetch",
-                )
-            }
+            BlobFault::Unreadable(failure) => unreadable::word(inventory, &name, failure),
+            BlobFault::Gone => blob
+                .missing()
+                .cause("containerd has a record of it, and its file is gone")
+                .fix(replace),
             BlobFault::NotAFile => {
                 let message = format!("{name} is not a regular file");
-                Draft::new(Code::BlobCorrupt, message).fix(replace)
+                Draft::new(Code::BlobCorrupt, message).cause(stays).fix(replace)
             }
             BlobFault::Differs { size, digest } => {
                 let changed = || Draft::new(Code::BlobCorrupt, format!("{name} has changed"));
-                blob.mismatch(size, digest).unwrap_or_else(changed).fix(replace)
+                blob.mismatch(size, digest).unwrap_or_else(changed).cause(stays).fix(replace)
             }
         };
         let path = content::blob_path(&inventory.runtime.root, blob.digest);

@@ -1,49 +1,20 @@
 //! The fixes that differ for Docker, which keeps records of its own that `ctr` would go behind.
 
-use std::collections::BTreeSet;
-
-use super::{
-    blob::BlobProblem, container::ContainerProblem, start::StartProblem, store::StoreProblem,
-};
+use super::{container::ContainerProblem, start::StartProblem, store::StoreProblem};
 use crate::{
     command::Command,
     node::{
         containerd::{
-            content::BlobFault,
             ctr::docker::{self, NAMESPACE},
             records::CRI_NAMESPACE,
         },
         evidence::roots::{Root, RootCause},
-        inventory::{ContainerId, Image, Inventory},
+        inventory::{ContainerId, Inventory},
     },
 };
 
-const CREATE_AGAIN: &str = "docker compose up --force-recreate, or docker rm --force and docker run; \
-    this deletes what the containers wrote outside volumes";
-
-pub(super) fn for_blob(inventory: &Inventory, problem: &BlobProblem) -> Option<String> {
-    if problem.namespace.as_deref() != Some(NAMESPACE)
-        || matches!(problem.fault, BlobFault::Unreadable(_))
-    {
-        return None;
-    }
-    let has_blob = |image: &&Image| {
-        let layers = image.content.layers.iter().map(|layer| &layer.blob);
-        layers.chain(&image.content.documents).any(|blob| blob.digest == problem.blob.digest)
-    };
-    let mut names = BTreeSet::new();
-    for image in inventory.images.values().iter().filter(has_blob) {
-        if image.namespace == NAMESPACE {
-            // Docker's name for an image with no tag is not one that its commands take.
-            let own = image.records.iter().map(|record| &record.name);
-            names.extend(own.map(|name| name.trim_start_matches("moby-dangling@")));
-        }
-    }
-    let remove = Command::new("docker image rm").args(names);
-    Some(format!(
-        "imgverify repair with --fetch or --against ARCHIVE; or {remove}, and then docker pull or docker load"
-    ))
-}
+const CREATE_AGAIN: &str = "keep what the containers wrote outside volumes with docker cp, as the next step deletes it; \
+    then docker compose up --force-recreate, or docker rm --force and docker run";
 
 pub(super) fn for_container(
     inventory: &Inventory,

@@ -2,7 +2,10 @@
 
 use bstr::ByteSlice;
 
-use super::{fix::Fix, unreadable};
+use super::{
+    fix::{Fix, add_cause},
+    unreadable,
+};
 use crate::{
     Code,
     node::{
@@ -21,12 +24,15 @@ pub(crate) fn word_difference(
     id: SnapshotId,
     difference: &Difference,
 ) -> Option<Draft> {
-    let mut draft = word_fault(&path::show(&difference.path), difference.fault.as_ref()?);
+    let mut draft =
+        word_fault(inventory, &path::show(&difference.path), difference.fault.as_ref()?);
     if draft.0.fix.is_none() {
         let snapshot = &inventory.snapshots[id];
         let content = &inventory.namespace(&snapshot.namespace).content;
         let is_discarded = snapshot.blob.is_some_and(|blob| !content.contains_key(&blob.digest));
-        draft = draft.fix(Fix::RepairFile { direct: inventory.scope.direct, is_discarded });
+        let fix = if is_discarded { Fix::RepairFromSource } else { Fix::Repair };
+        let stays = "this node's copy is at fault, and a new pull or import would keep it";
+        draft = add_cause(draft, stays).fix(fix.word(inventory));
     }
     let snapshotter = inventory.snapshotter_of(id);
     if snapshotter.format.is_readable()
@@ -38,7 +44,7 @@ pub(crate) fn word_difference(
     Some(draft.layer(layer).path(&difference.path))
 }
 
-fn word_fault(path: &str, fault: &Fault) -> Draft {
+fn word_fault(inventory: &Inventory, path: &str, fault: &Fault) -> Draft {
     let modified = |how: &str| Draft::new(Code::FileModified, format!("{path} {how}"));
     match fault {
         Fault::Missing(why) => {
@@ -72,7 +78,7 @@ fn word_fault(path: &str, fault: &Fault) -> Draft {
             modified("is another device").expected(device(*expected)).found(device(*found))
         }
         Fault::Metadata(change) => word_metadata(path, change),
-        Fault::Unreadable(failure) => unreadable::word(path, *failure),
+        Fault::Unreadable(failure) => unreadable::word(inventory, path, *failure),
     }
 }
 

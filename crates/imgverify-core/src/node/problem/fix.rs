@@ -1,40 +1,29 @@
 //! The fixes that hold a command, or that several problems share.
+//!
+//! A fix that is one command has no other words, so that it can be pasted whole. No fix removes a
+//! blob that has a file: containerd would collect all that only this blob refers to.
 
-use std::{collections::BTreeSet, fmt, path::Path};
+use std::{collections::BTreeSet, path::Path};
 
 use crate::{
     Digest,
     command::Command,
-    node::containerd::ctr::{Ctr, docker},
+    node::{containerd::ctr::docker, host::service::Service, inventory::Inventory},
+    report::Draft,
 };
 
 pub(super) enum Fix<'a> {
     Repair,
-    /// For a file in a snapshot.
-    RepairFile {
-        direct: bool,
-        is_discarded: bool,
-    },
-    /// For a snapshot that was not compared. With the fix if it proves intact.
-    RepairFromLayers {
-        otherwise: Option<&'a str>,
-    },
-    /// For what only a new unpack mends.
-    UnpackAgain,
-    /// With no namespace, meta.db is damaged and no image was found that has the blob.
-    ReplaceBlob {
-        direct: bool,
-        ctr: &'a Ctr,
-        namespace: Option<&'a str>,
-        digest: Digest,
-    },
+    /// For bytes that the node lacks, and that a layer source of this run may have.
+    RepairFromSource,
+    /// For bytes that neither the node nor a layer source has.
+    RepairFromNewSource,
+    /// For a blob that has a record and no file.
     RemoveBlob {
-        ctr: &'a Ctr,
         namespace: &'a str,
         digest: Digest,
     },
     RemoveSnapshot {
-        ctr: &'a Ctr,
         namespace: &'a str,
         snapshotter: &'a str,
         key: &'a str,
@@ -50,87 +39,89 @@ pub(super) enum Fix<'a> {
     OpenDirectory {
         location: &'a str,
     },
-    /// With the systemd unit.
     SetUmask {
-        unit: &'a str,
+        of_proxy: bool,
     },
 }
 
-impl fmt::Display for Fix<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+impl Fix<'_> {
+    pub(super) fn word(&self, inventory: &Inventory) -> String {
+        let runtime = &inventory.runtime;
+        let repair = || runtime.invocation.plan();
         match *self {
-            Self::Repair => f.write_str("imgverify repair"),
-            Self::RepairFile { direct, is_discarded } => {
-                f.write_str(repair(direct))?;
-                if is_discarded {
-                    f.write_str(" --against ARCHIVE or --fetch")?;
-                }
-                f.write_str(
-                    "; this node's copy is at fault, and a new pull or import would keep it",
-                )
+            Self::Repair => repair().to_string(),
+            Self::RepairFromSource if !inventory.scope.sources.is_empty() => repair().to_string(),
+            Self::RepairFromSource | Self::RepairFromNewSource => {
+                runtime.invocation.with_source(&repair())
             }
-            Self::RepairFromLayers { otherwise } => {
-                f.write_str(
-                    "imgverify repair --against ARCHIVE, with the archive that the image came from, or with --fetch",
-                )?;
-                match otherwise {
-                    Some(fix) => write!(f, "; if nothing differs, {fix}"),
-                    None => Ok(()),
-                }
+            Self::RemoveBlob { namespace, digest } => {
+                let remove = runtime.ctr.namespace(namespace).literal("content rm");
+                with_daemon(inventory, &remove.arg(digest.to_string()))
             }
-            Self::UnpackAgain => f.write_str(
-                "imgverify repair lists what to remove before the images are imported again",
-            ),
-            Self::ReplaceBlob { direct, ctr, namespace, digest } => {
-                let remove = remove_blob(ctr, namespace.unwrap_or("NAMESPACE"), digest);
-                write!(
-                    f,
-                    "{} --against ARCHIVE or --fetch; or {remove} and import again; an import alone keeps it",
-                    repair(direct)
-                )
-            }
-            Self::RemoveBlob { ctr, namespace, digest } => {
-                remove_blob(ctr, namespace, digest).fmt(f)
-            }
-            Self::RemoveSnapshot { ctr, namespace, snapshotter, key } => {
+            Self::RemoveSnapshot { namespace, snapshotter, key } => {
                 if namespace == docker::NAMESPACE
                     && let Some(container) = docker::container_of(key)
                 {
-                    return f.write_str(&docker::removal([container]));
+                    return docker::removal([container]);
                 }
+                let snapshots = runtime.ctr.namespace(namespace).literal("snapshots --snapshotter");
+                let remove =
+                    with_daemon(inventory, &snapshots.arg(snapshotter).literal("rm").arg(key));
                 // Any other key than a chain ID is a container's or a build's own.
-                if key.parse::<Digest>().is_err() {
-                    f.write_str("this gives up the files that were written in it: ")?;
+                if key.parse::<Digest>().is_ok() {
+                    return remove;
                 }
-                let snapshots = ctr.namespace(namespace).literal("snapshots --snapshotter");
-                snapshots.arg(snapshotter).literal("rm").arg(key).fmt(f)
+                format!(
+                    "first copy any directory with no record that you need, as this deletes them: {remove}"
+                )
             }
             Self::MoveAside { folder, ids } => {
                 let moving = Command::new("mv")
                     .args(ids.iter().map(u64::to_string))
                     .literal(r#""$(mktemp -d ../unrecorded.XXXXXX)""#);
-                Command::new("(cd").path(folder).and(moving).suffix(")").fmt(f)
+                Command::new("(cd").path(folder).and(moving).suffix(")").to_string()
             }
             Self::RemoveDefaultAcl { folder } => {
                 let remove = Command::new("setfacl -k").path(folder);
-                write!(f, "{remove}, and remove the ACL that it came from; no re-import is needed")
+                format!("{remove}, and remove the ACL that it came from; no re-import is needed")
             }
-            Self::OpenDirectory { location } => Command::new("chmod 755").path(location).fmt(f),
-            Self::SetUmask { unit } => {
-                write!(
-                    f,
-                    "set UMask=0022 in the {unit} unit and restart it; no re-import is needed"
-                )
+            Self::OpenDirectory { location } => {
+                Command::new("chmod 755").path(location).to_string()
             }
+            Self::SetUmask { of_proxy: true } => {
+                "set UMask=0022 in the snapshotter's unit and restart it; no re-import is needed"
+                    .into()
+            }
+            Self::SetUmask { of_proxy: false } if runtime.service == Service::Unknown => {
+                "set UMask=0022 in the containerd unit and restart it; no re-import is needed"
+                    .into()
+            }
+            Self::SetUmask { of_proxy: false } => format!(
+                "set UMask=0022 in the {} unit and run {}; no re-import is needed",
+                runtime.service.unit(),
+                runtime.service.restart()
+            ),
         }
     }
 }
 
-/// The page cache can hide from a repair what a direct scan has found.
-fn repair(direct: bool) -> &'static str {
-    if direct { "imgverify repair --direct" } else { "imgverify repair" }
+/// For a snapshot that was not compared. A quick scan has not looked for its layer.
+pub(super) fn repair_uncompared(inventory: &Inventory) -> String {
+    let has_source = inventory.scope.quick && !inventory.scope.sources.is_empty();
+    if has_source { Fix::Repair } else { Fix::RepairFromNewSource }.word(inventory)
 }
 
-fn remove_blob(ctr: &Ctr, namespace: &str, digest: Digest) -> Command {
-    ctr.namespace(namespace).literal("content rm").arg(digest.to_string())
+/// A `ctr` command, which needs a daemon.
+pub(super) fn with_daemon(inventory: &Inventory, command: &Command) -> String {
+    if inventory.runtime.is_running {
+        return command.to_string();
+    }
+    format!("once this store's containerd runs: {command}")
+}
+
+pub(super) fn add_cause(mut draft: Draft, more: &str) -> Draft {
+    match draft.0.cause.take() {
+        Some(cause) => draft.cause(format!("{cause}; {more}")),
+        None => draft.cause(more),
+    }
 }

@@ -132,12 +132,30 @@ impl Kind {
         }
     }
 
+    /// Whether its own fix would remove a record, while the store has lost others. containerd would
+    /// then delete all that has no record, which may be the last copy of an image.
+    pub(crate) fn follows_from_lost_records(&self, inventory: &Inventory) -> bool {
+        let removes_record = matches!(
+            self,
+            Self::Container(_, ContainerProblem::OwnSnapshot(_))
+                | Self::Store(
+                    StoreProblem::UnusedSnapshotLost { .. }
+                        | StoreProblem::UnusedSnapshotEmptied { .. }
+                        | StoreProblem::UnusedBlobGone { .. }
+                        | StoreProblem::TakenIds { .. }
+                )
+        );
+        removes_record && inventory.has_lost_records()
+    }
+
     /// Its finding, without the images and containers. [`Kind::Differences`] has many: see
     /// [`word_difference`].
     pub(crate) fn word(&self, inventory: &Inventory) -> Option<Draft> {
         let draft = self.word_for_containerd(inventory)?;
+        if self.follows_from_lost_records(inventory) {
+            return Some(draft.fix(fix::Fix::Repair.word(inventory)));
+        }
         let for_docker = match self {
-            Self::Blob(problem) => docker::for_blob(inventory, problem),
             Self::Start(problem) => docker::for_start(inventory, problem),
             Self::Container(id, problem) => docker::for_container(inventory, *id, problem),
             Self::Store(problem) => docker::for_store(inventory, problem),

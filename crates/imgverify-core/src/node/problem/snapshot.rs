@@ -1,6 +1,9 @@
 //! What is wrong with a snapshot as a whole.
 
-use super::{fix::Fix, unreadable};
+use super::{
+    fix::{Fix, repair_uncompared},
+    unreadable,
+};
 use crate::{
     Code, Severity,
     node::{
@@ -48,24 +51,32 @@ impl SnapshotProblem {
         let draft = match self {
             Self::Lost(loss) => word_loss(inventory, id, &name, loss),
             Self::Unreadable { location, failure } => {
-                unreadable::word(&name, *failure).location(location)
+                unreadable::word(inventory, &name, *failure).location(location)
             }
             Self::Shrunk { location, usage } => {
                 word_usage(inventory, id, usage, "is smaller than when it was unpacked")
                     .location(location)
-                    .fix("compare it in full: without --quick, and with --fetch or --against ARCHIVE if the layer is discarded")
+                    .fix(repair_uncompared(inventory))
             }
             Self::Emptied { location, usage } => {
                 let files = text::count(usage.empty_files, "empty file");
-                let mut named = text::some_of(usage.suspect_files.iter().map(|own| path::show(own)), usize::MAX);
+                let mut named = text::some_of(
+                    usage.suspect_files.iter().map(|own| path::show(own)),
+                    usize::MAX,
+                );
                 if usage.empty_files > usage.suspect_files.len() as u64 {
                     named.push_str(" and others");
                 }
-                word_usage(inventory, id, usage, &format!("has lost bytes, and holds {files}: {named}"))
-                    .severity(Severity::Error)
-                    .cause("as a rule, a power cut soon after the layer was unpacked")
-                    .location(location)
-                    .fix(Fix::RepairFromLayers { otherwise: None })
+                word_usage(
+                    inventory,
+                    id,
+                    usage,
+                    &format!("has lost bytes, and holds {files}: {named}"),
+                )
+                .severity(Severity::Error)
+                .cause("as a rule, a power cut soon after the layer was unpacked")
+                .location(location)
+                .fix(repair_uncompared(inventory))
             }
         };
         if self.is_damage() { draft.layer(layer) } else { draft }
@@ -76,20 +87,17 @@ fn word_loss(inventory: &Inventory, id: SnapshotId, name: &str, loss: &Loss) -> 
     let lost = |what: &str| Draft::new(Code::SnapshotMissing, format!("{name} has lost {what}"));
     let database = inventory.records.backends.get(&inventory.snapshotter_of(id).name);
     let database = database.map(|own| own.health.path.display().to_string()).unwrap_or_default();
-    match loss {
-        Loss::Record => lost("its record")
-            .location(database)
-            .symptom("missing parent bucket: not found")
-            .fix(Fix::UnpackAgain),
-        Loss::Parent => lost("its place in the chain").location(database).fix(Fix::UnpackAgain),
-        Loss::ImageFile { location, name } => {
-            lost(&format!("its {name}")).location(location).fix(Fix::UnpackAgain)
+    let draft = match loss {
+        Loss::Record => {
+            lost("its record").location(database).symptom("missing parent bucket: not found")
         }
+        Loss::Parent => lost("its place in the chain").location(database),
+        Loss::ImageFile { location, name } => lost(&format!("its {name}")).location(location),
         Loss::Directory { location } => lost("its directory")
             .location(location)
-            .symptom("failed to stat parent: no such file or directory")
-            .fix(Fix::Repair),
-    }
+            .symptom("failed to stat parent: no such file or directory"),
+    };
+    draft.fix(Fix::Repair.word(inventory))
 }
 
 fn word_usage(inventory: &Inventory, id: SnapshotId, usage: &Usage, state: &str) -> Draft {

@@ -1,6 +1,9 @@
 //! Why an image or a container does not start.
 
-use super::{file::word_difference, fix::Fix};
+use super::{
+    file::word_difference,
+    fix::{Fix, add_cause, repair_uncompared},
+};
 use crate::{
     Code, Severity,
     node::{
@@ -45,7 +48,9 @@ pub(crate) enum Blame {
 impl StartProblem {
     pub(super) fn word(&self, inventory: &Inventory) -> Option<Draft> {
         Some(match self {
-            Self::Fails { finding, blame, origin } => word_failure(finding, *blame, *origin),
+            Self::Fails { finding, blame, origin } => {
+                word_failure(inventory, finding, *blame, *origin)
+            }
             Self::Damage { snapshot, difference, finding } => {
                 let mut draft = word_difference(inventory, *snapshot, difference)?;
                 draft.0.symptom = finding.0.symptom.clone();
@@ -81,7 +86,12 @@ impl StartProblem {
     }
 }
 
-fn word_failure(finding: &Draft, blame: Blame, origin: Option<Origin>) -> Draft {
+fn word_failure(
+    inventory: &Inventory,
+    finding: &Draft,
+    blame: Blame,
+    origin: Option<Origin>,
+) -> Draft {
     let mut draft = finding.clone();
     draft.0.origin = origin;
     match (blame, origin) {
@@ -97,19 +107,15 @@ fn word_failure(finding: &Draft, blame: Blame, origin: Option<Origin>) -> Draft 
             draft,
             "this node's copy is at fault, as the image itself has no such problem",
         )
-        .fix(Fix::Repair),
+        .fix(Fix::Repair.word(inventory)),
         (Blame::Uncompared, _) => {
             let cause = "the snapshot was not compared with its layers, so the image or this node's copy may be at fault";
-            add_cause(draft, cause)
-                .fix(Fix::RepairFromLayers { otherwise: finding.0.fix.as_deref() })
+            let mut fix = repair_uncompared(inventory);
+            if let Some(otherwise) = &finding.0.fix {
+                fix = format!("{fix}; if nothing differs, {otherwise}");
+            }
+            add_cause(draft, cause).fix(fix)
         }
-    }
-}
-
-fn add_cause(mut draft: Draft, more: &str) -> Draft {
-    match draft.0.cause.take() {
-        Some(cause) => draft.cause(format!("{cause}; {more}")),
-        None => draft.cause(more),
     }
 }
 
@@ -125,7 +131,7 @@ fn word_lock(inventory: &Inventory, root: &Root) -> Draft {
                 "{} has a default ACL, so each container's root is made {mode:04o} and inherits it",
                 folder.display()
             ))
-            .fix(Fix::RemoveDefaultAcl { folder }),
+            .fix(Fix::RemoveDefaultAcl { folder }.word(inventory)),
         RootCause::NoAcls(folder) => draft
             .cause(format!(
                 "{} is on a filesystem without POSIX ACLs, where fuse-overlayfs lets only a file's owner in",
@@ -133,25 +139,25 @@ fn word_lock(inventory: &Inventory, root: &Root) -> Draft {
             ))
             .fix("mount that filesystem with ACLs (on ZFS, zfs set acltype=posixacl), or move the snapshotter's root"),
         RootCause::Umask { snapshotter, pid, umask } => {
-            let (process, unit) = process_and_unit(inventory, *snapshotter);
+            let (process, fix) = process_and_fix(inventory, *snapshotter);
             draft
                 .cause(format!(
                     "{process} (pid {pid}) has umask {umask:04o}, so each container's root is made {mode:04o}"
                 ))
-                .fix(Fix::SetUmask { unit })
+                .fix(fix)
         }
         RootCause::LikeNewest(snapshotter) => {
-            let (process, unit) = process_and_unit(inventory, *snapshotter);
+            let (process, fix) = process_and_fix(inventory, *snapshotter);
             let umask = !mode & 0o777 | 0o022;
             draft
                 .cause(format!(
                     "the newest container's root was made {mode:04o}, as happens when {process} has umask {umask:04o}"
                 ))
-                .fix(Fix::SetUmask { unit })
+                .fix(fix)
         }
         RootCause::Copied(location) => draft
             .cause(format!("{location} has mode {mode:04o}, which each container's root copies"))
-            .fix(Fix::OpenDirectory { location }),
+            .fix(Fix::OpenDirectory { location }.word(inventory)),
         RootCause::Past => draft
             .cause(format!(
                 "the container's own root was made {mode:04o}, by a umask or a default ACL that no longer applies"
@@ -160,12 +166,13 @@ fn word_lock(inventory: &Inventory, root: &Root) -> Draft {
     }
 }
 
-/// What to call the process that makes a snapshotter's directories, and its systemd unit.
-fn process_and_unit(inventory: &Inventory, id: SnapshotterId) -> (String, &str) {
+/// What to call the process that makes a snapshotter's directories, and how to mend its umask.
+fn process_and_fix(inventory: &Inventory, id: SnapshotterId) -> (String, String) {
     let snapshotter = &inventory.snapshotters[id];
+    let fix = Fix::SetUmask { of_proxy: snapshotter.proxy }.word(inventory);
     if snapshotter.proxy {
-        (format!("the {} snapshotter", snapshotter.name), "snapshotter's")
+        (format!("the {} snapshotter", snapshotter.name), fix)
     } else {
-        ("containerd".into(), inventory.runtime.unit)
+        ("containerd".into(), fix)
     }
 }

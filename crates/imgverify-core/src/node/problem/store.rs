@@ -1,13 +1,20 @@
 //! What is wrong with containerd's store as a whole: its databases, what it lacks and what it has left over.
 
-use std::{collections::BTreeSet, path::PathBuf};
+use std::{
+    collections::BTreeSet,
+    path::{Path, PathBuf},
+};
 
-use super::fix::Fix;
+use super::fix::{Fix, with_daemon};
 use crate::{
     Code, Digest, Severity,
+    command::Command,
     name::image_missing,
     node::{
-        containerd::records::{CRI_NAMESPACE, Health},
+        containerd::{
+            content,
+            records::{CRI_NAMESPACE, Health},
+        },
         evidence::strays::Leftover,
         inventory::{Inventory, SnapshotterId},
     },
@@ -61,9 +68,8 @@ pub(crate) enum StoreProblem {
 
 impl StoreProblem {
     pub(super) fn word(&self, inventory: &Inventory) -> Draft {
-        let ctr = &inventory.runtime.ctr;
         match self {
-            Self::Database(health) => word_database(health),
+            Self::Database(health) => word_database(inventory, health),
             Self::ImageMissing { name, present, found_in } => {
                 let draft = image_missing(name, present);
                 match found_in {
@@ -79,7 +85,7 @@ impl StoreProblem {
                 );
                 Draft::new(Code::SnapshotMissing, message)
                     .cause(WOULD_BE_REUSED)
-                    .fix(Fix::RemoveSnapshot { ctr, namespace, snapshotter, key })
+                    .fix(Fix::RemoveSnapshot { namespace, snapshotter, key }.word(inventory))
             }
             Self::UnusedSnapshotEmptied { snapshotter, namespace, key, files } => {
                 let snapshotter = &inventory.snapshotters[*snapshotter].name;
@@ -87,11 +93,14 @@ impl StoreProblem {
                 let message = format!(
                     "the {snapshotter} snapshot {key} has lost bytes, and holds empty files: {files}"
                 );
-                let remove = Fix::RemoveSnapshot { ctr, namespace, snapshotter, key };
+                let remove = Fix::RemoveSnapshot { namespace, snapshotter, key }.word(inventory);
                 Draft::new(Code::SnapshotShrunk, message)
                     .severity(Severity::Error)
                     .cause(WOULD_BE_REUSED)
-                    .fix(format!("imgverify repair --against ARCHIVE, with the archive that it came from; or {remove}"))
+                    .fix(format!(
+                        "{} --against ARCHIVE, with the archive that it came from; or {remove}",
+                        Fix::Repair.word(inventory)
+                    ))
             }
             Self::UnusedBlobGone { namespace, digest } => {
                 let message = format!("blob {} has a record and no file", digest.short());
@@ -101,7 +110,7 @@ impl StoreProblem {
                     .cause(
                         "no image that was checked needs it, but a pull would not fetch it again",
                     )
-                    .fix(Fix::RemoveBlob { ctr, namespace, digest: *digest })
+                    .fix(Fix::RemoveBlob { namespace, digest: *digest }.word(inventory))
             }
             // A snapshotter that cannot take the next id tries that same id again every time.
             Self::TakenIds { folder, ids } => Draft::new(
@@ -113,9 +122,9 @@ impl StoreProblem {
             .found(text::some_of(ids, 10))
             .cause("metadata.db was lost, or is older than its folder")
             .symptom("failed to rename: file exists")
-            .fix(Fix::MoveAside { folder, ids }),
+            .fix(Fix::MoveAside { folder, ids }.word(inventory)),
             Self::Leftovers { kind, paths, bytes } => {
-                let (what, fix) = word_leftover(inventory, *kind);
+                let (what, fix) = word_leftover(inventory, *kind, paths);
                 let message = format!("{what}: {}, which take {}", paths.len(), text::size(*bytes));
                 Draft::new(Code::Leftover, message)
                     .location(text::some_of(paths.iter().map(|path| path.display()), 3))
@@ -138,7 +147,7 @@ fn word_misplaced(draft: Draft, inventory: &Inventory, name: &str, holder: &str)
     let import = ctr.namespace(wanted).literal("images import -");
     draft
         .cause(format!("it is in the containerd namespace {holder}, not in {wanted}"))
-        .fix(export.pipe(import))
+        .fix(with_daemon(inventory, &export.pipe(import)))
 }
 
 fn word_sandbox_image(inventory: &Inventory, name: &str) -> Draft {
@@ -154,34 +163,58 @@ fn word_sandbox_image(inventory: &Inventory, name: &str) -> Draft {
             "the config names {ignored}, which this containerd ignores: the key is of another config version, or an imported file overrides it"
         ))
         .fix(format!(
-            "import {name}, or change the config until containerd config dump shows {ignored}, and restart containerd"
+            "import {name}, or change the config until containerd config dump shows {ignored}, and then: {}", inventory.runtime.service.restart()
         ))
 }
 
 /// What they are, and what to do.
-fn word_leftover(inventory: &Inventory, kind: Leftover) -> (String, &'static str) {
-    let wait = "nothing, as a rule: containerd's next garbage collection removes them";
+fn word_leftover(inventory: &Inventory, kind: Leftover, paths: &[PathBuf]) -> (String, String) {
     match kind {
-        Leftover::UnrecordedBlob => ("blobs with no record".into(), wait),
-        Leftover::Download => ("unfinished downloads".into(), wait),
+        Leftover::UnrecordedBlob => {
+            let store = inventory.runtime.root.join(content::FOLDER);
+            ("blobs with no record".into(), keep(&store, Command::new("cp -al blobs")))
+        }
+        Leftover::Download => (
+            "unfinished downloads".into(),
+            "nothing, as a rule: containerd's next garbage collection removes them".into(),
+        ),
         Leftover::Snapshot(id) => {
             let name = &inventory.snapshotters[id].name;
-            (format!("{name} snapshots that containerd does not know"), wait)
+            (format!("{name} snapshots that containerd does not know"), keep_directories(paths))
         }
         Leftover::Directory(id) => {
             let snapshotter = &inventory.snapshotters[id];
-            let delete = "delete them if you need the space: this snapshotter never does";
-            let fix = if snapshotter.format.collects_unrecorded { wait } else { delete };
+            let fix = if snapshotter.format.collects_unrecorded {
+                keep_directories(paths)
+            } else {
+                "this snapshotter never removes them; if you need the space, move them to another disk, as they may be the last copy of a layer or of a container's files".into()
+            };
             (format!("{} directories with no record", snapshotter.name), fix)
         }
         Leftover::Staging => (
             "staging folders of a repair that was cut off or is still running".into(),
-            "imgverify repair --apply finishes the repair, and removes them",
+            inventory.runtime.invocation.apply().to_string(),
         ),
     }
 }
 
-fn word_database(health: &Health) -> Draft {
+/// For directories of one `snapshots` folder.
+fn keep_directories(paths: &[PathBuf]) -> String {
+    let home = paths.first().and_then(|path| path.parent()?.parent()).unwrap_or(Path::new("/"));
+    let inside = paths.iter().filter_map(|path| path.strip_prefix(home).ok());
+    keep(home, Command::new("cp -al").args(inside))
+}
+
+/// `link` runs in `folder`. Hard links take no room, and outlast a garbage collection.
+fn keep(folder: &Path, link: Command) -> String {
+    let link = link.literal(r#""$(mktemp -d kept.XXXXXX)""#);
+    format!(
+        "the next import, pull or removal makes containerd delete them; if it has forgotten an image, they may be the last copy, so keep them first: {}",
+        Command::new("(cd").path(folder).and(link).suffix(")")
+    )
+}
+
+fn word_database(inventory: &Inventory, health: &Health) -> Draft {
     let file = health.path.file_name().unwrap_or_default().to_string_lossy();
     let message = match health.damage.iter().min_by_key(|damage| damage.survivable) {
         Some(worst) if !health.absent => {
@@ -200,7 +233,5 @@ fn word_database(health: &Health) -> Draft {
             .cause("the other meta page serves, so at most the last transaction is lost")
             .fix("check the disk; containerd's next write mends the page");
     }
-    draft
-        .symptom("containerd panics, or has forgotten its images")
-        .fix("stop containerd, move its root aside, start it, and import the images again; imgverify repair lists the steps")
+    draft.symptom("containerd panics, or has forgotten its images").fix(Fix::Repair.word(inventory))
 }

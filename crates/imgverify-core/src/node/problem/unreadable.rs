@@ -2,14 +2,18 @@
 
 use std::io;
 
+use super::fix::Fix;
 use crate::{
     Code,
-    node::disk::{ReadFailure, links::UserLink},
+    node::{
+        disk::{ReadFailure, links::UserLink},
+        inventory::Inventory,
+    },
     report::Draft,
 };
 
 /// `what` is the subject of the sentence.
-pub(super) fn word(what: &str, failure: ReadFailure) -> Draft {
+pub(super) fn word(inventory: &Inventory, what: &str, failure: ReadFailure) -> Draft {
     let gap = |errno, fix| {
         let message = format!("{what} cannot be read: {}", io::Error::from(errno));
         Draft::new(Code::Unverified, message).fix(fix)
@@ -17,7 +21,10 @@ pub(super) fn word(what: &str, failure: ReadFailure) -> Draft {
     match failure {
         ReadFailure::Disk(errno) => Draft::new(Code::ReadError, format!("{what} cannot be read"))
             .found(io::Error::from(errno))
-            .fix("read the kernel log and check the filesystem; then run imgverify repair"),
+            .fix(format!(
+                "read the kernel log and check the filesystem, and then: {}",
+                Fix::Repair.word(inventory)
+            )),
         ReadFailure::Permission(errno) => gap(
             errno,
             "run as root, or with CAP_DAC_READ_SEARCH; for a stopped rootless daemon, under rootlesskit",

@@ -73,7 +73,7 @@ fn not_mounted(snapshotter: &str, key: &str, error: &io::Error) -> Draft {
         }
         _ => (
             Code::ReadError,
-            "remove the images that use it and import them again; imgverify repair lists the steps",
+            "save the images that use it with ctr images export; only if that works, remove them and import the file",
         ),
     };
     let message = format!("the {snapshotter} snapshot {key} cannot be mounted");

@@ -20,6 +20,7 @@ use crate::{
         containerd::content,
         disk::{Inode, links},
         scan::Scan,
+        settings::Settings,
         snapshot::difference::Remedy,
     },
     path,
@@ -137,7 +138,7 @@ impl Chosen {
     }
 
     /// Makes `work` of what is chosen. All of that must have a source.
-    pub(super) fn enter(self, scan: &Scan, wanted: Wanted, work: &mut Work) {
+    pub(super) fn enter(self, settings: &Settings, scan: &Scan, wanted: Wanted, work: &mut Work) {
         for (position, damaged) in wanted.blobs.into_iter().enumerate() {
             if self.blobs.contains(&position) {
                 work.blobs.extend(damaged.into_job(scan));
@@ -155,7 +156,7 @@ impl Chosen {
             }
         }
         work.space = self.room.space();
-        work.halts.extend(self.room.halts());
+        work.halts.extend(self.room.halts(settings));
     }
 }
 

@@ -9,6 +9,7 @@ use crate::{
     Result,
     node::{
         containerd::{Containerd, content, tasks},
+        settings::Settings,
         snapshot::difference::Remedy,
     },
     path,
@@ -25,6 +26,7 @@ use crate::{
 /// Takes out each blob and snapshot in which something that was mended before is damaged again.
 pub(super) fn damaged_again(
     containerd: &Containerd,
+    settings: &Settings,
     history: &History,
     wanted: &mut Wanted,
 ) -> Option<(Halt, Advice)> {
@@ -50,17 +52,21 @@ pub(super) fn damaged_again(
     if locations.is_empty() {
         return None;
     }
-    Some((Halt::DamagedAgain, unattended::blame_the_disk(&locations)))
+    Some((Halt::DamagedAgain, unattended::blame_the_disk(settings, &locations)))
 }
 
 /// Takes out the jobs that are under a running container.
-pub(super) fn running(containerd: &Containerd, jobs: &mut Vec<SnapshotJob>) -> Result<Vec<Advice>> {
+pub(super) fn running(
+    containerd: &Containerd,
+    settings: &Settings,
+    jobs: &mut Vec<SnapshotJob>,
+) -> Result<Vec<Advice>> {
     let running = lasting_tasks(containerd, jobs)?;
     let mut advice = Vec::new();
     jobs.retain(|job| {
         let users = running_on(job, &running);
         if !users.is_empty() {
-            advice.push(advice::in_use(job, &users));
+            advice.push(advice::in_use(settings, job, &users));
         }
         users.is_empty()
     });
@@ -68,7 +74,7 @@ pub(super) fn running(containerd: &Containerd, jobs: &mut Vec<SnapshotJob>) -> R
 }
 
 /// Takes out the changes that the kernel would refuse even to root.
-pub(super) fn immutable(jobs: &mut Vec<SnapshotJob>) -> Option<Advice> {
+pub(super) fn immutable(settings: &Settings, jobs: &mut Vec<SnapshotJob>) -> Option<Advice> {
     let mut locations = Vec::new();
     for job in jobs.iter_mut().filter(|job| !job.rebuild) {
         // A path that cannot be restored, below which nothing can be either.
@@ -89,7 +95,7 @@ pub(super) fn immutable(jobs: &mut Vec<SnapshotJob>) -> Option<Advice> {
         }
     }
     jobs.retain(|job| job.rebuild || !job.changes.is_empty());
-    (!locations.is_empty()).then(|| advice::not_permitted(&locations))
+    (!locations.is_empty()).then(|| advice::not_permitted(settings, &locations))
 }
 
 fn is_immutable(job: &SnapshotJob, (path, remedy): &Change) -> bool {

@@ -64,15 +64,15 @@ pub(super) fn plan(
 
     let (mut wanted, mut lost, mut advice) = survey(containerd, run, scan)?;
     if !settings.force {
-        advice.extend(leave::running(containerd, &mut wanted.snapshots)?);
+        advice.extend(leave::running(containerd, settings, &mut wanted.snapshots)?);
     }
-    advice.extend(leave::immutable(&mut wanted.snapshots));
+    advice.extend(leave::immutable(settings, &mut wanted.snapshots));
     if !wanted.blobs.is_empty() || !wanted.snapshots.is_empty() {
         let quarantine = quarantine::folder(containerd, settings, &work.homes)?;
         let mut limit = None;
         if let Some(unattended) = unattended {
             let history = History::read(&quarantine)?;
-            work.halts.extend(leave::damaged_again(containerd, &history, &mut wanted));
+            work.halts.extend(leave::damaged_again(containerd, settings, &history, &mut wanted));
             limit = Some(unattended.room(&containerd.root, &quarantine)?);
         }
         let room = Room::measure(&containerd.root, &wanted, &quarantine, limit)?;
@@ -84,7 +84,7 @@ pub(super) fn plan(
                 break chosen;
             }
         };
-        chosen.enter(scan, wanted, &mut work);
+        chosen.enter(settings, scan, wanted, &mut work);
     }
     advice.extend(ask_for_sources(containerd, scan, lost));
     Ok((work, advice::without_repeats(advice)))

@@ -20,6 +20,7 @@ use crate::{
         containerd::content,
         disk::{self, links},
         evidence::strays::STAGING_FOLDER,
+        settings::Settings,
     },
     repair::{
         outcome::{Advice, Halt, Space},
@@ -218,10 +219,13 @@ impl Room {
     }
 
     /// Why steps are left out, if any are.
-    pub(super) fn halts(&self) -> Vec<(Halt, Advice)> {
+    pub(super) fn halts(&self, settings: &Settings) -> Vec<(Halt, Advice)> {
         let mut halts = Vec::new();
         if self.passes_limit {
-            halts.push((Halt::QuarantineFull, unattended::empty_the_quarantine(&self.quarantine)));
+            halts.push((
+                Halt::QuarantineFull,
+                unattended::empty_the_quarantine(settings, &self.quarantine),
+            ));
         }
         for filesystem in self.filesystems.iter().filter(|own| !own.left_out.is_empty()) {
             halts.push((Halt::DiskFull, filesystem.ask_for_room()));
@@ -269,12 +273,13 @@ impl Filesystem {
         );
         let step = match bytes_free {
             Some(free) if !self.lacks_inodes => format!(
-                "free some space there: the repair needs {}, and {} is free, of which it spares {}%",
+                "free some space there, and remove no image that cannot be had again: the repair needs {}, and {} is free, of which it spares {}%",
                 text::size(bytes_needed),
                 text::size(free),
                 100 / SPARED_PARTS
             ),
-            _ => "delete some files there: it has too few free inodes".into(),
+            _ => "delete some files there that are not containerd's: it has too few free inodes"
+                .into(),
         };
         Advice { problem, steps: vec![step, "then run the same repair again".into()] }
     }

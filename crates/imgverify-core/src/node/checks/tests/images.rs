@@ -104,7 +104,7 @@ fn blobs() {
                 |inventory, evidence| {
                     spoil_base(inventory, evidence, BlobFault::Differs { size: 0, digest: None });
                 },
-                &["error blob-corrupt node app,sibling -: ctr -n k8s.io content rm"],
+                &["error blob-corrupt node app,sibling -: imgverify repair --against ARCHIVE"],
             ),
             (
                 |inventory, evidence| {

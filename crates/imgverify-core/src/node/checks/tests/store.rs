@@ -89,6 +89,7 @@ fn strays() {
             ),
             (
                 |inventory, evidence| {
+                    inventory.runtime.is_running = true;
                     inventory.runtime.ctr.address = Some("/run/k3s.sock".into());
                     evidence
                         .strays
