@@ -4,6 +4,7 @@ mod discovery;
 mod docker;
 mod platform;
 mod settings;
+mod usage;
 mod volumes;
 
 use serde_json::json;

@@ -223,7 +223,7 @@ fn findings_claim_no_more_than_is_known() {
 
     node.sh("rm $ROOT/io.containerd.content.v1.content/blobs/sha256/*").success();
     // No manifest names the base layer now, and its snapshot has still lost the two files.
-    let findings = [&["blob-missing"; 3][..], &["warning:snapshot-shrunk"]].concat();
+    let findings = [&["blob-missing"; 3][..], &["snapshot-shrunk"]].concat();
     assert_eq!(node.verify(&[]).finds(&findings).json()["totals"]["not_unpacked"], 0);
 }
 

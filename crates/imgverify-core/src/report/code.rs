@@ -214,7 +214,7 @@ codes! {
         "A power loss on a disk that ignores flushes, a bad disk, or a copy taken while containerd was writing."
         "Do not delete the database: containerd would then delete the images too. `imgverify repair` lists the steps that set the store aside, and start a new one.";
     SnapshotShrunk "snapshot-shrunk" Snapshot Warning [Node]
-        "A snapshot that was not compared with its layer has fewer bytes or inodes than containerd recorded. It is an error if it has lost bytes and holds empty files."
+        "A snapshot that was not compared with its layer has fewer bytes or inodes than containerd recorded. It is an error, unless a program that links equal files can be the cause."
         "Emptied or deleted files, as after a power cut. A move to another filesystem, or compression, does not cause it."
         "Compare it in full: run without `--quick`, and with `--fetch` or `--against ARCHIVE` if the layer was discarded. `imgverify repair` mends it with the same options.";
     Leftover "leftover" Snapshot Note [Node]

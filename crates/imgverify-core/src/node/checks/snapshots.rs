@@ -49,8 +49,13 @@ pub(super) fn usage(
     if has_lost_bytes && usage.empty_files > 0 {
         return Some(SnapshotProblem::Emptied { location, usage });
     }
-    if has_lost_bytes || usage.inodes < record.inodes {
-        return Some(SnapshotProblem::Shrunk { location, usage });
+    let is_certain = has_lost_bytes || usage.has_lost_files(record);
+    if is_certain || usage.inodes < record.inodes {
+        return Some(SnapshotProblem::Shrunk { location, usage, is_certain });
+    }
+    if usage.has_grown(record) {
+        let has_more_files = usage.inodes > record.inodes;
+        return Some(SnapshotProblem::Grown { location, usage, has_more_files });
     }
     None
 }

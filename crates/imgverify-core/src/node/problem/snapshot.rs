@@ -28,6 +28,14 @@ pub(crate) enum SnapshotProblem {
     Shrunk {
         location: String,
         usage: Usage,
+        /// If not, a program that links equal files can be the cause.
+        is_certain: bool,
+    },
+    /// It has more. A repair that gives a hard link a file of its own does that too.
+    Grown {
+        location: String,
+        usage: Usage,
+        has_more_files: bool,
     },
     /// It has lost bytes, and holds empty files.
     Emptied {
@@ -41,6 +49,7 @@ impl SnapshotProblem {
         match self {
             Self::Unreadable { failure, .. } => failure.is_damage(),
             Self::Lost(_) | Self::Shrunk { .. } | Self::Emptied { .. } => true,
+            Self::Grown { .. } => false,
         }
     }
 
@@ -53,8 +62,15 @@ impl SnapshotProblem {
             Self::Unreadable { location, failure } => {
                 unreadable::word(inventory, &name, *failure).location(location)
             }
-            Self::Shrunk { location, usage } => {
+            Self::Grown { location, usage, has_more_files } => {
+                let mut draft =
+                    word_usage(inventory, id, usage, "is larger than when it was unpacked");
+                draft.0.code = if *has_more_files { Code::FileAdded } else { Code::FileModified };
+                draft.layer(layer).location(location).fix(repair_uncompared(inventory))
+            }
+            Self::Shrunk { location, usage, is_certain } => {
                 word_usage(inventory, id, usage, "is smaller than when it was unpacked")
+                    .severity(if *is_certain { Severity::Error } else { Severity::Warning })
                     .location(location)
                     .fix(repair_uncompared(inventory))
             }

@@ -3,6 +3,7 @@
 pub(crate) mod bodies;
 pub(crate) mod compare;
 pub(crate) mod difference;
+mod directory_size;
 mod hashes;
 mod metadata;
 pub(crate) mod owners;

@@ -10,6 +10,7 @@ use std::{
 use bstr::ByteSlice;
 use rustix::fs::{self, AtFlags, FileType, StatxFlags};
 
+use super::directory_size::{self, Packing};
 use crate::{
     node::{
         containerd::records::{BackendRecord, Time},
@@ -28,6 +29,8 @@ const LARGE_PAGE: u64 = 64 << 10;
 const ZFS_RECORD: u64 = 128 << 10;
 /// More than any directory entry takes.
 const DIRECTORY_ENTRY: u64 = 512;
+/// A file of this size can have had a block that lists its blocks, which fsck has freed.
+const LARGE_FILE: u64 = 16 << 20;
 /// By `statfs` type: btrfs, ZFS, bcachefs and F2FS. Their counts can drop after a file is written.
 const COMPRESSING: [u32; 4] = [0x9123_683E, 0x2FC1_2FC1, 0xCA45_1A4E, 0xF2F5_2010];
 /// File times come from a coarser clock than containerd's.
@@ -37,7 +40,11 @@ const CLOCK_SLACK: Time = 1_000_000_000;
 pub(crate) struct Usage {
     pub(crate) bytes: u64,
     pub(crate) inodes: u64,
-    /// How much more its large directories can have taken: fsck, or a repair, packs them anew.
+    /// How many names can have had inodes of their own, before something linked equal files.
+    pub(crate) linked_since: u64,
+    /// The fewest bytes that containerd can have counted for these files, on this filesystem.
+    pub(crate) least_bytes: u64,
+    /// How much more it can have taken before fsck packed its directories and its lists of blocks.
     pub(crate) slack: u64,
     /// The most bytes that any filesystem would have counted for these files.
     pub(crate) most_bytes: u64,
@@ -56,6 +63,19 @@ impl Usage {
         }
         self.most_bytes < record.bytes
     }
+
+    pub(crate) fn has_lost_files(&self, record: &BackendRecord) -> bool {
+        self.inodes + self.linked_since < record.inodes
+    }
+
+    /// A copy can have more of both: it may split hard links, and fill holes.
+    pub(crate) fn has_grown(&self, record: &BackendRecord) -> bool {
+        // A snapshotter that does not count records no inode.
+        let is_counted = record.inodes > 0;
+        is_counted
+            && self.has_original_blocks
+            && (self.inodes > record.inodes || self.least_bytes > record.bytes)
+    }
 }
 
 /// Counts the distinct inodes of the snapshot that has `record`. No link is followed.
@@ -66,11 +86,19 @@ pub(crate) fn measure(folder: &Folder, record: &BackendRecord) -> io::Result<Usa
     let compresses = COMPRESSING.contains(&(fs::fstatfs(&top)?.f_type as u32));
     drop(top);
 
-    let counter = count(folder, block_size(record.bytes))?;
+    let counter = count(folder, block_size(record.bytes), record.created)?;
     // An empty program or library is far likelier to be damage than a directory is to be repacked.
     let has_empty_code = counter.suspects.first().is_some_and(|(odd, _)| *odd != Suspicion::Other);
+    let slack = if has_empty_code || counter.has_changed_empty_file {
+        0
+    } else if counter.has_loose_directory {
+        // fsck packs all directories or none.
+        counter.usage.slack
+    } else {
+        counter.usage.slack.saturating_add(counter.directory_slack)
+    };
     Ok(Usage {
-        slack: if has_empty_code { 0 } else { counter.usage.slack },
+        slack,
         has_original_blocks: is_in_place && !compresses && !counter.has_holes,
         suspect_files: counter.suspects.into_iter().map(|(_, path)| path).collect(),
         ..counter.usage
@@ -79,7 +107,7 @@ pub(crate) fn measure(folder: &Folder, record: &BackendRecord) -> io::Result<Usa
 
 /// The bytes that the files in `folder` take.
 pub(crate) fn bytes(folder: &Folder) -> io::Result<u64> {
-    Ok(count(folder, PAGE)?.usage.bytes)
+    Ok(count(folder, PAGE, Time::MAX)?.usage.bytes)
 }
 
 /// The largest block that the filesystem can have had on which containerd counted `recorded` bytes.
@@ -107,6 +135,11 @@ fn birth(file: impl AsFd) -> Option<Time> {
 struct Counter {
     usage: Usage,
     block: u64,
+    committed: Time,
+    directory_slack: u64,
+    has_loose_directory: bool,
+    /// Whether an empty file has been changed since the commit.
+    has_changed_empty_file: bool,
     linked: HashSet<u64>,
     /// Whether a file takes less than its size.
     has_holes: bool,
@@ -121,13 +154,19 @@ enum Suspicion {
     Other,
 }
 
-fn count(folder: &Folder, block: u64) -> io::Result<Counter> {
-    let mut counter = Counter { block, ..Counter::default() };
+fn count(folder: &Folder, block: u64, committed: Time) -> io::Result<Counter> {
+    let mut counter = Counter { block, committed, ..Counter::default() };
     let mut pending = vec![Vec::new()];
     while let Some(parent) = pending.pop() {
         let directory = folder.open(&parent)?;
-        counter.add(&fs::fstat(&directory)?, &parent, b"");
-        for name in disk::names(&directory)? {
+        let (stat, names) = (fs::fstat(&directory)?, disk::names(&directory)?);
+        counter.add(&stat, &parent, b"");
+        #[allow(clippy::unnecessary_cast)] // The types differ between architectures.
+        match directory_size::packing(&names, stat.st_size as u64, stat.st_blksize as u64) {
+            Packing::Loose => counter.has_loose_directory = true,
+            Packing::Tight(slack) => counter.directory_slack += slack,
+        }
+        for name in names {
             let stat = fs::statat(&directory, &*name, AtFlags::SYMLINK_NOFOLLOW)?;
             if FileType::from_raw_mode(stat.st_mode) == FileType::Directory {
                 pending.push(path::join(&parent, &name));
@@ -145,7 +184,9 @@ impl Counter {
     fn add(&mut self, stat: &fs::Stat, parent: &[u8], name: &[u8]) {
         let kind = FileType::from_raw_mode(stat.st_mode);
         let is_linked = kind != FileType::Directory && stat.st_nlink > 1;
+        let has_changed = disk::change_time(stat) > self.committed;
         if is_linked && !self.linked.insert(stat.st_ino as u64) {
+            self.usage.linked_since += u64::from(has_changed);
             return;
         }
         let (size, bytes) = (stat.st_size as u64, (stat.st_blocks as u64).saturating_mul(512));
@@ -157,15 +198,25 @@ impl Counter {
         let data = size.saturating_add(size / 256).div_ceil(self.block);
         let most = (data + 1).saturating_mul(self.block).saturating_add(DIRECTORY_ENTRY);
         usage.most_bytes = usage.most_bytes.saturating_add(most);
-        if kind == FileType::Directory && bytes > PAGE {
-            usage.slack = usage.slack.saturating_add(bytes);
-        }
-        if kind != FileType::RegularFile {
+        let (block, is_file) =
+            ((stat.st_blksize as u64).clamp(1, PAGE), kind == FileType::RegularFile);
+        // A directory can grow in a repair, and a file gets blocks for its extents and its xattrs.
+        let least = if is_file {
+            size.next_multiple_of(block)
+        } else {
+            u64::from(kind == FileType::Directory) * block
+        };
+        usage.least_bytes = usage.least_bytes.saturating_add(least.min(bytes));
+        if !is_file {
             return;
+        }
+        if size >= LARGE_FILE {
+            usage.slack += PAGE;
         }
         self.has_holes |= size > PAGE && bytes < size;
         if size == 0 {
             usage.empty_files += 1;
+            self.has_changed_empty_file |= has_changed;
             self.suspects.insert((suspicion(stat.st_mode, name), path::join(parent, name)));
             if self.suspects.len() > NAMED_FILES {
                 self.suspects.pop_last();

@@ -38,6 +38,8 @@ pub(super) fn measure(inventory: &Inventory, evidence: &mut Evidence, change: fn
     let mut usage = Usage {
         bytes: 40960,
         inodes: 5,
+        linked_since: 0,
+        least_bytes: 40960,
         slack: 0,
         most_bytes: 65536,
         has_original_blocks: true,
@@ -86,15 +88,25 @@ fn damage_names_the_images_and_pods_above_it() {
 }
 
 #[test]
-fn with_no_layer_only_lost_bytes_beside_empty_files_are_an_error() {
+fn with_no_layer_a_loss_that_the_counts_prove_is_an_error() {
     const EMPTIED: &[&str] = &["error snapshot-shrunk node app web: 1 empty file: /bin/app"];
-    const SHRUNK: &[&str] = &["warning snapshot-shrunk node app web: is smaller"];
+    const SHRUNK: &[&str] = &["error snapshot-shrunk node app web: is smaller"];
     assert_cases(
         snapshots::check,
         &[
             (|inventory, evidence| measure(inventory, evidence, |_| {}), &[]),
             (|inventory, evidence| measure(inventory, evidence, |own| own.bytes = 36864), EMPTIED),
             (|inventory, evidence| measure(inventory, evidence, |own| own.inodes = 4), SHRUNK),
+            (
+                |inventory, evidence| {
+                    measure(inventory, evidence, |own| (own.inodes, own.linked_since) = (4, 1))
+                },
+                &["warning snapshot-shrunk node app web: is smaller"],
+            ),
+            (
+                |inventory, evidence| measure(inventory, evidence, |own| own.inodes = 6),
+                &["warning file-added node app -: is larger"],
+            ),
             (
                 |inventory, evidence| {
                     measure(inventory, evidence, |own| (own.bytes, own.empty_files) = (36864, 0));
