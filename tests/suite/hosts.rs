@@ -1,5 +1,6 @@
 //! Containers, causes on the host, and finding the daemon.
 
+mod config;
 mod discovery;
 mod docker;
 mod platform;

@@ -5,7 +5,7 @@ use testkit::{Archive, Image, Node, Setup, programs::tiny_base};
 use crate::root_tests;
 
 /// Every place that discovery looks at is empty, but for what the test puts there.
-const EMPTY_HOST: &str = "
+pub const EMPTY_HOST: &str = "
     mkdir /run/etc; cp -a /etc/{passwd,group,ld.so.cache,alternatives} /run/etc
     for folder in /var /home /root /mnt; do mount -t tmpfs tmpfs $folder; done
     mount --bind /run/etc /etc; ln -s /run /var/run; mkdir /var/lib";
@@ -13,7 +13,7 @@ const K3S_SOCKET: &str = "/run/k3s/containerd/containerd.sock";
 const STOCK_SOCKET: &str = "/run/containerd/containerd.sock";
 
 /// A node with one image in CRI's namespace.
-fn node_at(root: &str, socket: &str) -> Node {
+pub fn node_at(root: &str, socket: &str) -> Node {
     let layout = Some([root, socket, "/run/config.toml"].map(String::from));
     let node = Setup { layout, before: EMPTY_HOST.into(), ..Setup::new("overlayfs") }.start();
     let image = Image::new("for-pods").layer(&tiny_base()).command(&["true"]);

@@ -10,7 +10,9 @@ use std::{
 
 use toml::{Table, Value};
 
-use crate::node::host;
+use super::config_file;
+pub(crate) use super::release::Release;
+use crate::node::host::Unread;
 
 /// CRI's one section up to config version 2, and the two that version 3 moves its keys to.
 const CRI: &str = "io.containerd.grpc.v1.cri";
@@ -22,69 +24,38 @@ const MOST_FILES: usize = 256;
 /// Turns the daemon's paths into this process's.
 pub(crate) type Find<'a> = &'a dyn Fn(&Path) -> Option<PathBuf>;
 
-/// A release of containerd: its major, minor and patch numbers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Release(pub(crate) u32, pub(crate) u32, pub(crate) u32);
-
-impl Release {
-    /// What is assumed with no evidence. A config version above 2 corrects it.
-    pub(crate) const ASSUMED: Self = Self(1, 7, u32::MAX);
-
-    /// Reads a daemon's version, such as `1.7.23-k3s2`.
-    pub(crate) fn parse(version: &str) -> Option<Self> {
-        let mut numbers = version.split(|letter: char| !letter.is_ascii_digit());
-        let mut next = || numbers.next()?.parse().ok();
-        Some(Self(next()?, next()?, next()?))
-    }
-
-    /// The oldest release that the plugins' folders in a stopped daemon's root allow.
-    pub(crate) fn of_store(root: &Path) -> Self {
-        let has_sandbox_controller = root.join("io.containerd.sandbox.controller.v1.shim").exists();
-        if has_sandbox_controller { Self(2, 0, 0) } else { Self::ASSUMED }
-    }
-
-    /// Whether a relative import with a `*` starts at the importing file, as other imports do.
-    fn globs_beside_file(self) -> bool {
-        self >= Self(1, 7, 16) || (Self(1, 6, 29)..Self(1, 7, 0)).contains(&self)
-    }
-
-    /// The sandbox image that CRI uses unless its config names one.
-    pub(crate) fn default_sandbox_image(self) -> Option<String> {
-        let tag = match (self.0, self.1) {
-            (1, 6) => "3.6",
-            (1, 7) => "3.8",
-            (2, 0 | 1) => "3.10",
-            (2, 2) => "3.10.1",
-            (2, 3) => "3.10.2",
-            _ => return None,
-        };
-        Some(format!("registry.k8s.io/pause:{tag}"))
-    }
-}
-
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Config {
     /// The main file and those that it imports, as they are written.
     files: Vec<Table>,
     /// What the daemon makes of them.
     merged: Table,
+    /// The files that the daemon would refuse, or that cannot be read.
+    pub(crate) unread: Vec<Unread>,
+    /// The imports that are not there, with which the daemon does not start.
+    pub(crate) absent: Vec<Unread>,
 }
 
 impl Config {
     /// Reads the file that a daemon of `release` calls `path`, and its imports.
     pub(crate) fn read(path: &Path, release: Release, find: Find<'_>) -> Self {
         let mut files = Vec::new();
-        let mut seen = Vec::new();
+        let (mut seen, mut unread, mut absent) = (Vec::new(), Vec::new(), Vec::new());
         let mut pending = VecDeque::from([path.to_path_buf()]);
         while let Some(path) = pending.pop_front() {
             if seen.contains(&path) || seen.len() == MOST_FILES {
                 continue;
             }
-            if let Some(text) = find(&path).and_then(|file| host::read_text(&file))
-                && let Ok(file) = text.parse::<Table>()
-            {
-                pending.extend(imports(&path, &file, release, find));
-                files.push(file);
+            if let Some(found) = find(&path).filter(|found| found.try_exists().unwrap_or(true)) {
+                let (file, fault) = config_file::read(&found, release);
+                unread.extend(fault);
+                if let Some(file) = file {
+                    pending.extend(imports(&path, &file, release, find));
+                    files.push(file);
+                }
+            } else if !seen.is_empty() {
+                let why = "containerd's config imports it, and it is not there".into();
+                absent.push(Unread { path: path.clone(), why });
             }
             seen.push(path);
         }
@@ -95,12 +66,12 @@ impl Config {
             _ if release >= Release(2, 0, 0) => merge_as_2_0(&files),
             _ => merge_as_1_x(&files),
         };
-        Self { files, merged }
+        Self { files, merged, unread, absent }
     }
 
-    /// Whether the main file could be read.
+    /// Whether all its files could be read.
     pub(crate) fn is_known(&self) -> bool {
-        !self.files.is_empty()
+        !self.files.is_empty() && self.unread.is_empty()
     }
 
     pub(crate) fn root(&self) -> Option<&str> {

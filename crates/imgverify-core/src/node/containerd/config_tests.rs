@@ -115,6 +115,7 @@ fn agrees_with(program: &Path) {
             expected.0.clone_from(&default);
         }
         let config = Config::read(&main, release, &|path| Some(path.into()));
+        assert!(config.unread.is_empty(), "containerd {version}: {:?}", config.unread);
         let found = (
             config.sandbox_image().unwrap_or(&default).into(),
             config.cri_snapshotter().unwrap_or("overlayfs").into(),

@@ -12,9 +12,9 @@ use super::{
     records::{CRI_NAMESPACE, Records},
 };
 use crate::{
-    Error, Result,
+    Error, Result, error,
     node::host::{
-        Host,
+        Host, Unread, data_dirs,
         layout::{LAYOUTS, Layout, STOCK, STOCK_CONFIG},
         process::{self, Process},
     },
@@ -106,7 +106,7 @@ impl Candidate {
 pub(crate) fn choose(host: &Host) -> Result<Discovery> {
     let mut search = Search::run(host);
     if search.candidates.is_empty() {
-        return Err(search.refusal.unwrap_or(Error::NoNode));
+        return Err(search.refusal.or_else(|| hidden_store(host)).unwrap_or(Error::NoNode));
     }
     if search.candidates.len() == 1 {
         return Ok(Discovery { target: search.candidates.remove(0).target, others: Vec::new() });
@@ -140,13 +140,29 @@ pub(crate) fn all(host: &Host) -> Result<Vec<Target>> {
     let Search { mut candidates, refusal, .. } = Search::run(host);
     candidates.retain(|candidate| !candidate.in_container && candidate.is_own());
     // A user is refused other users' stores, but root only by a security policy.
-    if let Some(refusal) = refusal
+    if let Some(refusal) = refusal.or_else(|| hidden_store(host))
         && candidates.is_empty()
         && rustix::process::geteuid().is_root()
     {
         return Err(refusal);
     }
     Ok(candidates.into_iter().map(|candidate| candidate.target).collect())
+}
+
+/// The settings of stock containerd and of Docker that may name a store, and cannot be decoded.
+pub(crate) fn unread_settings(host: &Host) -> Vec<Unread> {
+    let config = stock_config(host);
+    let mut unread = [config.unread, config.absent].concat();
+    unread.extend(data_dirs::unread_of_docker(host));
+    unread
+}
+
+/// The error for a host that may have a store in a place that is not known.
+fn hidden_store(host: &Host) -> Option<Error> {
+    let unread = [data_dirs::unread_of_kubernetes(host), unread_settings(host)].concat();
+    let Unread { path, why } = unread.into_iter().next()?;
+    let problem = format!("{why}, so the store cannot be found; mend the file, or give --root");
+    Some(error::input(path.display(), problem))
 }
 
 struct Search<'a> {

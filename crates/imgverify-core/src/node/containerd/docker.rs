@@ -129,6 +129,23 @@ impl ClassicStore {
     }
 }
 
+/// The files of containers that dockerd cannot load, and that [`containers`] leaves out.
+pub(crate) fn unread_containers(docker_root: &Path) -> Vec<PathBuf> {
+    let mut unread = Vec::new();
+    for entry in docker_root.join("containers").read_dir().into_iter().flatten().flatten() {
+        let (config, host) =
+            (entry.path().join("config.v2.json"), entry.path().join("hostconfig.json"));
+        // dockerd writes each by a rename, so only an absent one is normal for a moment.
+        if read_json::<Container>(&config).is_none() && config.exists() {
+            unread.push(config);
+        } else if read_json::<HostConfig>(&host).is_none() && host.exists() {
+            unread.push(host);
+        }
+    }
+    unread.sort();
+    unread
+}
+
 fn read_json<T: DeserializeOwned>(path: &Path) -> Option<T> {
     let mut bytes = Vec::new();
     disk::open_regular(path).ok()?.take(MOST_JSON).read_to_end(&mut bytes).ok()?;

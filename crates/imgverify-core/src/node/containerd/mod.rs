@@ -4,6 +4,7 @@
 pub(crate) mod api;
 pub(crate) mod bolt;
 pub(crate) mod config;
+mod config_file;
 pub(crate) mod container;
 pub(crate) mod content;
 pub(crate) mod ctr;
@@ -14,6 +15,7 @@ pub(crate) mod docker;
 mod open;
 pub mod pulls;
 pub(crate) mod records;
+mod release;
 mod service;
 pub(crate) mod start_error;
 pub(crate) mod tasks;

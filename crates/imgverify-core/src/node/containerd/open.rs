@@ -239,7 +239,7 @@ impl Containerd {
     }
 
     /// The root of the Docker that would use this containerd.
-    fn docker_root(&self) -> Option<PathBuf> {
+    pub(crate) fn docker_root(&self) -> Option<PathBuf> {
         let root = match self.layout {
             Some(layout) if layout.kubernetes => return None,
             Some(layout) if layout.name == DOCKER.name => self.root.parent()?.parent()?.into(),

@@ -1,6 +1,7 @@
 //! The state of the machine around containerd.
 
 mod labels;
+mod settings;
 
 use super::{context::Context, files::Files};
 use crate::{
@@ -28,6 +29,7 @@ pub(super) fn inspect(context: &Context<'_>, files: &Table<SnapshotId, Files>) -
     let Context { containerd, inventory, .. } = *context;
     let mut state = HostState::default();
     state.findings.extend(classic_docker_store(context));
+    state.findings.extend(settings::unread(context));
     if !containerd.sees_host() {
         return state;
     }

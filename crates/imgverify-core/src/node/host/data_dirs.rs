@@ -4,33 +4,20 @@
 use std::path::PathBuf;
 
 use serde::Deserialize;
+use serde_saphyr::options::DuplicateKeyPolicy;
 
-use super::{process::flag, root::Host};
+use super::{
+    process::flag,
+    root::{Host, Unread},
+};
 
 const UNIT_FOLDERS: [&str; 3] =
     ["/usr/lib/systemd/system", "/usr/local/lib/systemd/system", "/etc/systemd/system"];
 
 /// For `program` k3s or rke2. A flag wins over a variable, and that over the config files.
 pub(super) fn rancher(host: &Host, program: &str) -> Vec<PathBuf> {
-    #[derive(Deserialize)]
-    struct Settings {
-        #[serde(rename = "data-dir")]
-        data_dir: Option<String>,
-    }
-
-    let main = format!("/etc/rancher/{program}/config.yaml");
-    let mut files = vec![PathBuf::from(&main)];
-    files.extend(host.list(format!("{main}.d")));
-    let mut configured = None;
-    for file in files {
-        if file.extension().is_some_and(|end| end == "yaml" || end == "yml")
-            && let Some(text) = host.read(file)
-            && let Ok(Settings { data_dir: Some(folder) }) = serde_saphyr::from_str(&text)
-        {
-            configured = Some(folder);
-        }
-    }
-
+    let configured =
+        rancher_files(host, program).into_iter().filter_map(|read| read.ok()?).next_back();
     let variable = format!("{}_DATA_DIR", program.to_uppercase());
     let mut folders = Vec::new();
     for unit in [program.into(), format!("{program}-server"), format!("{program}-agent")] {
@@ -46,6 +33,47 @@ pub(super) fn rancher(host: &Host, program: &str) -> Vec<PathBuf> {
     absolute(folders)
 }
 
+/// The `data-dir` of each config file of k3s or rke2, in the order in which they apply.
+fn rancher_files(host: &Host, program: &str) -> Vec<Result<Option<String>, Unread>> {
+    #[derive(Deserialize)]
+    struct Settings {
+        #[serde(rename = "data-dir", alias = "d")]
+        data_dir: Option<String>,
+    }
+
+    let main = format!("/etc/rancher/{program}/config.yaml");
+    let mut files = vec![PathBuf::from(&main)];
+    files.extend(host.list(format!("{main}.d")));
+    files.retain(|file| file.extension().is_some_and(|end| end == "yaml" || end == "yml"));
+    let mut read = Vec::new();
+    for file in files {
+        let (Some(path), Some(text)) = (host.find(&file), host.read(&file)) else { continue };
+        // k3s reads the first document, and takes the last value of a repeated key.
+        let options = serde_saphyr::options! { duplicate_keys: DuplicateKeyPolicy::LastWins };
+        let documents = serde_saphyr::from_multiple_with_options::<Settings>(&text, options);
+        read.push(match documents {
+            Ok(documents) => Ok(documents.into_iter().next().and_then(|first| first.data_dir)),
+            // The parser's own text shows the line, which may hold the cluster's token.
+            Err(error) => {
+                let line = error.location().map_or(1, |place| place.line());
+                Err(Unread { path, why: format!("line {line} is not valid YAML") })
+            }
+        });
+    }
+    read
+}
+
+/// The config files of k3s and rke2 that may name a data directory, and cannot be decoded.
+pub(crate) fn unread_of_kubernetes(host: &Host) -> Vec<Unread> {
+    let files = ["k3s", "rke2"].into_iter().flat_map(|program| rancher_files(host, program));
+    files.filter_map(Result::err).collect()
+}
+
+/// Docker's daemon.json, if it cannot be decoded.
+pub(crate) fn unread_of_docker(host: &Host) -> Option<Unread> {
+    docker_data_root(host).err()
+}
+
 pub(super) fn k0s(host: &Host) -> Vec<PathBuf> {
     let units = ["k0sworker", "k0scontroller"];
     absolute(units.iter().filter_map(|unit| flag(&command_of(host, unit), &["data-dir"])))
@@ -58,8 +86,12 @@ pub(super) fn microk8s(host: &Host) -> Vec<PathBuf> {
     absolute(root.trim_end_matches('/').strip_suffix("/containerd").map(String::from))
 }
 
-/// From a running dockerd's command line, or else from its unit's.
 pub(super) fn docker(host: &Host) -> Vec<PathBuf> {
+    absolute(docker_data_root(host).unwrap_or_default())
+}
+
+/// From a running dockerd's command line, or else from its unit's.
+fn docker_data_root(host: &Host) -> Result<Option<String>, Unread> {
     let running = host
         .processes()
         .find(|process| process.name() == "dockerd" && !process.is_in_container(host));
@@ -68,12 +100,20 @@ pub(super) fn docker(host: &Host) -> Vec<PathBuf> {
         None => command_of(host, "docker"),
     };
     if let Some(folder) = flag(&arguments, &["data-root"]) {
-        return absolute([folder]);
+        return Ok(Some(folder));
     }
     let file = flag(&arguments, &["config-file"]).unwrap_or("/etc/docker/daemon.json".into());
-    let text = host.read(file).unwrap_or_default();
-    let settings: serde_json::Value = serde_json::from_str(&text).unwrap_or_default();
-    absolute(settings["data-root"].as_str().map(String::from))
+    let text = host.read(&file).unwrap_or_default();
+    if text.trim().is_empty() {
+        return Ok(None);
+    }
+    match serde_json::from_str::<serde_json::Value>(&text) {
+        Ok(settings) => Ok(settings["data-root"].as_str().map(String::from)),
+        Err(error) => Err(Unread {
+            path: host.find(&file).unwrap_or(file.into()),
+            why: format!("it is not valid JSON: {error}"),
+        }),
+    }
 }
 
 fn absolute(folders: impl IntoIterator<Item = String>) -> Vec<PathBuf> {

@@ -9,4 +9,4 @@ mod root;
 pub(crate) mod selinux;
 pub(crate) mod service;
 
-pub(crate) use self::root::{Host, read_text};
+pub(crate) use self::root::{Host, Unread, read_bytes};

@@ -62,8 +62,10 @@ impl Host {
         }
     }
 
+    /// The text of a regular file, without a byte order mark.
     pub(crate) fn read(&self, path: impl AsRef<Path>) -> Option<String> {
-        read_text(&self.find(path)?)
+        let bytes = read_bytes(&self.find(path)?).ok()?;
+        Some(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').into())
     }
 
     /// A hash of the ids of this machine, which are confidential themselves. Machines that were
@@ -95,15 +97,22 @@ impl Host {
     }
 }
 
-/// The text of a regular file of settings, without a byte order mark.
-pub(crate) fn read_text(path: &Path) -> Option<String> {
-    if !path.is_file() {
-        return None;
+/// A file of settings that cannot be read or decoded.
+#[derive(Clone, Debug)]
+pub(crate) struct Unread {
+    pub(crate) path: PathBuf,
+    pub(crate) why: String,
+}
+
+/// The bytes of a regular file of settings.
+pub(crate) fn read_bytes(path: &Path) -> io::Result<Vec<u8>> {
+    if !path.metadata()?.is_file() {
+        return Err(io::Error::other("it is not a regular file"));
     }
     // A FIFO may have taken its place since.
     let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-    let file = File::from(rustix::fs::open(path, flags, Mode::empty()).ok()?);
+    let file = File::from(rustix::fs::open(path, flags, Mode::empty())?);
     let mut bytes = Vec::new();
-    file.take(MOST_TEXT).read_to_end(&mut bytes).ok()?;
-    Some(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').into())
+    file.take(MOST_TEXT).read_to_end(&mut bytes)?;
+    Ok(bytes)
 }
