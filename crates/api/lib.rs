@@ -44,7 +44,7 @@ pub use imgverify_core::{
     digest::ParseDigestError,
     list::Checksums,
     node::Node,
-    repair::{Action, Advice, Halt, Plan, Repair, Step, Unattended, Unfinished},
+    repair::{Action, Advice, Halt, Plan, Repair, Space, Step, Unattended, Unfinished},
     report::{
         Code, Container, End, Explanation, Finding, Image, ImagePath, Mode, Origin, Reach, Report,
         Scope, Severity, Totals, Verdict,

@@ -24,7 +24,7 @@ pub struct Repair {
     /// Where displaced bytes are kept [default: imgverify-quarantine in the containerd root]
     #[arg(long, value_name = "DIR")]
     pub quarantine: Option<PathBuf>,
-    /// For when nobody is watching: bound the quarantine, and stop if the same file goes bad again
+    /// For when nobody is watching: bound the quarantine, and leave what goes bad again
     #[arg(long, requires = "apply", conflicts_with = "force", group = "nobody_watches")]
     pub unattended: bool,
     /// The bound on the quarantine of an unattended repair [default: 1 GiB, or 5% of the filesystem]

@@ -1,6 +1,6 @@
 //! The JSON report: one line.
 
-use imgverify::{Advice, Container, Halt, Repair, Report, Step};
+use imgverify::{Advice, Container, Halt, Repair, Report, Space, Step};
 use schemars::JsonSchema;
 use serde::Serialize;
 
@@ -56,13 +56,16 @@ struct Changes<'a> {
     steps: &'a [Step],
     /// What is left to do by hand.
     advice: &'a [Advice],
+    /// In a plan, what the steps need of each filesystem.
+    #[serde(skip_serializing_if = "<[_]>::is_empty")]
+    space: &'a [Space],
     /// The folder that holds what was displaced.
     #[serde(skip_serializing_if = "Option::is_none")]
     quarantine: Option<String>,
     /// Running containers that keep the old bytes until they are created again.
     #[serde(skip_serializing_if = "<[_]>::is_empty")]
     recreate: &'a [Container],
-    /// Why an unattended repair left damage for a person to look at.
+    /// Why the repair left damage that it could have mended.
     #[serde(skip_serializing_if = "Option::is_none")]
     halted: Option<Halt>,
 }
@@ -72,6 +75,7 @@ impl<'a> Changes<'a> {
         Self {
             steps: &done.steps,
             advice: &done.advice,
+            space: &[],
             quarantine: done.quarantine.as_ref().map(|folder| folder.display().to_string()),
             recreate: &done.recreate,
             halted: done.halted,
@@ -83,7 +87,12 @@ pub fn outcome(outcome: Outcome<'_>) -> String {
     let (plan, repair) = match outcome {
         Outcome::Report(_) => (None, None),
         Outcome::Plan(plan) => (
-            Some(Changes { steps: plan.steps(), advice: plan.advice(), ..Changes::default() }),
+            Some(Changes {
+                steps: plan.steps(),
+                advice: plan.advice(),
+                space: plan.space(),
+                ..Changes::default()
+            }),
             None,
         ),
         Outcome::Repair(done) => (None, Some(Changes::of(done))),

@@ -30,10 +30,12 @@ pub struct Repairs {
     /// Repairs that ended with an error.
     pub failed: u64,
     pub steps: u64,
-    /// Whether the last repair stopped because a file that was mended has gone bad again.
+    /// Whether the last repair left damage because a file that was mended has gone bad again.
     pub damaged_again: bool,
-    /// Whether the last repair stopped because the quarantine has no room.
+    /// Whether it left damage because the quarantine has no room.
     pub quarantine_full: bool,
+    /// Whether it left damage because a filesystem has no room.
+    pub disk_full: bool,
 }
 
 impl Metrics {
@@ -138,10 +140,17 @@ impl fmt::Display for Repairs {
         writeln!(f, r#"imgverify_repairs_total{{result="failed"}} {}"#, self.failed)?;
         header(f, "repair_steps_total", "counter", "Files and blobs that repairs have changed.")?;
         writeln!(f, "imgverify_repair_steps_total {}", self.steps)?;
-        header(f, "repair_stopped", "gauge", "Whether a safeguard keeps repairs from running.")?;
-        for (reason, stopped) in
-            [("damaged-again", self.damaged_again), ("quarantine-full", self.quarantine_full)]
-        {
+        header(
+            f,
+            "repair_stopped",
+            "gauge",
+            "Whether the last repair left damage for this reason.",
+        )?;
+        for (reason, stopped) in [
+            ("damaged-again", self.damaged_again),
+            ("quarantine-full", self.quarantine_full),
+            ("disk-full", self.disk_full),
+        ] {
             writeln!(f, r#"imgverify_repair_stopped{{reason="{reason}"}} {}"#, u8::from(stopped))?;
         }
         Ok(())

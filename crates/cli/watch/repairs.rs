@@ -95,6 +95,7 @@ impl Repairs {
             (self.gave_up, self.failures, self.left_alone) = (None, 0, None);
             self.metrics.damaged_again = false;
             self.metrics.quarantine_full = false;
+            self.metrics.disk_full = false;
             return false;
         }
         let doublings = self.failures.saturating_sub(1).min(MOST_DOUBLINGS);
@@ -121,6 +122,7 @@ impl Repairs {
         (self.gave_up, self.failures) = (None, 0);
         self.metrics.damaged_again = repair.halted == Some(Halt::DamagedAgain);
         self.metrics.quarantine_full = repair.halted == Some(Halt::QuarantineFull);
+        self.metrics.disk_full = repair.halted == Some(Halt::DiskFull);
         let steps = repair.steps.len();
         self.left_alone = (steps == 0).then(Instant::now);
         if steps > 0 {

@@ -32,6 +32,9 @@ fn what_fits_is_mended_and_the_plan_says_what_does_not(before: &str) {
         .says("Plan: 2 steps")
         .says(" KiB is free")
         .says("has no room to mend");
+    let space = &node.repair(&["--against", against]).json()["plan"]["space"][0];
+    assert!((1_400_000..1_600_000).contains(&space["bytes_needed"].as_u64().unwrap()), "{space}");
+    assert!(space["bytes_free"].as_u64().unwrap() < 700_000, "{space}");
     let left = ["blob-corrupt", "file-modified /opt/big"];
     let done = node.repair(&["--apply", "--against", against]).finds(&left).says("free some space");
     assert_eq!(done.json()["repair"]["halted"], "disk-full");
