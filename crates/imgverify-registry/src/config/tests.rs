@@ -84,6 +84,17 @@ fn an_invalid_file_is_passed_over_and_named() {
 }
 
 #[test]
+fn only_containerd_1_uses_a_file_with_a_mark_or_with_no_header() {
+    for text in ["\u{feff}[host.'m.test']", "host = {'m.test' = {}}"] {
+        let root = tempfile::tempdir().unwrap();
+        let hosts = tree(root.path(), &[("a.test", text)]);
+        let first = |hosts: &Hosts| hosts.route("a.test").endpoints[0].host();
+        assert_eq!(first(&hosts), "a.test");
+        assert_eq!(first(&Hosts { version_1: true, ..hosts }), "m.test");
+    }
+}
+
+#[test]
 fn inline_mirrors_have_literal_paths_and_a_wildcard() {
     let table = "mirrors.'a.test'.endpoint = ['m.test/own', 'localhost:5000']\nmirrors.'*'.endpoint = ['n.test']";
     let hosts =
