@@ -5,10 +5,15 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use imgverify::{Error, Node, Verdict};
+use imgverify::{Archive, Error, Node, Verdict};
 use rustix::process::{Resource, Rlimit};
 
-use crate::{Failure, args, inputs, output::Output, progress::Bar, render::Outcome};
+use crate::{
+    Failure, args, inputs,
+    output::{self, Output},
+    progress::Bar,
+    render::Outcome,
+};
 
 /// Finds the node, and enters a rootless daemon's namespace. No thread may have started yet.
 pub fn open(args: &args::Node) -> Result<Node, Failure> {
@@ -23,7 +28,20 @@ pub fn open(args: &args::Node) -> Result<Node, Failure> {
     };
     let node = configure(node, args)?;
     node.enter_namespace()?;
-    Ok(node)
+    with_images_folder(node)
+}
+
+/// Adds the archives that the distribution imports at its start.
+pub fn with_images_folder(node: Node) -> Result<Node, Failure> {
+    let Some(folder) = node.images_folder()? else { return Ok(node) };
+    match Archive::open(folder) {
+        Ok(archives) => Ok(node.own_archives(archives)),
+        // The node's own blobs may be enough.
+        Err(error) => {
+            output::warn(error);
+            Ok(node)
+        }
+    }
 }
 
 fn discover() -> Result<Node, Failure> {

@@ -1,6 +1,6 @@
 //! `repair`: plans a repair, and carries it out.
 
-use imgverify::{Archive, Node, Options, Origin, Repair, Report, Severity, Unattended, Verdict};
+use imgverify::{Node, Options, Origin, Repair, Report, Severity, Unattended, Verdict};
 
 use crate::{
     Failure, args, inputs, node,
@@ -15,7 +15,7 @@ pub fn run(args: &args::Repair, output: &Output) -> Result<Verdict, Failure> {
     if args.boot {
         return at_boot(args, output, &options.cancel_with(stop::cancel_on_signal()?));
     }
-    let node = configure(node::open(&args.node)?, args)?;
+    let node = configure(node::open(&args.node)?, args);
     if !args.apply {
         let plan = Bar::show(output, options, |options| node.plan_repair(options))?;
         return output.write(Outcome::Plan(&plan));
@@ -26,25 +26,11 @@ pub fn run(args: &args::Repair, output: &Output) -> Result<Verdict, Failure> {
     output.write(Outcome::Repair(&repair))
 }
 
-fn configure(mut node: Node, args: &args::Repair) -> Result<Node, Failure> {
+fn configure(mut node: Node, args: &args::Repair) -> Node {
     if let Some(folder) = &args.quarantine {
         node = node.quarantine(folder);
     }
-    Ok(with_images_folder(node, &args.node)?.force(args.force))
-}
-
-/// With no `--against`, the archives that the distribution imports at its start take its place.
-pub fn with_images_folder(mut node: Node, args: &args::Node) -> Result<Node, Failure> {
-    if args.against.is_empty()
-        && let Some(folder) = node.images_folder()?
-    {
-        match Archive::open(folder) {
-            Ok(archives) => node = node.against(archives),
-            // The node's own blobs may be enough.
-            Err(error) => output::warn(error),
-        }
-    }
-    Ok(node)
+    node.force(args.force)
 }
 
 fn apply(args: &args::Repair, node: &Node, options: &Options) -> imgverify::Result<Repair> {
@@ -65,7 +51,7 @@ fn at_boot(args: &args::Repair, output: &Output, options: &Options) -> Result<Ve
         output::warn("this user has no containerd store here, so there is nothing to repair");
     }
     let repair_one = |node| -> Result<Verdict, Failure> {
-        let node = configure(node::configure(node, &args.node)?, args)?;
+        let node = configure(node::with_images_folder(node::configure(node, &args.node)?)?, args);
         let repair = match apply(args, &node, options) {
             Err(imgverify::Error::Cancelled) => return Err(Failure::BootStopped),
             repair => repair?,

@@ -3,6 +3,7 @@
 mod config;
 mod discovery;
 mod docker;
+mod images_folder;
 mod platform;
 mod settings;
 mod usage;

@@ -132,7 +132,6 @@ fn repair(mut node: Node, options: Options, args: &args::Watch) -> Result<Repair
     if let Some(folder) = &args.quarantine {
         node = node.quarantine(folder);
     }
-    let node = crate::repair::with_images_folder(node, &args.node)?;
     let mut unattended = Unattended::default();
     if let Some(bytes) = args.quarantine_limit {
         unattended = unattended.quarantine_limit(bytes);

@@ -6,6 +6,7 @@ use imgverify_core::{
     Digest, Options, Report, Result, Run, error,
     list::Checksums,
     parallel,
+    report::Draft,
     source::{LayerSource, Request},
 };
 
@@ -146,6 +147,10 @@ impl LayerSource for Archive {
 
     fn diff_ids(&self, run: &Run) -> Result<Vec<Digest>> {
         source::diff_ids(&self.found, &self.indexes, run)
+    }
+
+    fn damage(&self, run: &Run) -> Result<Vec<Draft>> {
+        source::damage(&self.found, run)
     }
 
     fn version(&self) -> Option<Vec<u8>> {

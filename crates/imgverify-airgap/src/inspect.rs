@@ -385,7 +385,7 @@ fn check_other_platforms(
 }
 
 /// The finding for a damaged archive. A file that never was one is not called damaged.
-fn damage_finding(name: &str, contents: &Contents) -> Option<Draft> {
+pub fn damage_finding(name: &str, contents: &Contents) -> Option<Draft> {
     let envelope = &contents.envelope;
     let undecodable = envelope.compression != Compression::None
         && matches!(envelope.damage, Some(Damage::Undecodable { .. } | Damage::Cut { .. }));
@@ -393,7 +393,7 @@ fn damage_finding(name: &str, contents: &Contents) -> Option<Draft> {
 }
 
 /// A changed blob of another platform does not stop the import, but the file is not what was saved.
-fn unused_changed_blobs(contents: &Contents, checked: &HashSet<Digest>) -> Vec<Draft> {
+pub fn unused_changed_blobs(contents: &Contents, checked: &HashSet<Digest>) -> Vec<Draft> {
     let mut findings = Vec::new();
     for (digest, file) in contents.changed_files() {
         if checked.contains(&digest) || checked.contains(&file.scan.digest) {

@@ -3,6 +3,7 @@
 //! A file is offered when its name or the archive's documents say that it is wanted, and reading
 //! stops once all is delivered. An archive is hashed only if that leaves something which it may hold.
 
+mod damage;
 mod index;
 #[cfg(test)]
 mod tests;
@@ -23,6 +24,7 @@ use imgverify_core::{
     text,
 };
 
+pub use self::damage::damage;
 use self::index::{Candidate, Depth, Index};
 use crate::{
     catalog::Catalog,

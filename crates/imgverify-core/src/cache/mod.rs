@@ -42,6 +42,8 @@ pub(crate) enum Key {
     Intact,
     /// Which store needs which entries.
     Holders,
+    /// The damage in the archives of a node. The digest is that of their place.
+    Archives(Digest),
 }
 
 impl Key {
@@ -51,6 +53,7 @@ impl Key {
             Self::Blob(digest) => format!("{}.blob", digest.hex()),
             Self::Intact => "intact".into(),
             Self::Holders => "holders".into(),
+            Self::Archives(place) => format!("{}.archives", place.hex()),
         }
     }
 

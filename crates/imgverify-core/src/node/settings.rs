@@ -15,6 +15,9 @@ pub(crate) struct Settings {
     pub(crate) pods: Vec<String>,
     /// Asked in this order.
     pub(crate) against: Vec<Arc<dyn LayerSource>>,
+    pub(crate) own_archives: Vec<Arc<dyn LayerSource>>,
+    /// A repair scans several times, and cannot mend an archive.
+    pub(crate) is_repair: bool,
     pub(crate) mount_views: bool,
     pub(crate) quick: bool,
     pub(crate) only_new: bool,
@@ -35,6 +38,8 @@ impl Settings {
             images: Vec::new(),
             pods: Vec::new(),
             against: Vec::new(),
+            own_archives: Vec::new(),
+            is_repair: false,
             mount_views: false,
             quick: false,
             only_new: false,

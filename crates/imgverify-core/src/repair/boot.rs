@@ -1,6 +1,6 @@
 //! What a repair at boot needs to run with no arguments: every store, and each one's archives.
 
-use std::path::PathBuf;
+use std::{path::PathBuf, sync::Arc};
 
 use crate::{
     Result,
@@ -12,6 +12,7 @@ use crate::{
         settings::Settings,
     },
     parallel,
+    source::LayerSource,
 };
 
 impl Node {
@@ -27,6 +28,17 @@ impl Node {
             nodes.push(Self { settings: Settings::new(location) });
         }
         Ok(nodes)
+    }
+
+    /// Adds the archives that this node imports its images from, such as an `Archive` of its
+    /// [images folder](Self::images_folder). They supply layers, as with [`against`](Self::against),
+    /// and a full scan reports their damage too: they may be a site's last source.
+    #[must_use]
+    pub fn own_archives(mut self, archives: impl LayerSource + 'static) -> Self {
+        let archives = Arc::new(archives);
+        self.settings.against.push(archives.clone());
+        self.settings.own_archives.push(archives);
+        self
     }
 
     /// The folder of archives that this node's k3s, rke2 or k0s imports when it starts, if there is

@@ -118,6 +118,7 @@ impl Node {
     ) -> Result<Plan> {
         let began = SystemTime::now();
         let mut settings = self.clone().quick(false).settings;
+        settings.is_repair = true;
         if let Some(ingests) = Ingests::of(&containerd.root) {
             settings.against.insert(0, Arc::new(ingests));
         }

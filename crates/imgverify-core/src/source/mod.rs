@@ -8,7 +8,7 @@ mod request;
 use std::{fmt, io::Read, sync::Arc};
 
 pub use self::request::{BlobKind, Need, Reply, Request, Wanted};
-use crate::{Digest, Result, Run};
+use crate::{Digest, Result, Run, report::Draft};
 
 /// Supplies the blobs that a node has discarded or damaged. An `Archive` is one.
 ///
@@ -52,6 +52,12 @@ pub trait LayerSource: fmt::Debug + Send + Sync {
     /// that has a snapshot which no manifest there explains.
     #[doc(hidden)]
     fn diff_ids(&self, _: &Run) -> Result<Vec<Digest>> {
+        Ok(Vec::new())
+    }
+
+    /// Reads all that it holds, and says what is damaged.
+    #[doc(hidden)]
+    fn damage(&self, _: &Run) -> Result<Vec<Draft>> {
         Ok(Vec::new())
     }
 

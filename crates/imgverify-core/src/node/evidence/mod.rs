@@ -1,5 +1,6 @@
 //! What is on the node's disk, read once. Nothing here judges: that is for the checks.
 
+mod archives;
 pub(crate) mod batches;
 pub(crate) mod containers;
 pub(crate) mod contents;
@@ -132,7 +133,7 @@ fn gather_once(
     contents::compare(context, &filesystems, &mut bodies, marks_hidden, &rest, &mut contents)?;
     context.run.forecast(0);
     let containers = containers::inspect(context, &files)?;
-    let host = host::inspect(context, &files);
+    let mut host = host::inspect(context, &files);
     let next_roots = roots::next_roots(&filesystems);
     // A repair that has interrupted its scan makes a whole one at the end.
     let starts = if batches.were_interrupted() {
@@ -142,6 +143,7 @@ fn gather_once(
     };
     files::unmount(&mut files, leases);
     let strays = strays::find(context, &layers)?;
+    host.findings.extend(archives::check(context)?);
     Ok(Evidence {
         files,
         history,
