@@ -37,7 +37,7 @@ groups:
         expr: imgverify_repair_stopped > 0
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} no longer repairs itself: {{ $labels.reason }}"
+          summary: "{{ $labels.instance }} has damage that its repair leaves: {{ $labels.reason }}"
           description: "Damage that comes again points to a failing disk. imgverify's log there says what to do."
       - alert: ImageVerifyCannotRun
         expr: imgverify_run_success == 0
