@@ -14,6 +14,7 @@ use crate::{
     Digest,
     layer::meta::{IMPLICIT_DIRECTORY, Kind},
     rootfs::view::{self, Stat, Stop, Unreadable, Walker},
+    text,
 };
 
 /// No file of settings comes near this size.
@@ -65,7 +66,8 @@ impl Host {
     /// The text of a regular file, without a byte order mark.
     pub(crate) fn read(&self, path: impl AsRef<Path>) -> Option<String> {
         let bytes = read_bytes(&self.find(path)?).ok()?;
-        Some(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').into())
+        // These files are only searched for one setting. A Latin-1 name in passwd must not hide it.
+        Some(text::decode(&bytes).unwrap_or_else(|invalid| invalid.lossy))
     }
 
     /// A hash of the ids of this machine, which are confidential themselves. Machines that were
