@@ -8,7 +8,7 @@ use crate::{
     layer::Reread,
     report::Draft,
     rootfs::Tree,
-    start::{self, Machine, Outcome, Overrides, Workload},
+    start::{self, Budget, Machine, Outcome, Overrides, Workload},
 };
 
 const REASON: &str =
@@ -17,8 +17,12 @@ const REASON: &str =
 /// Turns the `platform-missing` error of `image` into a warning, if its program is for the one
 /// `wanted` platform. It then counts as an image for that platform.
 pub fn correct(run: &Run, image: &mut Image, tree: &Tree, wanted: &[Platform]) {
+    let budget = Budget::default();
     let check = |workload: &Workload, machine: &Machine| {
-        start::check_within(run, tree, &Reread::default(), workload, machine)
+        let meter = budget.meter(());
+        let outcome = start::check_within(tree, &Reread::default(), workload, machine, &meter);
+        start::count_as_unpacked(run, &meter);
+        outcome
     };
     if is_wrong(image, wanted, check) {
         image.correct_platform(wanted[0].clone(), REASON);

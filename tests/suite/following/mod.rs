@@ -1,5 +1,6 @@
 //! The start check past the first program: wrappers, scripts, symbols, volumes and probes.
 
+mod budget;
 mod commands;
 mod generated;
 mod limits;

@@ -1,12 +1,12 @@
 //! The process that kubelet and CRI make of one container of a pod spec.
 
-use std::sync::Arc;
+use std::{collections::HashSet, sync::Arc};
 
 use imgverify_core::{
     Code, Result,
     image::Process,
     report::{Container, Draft, Origin},
-    start::{Capabilities, Occasion, Overrides, Probe, Text, User, Workload},
+    start::{Capabilities, Meter, Occasion, Overrides, Probe, Text, User, Workload},
 };
 use serde_json::Value;
 
@@ -49,7 +49,12 @@ impl PodContainer {
     }
 
     /// The process that CRI would start from `image`, or why kubelet would not let it, or why that cannot be told.
-    pub fn workload(&self, image: &Process, objects: &Objects<'_>) -> Result<Workload, Box<Draft>> {
+    pub fn workload(
+        &self,
+        image: &Process,
+        objects: &Objects<'_>,
+        meter: &Meter<'_>,
+    ) -> Result<Workload, Box<Draft>> {
         if let Some((field, kind)) = self.mistyped_field() {
             let draft = unverified(&format!("{field} is not {kind}"));
             return Err(draft.fix("correct it; Kubernetes refuses it too").into());
@@ -68,9 +73,15 @@ impl PodContainer {
         }
 
         let namespace = self.label.namespace.as_deref();
-        let variables = Variables::of(&self.spec, objects, namespace);
-        let expand =
-            |words: &Value| scalars(words).iter().map(|word| variables.expand(word)).collect();
+        let volumes = Volumes { pod: &self.pod, objects, namespace, complete: self.complete };
+
+        if !meter.spend_bytes(Workload::cost_of_new(image)) || !volumes.afford(&self.spec, meter) {
+            return Err(unverified("it is past the work limit").into());
+        }
+        let variables = Variables::of(&self.spec, objects, namespace, meter);
+        let expand = |words: &Value| {
+            scalars(words).iter().map(|word| variables.expand(word, meter)).collect()
+        };
         let overrides = Overrides {
             command: expand(&self.spec["command"]),
             args: expand(&self.spec["args"]),
@@ -95,8 +106,7 @@ impl PodContainer {
             workload.highest_id = Some(HIGHEST_POD_ID);
         }
         workload.runtime = scalar(&self.pod["runtimeClassName"]);
-        workload.probes = self.probes(&variables);
-        let volumes = Volumes { pod: &self.pod, objects, namespace, complete: self.complete };
+        workload.probes = self.probes(&variables, meter);
         workload.mounts.extend(volumes.mounts(&self.spec));
         Ok(workload)
     }
@@ -128,21 +138,23 @@ impl PodContainer {
     /// What decides the first program and is made of other variables. A finding would show their values.
     fn depends_on_cluster(&self, image: &Process) -> Option<String> {
         // With envFrom, any name may be defined.
-        let mut references = Vec::new();
-        if !items(&self.spec["envFrom"]).is_empty() {
-            references.push("$(".to_owned());
-        }
+        let has_source = !items(&self.spec["envFrom"]).is_empty();
+        let mut defined = HashSet::new();
         for variable in items(&self.spec["env"]) {
             let [name, value] =
                 ["name", "value"].map(|key| scalar(&variable[key]).unwrap_or_default());
             if ["PATH", "LD_LIBRARY_PATH"].contains(&&*name) {
                 // kubelet expands only the pod's own variables, so the image's PATH is not among them.
-                let is_expanded = references.iter().any(|reference| value.contains(reference));
+                let mut references = value.split("$(").skip(1);
+                let is_expanded = references.any(|rest| {
+                    has_source
+                        || rest.split_once(')').is_some_and(|(name, _)| defined.contains(name))
+                });
                 if is_expanded || !variable["valueFrom"].is_null() {
                     return Some(name);
                 }
             }
-            references.push(format!("$({name})"));
+            defined.insert(name);
         }
         let mut words = scalars(&self.spec["command"]);
         if !image.has_entrypoint() {
@@ -172,7 +184,7 @@ impl PodContainer {
             .fix("set runAsUser to a number other than 0")
     }
 
-    fn probes(&self, variables: &Variables) -> Vec<Probe> {
+    fn probes(&self, variables: &Variables, meter: &Meter<'_>) -> Vec<Probe> {
         let lifecycle = &self.spec["lifecycle"];
         let handlers = [
             (Occasion::Startup, &self.spec["startupProbe"]),
@@ -189,7 +201,7 @@ impl PodContainer {
                 Occasion::PostStart | Occasion::PreStop => {
                     words.into_iter().map(Text::from).collect()
                 }
-                _ => words.iter().map(|word| variables.expand(word)).collect(),
+                _ => words.iter().map(|word| variables.expand(word, meter)).collect(),
             };
             if !arguments.is_empty() {
                 probes.push(Probe { occasion, arguments });

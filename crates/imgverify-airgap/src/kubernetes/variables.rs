@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, mem};
 
-use imgverify_core::start::{self, Environment, Text};
+use imgverify_core::start::{self, Environment, Meter, Text};
 use serde_json::Value;
 
 use super::{
@@ -23,7 +23,13 @@ pub struct Variables {
 
 impl Variables {
     /// Reads `envFrom` and `env` of the container `spec`. No value is taken from a Secret.
-    pub fn of(spec: &Value, objects: &Objects<'_>, namespace: Option<&str>) -> Self {
+    /// It stops once `meter` is spent.
+    pub fn of(
+        spec: &Value,
+        objects: &Objects<'_>,
+        namespace: Option<&str>,
+        meter: &Meter<'_>,
+    ) -> Self {
         let find =
             |kind, reference: &Value| objects.get(kind, namespace, reference["name"].as_str()?);
         let mut variables = Self::default();
@@ -32,32 +38,47 @@ impl Variables {
             let (config_map, secret) =
                 (find("ConfigMap", &source["configMapRef"]), find("Secret", &source["secretRef"]));
             let keys = config_map.or(secret).map(objects::keys).unwrap_or_default();
+            let changed = if keys.is_empty() { variables.values.len() } else { keys.len() };
+            if !meter.spend_bytes(changed * (64 + prefix.len())) {
+                return variables;
+            }
             if keys.is_empty() {
                 variables.has_unknown_source = true;
                 variables.values.values_mut().for_each(|value| *value = Text::unknown());
             }
             for key in keys {
                 let value = config_map.and_then(|object| scalar(&object["data"][key]));
-                variables.set(format!("{prefix}{key}"), value.map_or(Text::unknown(), Text::from));
+                if !variables.set(
+                    format!("{prefix}{key}"),
+                    value.map_or(Text::unknown(), Text::from),
+                    meter,
+                ) {
+                    return variables;
+                }
             }
         }
         for variable in items(&spec["env"]) {
             let value = if variable["valueFrom"].is_null() {
-                variables.expand(&scalar(&variable["value"]).unwrap_or_default())
+                variables.expand(&scalar(&variable["value"]).unwrap_or_default(), meter)
             } else {
                 let reference = &variable["valueFrom"]["configMapKeyRef"];
                 let value = find("ConfigMap", reference)
                     .and_then(|object| scalar(&object["data"][reference["key"].as_str()?]));
                 value.map_or(Text::Any, Text::from)
             };
-            variables.set(scalar(&variable["name"]).unwrap_or_default(), value);
+            if !variables.set(scalar(&variable["name"]).unwrap_or_default(), value, meter) {
+                break;
+            }
         }
         variables
     }
 
-    fn set(&mut self, name: String, value: Text) {
+    /// Says whether that was within the budget.
+    fn set(&mut self, name: String, value: Text, meter: &Meter<'_>) -> bool {
+        let bytes = 64 + name.len() + value.known().map_or(0, str::len) / 4;
         let value = value.of_variable(&name);
         self.values.insert(name, value);
+        meter.spend_bytes(bytes)
     }
 
     /// Puts them over the image's variables.
@@ -71,7 +92,10 @@ impl Variables {
     }
 
     /// Replaces each `$(NAME)` that is defined, and each `$$`. The image's own variables do not count.
-    pub fn expand(&self, text: &str) -> Text {
+    pub fn expand(&self, text: &str, meter: &Meter<'_>) -> Text {
+        if !meter.spend_bytes(32 + text.len() / 4) {
+            return Text::unknown();
+        }
         let (mut parts, mut length) = (Vec::new(), 0);
         let (mut written, mut rest) = (String::new(), text);
         while let Some((before, after)) = rest.split_once('$') {
@@ -96,10 +120,13 @@ impl Variables {
                 written.push_str(&format!("$({name})"));
                 continue;
             }
-            length += written.len() + value.and_then(Text::known).map_or(LONGEST, str::len);
+            let size = value.and_then(Text::known).map(str::len);
+            length += written.len() + size.unwrap_or(LONGEST);
             parts.push(Text::from(mem::take(&mut written)));
             match value {
-                Some(value) if length < LONGEST => parts.push(value.clone()),
+                Some(value) if length < LONGEST && meter.spend_bytes(64 + size.unwrap_or(0)) => {
+                    parts.push(value.clone())
+                }
                 _ => {
                     parts.push(Text::unknown());
                     return start::concatenate(&parts, "");

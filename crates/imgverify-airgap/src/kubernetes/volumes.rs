@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use imgverify_core::{
     path,
-    start::{Mount, Purpose, Source, Volume, VolumeFile},
+    start::{Meter, Mount, Purpose, Source, Volume, VolumeFile},
 };
 use serde_json::Value;
 
@@ -45,7 +45,67 @@ fn contents(object: &Value, key: &str) -> Option<Arc<[u8]>> {
     }
 }
 
+/// The cost, in bytes, of copying `value`.
+fn weight(value: &Value) -> usize {
+    match value {
+        Value::String(text) => 16 + text.len() / 16,
+        Value::Array(items) => 16 + items.iter().map(weight).sum::<usize>(),
+        Value::Object(fields) => {
+            16 + fields.iter().map(|(name, value)| name.len() + weight(value)).sum::<usize>()
+        }
+        _ => 16,
+    }
+}
+
 impl Volumes<'_> {
+    /// Charges for [`Self::mounts`], and says whether that is within the budget.
+    pub fn afford(&self, container: &Value, meter: &Meter<'_>) -> bool {
+        let volumes = items(&self.pod["volumes"]);
+        for mount in items(&container["volumeMounts"]) {
+            // Each mount is held against all volumes and all other mounts of the pod.
+            let mut cost = 4 * volumes.len();
+            for others in containers_of(self.pod).map(|container| items(&container["volumeMounts"]))
+            {
+                let same = others.iter().filter(|other| other["name"] == mount["name"]).count();
+                let paths = others.iter().map(|other| weight(&other["mountPath"]));
+                cost += 16 + (1 + same) * paths.sum::<usize>();
+            }
+            if !meter.spend_bytes(cost) {
+                return false;
+            }
+            let Some(volume) = volumes.iter().find(|volume| volume["name"] == mount["name"]) else {
+                continue;
+            };
+            for source in items(&volume["projected"]["sources"]).iter().chain([volume]) {
+                for (field, kind) in
+                    [("configMap", "ConfigMap"), ("secret", "Secret"), ("downwardAPI", "")]
+                {
+                    let source = &source[field];
+                    let name = source["name"]
+                        .as_str()
+                        .or(source["secretName"].as_str())
+                        .unwrap_or_default();
+                    let object =
+                        self.objects.get(kind, self.namespace, name).unwrap_or(&Value::Null);
+                    let of_items = items(&source["items"]).iter().map(|item| {
+                        let key = item["key"].as_str().unwrap_or_default();
+                        ["data", "binaryData", "stringData"]
+                            .map(|map| weight(&object[map][key]))
+                            .iter()
+                            .sum::<usize>()
+                    });
+                    let reads = 1 + if source["optional"].is_null() { 0 } else { of_items.len() };
+                    if !meter.spend_bytes(
+                        weight(source) + reads * weight(object) + of_items.sum::<usize>(),
+                    ) {
+                        return false;
+                    }
+                }
+            }
+        }
+        true
+    }
+
     /// The mounts of `container`, in the order in which runc makes them.
     pub fn mounts(&self, container: &Value) -> Vec<Mount> {
         let mut mounts = Vec::new();

@@ -1,12 +1,14 @@
 //! Whether the bundle's images start, by themselves and in the pods of Kubernetes manifests.
 
+use std::collections::HashMap;
+
 use imgverify_core::{
     Code, Result, Severity,
     layer::{Reread, Wanted, reread},
     parallel, path,
     report::{Draft, Origin, Reach},
     rootfs::Tree,
-    start::{self, Machine, Outcome, Workload},
+    start::{self, Budget, Machine, Outcome, Workload},
 };
 
 use super::{Bundle, Offer, ReadAgain, names::Present};
@@ -31,9 +33,10 @@ impl Bundle<'_> {
         let uses = self.check_manifests(present);
         let objects = Objects::new(self.manifests.iter().flat_map(|each| &each.objects));
         let work: Vec<_> = self.offers.iter().zip(uses).collect();
+        let budget = Budget::default();
         let check = |reread: &Reread| {
             let checked = parallel::map(self.run, &work, |(offer, containers)| {
-                Ok(self.check_offer(offer, containers, &objects, reread))
+                Ok(self.check_offer(offer, containers, &objects, reread, &budget))
             })?;
             self.run.proceed()?;
             let mut wanted = Wanted::default();
@@ -58,6 +61,7 @@ impl Bundle<'_> {
         containers: &[&PodContainer],
         objects: &Objects<'_>,
         reread: &Reread,
+        budget: &Budget,
     ) -> Checked {
         let (Some(config), Some(tree)) = (&offer.image.config, &offer.tree) else {
             return Checked::default();
@@ -66,20 +70,31 @@ impl Bundle<'_> {
         let mut wanted = Wanted::default();
 
         let containers = if config.platform.is_linux() { containers } else { &[] };
+        // Images that differ only in their configs share their steps.
+        let layers: Vec<_> = offer.image.layers.iter().map(|layer| layer.diff_id).collect();
+        let mut owners = HashMap::new();
         let mut outcomes = Vec::new();
         for container in containers {
+            let meter = budget.meter(&layers);
             let mut outcome = Outcome::default();
-            match container.workload(&config.process, objects) {
+            match container.workload(&config.process, objects, &meter) {
                 Ok(workload) => {
                     // The user's own manifests do not count against the limits on images.
-                    outcome =
-                        start::judge_workload(start::check(tree, reread, &workload, &machine));
+                    outcome = start::judge_workload(start::check_within(
+                        tree, reread, &workload, &machine, &meter,
+                    ));
                     wanted.merge(&outcome.wanted);
-                    outcome.others.extend(
-                        workload.highest_id.and_then(|highest| unmapped_owner(tree, highest)),
-                    );
+                    if let Some(highest) = workload.highest_id {
+                        let owner =
+                            owners.entry(highest).or_insert_with(|| unmapped_owner(tree, highest));
+                        outcome.others.extend(owner.clone());
+                    }
                 }
                 Err(draft) => outcome.problem = Some(*draft),
+            }
+            if meter.is_spent() && !outcome.fails() {
+                outcome.problem =
+                    Outcome::out_of_budget().problem.map(|draft| draft.origin(Origin::Workload));
             }
             outcomes.push(outcome);
         }
@@ -87,7 +102,10 @@ impl Bundle<'_> {
             .iter()
             .any(|outcome| outcome.problem.is_none() && self.unmapped_user(outcome).is_none());
         let own = start::judge_image(config, in_use, |workload: &Workload| {
-            let outcome = start::check_within(self.run, tree, reread, workload, &machine);
+            // Costly pods must not take the check away from the image's own command.
+            let meter = budget.meter((&layers, "own"));
+            let outcome = start::check_within(tree, reread, workload, &machine, &meter);
+            start::count_as_unpacked(self.run, &meter);
             wanted.merge(&outcome.wanted);
             outcome
         });

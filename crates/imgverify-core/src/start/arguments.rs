@@ -3,11 +3,14 @@
 use std::collections::HashSet;
 
 use super::{
+    budget::Meter,
     container::Container,
     environment::Environment,
     failure::Step,
+    files::COPIED,
     provenance::{Place, Provenance, Trust},
-    text::{Text, Traced},
+    text::{self, Text, Traced},
+    workload::Workload,
 };
 use crate::path;
 
@@ -19,18 +22,38 @@ pub(crate) fn visible_command(command: &str) -> &str {
     Provenance::default().visible(command).unwrap_or_default()
 }
 
+/// `workload` as the check takes it, with its arguments numbered and its variables frozen.
+pub(super) fn trace(workload: &Workload, meter: &Meter<'_>) -> Workload {
+    let mut traced = Workload { environment: workload.environment.frozen(), ..workload.clone() };
+    let of_probes = traced.probes.iter_mut().map(|probe| &mut probe.arguments);
+    for arguments in of_probes.chain([&mut traced.arguments]) {
+        *arguments = numbered(arguments, &workload.environment, meter);
+    }
+    traced
+}
+
 /// Gives each argument its number. A container's record has kubelet's `$(NAME)` expanded already,
 /// so an argument that repeats a value of `environment` is taken to come from there.
-pub(super) fn numbered(arguments: &[Text], environment: &Environment) -> Vec<Text> {
+fn numbered(arguments: &[Text], environment: &Environment, meter: &Meter<'_>) -> Vec<Text> {
     let values: HashSet<&str> =
         environment.values().filter(|value| value.len() >= SHORTEST_COPY).collect();
     // Only these can put a command into a script.
     let splits = |value: &&str| value.contains([' ', '\t', '\n', ';', '&', '|', '`', '(']);
     let splitting: Vec<&str> = values.iter().copied().filter(splits).collect();
+    let searched = splitting.len() * text::weight(arguments);
+    if !meter
+        .spend_bytes(searched + splitting.iter().map(|value| value.len() / COPIED).sum::<usize>())
+    {
+        return Vec::new();
+    }
     let mut numbered = Vec::new();
     for (index, argument) in arguments.iter().enumerate() {
         let (text, place) = (argument.prefix(), Place::Argument(index + 1));
-        let copied_at = splitting.iter().filter_map(|value| text.find(value)).min();
+        let copied_at = splitting
+            .iter()
+            .filter(|value| value.len() <= text.len())
+            .filter_map(|value| text.find(value))
+            .min();
         let own = argument.provenance();
         numbered.push(if own.trust == Trust::Secret && argument.clear() == 0 {
             argument.clone()

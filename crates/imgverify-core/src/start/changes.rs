@@ -75,6 +75,19 @@ impl Changes {
         }
     }
 
+    /// The cost, in bytes, of adding one change.
+    pub(super) fn weight(&self) -> usize {
+        let of_scope = |scope: &Scope| match scope {
+            Scope::Below(path) => 2 + path.len() / 64,
+            Scope::WritableBy(user) => 2 + user.identity.groups.len() / 16,
+        };
+        self.all.iter().map(|change| of_scope(&change.scope)).sum()
+    }
+
+    pub(super) fn count(&self) -> usize {
+        self.all.len()
+    }
+
     /// The scopes of the changes that have one of `effects`.
     pub(super) fn scopes<'a>(&'a self, effects: &'a [Effect]) -> impl Iterator<Item = &'a Scope> {
         self.all

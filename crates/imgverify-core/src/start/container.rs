@@ -3,16 +3,18 @@
 
 use std::{
     cell::RefCell,
-    collections::{HashMap, HashSet},
+    collections::{BTreeSet, HashMap, HashSet},
     sync::Arc,
 };
 
 use super::{
     access::{Credentials, EXECUTE},
-    budget::Budget,
+    budget::Meter,
     changes::{Changes, Effect, Scope},
     failure::{Failed, Failure, Halt, Step},
+    files::{COPIED, Files},
     machine::Machine,
+    memo::Inputs,
     process::Process,
     syntax::Parsed,
     volume::{Mount, Source},
@@ -34,6 +36,8 @@ const SEARCHES_OF_THE_IMAGE: usize = 8;
 
 pub(super) struct Container<'a> {
     pub(super) view: &'a dyn View,
+    /// The files of each of the workload's mounts.
+    pub(super) volumes: &'a [Files<'a>],
     pub(super) workload: &'a Workload,
     pub(super) machine: &'a Machine,
     /// The process that opens paths.
@@ -48,7 +52,9 @@ pub(super) struct Container<'a> {
     pub(super) touched: Vec<Vec<u8>>,
     /// The way from the command to where the check is now.
     pub(super) way: Vec<Step>,
-    pub(super) budget: Budget,
+    pub(super) budget: &'a Meter<'a>,
+    /// The variables whose values a script has used.
+    pub(super) variables_read: RefCell<BTreeSet<String>>,
     pub(super) parsed: Parsed,
     /// The programs whose libraries have been found, with the user and the library path.
     pub(super) linked: HashSet<(Vec<u8>, u32, String)>,
@@ -99,6 +105,10 @@ fn directory() -> Stat {
 
 impl Walker for Container<'_> {
     fn stat(&mut self, path: &[u8]) -> Result<Option<Stat>, Unreadable> {
+        let groups = self.process.credentials.identity.groups.len();
+        if !self.budget.spend_bytes(16 + path.len() / 4 + groups / COPIED) {
+            return Err(Unreadable::new("the budget is spent"));
+        }
         self.touched.push(path.to_vec());
         match self.look(path) {
             Ok(found) => Ok(found),
@@ -117,7 +127,8 @@ impl Walker for Container<'_> {
 
 impl<'a> Container<'a> {
     /// The container with nothing mounted, as runc sees it with all its rights.
-    pub(super) fn new(view: &'a dyn View, workload: &'a Workload, machine: &'a Machine) -> Self {
+    pub(super) fn new(inputs: &Inputs<'a>) -> Self {
+        let Inputs { workload, machine, files, meter } = *inputs;
         let process = Process {
             environment: workload.environment.clone(),
             credentials: Credentials::unknown(),
@@ -125,7 +136,8 @@ impl<'a> Container<'a> {
             changes: Changes::default(),
         };
         Self {
-            view,
+            view: &files[0],
+            volumes: &files[1..],
             workload,
             machine,
             process,
@@ -134,7 +146,8 @@ impl<'a> Container<'a> {
             in_unknown_volume: false,
             touched: Vec::new(),
             way: Vec::new(),
-            budget: Budget::default(),
+            budget: meter,
+            variables_read: RefCell::default(),
             parsed: Parsed::default(),
             linked: HashSet::new(),
             loader_folders: HashMap::new(),
@@ -147,9 +160,13 @@ impl<'a> Container<'a> {
 
     /// The mount that holds the resolved path `real`, and the rooted path inside it.
     pub(super) fn mount_at<'p>(&self, real: &'p [u8]) -> Option<(&'a Mount, &'p [u8])> {
-        let (point, mount) =
-            self.mounts.iter().rev().find(|(point, _)| path::within(real, point))?;
+        let (point, mount) = &self.mounts[self.index_of_mount(real)?];
         Some((mount, &real[point.len()..]))
+    }
+
+    fn index_of_mount(&self, real: &[u8]) -> Option<usize> {
+        self.budget.spend_bytes(self.mounts.len() * (1 + real.len() / 64));
+        self.mounts.iter().rposition(|(point, _)| path::within(real, point))
     }
 
     /// Asks the image or the volume that holds `real`.
@@ -158,12 +175,13 @@ impl<'a> Container<'a> {
         real: &[u8],
         ask: impl FnOnce(&dyn View, &[u8]) -> Result<T, Unreadable>,
     ) -> Result<T, Halt> {
-        match self.mount_at(real) {
-            None => Ok(ask(self.view, real)?),
-            Some((Mount { source: Source::Known(volume), .. }, inside)) => {
-                ask(volume.view(), inside).map_err(|_| Halt::Undecided(End::Volume))
+        let Some(index) = self.index_of_mount(real) else { return Ok(ask(self.view, real)?) };
+        match &self.mounts[index] {
+            (point, Mount { source: Source::Known(_), .. }) => {
+                ask(&self.volumes[index], &real[point.len()..])
+                    .map_err(|_| Halt::Undecided(End::Volume))
             }
-            Some(_) => Err(Halt::Undecided(End::Volume)),
+            _ => Err(Halt::Undecided(End::Volume)),
         }
     }
 
@@ -229,7 +247,7 @@ impl<'a> Container<'a> {
     }
 
     pub(super) fn resolve(&mut self, path: &[u8]) -> Result<Opened, Halt> {
-        if self.budget.is_spent(self.touched.len()) {
+        if !self.budget.spend_bytes(32 + 4 * path.len()) {
             return Err(Halt::Undecided(End::Limit));
         }
         let Some(start) = self.start_of(path) else {
@@ -237,6 +255,7 @@ impl<'a> Container<'a> {
         };
         self.in_unknown_volume = false;
         match view::resolve(self, &start, path) {
+            _ if self.budget.is_spent() => Err(Halt::Undecided(End::Limit)),
             Err(Stop::Unreadable(unreadable)) => Err(unreadable.into()),
             _ if self.in_unknown_volume => Ok(Err(Refusal::Undecided(End::Volume))),
             resolved => Ok(resolved.map_err(Refusal::Unresolved)),
@@ -245,9 +264,10 @@ impl<'a> Container<'a> {
 
     /// Follows the links in `path` as far as it exists, and gives the rooted path of the rest.
     pub(super) fn resolve_partly(&mut self, path: &[u8]) -> Option<Vec<u8>> {
+        self.budget.spend_bytes(path.len());
         let mut here = self.start_of(path)?;
         for name in path::names(path) {
-            if self.budget.is_spent(self.touched.len()) {
+            if !self.budget.spend_bytes(32 + name.len() + here.len()) {
                 return None;
             }
             here = match view::resolve(self, &here.clone(), name) {
@@ -312,7 +332,12 @@ impl<'a> Container<'a> {
             return true;
         }
         let paths: HashSet<&Vec<u8>> = self.touched[mark..].iter().collect();
-        self.budget.spend(paths.len() * scopes.len() / 256);
+        if !self
+            .budget
+            .spend_bytes(paths.len() * changes.weight() + 8 * (self.touched.len() - mark))
+        {
+            return true;
+        }
         for real in paths {
             if let Some((mount, _)) = self.mount_at(real) {
                 if changes.waited && matches!(&mount.source, Source::Known(volume) if volume.shared)
@@ -351,6 +376,8 @@ impl<'a> Container<'a> {
             draft.0.origin = Some(Origin::Workload);
         }
         draft.0.way = self.way.iter().map(Step::to_string).collect();
+        self.budget
+            .spend_bytes(512 + draft.0.way.iter().map(|step| 64 + step.len()).sum::<usize>());
         if !end.is_empty() {
             draft.0.way.push(end.into());
         }
@@ -361,6 +388,7 @@ impl<'a> Container<'a> {
     pub(super) fn reach(&self, end: End) -> Reach {
         let mut reach = Reach::new(end);
         for step in &self.way {
+            self.budget.spend_bytes(16 + step.name().len() / 4);
             match step {
                 Step::Line(script, line) => {
                     (reach.path, reach.line) = (Some(path::show(script)), Some(*line))

@@ -1,6 +1,11 @@
 //! The variables of a process or a shell.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    hash::{Hash, Hasher},
+    mem,
+    sync::Arc,
+};
 
 use super::text::{self, Text};
 
@@ -32,6 +37,15 @@ impl Value {
             Self::Unset => Vec::new(),
             Self::Scalar(text) => vec![text.clone()],
             Self::Array(items) => items.to_vec(),
+        }
+    }
+
+    /// The cost, in bytes, of copying it or comparing it.
+    pub(super) fn weight(&self) -> usize {
+        match self {
+            Self::Unset => 8,
+            Self::Scalar(text) => text.weight(),
+            Self::Array(items) => text::weight(items),
         }
     }
 
@@ -72,7 +86,7 @@ impl Variable {
 }
 
 /// What is known of the variables that are not listed.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Unlisted {
     /// They are unset.
     #[default]
@@ -86,6 +100,9 @@ pub enum Unlisted {
 /// Variables by name. They may be secrets, so there is no `Debug`.
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct Environment {
+    /// Those that the container began with. They may be thousands, so no process copies them.
+    base: Arc<BTreeMap<Arc<str>, Variable>>,
+    /// Those that were set since.
     variables: Arc<BTreeMap<Arc<str>, Variable>>,
     /// What is known of all other variables.
     pub unlisted: Unlisted,
@@ -113,6 +130,7 @@ impl Environment {
     /// Takes into account a source of variables that cannot be seen. The search paths are taken to stay.
     pub fn allow_any(&mut self) {
         self.unlisted = Unlisted::Unknown;
+        self.thaw();
         for (name, variable) in Arc::make_mut(&mut self.variables) {
             if !matches!(&**name, "PATH" | "LD_LIBRARY_PATH") {
                 variable.value = Value::Scalar(Text::unknown());
@@ -122,6 +140,7 @@ impl Environment {
 
     /// Takes into account that any variable may have been unset. Those that steer the shell are taken to stay.
     pub(super) fn allow_unset(&mut self) {
+        self.thaw();
         for (name, variable) in Arc::make_mut(&mut self.variables) {
             if variable.value != Value::Unset
                 && !matches!(&**name, "PATH" | "IFS" | "PWD" | "LD_LIBRARY_PATH" | "LD_PRELOAD")
@@ -131,12 +150,32 @@ impl Environment {
         }
     }
 
+    /// The same variables, as the base of all processes of a container.
+    pub(super) fn frozen(&self) -> Self {
+        let mut all = self.clone();
+        all.thaw();
+        Self { base: all.variables, variables: Arc::default(), unlisted: self.unlisted }
+    }
+
+    /// Moves the base among the variables that can be changed.
+    fn thaw(&mut self) {
+        for (name, variable) in mem::take(&mut self.base).iter() {
+            Arc::make_mut(&mut self.variables)
+                .entry(name.clone())
+                .or_insert_with(|| variable.clone());
+        }
+    }
+
+    fn find(&self, name: &str) -> Option<&Variable> {
+        self.variables.get(name).or_else(|| self.base.get(name))
+    }
+
     pub(super) fn put(&mut self, name: &str, variable: Variable) {
         Arc::make_mut(&mut self.variables).insert(name.into(), variable);
     }
 
     pub(super) fn variable(&self, name: &str) -> Variable {
-        if let Some(variable) = self.variables.get(name) {
+        if let Some(variable) = self.find(name) {
             return variable.clone();
         }
         let may_be_set = match self.unlisted {
@@ -156,17 +195,36 @@ impl Environment {
 
     /// The value of a variable that is known to have been set, such as `LD_PRELOAD`.
     pub(super) fn listed(&self, name: &str) -> Option<Text> {
-        self.variables.get(name)?.value.text()
+        self.find(name)?.value.text()
     }
 
     /// What is known of each value.
     pub(super) fn values(&self) -> impl Iterator<Item = &str> {
-        self.variables.values().filter_map(|variable| match &variable.value {
-            Value::Scalar(text) => Some(text.prefix()),
-            _ => None,
+        self.base.values().chain(self.variables.values()).filter_map(|variable| {
+            match &variable.value {
+                Value::Scalar(text) => Some(text.prefix()),
+                _ => None,
+            }
         })
     }
 
+    /// Hashes all but the values.
+    pub(super) fn hash_names(&self, state: &mut impl Hasher) {
+        for (name, variable) in self.base.iter().chain(self.variables.iter()) {
+            (name, variable.exported, mem::discriminant(&variable.value)).hash(state);
+        }
+        self.unlisted.hash(state);
+    }
+
+    /// The cost, in bytes, of copying it or comparing it.
+    pub(super) fn weight(&self) -> usize {
+        self.variables
+            .iter()
+            .map(|(name, variable)| name.len() / 16 + variable.value.weight())
+            .sum()
+    }
+
+    /// How many variables were set since the container began.
     pub(super) fn len(&self) -> usize {
         self.variables.len()
     }
@@ -181,13 +239,20 @@ impl Environment {
                     name.clone(),
                     Variable { value, exported: true, ..Variable::default() },
                 );
+            } else if self.base.contains_key(name) {
+                child.insert(name.clone(), Variable::default());
             }
         }
-        Self { variables: child.into(), unlisted: self.unlisted }
+        Self { variables: child.into(), ..self.clone() }
     }
 
     /// What is known of an environment that is either this one or `other`.
     pub(super) fn join(&self, other: &Self) -> Self {
+        if self.base != other.base {
+            let mut both = [self.clone(), other.clone()];
+            both.iter_mut().for_each(Self::thaw);
+            return both[0].join(&both[1]);
+        }
         let mut joined = Self { unlisted: self.unlisted.max(other.unlisted), ..self.clone() };
         if self.variables != other.variables {
             for name in self.variables.keys().chain(other.variables.keys()) {

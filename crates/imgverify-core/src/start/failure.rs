@@ -83,6 +83,10 @@ pub(crate) enum Step {
 impl Step {
     /// The last name of the file that this step stands for.
     pub(crate) fn file_name(&self) -> &[u8] {
+        path::split(self.name()).1
+    }
+
+    pub(super) fn name(&self) -> &[u8] {
         match self {
             Self::Program(name)
             | Self::Interpreter(name)
@@ -90,7 +94,7 @@ impl Step {
             | Self::Handler(name)
             | Self::Loader(name)
             | Self::Library(name)
-            | Self::Line(name, _) => path::split(name).1,
+            | Self::Line(name, _) => name,
         }
     }
 }

@@ -47,7 +47,10 @@ impl Container<'_> {
     }
 
     fn look_up_and_run(&mut self, arguments: &[Text], caller: Caller<'_>) -> Ending {
-        self.budget.spend(arguments.len() / 32);
+        let bytes = arguments.iter().map(|argument| 32 + argument.prefix().len() / 2);
+        if !self.budget.spend_bytes(1024 + bytes.sum::<usize>()) {
+            return self.undecided(End::Limit);
+        }
         let Some(Text::Known(command)) = arguments.first() else {
             return self.undecided(End::Undecided);
         };

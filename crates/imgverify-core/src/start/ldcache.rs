@@ -4,6 +4,8 @@ use bstr::ByteSlice;
 
 const MAGIC: &[u8] = b"glibc-ld.so.cache1.1";
 const HEADER: usize = 48;
+/// A library has one entry for each architecture and CPU level.
+const ENTRIES_PER_NAME: usize = 16;
 
 /// The paths that the cache gives for the library `name`, in its order.
 pub(crate) fn lookup<'a>(cache: &'a [u8], name: &'a [u8]) -> impl Iterator<Item = &'a [u8]> {
@@ -21,7 +23,7 @@ pub(crate) fn lookup<'a>(cache: &'a [u8], name: &'a [u8]) -> impl Iterator<Item 
         let rest = number(&entry[4..]).and_then(|at| cache.get(at..)?.strip_prefix(name));
         rest.is_some_and(|rest| rest.starts_with(b"\0"))
     };
-    entries.filter(named).filter_map(move |entry| string(&entry[8..]))
+    entries.filter(named).take(ENTRIES_PER_NAME).filter_map(move |entry| string(&entry[8..]))
 }
 
 /// The folders that are compiled into a loader. They differ between distributions, and are stored

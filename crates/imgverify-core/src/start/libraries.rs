@@ -57,6 +57,7 @@ impl Container<'_> {
             Some(library_path) if !secure => library_path,
             _ => Text::from(""),
         };
+        self.budget.spend_bytes(library_path.prefix().len() / 4);
         let key = (
             real.to_vec(),
             self.process.credentials.identity.uid,
@@ -147,12 +148,15 @@ impl Container<'_> {
             let prefix = path::split(path::split(name).0).0;
             let path_file =
                 self.read_if_present(&[prefix, b"/etc/ld-musl-", cpu, b".path"].concat())?;
+            if !self.budget.spend_bytes(path_file.as_ref().map_or(0, |text| 8 * text.len())) {
+                return Err(Halt::Undecided(End::Limit));
+            }
             return Ok(Loader::musl(path_file.as_deref()));
         }
         let cache = self.read_if_present(b"/etc/ld.so.cache")?;
         if !self.loader_folders.contains_key(&own.path) {
             let bytes = self.text(&own.path)?;
-            self.budget.spend(bytes.len() >> 14);
+
             self.loader_folders.insert(own.path.clone(), ldcache::built_in_folders(&bytes));
         }
         Ok(Loader::glibc(own, self.loader_folders[&own.path].clone(), cache.unwrap_or_default()))
@@ -171,6 +175,9 @@ impl Container<'_> {
         index: usize,
         name: &[u8],
     ) -> Result<(Vec<u8>, Elf), Halt> {
+        if !self.budget.spend_bytes(loader.cost_of_search(index, name)) {
+            return Err(Halt::Undecided(End::Limit));
+        }
         let requester = &loader.objects[index];
         let subject = format!("the library {}", name.as_bstr());
         let (mut refused, mut absent, mut near_miss, mut undecided) =
@@ -261,6 +268,9 @@ impl Container<'_> {
     fn check_objects(&mut self, loader: &Loader) -> Result<(), Halt> {
         let depth = self.way.len();
         for (index, object) in loader.objects.iter().enumerate() {
+            if self.budget.is_spent() {
+                return Err(Halt::Undecided(End::Limit));
+            }
             let real = path::rooted(&object.path);
             self.retrace(loader, index, None);
             // musl reads neither versions nor CPU marks, and maps most libraries whatever their alignment.
@@ -281,6 +291,7 @@ impl Container<'_> {
     pub(super) fn retrace(&mut self, loader: &Loader, index: usize, needs: Option<&[u8]>) {
         let libraries: Vec<_> =
             loader.ancestry(index).filter(|object| object.parent.is_some()).collect();
+        self.budget.spend_bytes(libraries.iter().map(|object| 16 + object.path.len() / 4).sum());
         for name in libraries.iter().rev().map(|object| path::split(&object.path).1).chain(needs) {
             self.step(Step::Library(name.into()));
         }

@@ -65,6 +65,25 @@ impl Loader {
         std::iter::successors(self.objects.get(index), |object| self.objects.get(object.parent?))
     }
 
+    /// An upper bound on the cost, in bytes, of [`Self::candidates`].
+    pub(super) fn cost_of_search(&self, index: usize, name: &[u8]) -> usize {
+        let of_list = |list: &[u8], object: &Object| {
+            let count = |wanted: &[u8]| list.iter().filter(|byte| wanted.contains(byte)).count();
+            let (entries, variables) = (1 + count(b":;\n"), count(b"$"));
+            let builds = if variables == 0 { 1 } else { 3 };
+            HWCAPS.len()
+                * builds
+                * (list.len() + entries * (16 + name.len()) + variables * object.path.len())
+        };
+        let mut cost = self.cache.len() / 32 + of_list(name, &self.objects[index]);
+        cost += of_list(self.library_path.as_bytes(), &self.objects[0]);
+        for object in self.ancestry(index) {
+            let lists = [&object.elf.rpath, &object.elf.runpath].into_iter().flatten();
+            cost += 4 + lists.map(|list| of_list(list, object)).sum::<usize>();
+        }
+        cost + self.folders.iter().map(|folder| 16 + folder.len() + name.len()).sum::<usize>()
+    }
+
     /// Where to look for `name` on behalf of `objects[index]`, in order.
     pub(super) fn candidates(&self, index: usize, name: &[u8]) -> Vec<Vec<u8>> {
         match (self.musl, name.contains(&b'/')) {

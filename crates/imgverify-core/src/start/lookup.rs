@@ -252,6 +252,9 @@ impl Container<'_> {
             None if matches!(caller, Caller::Shell(_)) => Text::Any,
             None => FALLBACK_PATH.into(),
         };
+        if !self.budget.spend_bytes(2 * search_path.prefix().len()) {
+            return Err(Halt::Undecided(End::Limit));
+        }
         let mut entries: Vec<&str> = search_path.prefix().split(':').collect();
         let mut undecided = None;
         if search_path.known().is_none() {
@@ -268,6 +271,7 @@ impl Container<'_> {
                 undecided = Some(End::Undecided);
             }
             let entry = if entry.is_empty() { "." } else { entry };
+            self.budget.spend_bytes(entry.len() + name.len());
             let candidate = path::clean(&path::join(entry.as_bytes(), name.as_bytes()));
             match self.open(&candidate, access)? {
                 Ok(_) => return Ok(Search::Found(candidate)),

@@ -10,10 +10,11 @@ mod budget;
 mod capabilities;
 mod changes;
 mod container;
-mod cost;
+
 mod environment;
 mod exec;
 mod failure;
+mod files;
 mod follow;
 mod hardware;
 mod interpreters;
@@ -22,6 +23,7 @@ mod libraries;
 mod loader;
 mod lookup;
 mod machine;
+mod memo;
 mod mounts;
 mod options;
 mod probes;
@@ -39,11 +41,12 @@ mod volume;
 mod workload;
 mod wrappers;
 
-use std::rc::Rc;
+use std::{collections::BTreeSet, rc::Rc};
 
 pub(crate) use self::arguments::visible_command;
 use self::{
-    access::Credentials, container::Container, failure::Halt, lookup::Caller, process::Ending,
+    access::Credentials, container::Container, failure::Halt, files::Files, lookup::Caller,
+    memo::Inputs, process::Ending,
 };
 pub(crate) use self::{
     access::UNKNOWN_ID,
@@ -51,8 +54,8 @@ pub(crate) use self::{
     machine::Handler,
 };
 pub use self::{
+    budget::{Budget, Meter},
     capabilities::Capabilities,
-    cost::check_within,
     environment::{Environment, Unlisted},
     machine::Machine,
     text::{Text, Traced, concatenate},
@@ -60,9 +63,10 @@ pub use self::{
     workload::{Identity, Occasion, Overrides, Probe, User, Workload},
 };
 use crate::{
-    Code, Severity,
+    Code, Run, Severity,
     image::Config,
     layer::{Reread, Wanted},
+    limit,
     report::{Draft, End, Origin, Reach},
     rootfs::{Tree, tree::TreeView, view::View},
 };
@@ -88,13 +92,34 @@ pub struct Outcome {
     pub(crate) last_change: Option<i128>,
     /// Whether a script may exit with an error by its own decision.
     pub(crate) gives_up: bool,
-    /// How much of its budget the check spent.
-    pub(crate) steps: usize,
+    /// Whether the check stopped because its budget was spent.
+    pub(crate) ran_out: bool,
     /// What the check lacked, and another pass over a layer would give.
     pub wanted: Wanted,
 }
 
+/// What a step counts against the expansion limit.
+const UNPACKED_STEP: u64 = 1024;
+
 impl Outcome {
+    /// That of a check that has spent its budget.
+    pub fn out_of_budget() -> Self {
+        let draft = Draft::new(
+            Code::Unverified,
+            "the start could not be checked: it is past the work limit",
+        )
+        .cause("its scripts, arguments, variables or libraries take too many steps to follow")
+        .fix(
+            "start the container once to see that it runs, and accept this with --allow unverified",
+        );
+        Self {
+            problem: Some(draft),
+            reach: Some(Reach::new(End::Limit)),
+            ran_out: true,
+            ..Self::default()
+        }
+    }
+
     /// Whether the workload is known not to start.
     pub fn fails(&self) -> bool {
         self.failure.is_some()
@@ -131,16 +156,70 @@ impl Outcome {
     }
 }
 
-/// Checks `workload` on the tree that an image's layers give.
+/// Checks `workload` on the tree that an image's layers give, with a budget of its own.
 pub fn check(tree: &Tree, reread: &Reread, workload: &Workload, machine: &Machine) -> Outcome {
     check_view(&TreeView { tree, reread }, workload, machine)
 }
 
+/// [`check`], as one of the checks of a run.
+pub fn check_within(
+    tree: &Tree,
+    reread: &Reread,
+    workload: &Workload,
+    machine: &Machine,
+    meter: &Meter<'_>,
+) -> Outcome {
+    check_view_within(&TreeView { tree, reread }, workload, machine, meter)
+}
+
+/// Counts what `meter` has measured against the expansion limit of `run`, which bounds the work
+/// for an archive of very many images. Past that limit, [`Run::proceed`] fails.
+pub fn count_as_unpacked(run: &Run, meter: &Meter<'_>) {
+    let _ = run
+        .unpack(UNPACKED_STEP * meter.spent() as u64 + limit::KEPT_BYTE * meter.read.get() as u64);
+}
+
+/// Checks `workload` on `view`, with a budget of its own.
 pub(crate) fn check_view(view: &dyn View, workload: &Workload, machine: &Machine) -> Outcome {
-    let mut container = Container::new(view, workload, machine);
+    check_view_within(view, workload, machine, &Budget::default().meter(()))
+}
+
+pub(crate) fn check_view_within(
+    view: &dyn View,
+    workload: &Workload,
+    machine: &Machine,
+    meter: &Meter<'_>,
+) -> Outcome {
+    if !meter.spend_bytes(workload.weight()) {
+        return Outcome::out_of_budget();
+    }
+    let workload = &arguments::trace(workload, meter);
+    if meter.is_spent() {
+        return Outcome::out_of_budget();
+    }
+    let mut files = vec![Files::new(view, meter)];
+    for mount in &workload.mounts {
+        // Nothing is asked about a mount of unknown contents.
+        let volume = if let Source::Known(volume) = &mount.source { volume.view() } else { view };
+        files.push(Files::new(volume, meter));
+    }
+    let inputs = Inputs { workload, machine, files: &files, meter };
+    let (memo, key) = (&meter.budget.memo, inputs.key());
+    if let Some(outcome) = memo.recall(key, &inputs) {
+        return outcome;
+    }
+    let (outcome, variables) = work_out(&inputs);
+    memo.keep(key, &inputs, variables, &outcome);
+    outcome
+}
+
+/// The outcome, and the variables that scripts have read on the way.
+fn work_out(inputs: &Inputs<'_>) -> (Outcome, BTreeSet<String>) {
+    let Inputs { workload, meter, .. } = *inputs;
+    let mut container = Container::new(inputs);
     let mut outcome = Outcome::default();
-    let prepared =
-        user::resolve(view, &workload.user, &mut container.touched).and_then(|identity| {
+    let prepared = user::resolve(container.view, &workload.user, &mut container.touched, meter)
+        .and_then(|identity| {
             outcome.identity = Some(identity.clone());
             prepare(&mut container, identity)
         });
@@ -155,13 +234,20 @@ pub(crate) fn check_view(view: &dyn View, workload: &Workload, machine: &Machine
         }
     }
     outcome.others.append(&mut container.warnings);
-    outcome.steps = container.budget.spent();
+    if meter.is_spent() {
+        let stopped = Outcome::out_of_budget();
+        let reach = outcome.reach.filter(|reach| reach.end == End::Limit).or(stopped.reach);
+        outcome = Outcome { reach, identity: outcome.identity, others: outcome.others, ..stopped };
+    }
     outcome.wanted = container.wanted;
-    outcome.touched = container.touched;
+    // They only serve to find the damage behind a failure.
+    if !outcome.ran_out {
+        outcome.touched = container.touched;
+    }
     outcome.touched.sort();
     outcome.touched.dedup();
     outcome.touched.shrink_to_fit();
-    outcome
+    (outcome, container.variables_read.take())
 }
 
 /// What runc does before it looks the command up.
@@ -198,9 +284,9 @@ fn start(container: &mut Container<'_>, outcome: &mut Outcome) {
     let workload = container.workload;
     let process = container.process.clone();
     let mark = container.touched.len();
-    let arguments = arguments::numbered(&workload.arguments, &workload.environment);
+
     let Ending { status, fault, preparations, reach, gives_up, .. } =
-        container.run(process.clone(), &arguments, Caller::Runc);
+        container.run(process.clone(), &workload.arguments, Caller::Runc);
     if workload.asks_for_change_time {
         outcome.last_change = container.last_change(mark);
     }
@@ -254,6 +340,9 @@ pub fn judge_image(
     }
 
     let mut dropped = check(&workload.with_capabilities(Capabilities::default()));
+    if dropped.ran_out {
+        return dropped;
+    }
     // An image that asks for a capability in these ways does so on purpose.
     let severity = match reason(&dropped) {
         Some(Reason::SwitchDenied) | None => return Outcome { wanted: dropped.wanted, ..outcome },

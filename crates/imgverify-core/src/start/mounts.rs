@@ -11,7 +11,7 @@ use crate::{
     layer::meta::Kind,
     path,
     report::{Draft, End, Origin},
-    rootfs::view::{self, Stop},
+    rootfs::view::{self, Stop, View},
 };
 
 /// Why a mount point cannot be used.
@@ -25,18 +25,21 @@ enum Obstacle<'a> {
 }
 
 /// Whether a folder is mounted, if that is known.
-fn is_folder(mount: &Mount) -> Option<bool> {
+fn is_folder(mount: &Mount, files: &dyn View) -> Option<bool> {
     match &mount.source {
         Source::Unknown => None,
         Source::File => Some(false),
         Source::Directory => Some(true),
-        Source::Known(volume) => Some(volume.view().stat(b"").ok()??.kind == Kind::Directory),
+        Source::Known(_) => Some(files.stat(b"").ok()??.kind == Kind::Directory),
     }
 }
 
 impl<'a> Container<'a> {
     pub(super) fn mount_all(&mut self) -> Result<(), Halt> {
         for mount in &self.workload.mounts {
+            if self.budget.is_spent() {
+                return Err(Halt::Undecided(End::Limit));
+            }
             let wanted = path::rooted(mount.destination.as_bytes());
             let point = self.resolve_partly(path::absolute(&wanted)).unwrap_or(wanted);
             if let Some(obstacle) = self.obstacle(mount, &point)? {
@@ -52,7 +55,7 @@ impl<'a> Container<'a> {
     }
 
     fn obstacle(&mut self, mount: &Mount, point: &[u8]) -> Result<Option<Obstacle<'a>>, Halt> {
-        let folder = is_folder(mount);
+        let folder = is_folder(mount, &self.volumes[self.mounts.len()]);
         // Where an unknown mount is all that there is, the image's own start is being checked.
         if folder.is_none() && mount.purpose == Purpose::Runtime {
             return Ok(None);

@@ -2,6 +2,9 @@
 
 use super::text::Text;
 
+/// A wrapper with more options than this is not followed.
+const MOST: usize = 256;
+
 /// The options that a program takes, each with its dashes and parted by spaces.
 #[derive(Clone, Copy)]
 pub(super) struct Syntax {
@@ -62,6 +65,9 @@ impl Syntax {
     /// Reads one argument, and gives the option whose value is the next.
     fn short_options(self, word: &str, given: &mut Vec<Given>) -> Option<Option<&'static str>> {
         for (at, letter) in word.char_indices().skip(1) {
+            if given.len() > MOST {
+                return None;
+            }
             let (name, rest) = (format!("-{letter}"), &word[at + letter.len_utf8()..]);
             if let Some(flag) = find(self.flags, &name) {
                 given.push((flag, "".into()));

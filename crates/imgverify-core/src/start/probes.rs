@@ -1,7 +1,6 @@
 //! Exec probes and lifecycle hooks, which runc starts beside the container's own command.
 
 use super::{
-    arguments,
     changes::{Changes, Effect, Scope},
     container::Container,
     lookup::Caller,
@@ -41,8 +40,10 @@ impl Container<'_> {
         let mut findings = Vec::new();
         for probe in probes {
             let process = Process { changes: changes.clone(), ..process.clone() };
-            let arguments = arguments::numbered(&probe.arguments, &self.workload.environment);
-            let ending = self.run(process, &arguments, Caller::Runc);
+            let ending = self.run(process, &probe.arguments, Caller::Runc);
+            if self.budget.is_spent() {
+                break;
+            }
             if probe.occasion == Occasion::PostStart {
                 changes = ending.changes;
             }

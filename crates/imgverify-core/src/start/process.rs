@@ -17,6 +17,15 @@ pub(super) struct Process {
     pub(super) changes: Changes,
 }
 
+impl Process {
+    /// The cost, in bytes, of copying it.
+    pub(super) fn weight(&self) -> usize {
+        let groups = self.credentials.identity.groups.len();
+        let changes = self.changes.weight() * self.changes.count() / 4;
+        self.environment.weight() + (groups + self.cwd.as_ref().map_or(0, Vec::len)) / 8 + changes
+    }
+}
+
 /// What is known of an exit status.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Status {

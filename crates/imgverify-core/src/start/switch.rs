@@ -137,8 +137,7 @@ impl Container<'_> {
         if self.process.changes.name(path.as_bytes(), &Effect::ON_CONTENTS) || has_wrapper {
             return None;
         }
-        let within_budget = self.budget.spend(text.as_ref().map_or(0, |text| text.len() >> 9));
-        within_budget.then(|| Database::parse(text.as_deref()))
+        Database::parse(text.as_deref(), self.budget)
     }
 
     /// Who the process becomes, if that is known.

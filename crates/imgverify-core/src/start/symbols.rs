@@ -1,5 +1,7 @@
 //! The symbols and symbol versions that the loader must find before a program starts.
 
+use std::collections::HashSet;
+
 use bstr::ByteSlice;
 
 use super::{
@@ -7,7 +9,17 @@ use super::{
     failure::{Halt, Reason, Step},
     loader::{HWCAPS, Loader, Object},
 };
-use crate::{Code, layer::program::Symbols, path, report::Draft};
+use crate::{
+    Code,
+    layer::program::Symbols,
+    path,
+    report::{Draft, End},
+};
+
+/// The cost, in bytes, of looking for the symbol `name` in this many `tables`.
+fn cost_of_lookup(name: &[u8], tables: usize) -> usize {
+    tables * (1 + name.len() / 64)
+}
 
 impl Container<'_> {
     /// glibc refuses a library that has symbol versions, but not the one that `object` requires.
@@ -17,6 +29,9 @@ impl Container<'_> {
                 continue;
             };
             let defined = &library.elf.versions_defined;
+            if !self.budget.spend_bytes(defined.len() * (1 + version.len() / 64)) {
+                return Err(Halt::Undecided(End::Limit));
+            }
             if defined.is_empty() || defined.contains(version) {
                 continue;
             }
@@ -46,10 +61,16 @@ impl Container<'_> {
         let bind_now = self.process.environment.listed("LD_BIND_NOW");
         let with_lazy =
             loader.musl || bind_now.is_some_and(|value| value.is_empty() == Some(false));
+        let mut looked_up = HashSet::new();
         for (index, table) in tables.iter().enumerate() {
             for name in table.required(with_lazy) {
+                self.budget.spend_bytes(4);
+                if !looked_up.insert(name) {
+                    continue;
+                }
                 match tables.iter().position(|table| table.defines(name)) {
-                    Some(searched) if self.budget.spend_lookups(searched + 1) => {}
+                    Some(searched)
+                        if self.budget.spend_bytes(cost_of_lookup(name, searched + 1)) => {}
                     Some(_) => return Ok(()),
                     None if self.has_hwcaps_variant(loader) => return Ok(()),
                     None => return Err(self.symbol_missing(loader, index, name)),
@@ -58,7 +79,7 @@ impl Container<'_> {
         }
         let Some((program, libraries)) = tables.split_first() else { return Ok(()) };
         for name in program.copied() {
-            if self.budget.spend_lookups(libraries.len())
+            if self.budget.spend_bytes(cost_of_lookup(name, libraries.len()))
                 && !libraries.iter().any(|table| table.defines(name))
                 && !self.has_hwcaps_variant(loader)
             {

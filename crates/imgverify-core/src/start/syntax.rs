@@ -15,7 +15,7 @@ use brush_parser::{
     word::{self, WordPieceWithSource},
 };
 
-use super::budget::Budget;
+use super::budget::Meter;
 use crate::report::End;
 
 /// The largest script that is followed.
@@ -30,7 +30,9 @@ const BACKTRACKING_NESTING: usize = 6;
 const OPERATORS: usize = 1500;
 /// A bound on the characters that the parser visits for one word.
 const WORD_COST: usize = 4_000_000;
-const WORD_COST_PER_STEP: usize = 10_000;
+const WORD_COST_PER_STEP: usize = 200;
+/// The steps for the thread that parses a script.
+const THREAD_STEPS: usize = 20;
 const ARITHMETIC_SIZE: usize = 200;
 
 /// The tree of a script.
@@ -56,29 +58,31 @@ fn options() -> ParserOptions {
 }
 
 impl Parsed {
-    pub(super) fn script(&mut self, text: &str, budget: &mut Budget) -> Result<Rc<Script>, End> {
-        if text.len() > SCRIPT_SIZE || !budget.spend(text.len() / 1024) {
+    pub(super) fn script(&mut self, text: &str, budget: &Meter<'_>) -> Result<Rc<Script>, End> {
+        if text.len() > SCRIPT_SIZE || !budget.spend_bytes(text.len()) {
             return Err(End::Limit);
         }
         if let Some(known) = self.scripts.get(text) {
             return known.clone();
         }
-        if !budget.spend(10 + text.len() / 32) {
+        if !budget.spend(THREAD_STEPS + text.len() / 32) {
             return Err(End::Limit);
         }
+        let (left, mut steps) = (budget.left(), 0);
         let parsed = thread::scope(|scope| {
             let parser = thread::Builder::new()
                 .stack_size(PARSER_STACK)
-                .spawn_scoped(scope, || parse_script(text));
+                .spawn_scoped(scope, || parse_script(text, left, &mut steps));
             parser.map_err(|_| End::Limit)?.join().map_err(|_| End::Unparsed)?
         });
+        budget.spend(steps);
         let parsed = parsed.map(Rc::new);
         self.scripts.insert(text.into(), parsed.clone());
         parsed
     }
 
-    pub(super) fn word(&mut self, text: &str, budget: &mut Budget) -> Option<Pieces> {
-        budget.spend(text.len() / 256);
+    pub(super) fn word(&mut self, text: &str, budget: &Meter<'_>) -> Option<Pieces> {
+        budget.spend_bytes(text.len());
         if let Some(known) = self.words.get(text) {
             return known.clone();
         }
@@ -91,21 +95,26 @@ impl Parsed {
 }
 
 /// Parses text in which quotes are plain characters, such as a here-document.
-pub(super) fn document(text: &str, budget: &mut Budget) -> Option<Pieces> {
-    budget.spend(text.len() / 256);
+pub(super) fn document(text: &str, budget: &Meter<'_>) -> Option<Pieces> {
     afford(text, budget)?;
     word::parse_heredoc(text, &options()).ok().map(Pieces::from)
 }
 
-pub(super) fn arithmetic(text: &str) -> Option<ast::ArithmeticExpr> {
+pub(super) fn arithmetic(text: &str, budget: &Meter<'_>) -> Option<ast::ArithmeticExpr> {
     let backtracks = text.matches(['(', '?', '=']).count();
     if text.len() > ARITHMETIC_SIZE || backtracks > BACKTRACKING_NESTING || text.contains('[') {
+        return None;
+    }
+    if !budget.spend_bytes((64 * text.len()) << backtracks) {
         return None;
     }
     brush_parser::arithmetic::parse(text).ok()
 }
 
-fn afford(word: &str, budget: &mut Budget) -> Option<()> {
+fn afford(word: &str, budget: &Meter<'_>) -> Option<()> {
+    if !budget.spend(1 + word.len() / 16) {
+        return None;
+    }
     let cost = word_cost(word);
     (cost <= WORD_COST && budget.spend(cost / WORD_COST_PER_STEP)).then_some(())
 }
@@ -135,7 +144,8 @@ fn word_cost(word: &str) -> usize {
     cost
 }
 
-fn parse_script(text: &str) -> Result<Script, End> {
+/// Sets `steps` to what the parser takes for `text`, and does not run it if fewer are `left`.
+fn parse_script(text: &str, left: usize, steps: &mut usize) -> Result<Script, End> {
     let expansions: usize =
         ["$(", "${", "$["].iter().map(|opener| text.matches(opener).count()).sum();
     if expansions > EXPANSIONS {
@@ -149,7 +159,10 @@ fn parse_script(text: &str) -> Result<Script, End> {
     let text = format!("{text}{}", "\n".repeat(padding));
     let tokens = brush_parser::uncached_tokenize_str(&text, &options().tokenizer_options());
     let tokens = tokens.map_err(|_| End::Unparsed)?;
-    check_tokens(&tokens)?;
+    *steps = check_tokens(&tokens)?;
+    if *steps > left {
+        return Err(End::Limit);
+    }
     let program = brush_parser::parse_tokens(&tokens, &options()).map_err(|_| End::Unparsed)?;
     let has_exec = tokens.windows(2).any(|pair| match pair {
         [Token::Word(first, _), Token::Word(second, _)] => {
@@ -202,14 +215,15 @@ fn here_documents_have_names(text: &str) -> bool {
 }
 
 /// Refuses deep nesting, and the tokens on which the parser panics or backtracks without end.
-fn check_tokens(tokens: &[Token]) -> Result<(), End> {
+/// Gives the steps that it takes for the others.
+fn check_tokens(tokens: &[Token]) -> Result<usize, End> {
     if tokens.iter().filter(|token| matches!(token.to_str(), "!" | "&&" | "||")).count() > OPERATORS
     {
         return Err(End::Limit);
     }
     // The token that closes each open construct.
     let mut open: Vec<&str> = Vec::new();
-    let mut index_cost = 0usize;
+    let (mut index_cost, mut visits) = (0usize, 0);
     for (at, token) in tokens.iter().enumerate() {
         let text = token.to_str();
         let before =
@@ -264,6 +278,7 @@ fn check_tokens(tokens: &[Token]) -> Result<(), End> {
         if open.len() > NESTING || backtracking > BACKTRACKING_NESTING || index_cost > WORD_COST {
             return Err(End::Limit);
         }
+        visits += 3usize.pow(backtracking as u32) * (1 + text.len() / 64);
     }
-    Ok(())
+    Ok(visits / 4 + index_cost / WORD_COST_PER_STEP)
 }

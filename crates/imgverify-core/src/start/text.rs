@@ -1,6 +1,10 @@
 //! A string of which all, the start, or nothing is known.
 
-use std::{ops::Deref, sync::Arc};
+use std::{
+    hash::{Hash, Hasher},
+    ops::Deref,
+    sync::Arc,
+};
 
 use super::provenance::{Place, Provenance, Trust};
 
@@ -60,6 +64,13 @@ impl PartialEq for Traced {
 
 impl Eq for Traced {}
 
+/// Unlike a comparison, the hash tells two sources apart, as a finding would.
+impl Hash for Traced {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (&**self, self.provenance(), self.clear()).hash(state);
+    }
+}
+
 impl From<&str> for Traced {
     fn from(text: &str) -> Self {
         Self::new(text, Provenance::default())
@@ -67,7 +78,7 @@ impl From<&str> for Traced {
 }
 
 /// An argument, or the value of a variable. It may be a secret, so there is no `Debug`.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub enum Text {
     /// The whole string.
     Known(Traced),
@@ -88,6 +99,11 @@ impl Text {
     #[must_use]
     pub fn of_variable(&self, name: &str) -> Self {
         self.with(Provenance::new(Place::Variable(name.into()), Trust::Secret), 0)
+    }
+
+    /// The cost, in bytes, of copying it or comparing it.
+    pub(super) fn weight(&self) -> usize {
+        8 + self.prefix().len() / 16
     }
 
     pub(super) fn traced(&self) -> Option<&Traced> {
@@ -186,10 +202,11 @@ impl Text {
         if *self == Self::Any || *other == Self::Any {
             return Self::Any;
         }
-        let pairs = self.prefix().chars().zip(other.prefix().chars());
-        let common: String =
-            pairs.take_while(|(own, other)| own == other).map(|pair| pair.0).collect();
-        Self::Starts(Traced::new(&common, self.provenance().least(&other.provenance())))
+        let (own, theirs) = (self.prefix(), other.prefix());
+        let length =
+            own.bytes().zip(theirs.bytes()).take_while(|(own, theirs)| own == theirs).count();
+        let common = &own[..own.floor_char_boundary(length)];
+        Self::Starts(Traced::new(common, self.provenance().least(&other.provenance())))
     }
 }
 
@@ -207,6 +224,11 @@ impl From<String> for Text {
     fn from(text: String) -> Self {
         text.as_str().into()
     }
+}
+
+/// The cost, in bytes, of copying a list or comparing it.
+pub(super) fn weight(texts: &[Text]) -> usize {
+    texts.iter().map(Text::weight).sum()
 }
 
 /// What is known of a list that is either `left` or `right`.

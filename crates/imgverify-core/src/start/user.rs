@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use super::{
+    budget::Meter,
     failure::{Halt, Reason},
     workload::{Identity, User},
 };
 use crate::{
     Code,
     layer::meta::Kind,
-    report::{Draft, Origin},
+    report::{Draft, End, Origin},
     rootfs::view::{self, Stop, View},
 };
 
@@ -17,14 +18,24 @@ use crate::{
 pub(super) struct Database(Option<Vec<Vec<String>>>);
 
 impl Database {
-    pub(super) fn parse(text: Option<&[u8]>) -> Self {
-        let Some(text) = text else { return Self(None) };
+    /// `None` if the budget does not allow it.
+    pub(super) fn parse(text: Option<&[u8]>, meter: &Meter<'_>) -> Option<Self> {
+        let Some(text) = text else { return Some(Self(None)) };
+        let fields = || text.iter().filter(|byte| matches!(byte, b':' | b'\n')).count();
+        if !meter.spend_bytes(4 * text.len()) || !meter.spend_bytes(16 * fields()) {
+            return None;
+        }
         let split = |line: &str| line.trim().split(':').map(String::from).collect();
         let text = String::from_utf8_lossy(text);
-        Self(Some(text.lines().filter(|line| !line.trim().is_empty()).map(split).collect()))
+        Some(Self(Some(text.lines().filter(|line| !line.trim().is_empty()).map(split).collect())))
     }
 
-    fn read(mut view: &dyn View, path: &str, touched: &mut Vec<Vec<u8>>) -> Result<Self, Halt> {
+    fn read(
+        mut view: &dyn View,
+        path: &str,
+        touched: &mut Vec<Vec<u8>>,
+        meter: &Meter<'_>,
+    ) -> Result<Self, Halt> {
         touched.push(path.into());
         let text: Arc<[u8]> = match view::resolve(&mut view, b"", path.as_bytes()) {
             Ok((real, stat)) if stat.kind == Kind::File => {
@@ -34,7 +45,7 @@ impl Database {
             Err(Stop::Unreadable(unreadable)) => return Err(unreadable.into()),
             _ => return Ok(Self(None)),
         };
-        Ok(Self::parse(Some(&text)))
+        Self::parse(Some(&text), meter).ok_or(Halt::Undecided(End::Limit))
     }
 
     fn rows(&self) -> impl Iterator<Item = &Vec<String>> {
@@ -87,6 +98,7 @@ pub(super) fn resolve(
     view: &dyn View,
     user: &User,
     touched: &mut Vec<Vec<u8>>,
+    meter: &Meter<'_>,
 ) -> Result<Identity, Halt> {
     let (spelled, more_groups, image_groups) = match user {
         User::Resolved(identity) => return Ok(identity.clone()),
@@ -106,8 +118,8 @@ pub(super) fn resolve(
         ));
     }
 
-    let passwd = Database::read(view, "/etc/passwd", touched)?;
-    let group = Database::read(view, "/etc/group", touched)?;
+    let passwd = Database::read(view, "/etc/passwd", touched, meter)?;
+    let group = Database::read(view, "/etc/group", touched, meter)?;
     let (uid, account) = match id(parts[0]) {
         Some(uid) => (uid as u32, passwd.rows().find(|row| number(row, 2) == uid as u32)),
         None => {

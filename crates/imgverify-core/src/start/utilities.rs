@@ -7,7 +7,7 @@ use super::{
     follow::program_reach,
     lookup::{Caller, Search},
     process::{Ending, Process, Status},
-    text::Text,
+    text::{self, Text},
     user,
 };
 use crate::{layer::meta::Kind, path, report::End};
@@ -269,6 +269,9 @@ impl Container<'_> {
                 .iter()
                 .any(|argument| is_option(argument) && argument.prefix().contains(['T', 'n', 'p']));
         for source in sources {
+            if self.budget.is_spent() {
+                return;
+            }
             if name == "mv" {
                 self.note_change(Effect::Entry, source);
             }
@@ -295,8 +298,12 @@ impl Container<'_> {
         }
         for (at, argument) in arguments.iter().enumerate() {
             match argument.prefix() {
+                "-delete" if self.budget.is_spent() => return None,
                 "-delete" => tops.iter().for_each(|top| self.note_change(Effect::Entry, top)),
                 "-exec" | "-execdir" => {
+                    if !self.budget.spend_bytes(text::weight(arguments)) {
+                        return None;
+                    }
                     let command = &arguments[at + 1..];
                     let end = command.iter().position(|word| word.is(";") || word.is("+"))?;
                     let (name, words) = command[..end].split_first()?;
@@ -318,6 +325,9 @@ impl Container<'_> {
 
     /// Notes that the current process may have `effect` on `target` and all below it.
     pub(super) fn note_change(&mut self, effect: Effect, target: &Text) {
+        if !self.budget.spend_bytes(256 + 4 * self.process.changes.weight()) {
+            return;
+        }
         let named = match (target.known(), target.prefix().rsplit_once('/')) {
             (Some(""), _) => return,
             (Some(whole), _) => Some(whole.to_owned()),
@@ -338,6 +348,7 @@ impl Container<'_> {
         });
         // An earlier command may have put a link on the way.
         let changes = &self.process.changes;
+        self.budget.spend_bytes((self.touched.len() - mark) * changes.weight());
         let is_redirected = |real: &Vec<u8>| changes.name(path::split(real).0, &[Effect::Anything]);
         let redirected =
             self.touched[mark..].iter().chain(resolved.iter().flatten()).any(is_redirected);

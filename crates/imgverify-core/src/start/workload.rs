@@ -16,7 +16,7 @@ const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/s
 const RUNTIME_MOUNTS: [&str; 3] = ["/proc", "/dev", "/sys"];
 
 /// Who runs the process.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum User {
     /// To be looked up in the image.
     Spelled {
@@ -32,7 +32,7 @@ pub enum User {
 }
 
 /// A user and its groups.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Identity {
     pub(crate) uid: u32,
     pub(crate) gid: u32,
@@ -51,7 +51,7 @@ pub struct Overrides {
 }
 
 /// When kubelet runs a command beside the container's own.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Occasion {
     /// `startupProbe`.
     Startup,
@@ -78,7 +78,7 @@ impl fmt::Display for Occasion {
 }
 
 /// An exec probe or a lifecycle hook.
-#[derive(Clone)]
+#[derive(Clone, Hash)]
 pub struct Probe {
     /// When it runs.
     pub occasion: Occasion,
@@ -144,6 +144,12 @@ impl Workload {
         workload.with_capabilities(Capabilities::runtime_default())
     }
 
+    /// The cost, in bytes, of [`Self::new`] for `image`.
+    pub fn cost_of_new(image: &Process) -> usize {
+        let texts = image.env.iter().chain(&image.entrypoint).chain(&image.cmd);
+        texts.map(|text| 32 + text.len() / 16).sum()
+    }
+
     /// A process with no capabilities and no mounts.
     pub(crate) fn bare(
         arguments: Vec<Text>,
@@ -173,6 +179,15 @@ impl Workload {
     #[must_use]
     pub fn with_capabilities(self, set: Capabilities) -> Self {
         Self { effective: set, bounding: set, ..self }
+    }
+
+    /// The cost, in bytes, of going through all of it once.
+    pub(super) fn weight(&self) -> usize {
+        let of_probes = self.probes.iter().flat_map(|probe| &probe.arguments);
+        let arguments: usize = self.arguments.iter().chain(of_probes).map(Text::weight).sum();
+        let variables: usize = self.environment.values().map(|value| 8 + value.len() / 16).sum();
+        let mounts: usize = self.mounts.iter().map(|mount| 64 + mount.destination.len()).sum();
+        arguments + variables + mounts + self.working_dir.len()
     }
 
     /// Whether the runtime has the name of a WebAssembly shim, which starts no Linux program.

@@ -131,6 +131,9 @@ impl Container<'_> {
     ) -> Option<Ending> {
         let wrapper = WRAPPERS.iter().find(|wrapper| wrapper.names.contains(&name))?;
         let split = if name == "env" { split_string(arguments) } else { None };
+        self.budget.spend_bytes(
+            self.process.weight() + split.as_ref().map_or(0, |words| 32 * words.len()),
+        );
         let (options, mut command) = wrapper.syntax.split(split.as_deref().unwrap_or(arguments))?;
         let mut setting = &Text::Any;
         if matches!(wrapper.action, Action::Setting | Action::User | Action::Chroot) {
@@ -191,7 +194,12 @@ impl Container<'_> {
                 ("-u" | "--unset", Some(name)) => {
                     process.environment.put(name, Variable::default())
                 }
-                ("-u" | "--unset", None) => process.environment.allow_any(),
+                ("-u" | "--unset", None) => {
+                    process.environment.allow_any();
+                    if !self.budget.spend_bytes(4 * process.weight()) {
+                        return operands;
+                    }
+                }
                 ("-C" | "--chdir", _) => process.cwd = None,
                 _ => {}
             }

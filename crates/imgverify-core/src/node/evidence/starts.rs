@@ -27,7 +27,7 @@ use crate::{
     parallel,
     report::Draft,
     rootfs::{Tree, view::Stat},
-    start::{self, Capabilities, Identity, Machine, Outcome, Overrides, Workload},
+    start::{self, Budget, Capabilities, Identity, Machine, Outcome, Overrides, Workload},
 };
 
 /// Stands in for a user whose name cannot be looked up yet.
@@ -111,12 +111,14 @@ pub(super) fn check(
     let mut containers: Vec<_> = inventory.containers.ids().collect();
     containers.retain(|id| inventory.containers[*id].is_current());
     let usual_platform = usual_platform(inventory);
+    let budget = Budget::default();
     let mislabelled: BTreeSet<_> =
-        inventory.images.ids().filter(|id| is_mislabelled(filesystems, *id)).collect();
+        inventory.images.ids().filter(|id| is_mislabelled(filesystems, *id, &budget)).collect();
 
     let volumes = Volumes::new(context.containerd);
     let check_all = |reread: &Reread| {
         let checker = || Checker {
+            budget: &budget,
             containerd: context.containerd,
             volumes: &volumes,
             filesystems,
@@ -153,7 +155,7 @@ pub(super) fn check(
     Ok(Starts { mislabelled, ..starts })
 }
 
-fn is_mislabelled(filesystems: &Filesystems<'_>, id: ImageId) -> bool {
+fn is_mislabelled(filesystems: &Filesystems<'_>, id: ImageId, budget: &Budget) -> bool {
     let image = &filesystems.inventory.images[id];
     let wanted = &filesystems.inventory.scope.platforms;
     if !image.content.foreign {
@@ -162,7 +164,12 @@ fn is_mislabelled(filesystems: &Filesystems<'_>, id: ImageId) -> bool {
     if let Some(disk) = image.tops().find_map(|top| filesystems.on_disk(top)) {
         let view = disk.view(open_root());
         return label::is_wrong(&image.content, wanted, |workload, machine| {
-            start::check_view(&view, workload, machine)
+            start::check_view_within(
+                &view,
+                workload,
+                machine,
+                &budget.meter(Payer::image(image.tops().next(), id)),
+            )
         });
     }
     let tree = match image.tops().next() {
@@ -171,7 +178,13 @@ fn is_mislabelled(filesystems: &Filesystems<'_>, id: ImageId) -> bool {
     };
     let Some(tree) = tree else { return false };
     label::is_wrong(&image.content, wanted, |workload, machine| {
-        start::check(tree, &Reread::default(), workload, machine)
+        start::check_within(
+            tree,
+            &Reread::default(),
+            workload,
+            machine,
+            &budget.meter(Payer::image(image.tops().next(), id)),
+        )
     })
 }
 
@@ -185,8 +198,23 @@ fn usual_platform(inventory: &Inventory) -> &Platform {
     &inventory.scope.platforms[0]
 }
 
+/// Whose steps a check takes. Costly containers leave their image's own command its own.
+#[derive(Clone, Copy, Hash)]
+enum Payer {
+    Unpacked(SnapshotId),
+    Packed(ImageId),
+    ContainersOn(Option<SnapshotId>),
+}
+
+impl Payer {
+    fn image(top: Option<SnapshotId>, id: ImageId) -> Self {
+        top.map_or(Self::Packed(id), Self::Unpacked)
+    }
+}
+
 /// Checks one image or container.
 struct Checker<'a> {
+    budget: &'a Budget,
     containerd: &'a Containerd,
     volumes: &'a Volumes<'a>,
     filesystems: &'a Filesystems<'a>,
@@ -215,8 +243,15 @@ impl Checker<'_> {
         if self.containerd.sees_host() { machine.on_this_host() } else { machine }
     }
 
-    fn on_tree(&self, tree: &Tree, workload: &Workload, machine: &Machine) -> Outcome {
-        let outcome = start::check(tree, self.reread, workload, machine);
+    fn on_tree(
+        &self,
+        tree: &Tree,
+        workload: &Workload,
+        machine: &Machine,
+        payer: Payer,
+    ) -> Outcome {
+        let outcome =
+            start::check_within(tree, self.reread, workload, machine, &self.budget.meter(payer));
         self.wanted.borrow_mut().merge(&outcome.wanted);
         outcome
     }
@@ -248,6 +283,8 @@ impl Checker<'_> {
 
     fn image_on(&self, id: ImageId, config: &Config, top: Option<SnapshotId>) -> ImageStart {
         let machine = self.machine(Some(id));
+        let payer = Payer::image(top, id);
+        let meter = || self.budget.meter(payer);
         let own = Workload::new(&config.process, &Overrides::default());
         let disk = top.and_then(|top| self.filesystems.on_disk(top));
         let tree = match top {
@@ -255,17 +292,21 @@ impl Checker<'_> {
             None => self.filesystems.trees.images.get(&id).and_then(|tree| tree.as_deref().ok()),
         };
         let on_layers = |tree: &Tree| {
-            start::judge_image(config, false, |workload| self.on_tree(tree, workload, &machine))
+            start::judge_image(config, false, |workload| {
+                self.on_tree(tree, workload, &machine, payer)
+            })
         };
         let trial = match (&disk, tree) {
             (Some(disk), _) => {
                 let view = disk.view(open_root());
-                let check = |workload: &Workload| start::check_view(&view, workload, &machine);
+                let check = |workload: &Workload| {
+                    start::check_view_within(&view, workload, &machine, &meter())
+                };
                 self.trial(start::judge_image(config, false, check), top, || tree.map(on_layers))
             }
             (None, Some(tree)) => Trial::OnLayers(on_layers(tree)),
             (None, None) => {
-                let identity = self.on_tree(&Tree::default(), &own, &machine).identity;
+                let identity = self.on_tree(&Tree::default(), &own, &machine, payer).identity;
                 Trial::Untried(Outcome { identity, ..Outcome::default() })
             }
         };
@@ -278,8 +319,10 @@ impl Checker<'_> {
             let workload = own.with_capabilities(Capabilities::default());
             let stat = root.stat.clone();
             let outcome = match &disk {
-                Some(disk) => start::check_view(&disk.view(stat), &workload, &machine),
-                None => start::check_view(&EmptyRoot(stat), &workload, &machine),
+                Some(disk) => {
+                    start::check_view_within(&disk.view(stat), &workload, &machine, &meter())
+                }
+                None => start::check_view_within(&EmptyRoot(stat), &workload, &machine, &meter()),
             };
             lockout = Some(Lockout { root, symptom: symptom_of_lockout(outcome) });
         }
@@ -292,12 +335,19 @@ impl Checker<'_> {
         let workload = &workload;
         let snapshotter = container.snapshotter?;
         let machine = self.machine(container.image);
+        let payer = Payer::ContainersOn(container.base);
+        let meter = || self.budget.meter(payer);
         let on_layers = || {
             let tree = self.filesystems.of_layers(container.base?)?;
-            Some(start::judge_workload(self.on_tree(tree, workload, &machine)))
+            Some(start::judge_workload(self.on_tree(tree, workload, &machine, payer)))
         };
         let on_disk = |disk: &OnDisk<'_>, root: Stat| {
-            start::judge_workload(start::check_view(&disk.view(root), workload, &machine))
+            start::judge_workload(start::check_view_within(
+                &disk.view(root),
+                workload,
+                &machine,
+                &meter(),
+            ))
         };
 
         let ContainerOnDisk { current, unwritten } = self.filesystems.of_container(container);

@@ -53,8 +53,9 @@ impl Shell<'_, '_> {
     pub(super) fn arithmetic_command(&mut self, text: &str, state: State) -> Vec<State> {
         self.attempt(state, |shell, state| {
             shell.require_bash()?;
+            shell.spend_bytes(text.len())?;
             // The parser also takes `( (command) )` for arithmetic.
-            if !text.contains('$') && syntax::arithmetic(text).is_none() {
+            if !text.contains('$') && syntax::arithmetic(text, shell.container.budget).is_none() {
                 return Err(UNDECIDED);
             }
             let value = shell.arithmetic(text, state)?;
@@ -86,10 +87,10 @@ impl Shell<'_, '_> {
         text: &str,
         state: &mut State,
     ) -> Result<Option<i64>, Abort> {
-        self.spend(1)?;
+        self.spend_bytes(256 + text.len())?;
         // Whether such an assignment is made depends on the left side.
         let is_conditional = text.contains("&&") || text.contains("||") || text.contains('?');
-        match syntax::arithmetic(text) {
+        match syntax::arithmetic(text, self.container.budget) {
             Some(expression) if !(is_conditional && may_assign(text)) => {
                 self.value(&expression, state)
             }

@@ -37,15 +37,15 @@ fn formatted(format: &Text, mut arguments: &[Text]) -> Option<Text> {
     if literals.iter().any(|literal| literal.contains(['%', '\\'])) || format.starts_with('-') {
         return None;
     }
-    let mut output = written.part(literals[0]);
+    let mut parts = vec![written.part(literals[0])];
     for literal in &literals[1..] {
         if let Some((argument, rest)) = arguments.split_first() {
-            output = output.followed_by(argument);
+            parts.push(argument.clone());
             arguments = rest;
         }
-        output = output.followed_by(&written.part(literal));
+        parts.push(written.part(literal));
     }
-    arguments.is_empty().then_some(output)
+    arguments.is_empty().then(|| text::concatenate(&parts, ""))
 }
 
 /// What `echo` prints, where all shells agree.
@@ -80,6 +80,10 @@ impl Shell<'_, '_> {
             Some(_) => return vec![self.abort(state, UNDECIDED)],
             None => return vec![state.with_status(Status::Success)],
         };
+        let bytes = operands.iter().map(|operand| 32 + operand.prefix().len());
+        if let Err(abort) = self.spend_bytes(bytes.sum()) {
+            return vec![self.abort(state, abort)];
+        }
         let is_portable = OF_EVERY_SHELL.split(' ').any(|builtin| builtin == name);
         match name {
             _ if self.dialect == Dialect::Posix && !is_portable => {
@@ -339,6 +343,9 @@ impl Shell<'_, '_> {
     }
 
     fn printf(&mut self, operands: &[Text], state: &mut State) -> Result<Status, Abort> {
+        self.spend_bytes(
+            operands.first().map_or(0, |format| 32 * format.prefix().matches('%').count()),
+        )?;
         match operands {
             [option, name, ..] if option.is("-v") => {
                 self.assign(state, name.known().ok_or(UNDECIDED)?, Value::ANY)?
@@ -362,7 +369,6 @@ impl Shell<'_, '_> {
         let parsed = Invocation::parse(state.options, operands).ok_or(UNDECIDED)?;
         state.options = parsed.options;
         if parsed.has_dashes || !parsed.operands.is_empty() {
-            self.spend(parsed.operands.len() / 16)?;
             state.arguments = parsed.operands.into();
         }
         Ok(())
@@ -371,6 +377,7 @@ impl Shell<'_, '_> {
     fn shift(&mut self, operands: &[Text], state: &mut State) -> Result<Status, Abort> {
         let count: Option<usize> =
             operands.first().map_or(Some(1), |count| count.known()?.parse().ok());
+        self.spend_bytes(4 * state.arguments.len())?;
         match count {
             Some(count)
                 if !state.arguments.iter().take(count).any(|argument| *argument == Text::Any) =>

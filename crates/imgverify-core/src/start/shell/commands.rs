@@ -8,7 +8,7 @@ use brush_parser::ast::{
 
 use super::{
     interpreter::{Abort, Shell, UNDECIDED, exported_function},
-    state::{self, Flow, Function, Setting, State},
+    state::{Flow, Function, Setting, State},
 };
 use crate::start::{
     process::{Ending, Status},
@@ -46,6 +46,9 @@ impl Shell<'_, '_> {
         let mut ways =
             vec![if lists.is_empty() { state.with_status(Status::Success) } else { state }];
         for list in lists {
+            if ways.iter().all(|way| way.flow != Flow::Next) {
+                break;
+            }
             ways = self.list(list, ways);
         }
         ways
@@ -61,13 +64,13 @@ impl Shell<'_, '_> {
         for way in ways {
             if way.flow != Flow::Next {
                 after.push(way);
-            } else if let Err(abort) = self.spend(1 + way.process.environment.len() / 256) {
+            } else if let Err(abort) = self.spend_bytes(256 + way.process.weight() / 2) {
                 after.push(self.abort(way, abort));
             } else {
                 after.extend(step(self, way));
             }
         }
-        state::merge(after)
+        self.merge(after)
     }
 
     pub(super) fn list(&mut self, list: &ast::CompoundList, mut ways: Vec<State>) -> Vec<State> {
@@ -118,6 +121,7 @@ impl Shell<'_, '_> {
         }
         let mut ways = self.testing(|shell| shell.pipeline(&commands.first, state));
         for (index, next) in commands.additional.iter().enumerate() {
+            self.container.budget.spend_bytes(64 * ways.len());
             let Branches { yes, no, left } = Branches::of(ways);
             let (pipeline, taken, skipped) = match next {
                 AndOr::And(pipeline) => (pipeline, yes, no),
@@ -130,7 +134,7 @@ impl Shell<'_, '_> {
                 if index + 1 == commands.additional.len() { run(self) } else { self.testing(run) };
             ways.extend(skipped);
             ways.extend(left);
-            ways = state::merge(ways);
+            ways = self.merge(ways);
         }
         ways
     }
@@ -164,6 +168,9 @@ impl Shell<'_, '_> {
         let mut failed: Option<Ending> = None;
         let mut may_block = false;
         for command in earlier {
+            if let Err(abort) = self.spend(0) {
+                return vec![self.abort(state, abort)];
+            }
             let ending = self.subshell(&state, |shell, child| shell.command(command, child));
             state.process.changes = ending.changes.clone();
             may_block |= ending.may_block;
@@ -243,7 +250,9 @@ impl Shell<'_, '_> {
                 let function = self.functions.entry(definition).or_insert_with(|| {
                     Rc::new(Function { body: definition.body.clone(), source: self.source.clone() })
                 });
-                self.container.budget.spend(state.functions.len() / 64);
+                self.container
+                    .budget
+                    .spend_bytes(state.functions.keys().map(|name| 4 + name.len() / 16).sum());
                 Rc::make_mut(&mut state.functions)
                     .insert(definition.fname.value.clone(), Some(function.clone()));
                 if state.options.allexport != Setting::Off {
@@ -313,6 +322,9 @@ impl Shell<'_, '_> {
         let mut after = Vec::new();
         for (condition, body) in [(Some(&clause.condition), &clause.then)].into_iter().chain(others)
         {
+            if undecided.is_empty() {
+                break;
+            }
             let mut taken = mem::take(&mut undecided);
             if let Some(condition) = condition {
                 let branches = Branches::of(self.testing(|shell| shell.list(condition, taken)));
@@ -320,7 +332,7 @@ impl Shell<'_, '_> {
                 (taken, undecided) = (branches.yes, branches.no);
             }
             after.extend(self.branch(taken, |shell, state| shell.list(body, vec![state])));
-            after = state::merge(after);
+            after = self.merge(after);
         }
         after.extend(
             undecided
@@ -334,6 +346,7 @@ impl Shell<'_, '_> {
         let mut unmatched = Some(state);
         let mut after = Vec::new();
         for item in items {
+            self.container.budget.spend_bytes(64);
             let Some(mut state) = unmatched.take() else { break };
             let matches = match self.matches_item(subject, item, &mut state) {
                 Ok(matches) => matches,
@@ -350,7 +363,7 @@ impl Shell<'_, '_> {
                     Some(body) => after.extend(self.list(body, vec![state])),
                     None => after.push(state.with_status(Status::Success)),
                 }
-                after = state::merge(after);
+                after = self.merge(after);
             }
         }
         after.extend(unmatched.map(|way| way.with_status(Status::Success)));

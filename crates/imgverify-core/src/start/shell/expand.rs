@@ -59,15 +59,21 @@ impl Shell<'_, '_> {
             return Ok(vec![Text::Any]);
         }
         let separators = state.process.environment.get("IFS").unwrap_or_else(|| " \t\n".into());
+        let unquoted = parts.iter().filter(|part| matches!(part, Part::Unquoted(_)));
+        let split: usize = unquoted.map(Part::len).sum();
+        if split > 0 {
+            self.spend_bytes(2 * (split + separators.prefix().len()))?;
+        }
         let mut texts = Vec::new();
         for field in fields::split(&parts, separators.known()) {
+            self.spend_bytes(64)?;
             match (field.glob, state.options.noglob) {
                 (None, _) | (_, Setting::On) => texts.push(field.text),
                 (Some(glob), Setting::Off) => texts.extend(self.glob(&glob, field.text, state)),
                 (Some(_), Setting::Either) => texts.push(Text::Any),
             }
         }
-        self.spend(texts.len() / 16)?;
+
         Ok(if texts.len() > FIELDS { vec![Text::Any] } else { texts })
     }
 
@@ -87,6 +93,7 @@ impl Shell<'_, '_> {
         if has_braces_or_tilde(&parts, true) {
             return Ok(None);
         }
+        self.spend_bytes(32 * parts.iter().map(Part::len).sum::<usize>())?;
         Ok(fields::pattern(&parts).and_then(|pattern| Pattern::parse(&pattern)))
     }
 
@@ -104,10 +111,11 @@ impl Shell<'_, '_> {
 
     /// Expands text in which quotes are plain characters.
     pub(super) fn expand_document(&mut self, text: &str, state: &mut State) -> Result<Text, Abort> {
+        self.spend_bytes(text.len())?;
         if !text.contains(['$', '`', '\\']) {
             return Ok(text.into());
         }
-        match syntax::document(text, &mut self.container.budget) {
+        match syntax::document(text, self.container.budget) {
             Some(pieces) => Ok(fields::join(&self.expand_pieces(&pieces, true, state)?)),
             None => self.unparsed(text, state).map(|()| Text::unknown()),
         }
@@ -120,14 +128,14 @@ impl Shell<'_, '_> {
         state: &mut State,
     ) -> Result<Vec<Part>, Abort> {
         if !word.contains(['$', '`', '\\', '"', '\'']) {
-            self.spend(word.len() / 256)?;
+            self.spend_bytes(32 + word.len())?;
             return Ok(vec![if quoted {
                 Part::Quoted(word.into())
             } else {
                 Part::Literal(word.into())
             }]);
         }
-        let Some(pieces) = self.container.parsed.word(word, &mut self.container.budget) else {
+        let Some(pieces) = self.container.parsed.word(word, self.container.budget) else {
             self.unparsed(word, state)?;
             return Ok(vec![Part::Unquoted(Text::Any)]);
         };
@@ -201,9 +209,8 @@ impl Shell<'_, '_> {
                     parts.push(result(text.with(self.source.provenance.at_most(Trust::Secret), 0)));
                 }
             }
-            let size: usize = parts[before..].iter().map(|part| 16 + part.len()).sum();
-            self.container.budget.spend_bytes(size);
-            self.spend(0)?;
+            let size: usize = parts[before..].iter().map(|part| 32 + part.len()).sum();
+            self.spend_bytes(32 + size)?;
         }
         Ok(parts)
     }

@@ -1,5 +1,7 @@
 //! The parts of an expanded word, and how they are split into fields.
 
+use std::collections::BTreeSet;
+
 use crate::start::{
     provenance::{Provenance, Trust},
     text::{self, Text},
@@ -144,9 +146,17 @@ fn unknown_fields(text: &Text) -> Vec<Field> {
     first.into_iter().chain([Text::Any]).map(|text| Field { text, glob: None }).collect()
 }
 
+/// Collecting them would sort all characters first.
+fn distinct(text: &str) -> BTreeSet<char> {
+    let mut set = BTreeSet::new();
+    set.extend(text.chars());
+    set
+}
+
 /// Splits `parts` at `separators`, which are IFS if that is known.
 pub(super) fn split(parts: &[Part], separators: Option<&str>) -> Vec<Field> {
     let mut splitter = Splitter::default();
+    let mut set: Option<BTreeSet<char>> = None;
     for part in parts {
         match part {
             Part::Boundary => splitter.end_field(),
@@ -164,9 +174,13 @@ pub(super) fn split(parts: &[Part], separators: Option<&str>) -> Vec<Field> {
             Part::Unquoted(text) if text.is("") => {}
             Part::Unquoted(text) => {
                 let Some(separators) = separators else { return splitter.give_up() };
+                if text.prefix().is_empty() {
+                    return splitter.give_up();
+                }
+                let separators = &*set.get_or_insert_with(|| distinct(separators));
                 // Other separators can delimit empty fields, by rules that are not worked out here.
-                let is_hard = |c: char| separators.contains(c) && !" \t\n".contains(c);
-                let pieces: Vec<&str> = text.prefix().split(|c| separators.contains(c)).collect();
+                let is_hard = |c: char| separators.contains(&c) && !" \t\n".contains(c);
+                let pieces: Vec<&str> = text.prefix().split(|c| separators.contains(&c)).collect();
                 if text.prefix().contains(is_hard) && pieces.contains(&"") {
                     return splitter.give_up();
                 }

@@ -52,7 +52,7 @@ impl Container<'_> {
         if file.is_empty() {
             return Some(Found::Nothing);
         }
-        if self.may_differ(&self.rooted(file.as_bytes())?) {
+        if !self.budget.spend_bytes(file.len()) || self.may_differ(&self.rooted(file.as_bytes())?) {
             return None;
         }
         let mark = self.touched.len();
@@ -115,7 +115,9 @@ impl Container<'_> {
         let mut names = Vec::new();
         for name in self.list(&real)? {
             let name = name.to_str().ok()?;
-            self.budget.spend_bytes(16 + pattern.cost(name) * 256);
+            if !self.budget.spend_bytes(32 + pattern.cost(name) * 256) {
+                return None;
+            }
             let is_hidden = name.starts_with('.') && !pattern.start().starts_with('.');
             if !is_hidden && pattern.matches_text(&name.into())? {
                 names.push(name.to_owned());
@@ -140,6 +142,9 @@ impl Container<'_> {
                     None if index == 0 => self.matching_names(".", &pattern)?,
                     None => self.matching_names(&format!("{path}/"), &pattern)?,
                 };
+                if !self.budget.spend_bytes(names.len() * (path.len() + name.len())) {
+                    return None;
+                }
                 longer.extend(names.into_iter().map(|name| format!("{path}{separator}{name}")));
             }
             paths = longer;
@@ -169,6 +174,9 @@ impl Shell<'_, '_> {
 
     /// The fields that `glob` becomes. It stays as `written` if nothing matches.
     pub(super) fn glob(&mut self, glob: &str, written: Text, state: &State) -> Vec<Text> {
+        if self.spend_bytes(48 * glob.len()).is_err() {
+            return vec![Text::Any];
+        }
         let pattern = Pattern::parse(glob);
         if pattern.as_ref().is_some_and(|pattern| pattern.as_literal().is_some()) {
             return vec![written];
@@ -201,6 +209,7 @@ impl Shell<'_, '_> {
             _ => None,
         };
         // The shell removes `..` from the path as it is written.
+        self.spend_bytes(target.as_ref().map_or(0, String::len))?;
         let target = target.map(|target| path::show(&path::rooted(target.as_bytes())));
         let entered = self.as_process(state, |container| {
             match container.find_file(target.as_deref()?, &[Effect::Anything])? {

@@ -4,7 +4,7 @@ use std::{collections::HashMap, mem, rc::Rc};
 
 use brush_parser::ast;
 
-use super::state::{Flow, Function, Setting, Source, State};
+use super::state::{self, Flow, Function, Setting, Source, State};
 use crate::{
     report::{End, Reach},
     start::{
@@ -82,8 +82,27 @@ impl Shell<'_, '_> {
         if self.is_bash() { Ok(()) } else { Err(UNDECIDED) }
     }
 
-    pub(super) fn spend(&mut self, steps: usize) -> Result<(), Abort> {
+    pub(super) fn spend(&self, steps: usize) -> Result<(), Abort> {
         if self.container.budget.spend(steps) { Ok(()) } else { Err(Abort::Undecided(End::Limit)) }
+    }
+
+    pub(super) fn spend_bytes(&self, bytes: usize) -> Result<(), Abort> {
+        self.container.budget.spend_bytes(bytes);
+        self.spend(0)
+    }
+
+    /// Merges the ways that are alike, and then others until few are left.
+    pub(super) fn merge(&self, mut ways: Vec<State>) -> Vec<State> {
+        if ways.len() < 2 {
+            return ways;
+        }
+        let weight: usize = ways.iter().map(State::weight).sum();
+        if self.spend_bytes(weight * (1 + ways.len() / 8)).is_err() {
+            // The outcome no longer counts, and any one way comes to an end.
+            ways.truncate(1);
+            return ways;
+        }
+        state::merge(ways)
     }
 
     pub(super) fn move_to(&mut self, location: Option<&brush_parser::SourceSpan>) {
@@ -102,6 +121,7 @@ impl Shell<'_, '_> {
     ) -> T {
         let depth = self.container.way.len();
         self.container.way.push(Step::Line(self.source.name.as_bytes().into(), self.line));
+        self.container.budget.spend_bytes(self.source.name.len() / 4);
         self.container.process = state.process.clone();
         let result = work(self.container);
         self.container.way.truncate(depth);
@@ -177,6 +197,7 @@ impl Shell<'_, '_> {
     pub(super) fn print(&self, state: &mut State, text: &Text) {
         if self.capturing {
             state.output = state.output.followed_by(text);
+            self.container.budget.spend_bytes(state.output.prefix().len() / 4);
         }
     }
 
@@ -232,6 +253,7 @@ impl Shell<'_, '_> {
     ) -> Ending {
         let child =
             State { on_exit: "".into(), output: "".into(), gives_up: false, ..state.clone() };
+        self.container.budget.spend_bytes(256 + state.process.weight());
         let loops = mem::take(&mut self.loops);
         let ways = body(self, child.clone());
         self.loops = loops;
@@ -255,6 +277,7 @@ impl Shell<'_, '_> {
         state: State,
     ) -> Vec<State> {
         source.provenance = text.provenance().as_command().at_most(Trust::Scripted);
+        self.container.budget.spend_bytes(self.source.name.len() / 4);
         source.clear = text.get(..text.clear()).map_or(0, |clear| clear.chars().count());
         let (outer_source, outer_line) = (mem::replace(&mut self.source, source), self.line);
         if self.source.has_lines {
@@ -264,7 +287,7 @@ impl Shell<'_, '_> {
         if tested == Setting::On {
             self.tested = Setting::Either;
         }
-        let ways = match self.container.parsed.script(text, &mut self.container.budget) {
+        let ways = match self.container.parsed.script(text, self.container.budget) {
             Ok(script) => {
                 self.has_exec |= script.has_exec;
                 self.source.glued = script.glued.clone();

@@ -160,6 +160,7 @@ impl Container<'_> {
         };
         let mut start = state.clone();
         shell.set_own_variables(&mut start);
+        shell.container.budget.spend_bytes(4 * start.process.weight() + text.len() / 4);
         let ways = shell.run_text(&text, shell.source.clone(), start);
         Some(Ending { output: Text::unknown(), ..shell.finish(state, ways) })
     }
@@ -188,7 +189,7 @@ impl Container<'_> {
             return Err(Halt::Undecided(End::Limit));
         }
         let text = self.text(&real)?;
-        if !self.budget.spend(text.len() >> 12) || text.len() > SCRIPT_SIZE {
+        if !self.budget.spend_bytes(text.len() / 4) || text.len() > SCRIPT_SIZE {
             return Err(Halt::Undecided(End::Limit));
         }
         // Any other file may be a list of variables, or a key that is sourced by mistake.

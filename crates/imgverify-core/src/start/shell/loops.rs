@@ -5,7 +5,7 @@ use brush_parser::ast;
 use super::{
     commands::Branches,
     interpreter::Shell,
-    state::{self, Flow, State},
+    state::{Flow, State},
 };
 use crate::start::{environment::Value, process::Status, text::Text};
 
@@ -77,7 +77,11 @@ impl Shell<'_, '_> {
             state
         }];
         let mut left = Vec::new();
+        self.container.budget.spend_bytes(8 * items.len());
         for item in &items {
+            if ways.is_empty() {
+                break;
+            }
             if *item == Text::Any {
                 // It may stand for no item at all, or for more.
                 let mut broken = Vec::new();
@@ -92,7 +96,7 @@ impl Shell<'_, '_> {
                 left.extend(round.left);
                 ways = round.again;
             }
-            left = state::merge(left);
+            left = self.merge(left);
         }
         ways.extend(left);
         ways
@@ -167,15 +171,18 @@ impl Shell<'_, '_> {
                 undecided_rounds += 1;
             }
             after.extend(left);
-            after = state::merge(after);
+            after = self.merge(after);
             if again.is_empty() {
                 return after;
             }
             if rounds < ROUNDS && undecided_rounds < UNDECIDED_ROUNDS {
-                ways = state::merge(again);
+                ways = self.merge(again);
                 continue;
             }
 
+            self.container
+                .budget
+                .spend_bytes(3 * ways.iter().chain(&again).map(State::weight).sum::<usize>());
             let before = if ways.len() == 1 { ways.first().cloned() } else { None };
             let mut merged = again[0].clone();
             for way in ways.into_iter().filter(|way| way.flow == Flow::Next).chain(again) {

@@ -186,6 +186,9 @@ impl Shell<'_, '_> {
         indirect: bool,
         state: &mut State,
     ) -> Result<Contents, Abort> {
+        if matches!(parameter, Parameter::Positional(_) | Parameter::Special(_)) {
+            self.spend_bytes(text::weight(&state.arguments) / 2 + self.name.weight())?;
+        }
         let text = match parameter {
             Parameter::Named(name) => self.value_of(name, state).text(),
             Parameter::Positional(number) => {
@@ -306,6 +309,7 @@ impl Shell<'_, '_> {
         quoted: bool,
         state: &mut State,
     ) -> Result<Vec<Part>, Abort> {
+        self.spend_bytes(state.weight())?;
         let mut other = state.clone();
         let expanded = self.expand_operand(word, quoted, &mut other);
         if let Err(Abort::Undecided(end)) = expanded {
@@ -337,6 +341,7 @@ impl Shell<'_, '_> {
             return Ok(Text::unknown());
         }
         self.spend(pattern.cost_of_search(text))?;
+        self.spend_bytes(4 * text.len())?;
         let mut cuts = 0..=text.len();
         let is_prefix = |cut: &usize| pattern.matches(&text[..*cut]);
         let is_suffix = |cut: &usize| pattern.matches(&text[*cut..]);
@@ -407,7 +412,7 @@ impl Shell<'_, '_> {
         else {
             return Ok(Text::unknown());
         };
-        self.spend(text.len() * new.len() / 4096)?;
+        self.spend_bytes(text.len() + text.len() * new.len() / 16)?;
         Ok(match kind {
             _ if old.is_empty() => Text::unknown(),
             SubstringMatchKind::FirstOccurrence => sources.derive(&text.replacen(&old, new, 1)),

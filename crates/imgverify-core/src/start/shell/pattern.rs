@@ -3,7 +3,7 @@
 use crate::start::text::Text;
 
 /// This many comparisons count as a step of the budget.
-const COMPARISONS_PER_STEP: usize = 4096;
+const COMPARISONS_PER_STEP: usize = 512;
 
 #[derive(PartialEq, Eq)]
 enum Element {

@@ -45,6 +45,7 @@ impl Shell<'_, '_> {
     pub(super) fn simple(&mut self, command: &ast::SimpleCommand, mut state: State) -> Vec<State> {
         let prefix = command.prefix.as_ref().map_or(&[][..], |prefix| &prefix.0);
         let suffix = command.suffix.as_ref().map_or(&[][..], |suffix| &suffix.0);
+        self.container.budget.spend_bytes(16 * (prefix.len() + suffix.len()));
         let mut redirects = Vec::new();
         for item in prefix.iter().chain(suffix) {
             match item {
@@ -92,6 +93,7 @@ impl Shell<'_, '_> {
         // Shells differ in whether an assignment outlasts a function or a special builtin.
         let name = expanded.arguments.first().map_or("", Text::prefix);
         for way in &mut ways {
+            self.container.budget.spend_bytes(32 * expanded.replaced.len());
             let may_last = way.functions.contains_key(name) || SPECIAL_BUILTINS.contains(&name);
             for (name, before) in expanded.replaced.iter().rev() {
                 let environment = &mut way.process.environment;
@@ -197,6 +199,7 @@ impl Shell<'_, '_> {
         mut state: State,
         body: impl FnOnce(&mut Self, State) -> Vec<State>,
     ) -> Vec<State> {
+        self.container.budget.spend_bytes(32 * redirects.len());
         let mut effects = Redirected::default();
         for redirect in redirects {
             if let Err(abort) = self.redirect(redirect, &mut effects, &mut state) {
@@ -320,6 +323,9 @@ impl Shell<'_, '_> {
         (self.source, self.line, self.loops) = (outer_source, outer_line, outer_loops);
 
         for way in &mut ways {
+            self.container
+                .budget
+                .spend_bytes(way.frames.last().map_or(0, |frame| 32 * frame.len()));
             way.arguments = outer_arguments.clone();
             for (name, saved) in way.frames.pop().unwrap_or_default().iter() {
                 way.process.environment.put(name, saved.clone());
@@ -349,7 +355,7 @@ impl Shell<'_, '_> {
         let busybox =
             matches!(self.dialect, Dialect::Busybox | Dialect::Posix).then(|| self.program.clone());
         let exported = state.process.environment.inherited();
-        self.container.budget.spend(state.process.environment.len() / 32);
+        self.container.budget.spend_bytes(2 * state.process.weight() + prefix.len());
         self.as_process(state, |container| {
             let mut process = Process { environment: exported, ..container.process.clone() };
             // The shell searches its own PATH, even if that is not exported.

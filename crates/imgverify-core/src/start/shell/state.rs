@@ -178,6 +178,16 @@ impl State {
         Self { status, fault: None, ..self }
     }
 
+    /// The cost, in bytes, of comparing it with another way or merging the two.
+    pub(super) fn weight(&self) -> usize {
+        let saved = self.frames.iter().flat_map(|frame| frame.iter());
+        let frames: usize =
+            saved.map(|(name, variable)| name.len() + variable.value.weight()).sum();
+        let functions: usize = self.functions.keys().map(|name| 2 + name.len() / 16).sum();
+        let texts = self.on_exit.weight() + self.on_error.weight() + self.output.weight();
+        self.process.weight() + text::weight(&self.arguments) + frames + functions + texts
+    }
+
     pub(super) fn has_ended(&self) -> bool {
         matches!(self.flow, Flow::Exit | Flow::Gone)
     }
@@ -289,9 +299,6 @@ fn merge_where(ways: Vec<State>, alike: impl Fn(&State, &State) -> bool) -> Vec<
 
 /// Merges the ways that are alike, and then others until few are left.
 pub(super) fn merge(ways: Vec<State>) -> Vec<State> {
-    if ways.len() < 2 {
-        return ways;
-    }
     let same_result = |left: &State, right: &State| {
         left.flow == right.flow && left.status.is_failure() == right.status.is_failure()
     };

@@ -117,8 +117,12 @@ impl Shell<'_, '_> {
         state: &mut State,
     ) -> Result<Option<bool>, Abort> {
         // busybox has `[[` as a plain command, whose words are split.
-        if self.dialect == Dialect::Busybox && !expression.to_string().contains("$(") {
-            return Ok(None);
+        if self.dialect == Dialect::Busybox {
+            let text = expression.to_string();
+            self.spend_bytes(text.len())?;
+            if !text.contains("$(") {
+                return Ok(None);
+            }
         }
         self.require_bash()?;
         if !self.container.budget.enter() {

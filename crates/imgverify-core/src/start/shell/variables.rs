@@ -99,7 +99,16 @@ impl Shell<'_, '_> {
             }
             ("FUNCNAME" | "BASH_SOURCE", Dialect::Bash | Dialect::Posix)
             | ("FUNCNAME", Dialect::Busybox) => Value::ANY,
-            _ => state.process.environment.variable(name).value,
+            _ => {
+                let value = state.process.environment.variable(name).value;
+                self.container.budget.spend_bytes(name.len() + 4 * value.weight());
+                let mut read = self.container.variables_read.borrow_mut();
+                // The shell has replaced `HOSTNAME`, in which all replicas differ.
+                if name != "HOSTNAME" && !read.contains(name) {
+                    read.insert(name.into());
+                }
+                value
+            }
         }
     }
 
@@ -121,6 +130,7 @@ impl Shell<'_, '_> {
         if variable.read_only || !is_name(name) {
             return Err(UNDECIDED);
         }
+        self.spend_bytes(32 + name.len() + value.weight() + variable.value.weight())?;
         if environment.len() > VARIABLES {
             return Err(Abort::Undecided(End::Limit));
         }
@@ -247,7 +257,7 @@ impl Shell<'_, '_> {
             && let Some(frame) = state.frames.last_mut()
             && !frame.contains_key(name)
         {
-            self.container.budget.spend(frame.len() / 64);
+            self.container.budget.spend_bytes(4 * frame.len());
             Rc::make_mut(frame).insert(name.into(), variable.clone());
             // In dash, a local variable starts with the outer one's value.
             if variable.value != Value::Unset {
@@ -274,12 +284,13 @@ impl Shell<'_, '_> {
         for operand in operands.iter().filter(|operand| !operand.is("-f") && !operand.is("-v")) {
             // As in `unset "${!PREFIX_@}"`.
             if operand.known().is_none() && !of_functions {
-                self.spend(state.process.environment.len() / 32)?;
                 state.process.environment.allow_unset();
+                self.spend_bytes(4 * state.process.weight())?;
                 continue;
             }
             let name = operand.known().ok_or(UNDECIDED)?;
             if of_functions {
+                self.spend_bytes(4 * state.functions.len())?;
                 Rc::make_mut(&mut state.functions).remove(name);
                 continue;
             }
