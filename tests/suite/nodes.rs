@@ -257,7 +257,8 @@ fn the_databases_and_the_directories_are_checked_against_each_other() {
     let node = &fixture.node;
     node.sh(&format!("cd {folder:?}; cp metadata.db /run/newer.db; cp /run/older.db metadata.db; cp {META_DB} /run/meta.db")).success();
     node.verify(&[]).finds(&["snapshot-missing", "leftover"]);
-    node.repair(&[]).says(&format!("images rm --sync {}", fixture.other.name));
+    let plan = node.repair(&[]).says("the store has lost records").says("mktemp -d damaged.");
+    assert!(!plan.stdout.contains("images rm"), "{plan:?}");
     node.sh(&format!(
         "cp /run/newer.db {folder:?}/metadata.db; truncate -s 8192 {folder:?}/metadata.db"
     ))

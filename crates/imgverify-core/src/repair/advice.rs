@@ -143,7 +143,7 @@ impl<'a> Advisor<'a> {
         }
         let (snapshot, runtime) = (&self.inventory.snapshots[id], &self.inventory.runtime);
         let problem = format!(
-            "the {} snapshot of layer {} must be unpacked again, because a repair cannot write it",
+            "the {} snapshot of layer {} must be unpacked again, because it is read-only",
             self.inventory.snapshotter_of(id).name,
             snapshot.diff_id.short()
         );
