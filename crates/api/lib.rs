@@ -38,13 +38,15 @@
 //!   `RegistrySource`. Without it, the library has no HTTP client.
 //! - `cli` (default): the `imgverify` program. A library user turns it off.
 
+#[cfg(feature = "registry")]
+mod registry_source;
+
 pub use imgverify_airgap::{Archive, Importer, Manifests};
 pub use imgverify_core::{
     Cancel, Digest, Error, ImageList, Limit, Options, Platform, Progress, Result,
     digest::ParseDigestError,
     list::Checksums,
-    node::Node,
-    repair::{Action, Advice, Halt, Plan, Repair, Space, Step, Unattended, Unfinished},
+    repair::{Action, Advice, Halt, Node, Plan, Repair, Space, Step, Unattended, Unfinished},
     report::{
         Code, Container, End, Explanation, Finding, Image, ImagePath, Mode, Origin, Reach, Report,
         Scope, Severity, Totals, Verdict,
@@ -63,7 +65,10 @@ pub mod text {
     pub use imgverify_core::text::{NotText, count, decode, grouped, printable, size, some_of};
 }
 #[cfg(feature = "registry")]
-pub use imgverify_registry::{Registry, RegistryConfig, RegistrySource};
+pub use imgverify_registry::{Registry, RegistryConfig};
+
+#[cfg(feature = "registry")]
+pub use self::registry_source::RegistrySource;
 
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]

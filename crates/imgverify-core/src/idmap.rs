@@ -1,6 +1,19 @@
 //! The id mapping of a rootless daemon's user namespace.
 
-use crate::{Code, image::Layer, layer::Listing, report::Draft, start::Outcome, text};
+use crate::{
+    Code,
+    image::Layer,
+    layer::{
+        Listing,
+        meta::{self, ACCESS_ACL, AclEntry, CAPABILITY, DEFAULT_ACL, FileCapabilities, Meta},
+    },
+    node::disk::{Inode, Xattrs},
+    report::Draft,
+    text,
+};
+
+/// An id that cannot be told in the container's terms. It is given the benefit of the doubt.
+pub(crate) const UNKNOWN_ID: u32 = u32::MAX;
 
 /// One line of `uid_map` or `gid_map`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,6 +82,65 @@ impl IdMap {
         Self { users: ids.clone(), groups: ids, complete: true }
     }
 
+    /// A file's metadata as the container sees it.
+    pub(crate) fn inward(&self, inode: &Inode, xattrs: &Xattrs) -> Meta {
+        let translate = |ids: &Ids, id| Some(ids.inward(id).unwrap_or(UNKNOWN_ID));
+        let own = xattrs
+            .iter()
+            .filter(|(name, value)| meta::is_compared_xattr(name) && !value.is_empty());
+        let xattrs = own
+            .filter_map(|(name, value)| {
+                Some((name.clone(), self.translate_xattr(name, value, false, translate)?))
+            })
+            .collect();
+        let [uid, gid] = [(&self.users, inode.uid), (&self.groups, inode.gid)]
+            .map(|(ids, id)| ids.inward(id).unwrap_or(UNKNOWN_ID));
+        Meta { mode: inode.mode, uid, gid, xattrs }
+    }
+
+    /// An image's metadata as this process must write it, if its ids are mapped.
+    pub(crate) fn outward(&self, meta: &Meta) -> Option<Meta> {
+        let xattrs = meta.xattrs.iter().map(|(name, value)| {
+            Some((name.clone(), self.translate_xattr(name, value, true, Ids::outward)?))
+        });
+        Some(Meta {
+            mode: meta.mode,
+            uid: self.users.outward(meta.uid)?,
+            gid: self.groups.outward(meta.gid)?,
+            xattrs: xattrs.collect::<Option<_>>()?,
+        })
+    }
+
+    /// File capabilities and ACLs hold ids too.
+    fn translate_xattr(
+        &self,
+        name: &[u8],
+        value: &[u8],
+        outward: bool,
+        translate: impl Fn(&Ids, u32) -> Option<u32>,
+    ) -> Option<Vec<u8>> {
+        let mut value = value.to_vec();
+        if name == CAPABILITY
+            && let Some(mut set) = FileCapabilities::parse(&value)
+        {
+            // On disk, root 0 means that they hold in every namespace.
+            set.root =
+                if set.root == 0 && !outward { 0 } else { translate(&self.users, set.root)? };
+            value = set.encode();
+        } else if name == ACCESS_ACL || name == DEFAULT_ACL {
+            let entries: Vec<_> = AclEntry::all(&value).collect();
+            for (entry, bytes) in entries.iter().zip(value.get_mut(4..)?.chunks_exact_mut(8)) {
+                let id = match entry.tag {
+                    AclEntry::USER => translate(&self.users, entry.id)?,
+                    AclEntry::GROUP => translate(&self.groups, entry.id)?,
+                    _ => entry.id,
+                };
+                bytes[4..].copy_from_slice(&id.to_le_bytes());
+            }
+        }
+        Some(value)
+    }
+
     fn lacks(&self, uid: u32, gid: u32) -> bool {
         self.complete && (self.users.outward(uid).is_none() || self.groups.outward(gid).is_none())
     }
@@ -100,13 +172,14 @@ impl IdMap {
         Some(draft.layer(layer.diff_id).path(&path).symptom(symptom))
     }
 
-    /// The finding, if the process of `outcome` has a user that the namespace cannot hold.
-    pub fn check_user(&self, outcome: &Outcome) -> Option<Draft> {
-        let user = outcome.identity.as_ref().filter(|user| self.lacks(user.uid, user.gid))?;
-        let message = format!("the user {}:{} is beyond the subordinate ids", user.uid, user.gid);
+    /// The finding, if the namespace cannot hold the user of a process.
+    pub fn check_user(&self, uid: u32, gid: u32) -> Option<Draft> {
+        if !self.lacks(uid, gid) {
+            return None;
+        }
+        let message = format!("the user {uid}:{gid} is beyond the subordinate ids");
         Some(
-            self.too_small(message, user.uid.max(user.gid))
-                .symptom("unable to setup user: invalid argument"),
+            self.too_small(message, uid.max(gid)).symptom("unable to setup user: invalid argument"),
         )
     }
 }

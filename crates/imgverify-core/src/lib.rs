@@ -9,8 +9,6 @@ mod cache;
 pub mod command;
 pub mod digest;
 pub mod error;
-#[doc(hidden)]
-pub mod fuzz;
 pub mod idmap;
 pub mod image;
 pub mod label;

@@ -20,4 +20,4 @@ mod settings;
 mod source;
 mod verify;
 
-pub use crate::{settings::RegistryConfig, source::RegistrySource, verify::Registry};
+pub use crate::{settings::RegistryConfig, source::fetch, verify::Registry};

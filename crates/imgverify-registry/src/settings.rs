@@ -6,10 +6,7 @@ use std::{
     time::Duration,
 };
 
-use imgverify_core::{
-    Result, Run, error, list,
-    pulls::{Files, PullConfig},
-};
+use imgverify_core::{Result, Run, error, list, pulls::files::Files, source::PullConfig};
 
 use crate::{
     client::Client,

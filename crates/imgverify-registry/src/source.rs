@@ -6,9 +6,8 @@ use imgverify_core::{
     Digest, Platform, Result,
     image::{self, Blob},
     name::Reference,
-    node::Node,
     parallel,
-    source::{BlobKind, LayerSource, Reply, Request, Wanted},
+    source::{BlobKind, PullConfig, Reply, Request, Wanted},
 };
 
 use crate::{
@@ -21,47 +20,23 @@ use crate::{
     settings::RegistryConfig,
 };
 
-/// The registries and mirrors of a node, as a source of the layers that it has discarded or damaged.
-///
-/// It uses the daemon's own hosts, certificates, credentials and proxy, and the kubelet's
-/// config.json and credential provider plugins. It connects only when a blob is wanted.
-#[derive(Clone, Debug)]
-pub struct RegistrySource {
-    node: Node,
-    config: RegistryConfig,
-}
-
-impl RegistrySource {
-    /// The source for `node`, to be given to its `against`. Mirrors in `config` displace the node's,
-    /// and credentials in `config` are tried before the node's.
-    pub fn new(node: &Node, config: RegistryConfig) -> Self {
-        Self { node: node.clone(), config }
-    }
-}
-
-impl LayerSource for RegistrySource {
-    fn describe(&self) -> String {
-        "the registry".into()
-    }
-
-    fn fetch(&self, request: &Request<'_>) -> Result<()> {
-        let run = request.run();
-        let mut wanted: Vec<_> = request.wanted().collect();
-        // The settings are read each time, as containerd reads hosts.toml for each pull.
-        let client = match self.config.client_for_node(run, self.node.pull_config()?) {
-            Ok(client) => client,
-            Err(problem) => {
-                wanted.iter().for_each(|wanted| wanted.give_up(&problem));
-                return Ok(());
-            }
-        };
-        let search = Search::new(&client, OnDamage::NextHost);
-        let fetcher = Fetcher { search: &search, documents: Documents::new(&search) };
-        // The largest come first, so that the threads end together.
-        wanted.sort_by_key(|wanted| Reverse(wanted.size()));
-        parallel::map(run, &wanted, |wanted| fetcher.supply(wanted))?;
-        Ok(())
-    }
+/// Offers the wanted blobs from the hosts that a node with the settings `node` would ask.
+pub fn fetch(config: &RegistryConfig, node: PullConfig, request: &Request<'_>) -> Result<()> {
+    let run = request.run();
+    let mut wanted: Vec<_> = request.wanted().collect();
+    let client = match config.client_for_node(run, node) {
+        Ok(client) => client,
+        Err(problem) => {
+            wanted.iter().for_each(|wanted| wanted.give_up(&problem));
+            return Ok(());
+        }
+    };
+    let search = Search::new(&client, OnDamage::NextHost);
+    let fetcher = Fetcher { search: &search, documents: Documents::new(&search) };
+    // The largest come first, so that the threads end together.
+    wanted.sort_by_key(|wanted| Reverse(wanted.size()));
+    parallel::map(run, &wanted, |wanted| fetcher.supply(wanted))?;
+    Ok(())
 }
 
 struct Fetcher<'a> {

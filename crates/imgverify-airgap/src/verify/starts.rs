@@ -128,7 +128,7 @@ impl Bundle<'_> {
     }
 
     fn unmapped_user(&self, outcome: &Outcome) -> Option<Draft> {
-        self.idmap.as_ref()?.check_user(outcome)
+        outcome.unmapped_user(self.idmap.as_ref()?)
     }
 }
 

@@ -1,23 +1,13 @@
 //! Which node was checked, for the top of a report.
 
-use std::{collections::BTreeSet, path::Path};
+use std::collections::BTreeSet;
 
 use super::{
-    Node,
     containerd::{Containerd, discover::Target, records::CRI_NAMESPACE},
-    host::Host,
     settings::Settings,
     snapshotter::Snapshotter,
 };
 use crate::text;
-
-impl Node {
-    /// What [`Report::machine`](crate::Report::machine) gives for this machine, or for the one
-    /// whose `/` is at `host_root`.
-    pub fn machine(host_root: Option<&Path>) -> Option<String> {
-        Host::new(host_root).machine()
-    }
-}
 
 /// The name of the node.
 pub(super) fn node_name(containerd: &Containerd, settings: &Settings) -> String {

@@ -5,7 +5,7 @@ use std::{ffi::OsString, num::NonZero, path::PathBuf, sync::Arc};
 use super::{containerd::Location, snapshotter::Choice};
 use crate::{Options, Result, Run, error, source::LayerSource};
 
-/// Each field is set by the method of the same name on [`Node`](super::Node).
+/// Each field is set by the method of the same name on `Node`.
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
     pub(crate) location: Location,

@@ -2,14 +2,13 @@
 
 use std::{path::PathBuf, sync::Arc};
 
+use super::node::Node;
 use crate::{
     Result,
     node::{
-        Node,
         containerd::{Containerd, Location, discover},
         disk::links,
         host::Host,
-        settings::Settings,
     },
     parallel,
     source::LayerSource,
@@ -25,7 +24,7 @@ impl Node {
         let mut nodes = Vec::new();
         for target in discover::all(&Host::new(None))? {
             let location = Location { discovered: true, ..Location::named(target) };
-            nodes.push(Self { settings: Settings::new(location) });
+            nodes.push(Self::at(location));
         }
         Ok(nodes)
     }

@@ -13,6 +13,7 @@ mod in_use;
 mod ingest;
 mod lock;
 mod mend;
+mod node;
 mod other_copy;
 mod outcome;
 mod plan;
@@ -32,13 +33,14 @@ use serde::Serialize;
 
 use self::{ingest::Ingests, lock::Lock, other_copy::OtherCopy, repairer::Repairer, work::Work};
 pub use self::{
+    node::{Node, pull_config},
     outcome::{Action, Advice, Halt, Repair, Space, Step, Unfinished},
     unattended::Unattended,
 };
 use crate::{
     Options, Report, Result, Run,
     node::{
-        Node, containerd::Containerd, evidence::batches::Batches, invocation::Invocation, scan,
+        containerd::Containerd, evidence::batches::Batches, invocation::Invocation, scan,
         settings::Settings,
     },
 };

@@ -8,6 +8,7 @@ use super::{
     folders,
     lock::Lock,
     mend::Status,
+    node::Node,
     outcome::{Advice, Halt, Repair, Step, Unfinished},
     staging::Staging,
     steps,
@@ -15,7 +16,7 @@ use super::{
 };
 use crate::{
     Error, Options, Report, Result, Run,
-    node::{Node, containerd::Containerd, evidence::batches::Batches},
+    node::{containerd::Containerd, evidence::batches::Batches},
     report::Container,
 };
 

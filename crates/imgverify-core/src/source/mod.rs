@@ -3,11 +3,15 @@
 //! A source is never trusted. What it offers is hashed as it streams past, and counts only if it
 //! is what was asked for.
 
+mod pulls;
 mod request;
 
 use std::{fmt, io::Read, sync::Arc};
 
-pub use self::request::{BlobKind, Need, Reply, Request, Wanted};
+pub use self::{
+    pulls::{ProviderPaths, PullConfig},
+    request::{BlobKind, Need, Reply, Request, Wanted},
+};
 use crate::{Digest, Result, Run, report::Draft};
 
 /// Supplies the blobs that a node has discarded or damaged. An `Archive` is one.

@@ -2,6 +2,7 @@
 
 use super::{capabilities::Capabilities, workload::Identity};
 use crate::{
+    idmap::UNKNOWN_ID,
     layer::meta::{ACCESS_ACL, AclEntry, Kind},
     rootfs::view::Stat,
 };
@@ -9,9 +10,6 @@ use crate::{
 pub(super) const READ: u32 = 4;
 pub(super) const WRITE: u32 = 2;
 pub(super) const EXECUTE: u32 = 1;
-
-/// An id that cannot be told in the container's terms. It is given the benefit of the doubt.
-pub(crate) const UNKNOWN_ID: u32 = u32::MAX;
 
 /// The credentials that a permission check looks at.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -16,6 +16,7 @@ mod exec;
 mod failure;
 mod files;
 mod follow;
+pub mod fuzz;
 mod hardware;
 mod interpreters;
 pub(crate) mod ldcache;
@@ -48,11 +49,6 @@ use self::{
     access::Credentials, container::Container, failure::Halt, files::Files, lookup::Caller,
     memo::Inputs, process::Ending,
 };
-pub(crate) use self::{
-    access::UNKNOWN_ID,
-    failure::{Failure, Reason, Step},
-    machine::Handler,
-};
 pub use self::{
     budget::{Budget, Meter},
     capabilities::Capabilities,
@@ -62,8 +58,13 @@ pub use self::{
     volume::{Mount, Purpose, Source, Volume, VolumeFile},
     workload::{Identity, Occasion, Overrides, Probe, User, Workload},
 };
+pub(crate) use self::{
+    failure::{Failure, Reason, Step},
+    machine::Handler,
+};
 use crate::{
     Code, Run, Severity,
+    idmap::IdMap,
     image::Config,
     layer::{Reread, Wanted},
     limit,
@@ -123,6 +124,12 @@ impl Outcome {
     /// Whether the workload is known not to start.
     pub fn fails(&self) -> bool {
         self.failure.is_some()
+    }
+
+    /// The finding, if the process has a user that `idmap` cannot hold.
+    pub fn unmapped_user(&self, idmap: &IdMap) -> Option<Draft> {
+        let user = self.identity.as_ref()?;
+        idmap.check_user(user.uid, user.gid)
     }
 
     /// Blames the pod's spec for a failure that the image's own command, with `own`, does not have.

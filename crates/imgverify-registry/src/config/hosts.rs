@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use imgverify_core::{Result, error, pulls::Files, text};
+use imgverify_core::{Result, error, pulls::files::Files, text};
 use serde::Deserialize;
 
 use super::endpoint::{ApiPath, Endpoint, Tls};

@@ -10,7 +10,7 @@ mod tests;
 
 use std::path::PathBuf;
 
-use imgverify_core::pulls::Files;
+use imgverify_core::pulls::files::Files;
 
 use self::{endpoint::Endpoint, hosts::HostsTree, inline::Inline, k3s::RegistriesFile};
 

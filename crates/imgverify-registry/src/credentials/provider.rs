@@ -9,10 +9,7 @@ use std::{
     time::Instant,
 };
 
-use imgverify_core::{
-    Result, Run, error,
-    pulls::{Files, ProviderPaths},
-};
+use imgverify_core::{Result, Run, error, pulls::files::Files, source::ProviderPaths};
 use serde::Deserialize;
 use serde_saphyr::options::DuplicateKeyPolicy;
 

@@ -1,9 +1,6 @@
 use std::{fs, os::unix::fs::PermissionsExt, path::Path};
 
-use imgverify_core::{
-    Options,
-    pulls::{Files, ProviderPaths},
-};
+use imgverify_core::{Options, pulls::files::Files, source::ProviderPaths};
 
 use super::*;
 

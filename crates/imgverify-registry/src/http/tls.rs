@@ -5,7 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use imgverify_core::pulls::Files;
+use imgverify_core::pulls::files::Files;
 use rustls::{
     CertificateError, ClientConfig, DigitallySignedStruct, InconsistentKeys, RootCertStore,
     SignatureScheme,

@@ -1,6 +1,6 @@
 //! Bounded access to the parts of an ELF file.
 
-use std::{borrow::Cow, ops::Range};
+use std::{borrow::Cow, fs::File, io, ops::Range, os::unix::fs::FileExt};
 
 use bstr::ByteSlice;
 use object::{
@@ -19,6 +19,15 @@ pub(crate) trait Bytes {
 
     /// The bytes in `range`, which lies within the file.
     fn at(&self, range: Range<u64>) -> Result<Cow<'_, [u8]>, Self::Error>;
+}
+
+impl Bytes for File {
+    type Error = io::Error;
+
+    fn at(&self, range: Range<u64>) -> io::Result<Cow<'_, [u8]>> {
+        let mut bytes = vec![0; (range.end - range.start) as usize];
+        self.read_exact_at(&mut bytes, range.start).map(|()| bytes.into())
+    }
 }
 
 impl Bytes for &[u8] {

@@ -102,7 +102,9 @@ impl Judge<'_> {
     fn image(&self, start: &ImageStart, in_use: &HashSet<Digest>) -> Vec<Kind> {
         let mut kinds = Vec::new();
         if self.inventory.runtime.is_rootless {
-            kinds.extend(self.evidence.idmap.check_user(start.trial.outcome()).map(Kind::worded));
+            kinds.extend(
+                start.trial.outcome().unmapped_user(&self.evidence.idmap).map(Kind::worded),
+            );
         }
         let is_in_use = in_use.contains(&self.inventory.images[start.image].content.id);
         for mut problem in self.judge(&start.trial, start.top, Starter::Image) {

@@ -308,7 +308,7 @@ fn stated_config(process: &Process, host: &Host) -> Option<Config> {
 /// seen, their sockets' paths lead to the host's own daemon.
 fn daemons(host: &Host) -> Vec<Process> {
     let mut daemons: Vec<_> =
-        host.processes().filter(|process| process.name() == "containerd").collect();
+        Process::all(host).filter(|process| process.name() == "containerd").collect();
     daemons.sort_by_cached_key(|process| process.is_in_container(host));
     daemons
 }

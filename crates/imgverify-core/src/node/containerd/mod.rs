@@ -20,4 +20,4 @@ mod service;
 pub(crate) mod start_error;
 pub(crate) mod tasks;
 
-pub(crate) use self::open::{Containerd, Location, META_DB, probe};
+pub(crate) use self::open::{Containerd, Location, META_DB};

@@ -1,8 +1,9 @@
 //! One containerd as this process can reach it: its daemon, if that runs, and its root.
 
 use std::{
+    fs::File,
     io,
-    os::unix::fs::MetadataExt,
+    os::{fd::AsFd, unix::fs::MetadataExt},
     path::{Path, PathBuf},
 };
 
@@ -44,6 +45,44 @@ pub(crate) struct Location {
 impl Location {
     pub(crate) fn named(target: Target) -> Self {
         Self { target, discovered: false, is_default: false, host_root: None, others: Vec::new() }
+    }
+
+    /// The daemon at `address`, if that takes a connection.
+    pub(crate) fn socket(address: &Path) -> Result<Self> {
+        let address = address
+            .to_str()
+            .and_then(|text| text.strip_prefix("unix://"))
+            .map_or(address, Path::new);
+        probe(address)?;
+        Ok(Self::named(Target::Socket(address.into())))
+    }
+
+    /// The store in `root`, if that holds one.
+    pub(crate) fn root(root: &Path) -> Result<Self> {
+        root.read_dir().map_err(error::reading(root))?;
+        // containerd 2 makes its content store at the first import.
+        if [content::FOLDER, META_DB].iter().all(|name| !root.join(name).exists()) {
+            return Err(Error::NotARoot { path: root.into() });
+        }
+        Ok(Self::named(Target::Root(root.into())))
+    }
+
+    /// Moves this process into the user namespace of a rootless daemon. Says whether it did.
+    pub(crate) fn enter_namespace(&self) -> Result<bool> {
+        let Target::Socket(address) = &self.target else { return Ok(false) };
+        let host = Host::new(self.host_root.as_deref());
+        let Some(daemon) = discover::process_of(&host, address) else { return Ok(false) };
+        if daemon.id_maps().is_none() || rustix::process::geteuid().is_root() {
+            return Ok(false);
+        }
+        let namespace = daemon.folder.join("ns/user");
+        if process::same_file(&namespace, &Process::own().folder.join("ns/user")) {
+            return Ok(false);
+        }
+        let kind = Some(rustix::thread::LinkNameSpaceType::User);
+        let entered = File::open(namespace)
+            .and_then(|file| Ok(rustix::thread::move_into_link_name_space(file.as_fd(), kind)?));
+        entered.map(|()| true).map_err(|source| Error::Namespace { pid: daemon.pid, source })
     }
 
     pub(crate) fn discover(host_root: Option<&Path>) -> Result<Self> {
@@ -296,7 +335,7 @@ impl Containerd {
 }
 
 /// Checks that `address` takes a connection, so that a wrong one is reported plainly.
-pub(crate) fn probe(address: &Path) -> Result<()> {
+fn probe(address: &Path) -> Result<()> {
     match process::connect(address) {
         Ok(_) => Ok(()),
         Err(source) => Err(Error::Connect { address: address.into(), source }),

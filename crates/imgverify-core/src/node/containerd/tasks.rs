@@ -60,7 +60,7 @@ struct Bundles {
 fn bundle_folders(containerd: &Containerd) -> Vec<Bundles> {
     let mut folders = Vec::new();
     let mut seen = HashSet::new();
-    for process in containerd.host.processes() {
+    for process in Process::all(&containerd.host) {
         if !is_shim(&process) {
             continue;
         }

@@ -5,7 +5,10 @@ use std::{collections::BTreeMap, sync::Arc};
 use super::{context::Context, files::Files, layers::Layers, skipped::Skipped};
 use crate::{
     idmap::IdMap,
-    node::inventory::{ImageId, Inventory, SnapshotId, Table},
+    node::{
+        inventory::{ImageId, Inventory, SnapshotId, Table},
+        snapshot::owners,
+    },
     rootfs::{Forest, Merged, Rules, Tree},
 };
 
@@ -42,7 +45,7 @@ pub(super) fn idmap(
         let listed = context.inventory.snapshots.iter().filter_map(|(id, snapshot)| {
             Some((files[id].folder()?, &*layers.good.get(&snapshot.diff_id)?.listing))
         });
-        idmap.learn(listed, &context.containerd.host);
+        owners::learn(&mut idmap, listed, &context.containerd.host);
     }
     idmap
 }

@@ -10,6 +10,7 @@ use super::{
     process::flag,
     root::{Host, Unread},
 };
+use crate::node::host::process::Process;
 
 const UNIT_FOLDERS: [&str; 3] =
     ["/usr/lib/systemd/system", "/usr/local/lib/systemd/system", "/etc/systemd/system"];
@@ -92,8 +93,7 @@ pub(super) fn docker(host: &Host) -> Vec<PathBuf> {
 
 /// From a running dockerd's command line, or else from its unit's.
 fn docker_data_root(host: &Host) -> Result<Option<String>, Unread> {
-    let running = host
-        .processes()
+    let running = Process::all(host)
         .find(|process| process.name() == "dockerd" && !process.is_in_container(host));
     let arguments = match running {
         Some(process) => process.arguments(),

@@ -55,14 +55,13 @@ pub(crate) fn flag(arguments: &[String], names: &[&str]) -> Option<String> {
     None
 }
 
-impl Host {
-    pub(crate) fn processes(&self) -> impl Iterator<Item = Process> {
-        let pid = |path: PathBuf| path.file_name()?.to_str()?.parse().ok();
-        self.list("/proc").into_iter().filter_map(pid).map(|pid| Process::new(&self.0, pid))
-    }
-}
-
 impl Process {
+    /// Every process in the /proc of `host`.
+    pub(crate) fn all(host: &Host) -> impl Iterator<Item = Self> {
+        let pid = |path: PathBuf| path.file_name()?.to_str()?.parse().ok();
+        host.list("/proc").into_iter().filter_map(pid).map(|pid| Self::new(&host.0, pid))
+    }
+
     pub(crate) fn new(host_root: &Path, pid: u32) -> Self {
         Self { pid, folder: host_root.join(format!("proc/{pid}")) }
     }

@@ -8,13 +8,13 @@ use super::{
 };
 use crate::{
     Code,
+    idmap::UNKNOWN_ID,
     node::{
         inventory::{Inventory, SnapshotId},
         snapshot::difference::{Change, Difference, Exposed, Fault, Hidden, MetadataChange},
     },
     path,
     report::Draft,
-    start::UNKNOWN_ID,
     text,
 };
 

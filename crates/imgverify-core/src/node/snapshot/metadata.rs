@@ -5,7 +5,7 @@ use super::{
     reader::{Found, Reader},
 };
 use crate::{
-    idmap::Ids,
+    idmap::{Ids, UNKNOWN_ID},
     layer::meta::{
         ACCESS_ACL, AclEntry, CAPABILITY, DEFAULT_ACL, FileCapabilities, IMPLICIT_DIRECTORY, Kind,
         Meta,
@@ -16,7 +16,6 @@ use crate::{
         tree::{Directory, Node},
         view,
     },
-    start::UNKNOWN_ID,
 };
 
 /// One file on disk, and the place in the tree that it should match.

@@ -4,16 +4,11 @@ use std::collections::{BTreeMap, HashMap};
 
 use crate::{
     idmap::{Extent, IdMap, Ids},
-    layer::{
-        Listing,
-        listing::Entry,
-        meta::{self, ACCESS_ACL, AclEntry, CAPABILITY, DEFAULT_ACL, FileCapabilities, Meta},
-    },
+    layer::{Listing, listing::Entry},
     node::{
-        disk::{Folder, Inode, Xattrs},
+        disk::{Folder, Inode},
         host::Host,
     },
-    start::UNKNOWN_ID,
 };
 
 /// The usual number of subordinate ids in one line of /etc/subuid.
@@ -23,90 +18,29 @@ const FIRST_USER: u32 = 1000;
 /// Files that are looked at in each snapshot to work out a mapping.
 const SAMPLES: usize = 64;
 
-impl IdMap {
-    /// A file's metadata as the container sees it.
-    pub(crate) fn inward(&self, inode: &Inode, xattrs: &Xattrs) -> Meta {
-        let translate = |ids: &Ids, id| Some(ids.inward(id).unwrap_or(UNKNOWN_ID));
-        let own = xattrs
-            .iter()
-            .filter(|(name, value)| meta::is_compared_xattr(name) && !value.is_empty());
-        let xattrs = own
-            .filter_map(|(name, value)| {
-                Some((name.clone(), self.translate_xattr(name, value, false, translate)?))
-            })
-            .collect();
-        let [uid, gid] = [(&self.users, inode.uid), (&self.groups, inode.gid)]
-            .map(|(ids, id)| ids.inward(id).unwrap_or(UNKNOWN_ID));
-        Meta { mode: inode.mode, uid, gid, xattrs }
-    }
-
-    /// An image's metadata as this process must write it, if its ids are mapped.
-    pub(crate) fn outward(&self, meta: &Meta) -> Option<Meta> {
-        let xattrs = meta.xattrs.iter().map(|(name, value)| {
-            Some((name.clone(), self.translate_xattr(name, value, true, Ids::outward)?))
-        });
-        Some(Meta {
-            mode: meta.mode,
-            uid: self.users.outward(meta.uid)?,
-            gid: self.groups.outward(meta.gid)?,
-            xattrs: xattrs.collect::<Option<_>>()?,
-        })
-    }
-
-    /// File capabilities and ACLs hold ids too.
-    fn translate_xattr(
-        &self,
-        name: &[u8],
-        value: &[u8],
-        outward: bool,
-        translate: impl Fn(&Ids, u32) -> Option<u32>,
-    ) -> Option<Vec<u8>> {
-        let mut value = value.to_vec();
-        if name == CAPABILITY
-            && let Some(mut set) = FileCapabilities::parse(&value)
-        {
-            // On disk, root 0 means that they hold in every namespace.
-            set.root =
-                if set.root == 0 && !outward { 0 } else { translate(&self.users, set.root)? };
-            value = set.encode();
-        } else if name == ACCESS_ACL || name == DEFAULT_ACL {
-            let entries: Vec<_> = AclEntry::all(&value).collect();
-            for (entry, bytes) in entries.iter().zip(value.get_mut(4..)?.chunks_exact_mut(8)) {
-                let id = match entry.tag {
-                    AclEntry::USER => translate(&self.users, entry.id)?,
-                    AclEntry::GROUP => translate(&self.groups, entry.id)?,
-                    _ => entry.id,
-                };
-                bytes[4..].copy_from_slice(&id.to_le_bytes());
+/// Completes the mapping of a stopped daemon from what its snapshots show: each file with
+/// another owner than root votes for where the subordinate ids start.
+pub(crate) fn learn<'a>(
+    idmap: &mut IdMap,
+    snapshots: impl Iterator<Item = (&'a Folder, &'a Listing)>,
+    host: &Host,
+) {
+    let owner = idmap.users.outward(0).unwrap_or(0);
+    let (mut users, mut groups) = (Votes::new(&idmap.users), Votes::new(&idmap.groups));
+    for (folder, listing) in snapshots {
+        let entries = || listing.entries().map(|(_, own)| own).filter(Entry::is_owned);
+        let with_user = entries().filter(|entry| entry.meta.uid != 0).take(SAMPLES);
+        let with_group = entries().filter(|entry| entry.meta.gid != 0).take(SAMPLES);
+        for entry in with_user.chain(with_group) {
+            let found = folder.open(entry.parent).and_then(|own| Inode::at(own, entry.name));
+            if let Ok(Some(inode)) = found {
+                users.add(entry.meta.uid, inode.uid);
+                groups.add(entry.meta.gid, inode.gid);
             }
         }
-        Some(value)
     }
-
-    /// Completes the mapping of a stopped daemon from what its snapshots show: each file with
-    /// another owner than root votes for where the subordinate ids start.
-    pub(crate) fn learn<'a>(
-        &mut self,
-        snapshots: impl Iterator<Item = (&'a Folder, &'a Listing)>,
-        host: &Host,
-    ) {
-        let owner = self.users.outward(0).unwrap_or(0);
-        let (mut users, mut groups) = (Votes::new(&self.users), Votes::new(&self.groups));
-        for (folder, listing) in snapshots {
-            let entries = || listing.entries().map(|(_, own)| own).filter(Entry::is_owned);
-            let with_user = entries().filter(|entry| entry.meta.uid != 0).take(SAMPLES);
-            let with_group = entries().filter(|entry| entry.meta.gid != 0).take(SAMPLES);
-            for entry in with_user.chain(with_group) {
-                let found = folder.open(entry.parent).and_then(|own| Inode::at(own, entry.name));
-                if let Ok(Some(inode)) = found {
-                    users.add(entry.meta.uid, inode.uid);
-                    groups.add(entry.meta.gid, inode.gid);
-                }
-            }
-        }
-        self.users.0.extend(users.extents(subordinate_ids(host, "/etc/subuid", owner)));
-        self.groups.0.extend(groups.extents(subordinate_ids(host, "/etc/subgid", owner)));
-    }
+    idmap.users.0.extend(users.extents(subordinate_ids(host, "/etc/subuid", owner)));
+    idmap.groups.0.extend(groups.extents(subordinate_ids(host, "/etc/subgid", owner)));
 }
 
 /// What files say about where the blocks of subordinate user ids, or of group ids, start.

@@ -1,13 +1,10 @@
 //! The tree that is really on disk: snapshot directories, merged as a mount would merge them.
 
 use std::{
-    borrow::Cow,
     cell::RefCell,
     collections::{BTreeSet, HashMap},
     fs::File,
     io::{self, Read},
-    ops::Range,
-    os::unix::fs::FileExt,
     sync::Arc,
 };
 
@@ -15,11 +12,7 @@ use rustix::fs::AtFlags;
 
 use super::reader::{Reader, Slot};
 use crate::{
-    layer::{
-        keep::TEXT_SIZE,
-        meta::Kind,
-        program::{Bytes, Program},
-    },
+    layer::{keep::TEXT_SIZE, meta::Kind, program::Program},
     node::disk::{self, Folder},
     path,
     rootfs::view::{Stat, Unreadable, View},
@@ -93,15 +86,6 @@ impl<'a> Stack<'a> {
 
 fn unreadable(path: &[u8], error: &io::Error) -> Unreadable {
     Unreadable::new(format!("{} cannot be read: {error}", path::show(path)))
-}
-
-impl Bytes for File {
-    type Error = io::Error;
-
-    fn at(&self, range: Range<u64>) -> io::Result<Cow<'_, [u8]>> {
-        let mut bytes = vec![0; (range.end - range.start) as usize];
-        self.read_exact_at(&mut bytes, range.start).map(|()| bytes.into())
-    }
 }
 
 impl View for Stack<'_> {

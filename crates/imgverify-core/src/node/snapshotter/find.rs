@@ -210,5 +210,5 @@ fn proxy_process(
     let names_address = |process: &Process| {
         process.arguments().iter().skip(1).any(|word| Path::new(word) == address)
     };
-    Ok(containerd.host.processes().find(names_address))
+    Ok(Process::all(&containerd.host).find(names_address))
 }

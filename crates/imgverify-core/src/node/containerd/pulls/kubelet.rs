@@ -2,7 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::node::host::{Host, process::Process};
+use crate::{
+    node::host::{Host, process::Process},
+    source::ProviderPaths,
+};
 
 /// Where distributions put the config and the programs of credential providers: EKS, GKE, AKS, and
 /// k3s with rke2. They count if no running kubelet names its own.
@@ -13,19 +16,10 @@ const USUAL_PROVIDERS: [(&str, &str); 4] = [
     ("/var/lib/rancher/credentialprovider/config.yaml", "/var/lib/rancher/credentialprovider/bin"),
 ];
 
-/// The kubelet's `--image-credential-provider-config` and `--image-credential-provider-bin-dir`.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct ProviderPaths {
-    /// A file, or a folder of files.
-    pub config: PathBuf,
-    /// The folder of the programs.
-    pub programs: PathBuf,
-}
-
 /// The host's kubelet. Any user or pod can give a process that name, and its flags name programs
 /// that root will run, so it must be root's and in the host's pid namespace.
 pub(super) fn find(host: &Host) -> Option<Process> {
-    host.processes().find(|process| {
+    Process::all(host).find(|process| {
         let status = || std::fs::read_to_string(process.folder.join("status")).unwrap_or_default();
         process.name() == "kubelet" && is_roots_on_host(&status())
     })

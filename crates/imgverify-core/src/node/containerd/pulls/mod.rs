@@ -3,7 +3,7 @@
 //! A rootless daemon's settings are its user's. When root reads them, it opens the files that they
 //! name as that user, takes no proxy from them, and lends them none of the kubelet's credentials.
 
-mod files;
+pub mod files;
 mod kubelet;
 
 use std::{
@@ -14,9 +14,9 @@ use std::{
 
 use toml::{Table, Value};
 
-pub use self::{files::Files, kubelet::ProviderPaths};
+use self::files::Files;
 use super::open::Containerd;
-use crate::node::host::process::Process;
+use crate::{node::host::process::Process, source::PullConfig};
 
 /// The default of containerd 2.2, of nerdctl and of Docker.
 const DEFAULT_HOSTS_DIRS: &str = "/etc/containerd/certs.d:/etc/docker/certs.d";
@@ -24,53 +24,28 @@ const DEFAULT_HOSTS_DIRS: &str = "/etc/containerd/certs.d:/etc/docker/certs.d";
 const VARIABLES: [&str; 5] =
     ["HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "SSL_CERT_FILE", "SSL_CERT_DIR"];
 
-/// It has no `Debug`, as it holds passwords.
-#[derive(Clone, Default)]
-pub struct PullConfig {
-    /// The files as the daemon sees them.
-    pub daemon_files: Files,
-    /// The `registry` table of the CRI plugin.
-    pub registry_table: Table,
-    /// The roots of hosts.toml trees, in `daemon_files`.
-    pub hosts_dirs: Vec<PathBuf>,
-    /// Whether the daemon is the fork of k3s and rke2.
-    pub k3s: bool,
-    /// Whether it is known to be containerd 1, whose TOML parser forgives more.
-    pub version_1: bool,
-    /// The daemon's proxies, and its places for the system's CAs.
-    pub environment: BTreeMap<String, String>,
-    /// The host's files, which have the system's CAs and all that is the kubelet's.
-    pub host_files: Files,
-    /// The kubelet takes the first of these that exists.
-    pub auth_files: Vec<PathBuf>,
-    /// The kubelet's credential providers.
-    pub providers: Option<ProviderPaths>,
-}
-
-impl PullConfig {
-    pub(crate) fn read(containerd: &Containerd) -> Self {
-        let process = containerd.process.as_ref();
-        let owner = containerd.unprivileged_owner;
-        let view = process.and_then(Process::view).unwrap_or(containerd.host.clone());
-        let table = containerd.config.cri_images(&["registry"]).and_then(Value::as_table);
-        let mut config = Self {
-            daemon_files: Files::new(view, owner),
-            registry_table: table.cloned().unwrap_or_default(),
-            k3s: containerd.about.version.contains("k3s"),
-            version_1: containerd.about.version.trim_start_matches('v').starts_with("1."),
-            host_files: Files::new(containerd.host.clone(), None),
-            ..Self::default()
-        };
-        config.hosts_dirs = hosts_dirs(&config.registry_table);
-        // A store on a mounted disk has nothing to do with this host's kubelet.
-        if owner.is_none() && containerd.sees_host() {
-            config.environment = process.map(environment).unwrap_or_default();
-            let kubelet = kubelet::find(&containerd.host);
-            config.auth_files = kubelet::auth_files(kubelet.as_ref(), &home(containerd));
-            config.providers = kubelet::providers(&containerd.host, kubelet.as_ref());
-        }
-        config
+pub(crate) fn read(containerd: &Containerd) -> PullConfig {
+    let process = containerd.process.as_ref();
+    let owner = containerd.unprivileged_owner;
+    let view = process.and_then(Process::view).unwrap_or(containerd.host.clone());
+    let table = containerd.config.cri_images(&["registry"]).and_then(Value::as_table);
+    let mut config = PullConfig {
+        daemon_files: Files::new(view, owner),
+        registry_table: table.cloned().unwrap_or_default(),
+        k3s: containerd.about.version.contains("k3s"),
+        version_1: containerd.about.version.trim_start_matches('v').starts_with("1."),
+        host_files: Files::new(containerd.host.clone(), None),
+        ..PullConfig::default()
+    };
+    config.hosts_dirs = hosts_dirs(&config.registry_table);
+    // A store on a mounted disk has nothing to do with this host's kubelet.
+    if owner.is_none() && containerd.sees_host() {
+        config.environment = process.map(environment).unwrap_or_default();
+        let kubelet = kubelet::find(&containerd.host);
+        config.auth_files = kubelet::auth_files(kubelet.as_ref(), &home(containerd));
+        config.providers = kubelet::providers(&containerd.host, kubelet.as_ref());
     }
+    config
 }
 
 /// The kubelet's home. That of a rootless one is this user's.

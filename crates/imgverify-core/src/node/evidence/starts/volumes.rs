@@ -12,6 +12,7 @@ use std::{
 use rustix::fs::{self, AtFlags, Mode, OFlags, StatVfsMountFlags};
 
 use crate::{
+    idmap::UNKNOWN_ID,
     layer::{
         keep::TEXT_SIZE,
         meta::{ACCESS_ACL, Kind, Meta},
@@ -27,7 +28,7 @@ use crate::{
     },
     path,
     rootfs::view::{Stat, Unreadable, View},
-    start::{Purpose, Source, UNKNOWN_ID, Volume, Workload},
+    start::{Purpose, Source, Volume, Workload},
 };
 
 const TOKEN_PATH: &str = "/var/run/secrets/kubernetes.io/serviceaccount";

@@ -1,35 +1,13 @@
 //! Entry points to the parsers that have no public one, for the fuzz targets and property tests.
 
-use std::io;
-
 use crate::{
     Options, Platform, Run,
     image::Config,
     layer::{Pass, Reread, program::Program},
-    node::containerd::{
-        bolt::{Database, Pages},
-        records,
-    },
     report::End,
     rootfs::{Rules, Tree},
-    start::{self, Machine, Overrides, Volume, VolumeFile, Workload, ldcache},
+    start::{Machine, Overrides, Volume, VolumeFile, Workload, ldcache},
 };
-
-impl Pages for &[u8] {
-    fn read(&self, offset: u64, size: u64) -> io::Result<Option<Vec<u8>>> {
-        let range = usize::try_from(offset).ok().zip(usize::try_from(size).ok());
-        Ok(range.and_then(|(offset, size)| self.get(offset..)?.get(..size)).map(<[u8]>::to_vec))
-    }
-}
-
-/// Reads a bolt file as meta.db. Returns how many images and damaged pages it has.
-pub fn bolt(bytes: &[u8]) -> (usize, usize) {
-    let database = Database::read(&bytes).unwrap_or_default();
-    (
-        records::namespaces(&database.root).values().map(|namespace| namespace.images.len()).sum(),
-        database.damage.len(),
-    )
-}
 
 /// Reads a file as a program, as `ld.so.cache` and as a loader. Returns how many libraries it names.
 pub fn program(bytes: &[u8]) -> usize {
@@ -57,8 +35,8 @@ pub fn layer(bytes: &[u8]) -> usize {
         let lower = Tree::apply(None, listing.clone(), *rules).ok().map(Into::into);
         let tree = Tree::apply(lower, listing.clone(), *rules);
         tree.is_ok_and(|tree| {
-            start::judge_image(&config, false, |workload| {
-                start::check(&tree, &Reread::default(), workload, &machine)
+            super::judge_image(&config, false, |workload| {
+                super::check(&tree, &Reread::default(), workload, &machine)
             })
             .problem
             .is_none()
@@ -91,7 +69,7 @@ pub fn script(text: &[u8]) -> Vec<End> {
         let command = vec![shell.into(), "/script".into(), "-a".into()];
         let workload =
             Workload::new(&Default::default(), &Overrides { command, ..Overrides::default() });
-        Some(start::check_view(root.view(), &workload, &machine).reach?.end)
+        Some(super::check_view(root.view(), &workload, &machine).reach?.end)
     };
     ["bash", "dash"].into_iter().filter_map(follow).collect()
 }
