@@ -1,7 +1,7 @@
 //! The one pass over a layer, for each compression, with large files and with small ones.
 
 use criterion::{Criterion, Throughput};
-use imgverify_core::{Options, Run, layer::Pass};
+use imgverify_engine::{Options, Run, layer::Pass};
 use testkit::{Layer, image};
 
 fn main() {

@@ -41,18 +41,19 @@
 #[cfg(feature = "registry")]
 mod registry_source;
 
-pub use imgverify_airgap::{Archive, Importer, Manifests};
-pub use imgverify_core::{
+pub use imgverify_airgap::{Archive, Importer};
+pub use imgverify_bundle::Manifests;
+pub use imgverify_engine::{
     Cancel, Digest, Error, ImageList, Limit, Options, Platform, Progress, Result,
-    digest::ParseDigestError,
-    list::Checksums,
-    repair::{Action, Advice, Halt, Node, Plan, Repair, Space, Step, Unattended, Unfinished},
+    oci::{digest::ParseDigestError, list::Checksums},
     report::{
         Code, Container, End, Explanation, Finding, Image, ImagePath, Mode, Origin, Reach, Report,
         Scope, Severity, Totals, Verdict,
+        repair::{Action, Advice, Halt, Repair, Space, Step, Unfinished},
     },
     source::{BlobKind, LayerSource, Reply, Request, Wanted},
 };
+pub use imgverify_repair::{Node, Plan, Unattended};
 
 /// For programs that print reports. Text in a finding can come from an image, so pass it through
 /// [`printable`](text::printable) on its way to a terminal or a log.
@@ -62,7 +63,9 @@ pub use imgverify_core::{
 /// assert_eq!(imgverify::text::count(9412, "file"), "9,412 files");
 /// ```
 pub mod text {
-    pub use imgverify_core::text::{NotText, count, decode, grouped, printable, size, some_of};
+    pub use imgverify_engine::report::text::{
+        NotText, count, decode, grouped, printable, size, some_of,
+    };
 }
 #[cfg(feature = "registry")]
 pub use imgverify_registry::{Registry, RegistryConfig};

@@ -27,7 +27,7 @@ impl LayerSource for RegistrySource {
 
     fn fetch(&self, request: &Request<'_>) -> Result<()> {
         // The settings are read each time, as containerd reads hosts.toml for each pull.
-        let settings = imgverify_core::repair::pull_config(&self.node)?;
+        let settings = imgverify_repair::pull_config(&self.node)?;
         imgverify_registry::fetch(&self.config, settings, request)
     }
 }

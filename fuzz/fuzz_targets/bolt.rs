@@ -2,5 +2,5 @@
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    imgverify_core::node::fuzz::bolt(bytes);
+    imgverify_core::fuzz::bolt(bytes);
 });

@@ -2,5 +2,5 @@
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    imgverify_core::start::fuzz::layer(&imgverify_fuzz::sealed(bytes));
+    imgverify_start::fuzz::layer(&imgverify_fuzz::sealed(bytes));
 });

@@ -2,5 +2,5 @@
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    imgverify_core::start::fuzz::script(bytes);
+    imgverify_start::fuzz::script(bytes);
 });

@@ -2,5 +2,5 @@
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    imgverify_core::start::fuzz::text(&String::from_utf8_lossy(bytes));
+    imgverify_start::fuzz::text(&String::from_utf8_lossy(bytes));
 });

@@ -2,16 +2,17 @@
 
 use std::{fs::File, io::Read, path::Path};
 
-use imgverify_core::{
-    Digest, Options, Report, Result, Run, error,
-    list::Checksums,
-    parallel,
+use imgverify_bundle::Manifests;
+use imgverify_engine::{
+    Digest, Options, Report, Result, Run,
+    oci::list::Checksums,
     report::Draft,
+    run::{error, parallel},
     source::{LayerSource, Request},
 };
 
 use crate::{
-    Importer, Manifests,
+    Importer,
     folder::{self, Found, Item},
     input::Input,
     inspect::{self, Settings},

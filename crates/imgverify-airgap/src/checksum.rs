@@ -1,6 +1,10 @@
 //! Compares a file with a list of checksums.
 
-use imgverify_core::{Code, Digest, list::Checksums, report::Draft, text};
+use imgverify_engine::{
+    Code, Digest,
+    oci::list::Checksums,
+    report::{Draft, text},
+};
 
 use crate::input::Input;
 

@@ -10,18 +10,19 @@ use std::{
     },
 };
 
-use imgverify_core::{
-    Code, Digest, Limit, Result, Run, error,
-    image::{Blob, Store, json},
+use imgverify_bundle::Scans;
+use imgverify_engine::{
+    Code, Digest, Limit, Result, Run,
+    fs::path,
     layer::{Listing, Pass, Scan, Wanted},
-    limit, path,
+    oci::image::{Blob, Store, json},
     report::Draft,
+    run::{error, limit},
 };
 
 use crate::{
     envelope::Envelope,
     input::{Body, Input, Member, Place, Reading},
-    verify::Scans,
 };
 
 /// The members that are kept although they are not JSON. They describe a Zarf package.

@@ -1,6 +1,10 @@
 //! The outside of an archive: its compression, its checksum, and whether it is whole.
 
-use imgverify_core::{Code, Digest, layer::Compression, report::Draft, text};
+use imgverify_engine::{
+    Code, Digest,
+    layer::Compression,
+    report::{Draft, text},
+};
 
 #[derive(Debug, Default)]
 pub struct Envelope {

@@ -6,7 +6,11 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use imgverify_core::{Digest, Limit, Result, error, limit, list};
+use imgverify_engine::{
+    Digest, Limit, Result,
+    oci::list,
+    run::{error, limit},
+};
 
 use crate::{input::Input, suffix};
 

@@ -1,6 +1,11 @@
 //! Says what a file is, when it is not an image archive.
 
-use imgverify_core::{Code, Digest, layer::Compression, path, report::Draft, text};
+use imgverify_engine::{
+    Code, Digest,
+    fs::path,
+    layer::Compression,
+    report::{Draft, text},
+};
 
 use crate::{
     contents::Contents,

@@ -2,15 +2,17 @@
 
 use std::collections::HashSet;
 
-use imgverify_core::{
-    Code, Digest, Report, Result, Run, Severity, error,
-    image::{self, Blob, Image},
+use imgverify_bundle::{Bundle, Listed, Manifests};
+use imgverify_engine::{
+    Code, Digest, Report, Result, Run, Severity,
     layer::Compression,
-    limit,
-    list::Checksums,
-    name,
-    report::Draft,
-    text,
+    oci::{
+        image::{self, Blob, Image},
+        list::Checksums,
+        name,
+    },
+    report::{Draft, text},
+    run::{error, limit},
 };
 
 use crate::{
@@ -26,10 +28,8 @@ use crate::{
         rke2::RuntimeImages,
     },
     input::Input,
-    kubernetes::Manifests,
     outcome::Outcome,
     platforms,
-    verify::{Bundle, Listed},
 };
 
 /// What the archives are verified against.

@@ -2,7 +2,10 @@
 
 use std::collections::HashSet;
 
-use imgverify_core::{Code, Digest, Severity, report::Draft, text};
+use imgverify_engine::{
+    Code, Digest, Severity,
+    report::{Draft, text},
+};
 
 use crate::envelope::Envelope;
 

@@ -5,11 +5,10 @@ use std::{
     path::Path,
 };
 
-use imgverify_core::{
+use imgverify_engine::{
     Code, Digest, Platform, Result,
-    image::{Image, Store},
-    report::Draft,
-    text,
+    oci::image::{Image, Store},
+    report::{Draft, text},
 };
 
 use crate::contents::Contents;

@@ -7,7 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use imgverify_core::{command::Command, layer::Compression};
+use imgverify_engine::{layer::Compression, report::command::Command};
 
 use crate::{input::Input, suffix};
 

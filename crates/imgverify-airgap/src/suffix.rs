@@ -2,7 +2,7 @@
 
 use std::{ffi::OsStr, os::unix::ffi::OsStrExt, path::Path};
 
-use imgverify_core::layer::Compression;
+use imgverify_engine::layer::Compression;
 
 /// k3s picks its decoder by these suffixes alone. The first for each compression is the usual one.
 pub const K3S: [(&str, Compression); 8] = [

@@ -1,42 +1,17 @@
-//! The engine of imgverify. Depend on the `imgverify` crate instead: only its API is stable.
+//! A containerd node as a source of images, with its snapshots, containers and host.
 //!
-//! Data flows one way. A source (an archive, or a [`node`]) supplies blobs; [`image`] walks their
-//! documents; [`layer`] makes one pass over each layer; [`rootfs`] merges the file lists; the
-//! [`start`] check and the node's checks read those trees; and [`ledger`] collects the findings.
-//! Only [`repair`] writes.
+//! A scan is a line of stages, each a function from values to a value: see [`scan`].
 
-mod cache;
-pub mod command;
-pub mod digest;
-pub mod error;
-pub mod idmap;
-pub mod image;
-pub mod label;
-pub mod layer;
-pub mod ledger;
-pub mod limit;
-pub mod list;
-pub mod name;
-pub mod node;
-mod options;
-pub mod parallel;
-pub mod path;
-mod platform;
-pub mod reading;
-pub mod repair;
-pub mod report;
-pub mod rootfs;
-pub mod source;
-pub mod start;
-pub mod text;
+#![allow(missing_docs, reason = "`imgverify` exports nothing of this crate")]
 
-pub use crate::{
-    digest::Digest,
-    error::{Error, Result},
-    limit::Limit,
-    list::ImageList,
-    node::containerd::pulls,
-    options::{Cancel, Options, Progress, Run},
-    platform::Platform,
-    report::{Code, Report, Severity},
-};
+mod checks;
+pub mod containerd;
+pub mod diff;
+pub mod evidence;
+pub mod fuzz;
+pub mod host;
+pub mod inventory;
+pub mod problem;
+pub mod scan;
+pub mod settings;
+pub mod snapshotter;

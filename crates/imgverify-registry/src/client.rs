@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use imgverify_core::{Digest, Run, text};
+use imgverify_engine::{Digest, Run, report::text};
 use reqwest::{
     Method, StatusCode, Url,
     blocking::Response,

@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use imgverify_airgap::pasting;
-use imgverify_core::{Error, Result, error, text};
+use imgverify_bundle::pasting;
+use imgverify_engine::{Error, Result, report::text, run::error};
 use serde::de::DeserializeOwned;
 use serde_saphyr::options::DuplicateKeyPolicy;
 

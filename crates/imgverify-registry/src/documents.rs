@@ -9,10 +9,12 @@ use std::{
     },
 };
 
-use imgverify_core::{
+use imgverify_engine::{
     Digest, Limit,
-    image::{Blob, Descriptor, Store},
-    name::Reference,
+    oci::{
+        image::{Blob, Descriptor, Store},
+        name::Reference,
+    },
     report::Draft,
 };
 use reqwest::Method;

@@ -2,7 +2,7 @@
 
 use std::io::{self, Read};
 
-use imgverify_core::Digest;
+use imgverify_engine::Digest;
 use reqwest::{Method, StatusCode, blocking::Response, header};
 
 use crate::{

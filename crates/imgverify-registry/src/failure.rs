@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, fmt, time::Duration};
 
-use imgverify_core::{Digest, text};
+use imgverify_engine::{Digest, report::text};
 use reqwest::StatusCode;
 
 /// One host's failure. It holds no secret, URL or text from the host's answer.

@@ -1,6 +1,6 @@
 //! What the failures of a registry's hosts mean for an image. Only an answer can show damage.
 
-use imgverify_core::{Code, image::Blob, report::Draft};
+use imgverify_engine::{Code, oci::image::Blob, report::Draft};
 
 use crate::{
     failure::{Failures, Reason},

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use imgverify_core::name::Reference;
+use imgverify_engine::oci::name::Reference;
 
 /// Docker Hub's name in image names, and the host that serves it.
 pub const HUB: &str = "docker.io";

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use imgverify_core::{Result, Run, error, list, pulls::files::Files, source::PullConfig};
+use imgverify_engine::{Result, Run, fs::files::Files, oci::list, run::error, source::PullConfig};
 
 use crate::{
     client::Client,

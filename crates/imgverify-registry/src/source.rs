@@ -2,11 +2,13 @@
 
 use std::{cmp::Reverse, collections::BTreeSet};
 
-use imgverify_core::{
+use imgverify_engine::{
     Digest, Platform, Result,
-    image::{self, Blob},
-    name::Reference,
-    parallel,
+    oci::{
+        image::{self, Blob},
+        name::Reference,
+    },
+    run::parallel,
     source::{BlobKind, PullConfig, Reply, Request, Wanted},
 };
 

@@ -1,7 +1,7 @@
 //! Scripts that would take a parser or an evaluator without bounds for ever.
 
 use imgverify::End;
-use imgverify_core::start::fuzz;
+use imgverify_start::fuzz;
 
 fn nested(open: &str, close: &str, depth: usize) -> String {
     format!("{}absent{}", open.repeat(depth), close.repeat(depth))

@@ -1,8 +1,12 @@
 //! The docker-save format, of which containerd makes a manifest for each image.
 
-use imgverify_core::{
-    Code, Digest, Limit, Result, error, image::Descriptor, layer::Compression, limit,
-    name::Reference, path, report::Draft,
+use imgverify_engine::{
+    Code, Digest, Limit, Result,
+    fs::path,
+    layer::Compression,
+    oci::{image::Descriptor, name::Reference},
+    report::Draft,
+    run::{error, limit},
 };
 use serde::Deserialize;
 

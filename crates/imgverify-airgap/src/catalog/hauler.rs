@@ -2,10 +2,12 @@
 //!
 //! An image and its signatures share one name, and `ref.name` lacks the registry.
 
-use imgverify_core::{
+use imgverify_engine::{
     Result,
-    image::{Descriptor, Document, json},
-    name,
+    oci::{
+        image::{Descriptor, Document, json},
+        name,
+    },
 };
 
 use super::{Catalog, Format, IMAGE_NAME, REF_NAME, annotation};

@@ -4,15 +4,15 @@ mod docker;
 mod hauler;
 mod oci;
 mod skopeo;
-pub mod zarf;
+pub(crate) mod zarf;
 
 use std::{collections::HashMap, fmt};
 
-use imgverify_core::{
-    Code, Limit, Platform, Result, error,
-    image::{Descriptor, json},
-    limit,
+use imgverify_engine::{
+    Code, Limit, Platform, Result,
+    oci::image::{Descriptor, json},
     report::Draft,
+    run::{error, limit},
 };
 
 pub use self::docker::Saved;

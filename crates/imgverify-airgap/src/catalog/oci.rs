@@ -1,10 +1,12 @@
 //! An archive as containerd's importer reads it: as an OCI layout if it says that it is one.
 
-use imgverify_core::{
+use imgverify_engine::{
     Code, Platform, Result, Severity,
-    image::{Descriptor, Document, json},
-    name::Reference,
-    path,
+    fs::path,
+    oci::{
+        image::{Descriptor, Document, json},
+        name::Reference,
+    },
     report::Draft,
 };
 use serde::Deserialize;

@@ -2,10 +2,12 @@
 
 use std::path::Path;
 
-use imgverify_core::{
+use imgverify_engine::{
     Result,
-    image::{Descriptor, Document, json},
-    name::Reference,
+    oci::{
+        image::{Descriptor, Document, json},
+        name::Reference,
+    },
 };
 
 use super::{Catalog, Format};

@@ -3,12 +3,15 @@
 
 use std::collections::{BTreeSet, HashSet};
 
-use imgverify_core::{
-    Code, Digest, Limit, Result, error,
-    image::{Document, json},
-    limit, name, path,
-    report::Draft,
-    text,
+use imgverify_engine::{
+    Code, Digest, Limit, Result,
+    fs::path,
+    oci::{
+        image::{Document, json},
+        name,
+    },
+    report::{Draft, text},
+    run::{error, limit},
 };
 use serde::Deserialize;
 use serde_json::Value;

@@ -2,12 +2,11 @@
 //!
 //! What 1.6, 1.7 and 2 with `--local` all refuse is an error, although 2 alone takes it.
 
-use imgverify_core::{
+use imgverify_engine::{
     Platform, Result, Severity,
-    command::Command,
-    image::{self, Artifact, Descriptor, Store},
     layer::Compression,
-    report::Draft,
+    oci::image::{self, Artifact, Descriptor, Store},
+    report::{Draft, command::Command},
 };
 
 use super::refused;

@@ -2,7 +2,7 @@
 
 use std::{os::unix::ffi::OsStrExt, path::Path};
 
-use imgverify_core::{layer::Compression, report::Draft};
+use imgverify_engine::{layer::Compression, report::Draft};
 
 use super::refused;
 use crate::{folder::Item, remedy};

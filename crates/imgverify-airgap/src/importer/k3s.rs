@@ -2,12 +2,17 @@
 
 use std::path::Path;
 
-use imgverify_core::{
-    Code, Result, Severity, error, layer::Compression, list, name::Reference, report::Draft, text,
+use imgverify_bundle::Present;
+use imgverify_engine::{
+    Code, Result, Severity,
+    layer::Compression,
+    oci::{list, name::Reference},
+    report::{Draft, text},
+    run::error,
 };
 
 use super::refused;
-use crate::{envelope::Envelope, input::Input, remedy, suffix, verify::Present};
+use crate::{envelope::Envelope, input::Input, remedy, suffix};
 
 /// The zstd window that k3s allows.
 const WINDOW: u64 = 32 << 20;

@@ -1,13 +1,13 @@
 //! What each importer makes of an archive, beyond the rules that all of containerd's share.
 
-pub mod ctr;
+pub(crate) mod ctr;
 mod k0s;
-pub mod k3s;
-pub mod rke2;
+pub(crate) mod k3s;
+pub(crate) mod rke2;
 
 use std::{path::Path, str::FromStr};
 
-use imgverify_core::{Code, Error, error, report::Draft};
+use imgverify_engine::{Code, Error, report::Draft, run::error};
 
 use crate::{catalog::Format, envelope::Envelope, folder::Item, input::Input, remedy};
 

@@ -3,7 +3,7 @@
 
 use std::{collections::BTreeMap, os::unix::ffi::OsStrExt};
 
-use imgverify_core::{Digest, name::Reference, report::Draft};
+use imgverify_engine::{Digest, oci::name::Reference, report::Draft};
 
 use super::refused;
 use crate::{catalog::Catalog, folder::Item};

@@ -2,7 +2,7 @@
 
 use std::io::{self, BufRead, Read};
 
-use imgverify_core::{
+use imgverify_engine::{
     Limit,
     layer::{Compression, codec},
 };
@@ -37,7 +37,7 @@ impl<R: BufRead> Read for Lz4<R> {
                 Ok(0) if !buffer.is_empty() && !self.0.get_mut().fill_buf()?.is_empty() => {}
                 Err(error) => match error.get_ref().and_then(|inner| inner.downcast_ref()) {
                     Some(&lz4_flex::frame::Error::SkippableFrame(size)) => {
-                        imgverify_core::layer::tar::discard(self.0.get_mut(), size.into())?;
+                        imgverify_engine::layer::tar::discard(self.0.get_mut(), size.into())?;
                     }
                     _ => return Err(error),
                 },

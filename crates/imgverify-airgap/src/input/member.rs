@@ -2,13 +2,13 @@
 
 use std::io::{self, Read};
 
-use imgverify_core::{
+use imgverify_engine::{
     Limit, Result, Run,
     layer::{
         Pass,
         tar::{EntryType, Header},
     },
-    limit,
+    run::limit,
 };
 
 /// More than the largest record that tar pads an archive to.

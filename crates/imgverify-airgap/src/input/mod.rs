@@ -15,7 +15,7 @@ use std::{
     sync::{Mutex, OnceLock, PoisonError, atomic::AtomicBool},
 };
 
-use imgverify_core::{Result, Run, error, layer::Source, reading};
+use imgverify_engine::{Result, Run, fs::reading, layer::Source, run::error};
 
 pub use self::member::{Body, Member, Place, Reading, is_tar_header};
 use self::slice::Opened;

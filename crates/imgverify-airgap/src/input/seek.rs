@@ -9,13 +9,13 @@ use std::{
     sync::atomic::AtomicBool,
 };
 
-use imgverify_core::{
-    Limit, Result, Run, error,
+use imgverify_engine::{
+    Limit, Result, Run,
     layer::{
         Pass,
         tar::{self, EntryType},
     },
-    limit, parallel,
+    run::{error, limit, parallel},
 };
 
 use super::{

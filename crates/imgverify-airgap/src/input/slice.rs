@@ -9,9 +9,10 @@ use std::{
     sync::atomic::{AtomicBool, Ordering},
 };
 
-use imgverify_core::{
-    Result, Run, error,
-    reading::{Reading, Stream},
+use imgverify_engine::{
+    Result, Run,
+    fs::reading::{Reading, Stream},
+    run::error,
 };
 
 /// What is read at a time between two skips. It holds a tar header and its extensions.

@@ -5,15 +5,14 @@ use std::{
     path::Path,
 };
 
-use imgverify_core::{
+use imgverify_engine::{
     Result,
-    digest::Hasher,
-    error,
     layer::{
         Compression, Pass, Source,
         tar::{self, EntryType, Header},
     },
-    limit,
+    oci::digest::Hasher,
+    run::{error, limit},
 };
 
 use super::{

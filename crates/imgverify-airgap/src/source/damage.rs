@@ -1,8 +1,9 @@
 //! Whether archives could still supply all their images. Only their bytes are judged: a node's
 //! scan checks the images that it has taken from them.
 
-use imgverify_core::{
-    Code, Error, Platform, Result, Run, Severity, image,
+use imgverify_engine::{
+    Code, Error, Platform, Result, Run, Severity,
+    oci::image,
     report::{Draft, Origin},
 };
 

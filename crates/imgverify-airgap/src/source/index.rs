@@ -5,10 +5,10 @@ use std::{
     sync::Arc,
 };
 
-use imgverify_core::{
+use imgverify_engine::{
     Digest, Limit,
-    image::{self, Document, json},
-    path,
+    fs::path,
+    oci::image::{self, Document, json},
     source::{BlobKind, Wanted},
 };
 

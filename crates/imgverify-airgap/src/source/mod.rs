@@ -3,7 +3,7 @@
 //! A file is offered when its name or the archive's documents say that it is wanted, and reading
 //! stops once all is delivered. An archive is hashed only if that leaves something which it may hold.
 
-mod damage;
+pub(crate) mod damage;
 mod index;
 #[cfg(test)]
 mod tests;
@@ -17,11 +17,12 @@ use std::{
     },
 };
 
-use imgverify_core::{
-    Digest, Error, Result, Run, error,
+use imgverify_engine::{
+    Digest, Error, Result, Run,
     layer::Pass,
+    report::text,
+    run::error,
     source::{Reply, Request, Wanted},
-    text,
 };
 
 pub use self::damage::damage;

@@ -4,7 +4,7 @@ use std::{
     sync::atomic::{AtomicU64, Ordering},
 };
 
-use imgverify_core::{
+use imgverify_engine::{
     Options,
     source::{self, BlobKind, Delivery, LayerSource, Need, Received},
 };

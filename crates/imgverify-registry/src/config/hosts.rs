@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use imgverify_core::{Result, error, pulls::files::Files, text};
+use imgverify_engine::{Result, fs::files::Files, report::text, run::error};
 use serde::Deserialize;
 
 use super::endpoint::{ApiPath, Endpoint, Tls};

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, path::PathBuf};
 
-use imgverify_core::text;
+use imgverify_engine::report::text;
 use serde::Deserialize;
 
 use super::{

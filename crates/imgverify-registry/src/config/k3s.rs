@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use imgverify_core::{Result, error};
+use imgverify_engine::{Result, run::error};
 use serde::{Deserialize, de::IgnoredAny};
 use serde_saphyr::options::DuplicateKeyPolicy;
 

@@ -1,16 +1,16 @@
 //! Which hosts serve a registry's images, and in which order.
 
-pub mod endpoint;
-pub mod hosts;
-pub mod inline;
-pub mod k3s;
+pub(crate) mod endpoint;
+pub(crate) mod hosts;
+pub(crate) mod inline;
+pub(crate) mod k3s;
 mod k3s_yaml;
 #[cfg(test)]
 mod tests;
 
 use std::path::PathBuf;
 
-use imgverify_core::pulls::files::Files;
+use imgverify_engine::fs::files::Files;
 
 use self::{endpoint::Endpoint, hosts::HostsTree, inline::Inline, k3s::RegistriesFile};
 
@@ -97,7 +97,7 @@ impl Hosts {
                 Ok(Some(endpoints)) => endpoints,
                 Ok(None) => vec![tree.docker_layout(&folder, registry)?],
                 // containerd passes over an invalid file too.
-                Err(error @ imgverify_core::Error::Input { .. }) => {
+                Err(error @ imgverify_engine::Error::Input { .. }) => {
                     route.problem = Some(error.to_string());
                     vec![tree.docker_layout(&folder, registry)?]
                 }

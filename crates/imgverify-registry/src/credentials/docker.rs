@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, path::Path, process::Command};
 
-use imgverify_core::{Result, Run, error};
+use imgverify_engine::{Result, Run, run::error};
 use serde::Deserialize;
 use serde_saphyr::options::DuplicateKeyPolicy;
 

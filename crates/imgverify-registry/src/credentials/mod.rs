@@ -4,7 +4,7 @@ mod docker;
 mod login;
 mod pattern;
 mod program;
-pub mod provider;
+pub(crate) mod provider;
 #[cfg(test)]
 mod tests;
 
@@ -13,7 +13,7 @@ use std::{
     sync::{Mutex, PoisonError},
 };
 
-use imgverify_core::Run;
+use imgverify_engine::Run;
 
 use self::provider::Provider;
 pub use self::{
@@ -45,7 +45,7 @@ pub struct Candidates {
 
 impl Keychain {
     /// Adds a file, or else the reason why it could not be read.
-    pub fn add(&mut self, file: imgverify_core::Result<AuthFile>) {
+    pub fn add(&mut self, file: imgverify_engine::Result<AuthFile>) {
         match file {
             Ok(file) => self.files.push(file),
             Err(error) => self.problems.push(error.to_string()),

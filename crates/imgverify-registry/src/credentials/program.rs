@@ -11,7 +11,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use imgverify_core::Run;
+use imgverify_engine::Run;
 use rustix::process::{Pid, Signal};
 
 /// The kubelet's limit.

@@ -9,7 +9,7 @@ use std::{
     time::Instant,
 };
 
-use imgverify_core::{Result, Run, error, pulls::files::Files, source::ProviderPaths};
+use imgverify_engine::{Result, Run, fs::files::Files, run::error, source::ProviderPaths};
 use serde::Deserialize;
 use serde_saphyr::options::DuplicateKeyPolicy;
 

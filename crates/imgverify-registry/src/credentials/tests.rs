@@ -1,6 +1,6 @@
 use std::{fs, os::unix::fs::PermissionsExt, path::Path};
 
-use imgverify_core::{Options, pulls::files::Files, source::ProviderPaths};
+use imgverify_engine::{Options, fs::files::Files, source::ProviderPaths};
 
 use super::*;
 

@@ -13,7 +13,7 @@ use std::{
     time::Duration,
 };
 
-use imgverify_core::pulls::files::Files;
+use imgverify_engine::fs::files::Files;
 use reqwest::{
     Method, Url,
     blocking::{Client, Response},

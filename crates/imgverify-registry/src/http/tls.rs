@@ -5,7 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use imgverify_core::pulls::files::Files;
+use imgverify_engine::fs::files::Files;
 use rustls::{
     CertificateError, ClientConfig, DigitallySignedStruct, InconsistentKeys, RootCertStore,
     SignatureScheme,

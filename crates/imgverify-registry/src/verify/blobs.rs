@@ -6,13 +6,13 @@ use std::{
     sync::Arc,
 };
 
-use imgverify_airgap::verify::Scans;
-use imgverify_core::{
+use imgverify_bundle::Scans;
+use imgverify_engine::{
     Digest, Result,
-    image::Blob,
     layer::{Listing, Pass, Scan, Wanted},
-    parallel,
+    oci::image::Blob,
     report::Draft,
+    run::parallel,
 };
 
 use crate::{

@@ -5,17 +5,15 @@ mod sources;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use imgverify_airgap::{
-    Manifests,
-    verify::{Bundle, Listed},
-};
-use imgverify_core::{
-    Digest, ImageList, Options, Platform, Report, Result, Run, Severity, error,
-    image::{self, Image},
-    name::Reference,
-    parallel,
-    report::Mode,
-    text,
+use imgverify_bundle::{Bundle, Listed, Manifests};
+use imgverify_engine::{
+    Digest, ImageList, Options, Platform, Report, Result, Run, Severity,
+    oci::{
+        image::{self, Image},
+        name::Reference,
+    },
+    report::{Mode, text},
+    run::{error, parallel},
 };
 
 use self::blobs::{Blobs, Needed};

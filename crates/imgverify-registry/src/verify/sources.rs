@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use imgverify_core::name::Reference;
+use imgverify_engine::oci::name::Reference;
 
 use crate::{client::Client, config::endpoint::Endpoint, repository::Repository};
 

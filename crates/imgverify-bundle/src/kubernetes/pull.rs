@@ -1,0 +1,45 @@
+//! When kubelet pulls an image although the node has it.
+
+use imgverify_engine::{Code, report::Draft};
+
+/// The policy that makes kubelet ask the registry.
+#[derive(Clone, Copy)]
+pub struct ForcedPull {
+    /// The field that holds the policy.
+    field: &'static str,
+    /// Whether the field is unset, so that the tag decides.
+    by_default: bool,
+}
+
+impl ForcedPull {
+    /// Whether `image` is always pulled, when `field` of a container or volume says `policy`.
+    pub fn of(image: &str, field: &'static str, policy: Option<&str>) -> Option<Self> {
+        match policy.unwrap_or_default() {
+            "Always" => Some(Self { field, by_default: false }),
+            "" if has_tag_latest(image) => Some(Self { field, by_default: true }),
+            _ => None,
+        }
+    }
+
+    pub fn warning(self, image: &str) -> Draft {
+        let field = self.field;
+        let cause = if self.by_default {
+            format!("{field} defaults to Always for the tag latest")
+        } else {
+            format!("{field} is Always")
+        };
+        Draft::new(Code::PullForced, format!("kubelet will pull {image} although it is present"))
+            .cause(cause)
+            .symptom("ErrImagePull, on a node that reaches no registry")
+            .fix(format!("set {field}: IfNotPresent"))
+    }
+}
+
+/// The API server looks at the tag even beside a digest. With neither, the tag is `latest`.
+fn has_tag_latest(image: &str) -> bool {
+    let last = image.rsplit('/').next().unwrap_or_default();
+    match last.split_once('@') {
+        Some((name, _)) => name.ends_with(":latest"),
+        None => last.ends_with(":latest") || !last.contains(':'),
+    }
+}

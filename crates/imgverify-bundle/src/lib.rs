@@ -1,0 +1,197 @@
+//! The checks on a set of images, whatever their source: layers, names, workloads and starts.
+
+mod kubernetes;
+mod manifests;
+mod names;
+pub mod pasting;
+mod starts;
+
+use std::{collections::HashMap, sync::Arc};
+
+use imgverify_engine::{
+    Digest, Platform, Report, Result, Run,
+    fs::idmap::IdMap,
+    layer::{Listing, Scan, Wanted},
+    oci::image::{Blob, Image},
+    report::{Draft, ledger::Ledger},
+    rootfs::{Forest, Rules, Tree},
+};
+use imgverify_start::label;
+
+pub use self::{kubernetes::Manifests, names::Present};
+
+/// What a source's one pass over the layers and other blobs of its images found.
+pub trait Scans {
+    /// The scan of `blob` if its bytes have the right digest, and what is wrong with it.
+    /// With neither, the blob is taken as not read, and its image gets no start check.
+    fn scan(&self, blob: &Blob) -> (Option<&Scan>, Option<Draft>);
+}
+
+/// How a source lists an image.
+#[derive(Clone, Debug)]
+pub struct Listed {
+    /// The names under which CRI would find it.
+    pub names: Vec<String>,
+    /// The digest by which a pod can also ask for it, in the repository of each name.
+    pub target: Option<Digest>,
+    /// The source, and the position in it. The platforms of one image have the same.
+    pub origin: (String, usize),
+}
+
+/// Passes again over each wanted layer that can be reached, and gives the new listings.
+pub type ReadAgain<'a> = &'a dyn Fn(&Wanted) -> Result<Vec<Arc<Listing>>>;
+
+/// An image that the bundle offers.
+struct Offer {
+    image: Image,
+    /// See [`Listed::names`].
+    names: Vec<String>,
+    /// See [`Listed::target`].
+    target: Option<Digest>,
+    /// See [`Listed::origin`].
+    origin: (String, usize),
+    /// Its root filesystem, if all its layers are sound.
+    tree: Option<Arc<Tree>>,
+}
+
+/// The entries and uncompressed bytes of one layer.
+#[derive(Default)]
+struct LayerSize {
+    entries: u64,
+    bytes: u64,
+}
+
+/// The images that a site will have. A source adds each one, and then calls `finish`.
+pub struct Bundle<'a> {
+    /// The report in the making, for the source's own findings.
+    pub ledger: Ledger,
+    /// Whether the site can pull these images, so that a forced pull does no harm.
+    pub pullable: bool,
+    /// Normalised names that the source could not look up. They are not reported as missing.
+    pub unknown_names: Vec<String>,
+    /// Damage to an archive that took its index with it, so that its images are unknown.
+    pub unindexed: Vec<Draft>,
+    run: &'a Run,
+    manifests: &'a [Manifests],
+    wanted: Vec<Platform>,
+    idmap: Option<IdMap>,
+    forest: Forest,
+    offers: Vec<Offer>,
+    /// By diff ID.
+    layers: HashMap<Digest, LayerSize>,
+}
+
+impl std::fmt::Debug for Bundle<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Bundle").field("wanted", &self.wanted).finish_non_exhaustive()
+    }
+}
+
+impl<'a> Bundle<'a> {
+    /// An empty bundle that must serve `manifests`. With `subids`, the target is rootless.
+    pub fn new(run: &'a Run, manifests: &'a [Manifests], subids: Option<u32>) -> Self {
+        let mut wanted = run.platforms().to_vec();
+        if wanted.is_empty() {
+            wanted.push(Platform::host());
+        }
+        let mut ledger = Ledger::default();
+        ledger.scope.platforms = wanted.iter().map(ToString::to_string).collect();
+        Self {
+            ledger,
+            pullable: false,
+            unknown_names: Vec::new(),
+            unindexed: Vec::new(),
+            run,
+            manifests,
+            wanted,
+            idmap: subids.map(IdMap::with_subordinate_ids),
+            forest: Forest::new(if subids.is_some() { Rules::Rootless } else { Rules::Direct }),
+            offers: Vec::new(),
+            layers: HashMap::new(),
+        }
+    }
+
+    /// The platforms to resolve each image for.
+    pub fn platforms(&self) -> &[Platform] {
+        &self.wanted
+    }
+
+    /// Checks the layers of a resolved image, and offers it to the later checks. Returns what is
+    /// wrong with it, for the source to give a location and add to the ledger.
+    pub fn add_image(
+        &mut self,
+        mut image: Image,
+        listed: Listed,
+        scans: &dyn Scans,
+    ) -> Result<Vec<Draft>> {
+        let mut of_layers = Vec::new();
+        let tree = self.check_layers(&image, scans, &mut of_layers)?;
+        if let Some(tree) = &tree {
+            label::correct(self.run, &mut image, tree, &self.wanted);
+        }
+        let problems = [std::mem::take(&mut image.problems), of_layers].concat();
+        let problems = problems.into_iter().map(|draft| draft.images([image.id])).collect();
+        self.ledger.image(&image, &listed.names);
+        let Listed { names, target, origin } = listed;
+        self.offers.push(Offer { image, names, target, origin, tree });
+        Ok(problems)
+    }
+
+    /// Checks names, workloads and starts across all the images.
+    pub fn finish(mut self, read_again: ReadAgain<'_>) -> Result<Report> {
+        let present = self.check_names();
+        self.finish_with(&present, read_again)
+    }
+
+    /// [`finish`](Self::finish), for a source that has called `check_names` itself.
+    pub fn finish_with(mut self, present: &Present, read_again: ReadAgain<'_>) -> Result<Report> {
+        self.check_starts(present, read_again)?;
+        self.run.finish_cache(&self.layers.keys().copied().collect());
+        let totals = &mut self.ledger.totals;
+        totals.layers = self.layers.len() as u64;
+        totals.files = self.layers.values().map(|layer| layer.entries).sum();
+        totals.bytes = self.layers.values().map(|layer| layer.bytes).sum();
+        Ok(self.ledger.finish(self.run))
+    }
+
+    /// Returns the root filesystem, if every layer is sound and can be unpacked.
+    fn check_layers(
+        &mut self,
+        image: &Image,
+        scans: &dyn Scans,
+        problems: &mut Vec<Draft>,
+    ) -> Result<Option<Arc<Tree>>> {
+        for blob in &image.opaque {
+            problems.extend(scans.scan(blob).1);
+        }
+        let mut listings = HashMap::new();
+        for layer in &image.layers {
+            let size = self.layers.entry(layer.diff_id).or_default();
+            let (scan, problem) = scans.scan(&layer.blob);
+            problems.extend(problem);
+            let Some(scan) = scan else { continue };
+            if let Some(problem) = layer.check(scan)? {
+                problems.push(problem);
+            } else if let Ok(listing) = &scan.listing {
+                *size = LayerSize { entries: listing.count().into(), bytes: scan.unpacked_size };
+                if let Some(idmap) = &self.idmap {
+                    problems.extend(idmap.check_layer(layer, listing));
+                }
+                listings.insert(layer.diff_id, listing.clone());
+            }
+        }
+        // Windows layers follow other rules.
+        let linux = image.config.as_ref().is_some_and(|config| config.platform.is_linux());
+        let layers = if linux { &image.layers[..] } else { &[] };
+        match self
+            .forest
+            .merge_within(self.run, layers, |layer| listings.get(&layer.diff_id).cloned())?
+        {
+            Ok(tree) => Ok(Some(tree)),
+            Err(refusal) => {
+                problems.extend(refusal.map(|draft| *draft));
+                Ok(None)
+            }
+        }
+    }
+}

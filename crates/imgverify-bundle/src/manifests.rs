@@ -1,0 +1,154 @@
+//! Whether the bundle has every image that the Kubernetes manifests ask for.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use imgverify_engine::{
+    Code, Severity,
+    oci::name::{self, Reference},
+    report::{Container, Draft, Origin},
+};
+
+use crate::{
+    Bundle, Offer,
+    kubernetes::{self, ForcedPull, ImageUse, Manifests, Named, PodContainer},
+    names::Present,
+};
+
+/// Who asks for an image that is absent.
+#[derive(Default)]
+struct Askers {
+    labels: Vec<Container>,
+    /// Whether one of them is a pod, which is certain to fail.
+    has_pod: bool,
+}
+
+type Absent = BTreeMap<Named, Askers>;
+
+impl<'a> Bundle<'a> {
+    /// Returns, for each offer, the containers that would start from it.
+    pub(crate) fn check_manifests(&mut self, present: &Present) -> Vec<Vec<&'a PodContainer>> {
+        let names: BTreeSet<_> = present.keys().chain(&self.unknown_names).cloned().collect();
+        let repositories: BTreeSet<_> =
+            names.iter().filter_map(|name| Some(Reference::parse(name)?.repository)).collect();
+        let mut uses = vec![Vec::new(); self.offers.len()];
+        let mut absent = Absent::new();
+        for manifests in self.manifests {
+            self.ledger.sources.push(manifests.describe(&self.wanted));
+            for gap in manifests.gaps() {
+                self.ledger.add(gap.clone());
+            }
+
+            let containers = manifests.containers(&self.wanted);
+            *self.ledger.totals.containers.get_or_insert(0) += containers.len() as u64;
+            for container in containers {
+                let image = name::normalise(&container.image);
+                if names.contains(&image) {
+                    for position in self.check_container(container, present.get(&image)) {
+                        uses[position].push(container);
+                    }
+                } else {
+                    let askers = absent.entry(Named::Exact(image)).or_default();
+                    askers.labels.push(container.label.clone());
+                    askers.has_pod = true;
+                }
+            }
+
+            for other in manifests.other_uses(&self.wanted) {
+                let is_present = match &other.image {
+                    Named::Exact(name) => names.contains(name),
+                    Named::AnyTag(repository) => repositories.contains(repository),
+                };
+                if is_present {
+                    self.check_other_use(other, present);
+                } else {
+                    let askers = absent.entry(other.image.clone()).or_default();
+                    askers.labels.push(other.label.clone());
+                    askers.has_pod |= other.is_volume;
+                }
+            }
+        }
+        let has_pods = self.manifests.iter().any(Manifests::has_containers);
+        if has_pods && self.ledger.totals.containers == Some(0) {
+            self.ledger.add(kubernetes::no_pod_for(&self.wanted));
+        }
+        for (image, askers) in absent {
+            let draft = self.absence(&image, askers.has_pod, &names);
+            self.ledger.add(draft.containers(askers.labels));
+        }
+        uses
+    }
+
+    /// Returns those of `positions` whose offers the container would start from.
+    fn check_container(
+        &mut self,
+        container: &PodContainer,
+        positions: Option<&Vec<usize>>,
+    ) -> BTreeSet<usize> {
+        let mut positions: BTreeSet<_> = positions.into_iter().flatten().copied().collect();
+        positions.retain(|position| !self.is_ruled_out(container, &self.offers[*position]));
+        let policy = container.spec["imagePullPolicy"].as_str();
+        if let Some(pull) = ForcedPull::of(&container.image, "imagePullPolicy", policy) {
+            self.warn_of_pull(pull.warning(&container.image), &container.label, &positions);
+        }
+        positions
+    }
+
+    /// Whether the offer is for one of several wanted platforms, which the pod keeps away from.
+    fn is_ruled_out(&self, container: &PodContainer, offer: &Offer) -> bool {
+        offer.image.config.as_ref().is_some_and(|config| {
+            self.wanted.contains(&config.platform)
+                && !kubernetes::admits(&container.pod, &config.platform)
+        })
+    }
+
+    fn check_other_use(&mut self, other: &ImageUse, present: &Present) {
+        let name = other.image.as_str();
+        if let (Some(pull), Some(positions)) = (other.forced_pull, present.get(name)) {
+            let positions = positions.iter().copied().collect();
+            self.warn_of_pull(pull.warning(name), &other.label, &positions);
+        }
+    }
+
+    fn warn_of_pull(&mut self, warning: Draft, user: &Container, positions: &BTreeSet<usize>) {
+        if self.pullable || positions.is_empty() {
+            return;
+        }
+        let images = positions.iter().map(|position| self.offers[*position].image.id);
+        self.ledger.add(warning.containers([user.clone()]).images(images));
+    }
+
+    /// The finding for an image that is not among `names`.
+    fn absence(&self, image: &Named, has_pod: bool, names: &BTreeSet<String>) -> Draft {
+        match image {
+            Named::Exact(name) if name.is_empty() => {
+                Draft::new(Code::ImageMissing, "a container names no image")
+                    .origin(Origin::Workload)
+                    .fix("set its image; if a template made it, a value is missing")
+            }
+            // This joins the finding of --expect.
+            Named::Exact(name) if has_pod || self.run.expected().contains(name) => {
+                name::image_missing(name, names)
+            }
+            Named::Exact(name) => referenced(name, format!("{name} is not present"), names),
+            // A registry is asked for names, so it has not told whether it has another tag.
+            Named::AnyTag(name) if self.pullable => {
+                Draft::new(Code::Unverified, format!("{name} has no tag, so it was not looked up"))
+                    .severity(Severity::Note)
+                    .origin(Origin::Workload)
+                    .fix("list the tag that the operator uses with --expect")
+            }
+            Named::AnyTag(name) => referenced(name, format!("no tag of {name} is present"), names),
+        }
+    }
+}
+
+fn referenced(name: &str, message: String, names: &BTreeSet<String>) -> Draft {
+    let draft = Draft::new(Code::ImageReferenced, message)
+        .expected(name)
+        .symptom("ErrImagePull, once a controller starts a pod from it")
+        .fix("add the image; if that part is never used, add --allow image-referenced=IMAGE");
+    match name::near_miss(name, names.iter().map(String::as_str)) {
+        Some(near) => draft.found(near),
+        None => draft,
+    }
+}

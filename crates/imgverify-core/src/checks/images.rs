@@ -1,0 +1,55 @@
+//! Whether each image is valid, is for this machine, and can be unpacked here.
+
+use imgverify_engine::{Code, Severity, report::Draft};
+use imgverify_start::label;
+
+use crate::{
+    evidence::Evidence,
+    inventory::{Image, Inventory},
+    problem::{Kind, Problem},
+};
+
+pub(super) fn check(inventory: &Inventory, evidence: &Evidence) -> Vec<Problem> {
+    let mut findings = evidence.layers.invalid.clone();
+    for (id, image) in inventory.images.iter() {
+        for finding in &image.content.problems {
+            if finding.0.code == Code::PlatformMissing && evidence.starts.mislabelled.contains(&id)
+            {
+                let warning = label::warning(&image.content, &inventory.scope.platforms[0]);
+                findings.extend(warning.map(|warning| (id, warning)));
+            } else {
+                findings.push((id, with_severity(finding.clone(), image, evidence)));
+            }
+        }
+    }
+    for (id, tree) in &evidence.trees.images {
+        if let Err(Some(refusal)) = tree {
+            findings.push((*id, Draft::clone(refusal)));
+        }
+        if inventory.runtime.is_rootless {
+            let unmapped = unmapped_owners(&inventory.images[*id], evidence);
+            findings.extend(unmapped.into_iter().map(|finding| (*id, finding)));
+        }
+    }
+    findings.into_iter().map(|(id, finding)| Problem::of_image(id, Kind::worded(finding))).collect()
+}
+
+/// An image for another machine may be meant, if someone has unpacked it and an emulator can run it.
+fn with_severity(finding: Draft, image: &Image, evidence: &Evidence) -> Draft {
+    let is_emulated = image.is_unpacked() && !evidence.host.handlers.is_empty();
+    if finding.0.code == Code::PlatformMissing && is_emulated {
+        return finding.severity(Severity::Warning);
+    }
+    finding
+}
+
+/// A rootless daemon cannot unpack a layer with an owner that its namespace lacks.
+fn unmapped_owners(image: &Image, evidence: &Evidence) -> Vec<Draft> {
+    let mut findings = Vec::new();
+    for layer in image.content.layers.iter().skip(image.unpacked_layers()) {
+        if let Some(good) = evidence.layers.good.get(&layer.diff_id) {
+            findings.extend(evidence.idmap.check_layer(layer, &good.listing));
+        }
+    }
+    findings
+}

@@ -1,0 +1,242 @@
+//! What a container's record and CRI's status file say about it.
+
+use std::{
+    io::Read,
+    ops::Bound,
+    path::{Path, PathBuf},
+};
+
+use imgverify_engine::{Digest, fs::disk, oci::name, report::Container};
+use imgverify_start::{
+    Capabilities, Environment, Identity, Mount, Source, Text, User, Volume, Workload,
+};
+use serde_json::Value;
+
+use super::{
+    docker,
+    records::{ContainerRecord, Namespace, Time},
+    start_error::StartError,
+};
+
+/// How a container ended, as far as CRI has recorded it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Exit {
+    NotYet,
+    Succeeded,
+    Failed,
+    /// A signal or a reboot ended it.
+    Stopped,
+}
+
+/// A container, decoded. It holds arguments and variables, so there is no `Debug`.
+pub(crate) struct Details {
+    pub(crate) label: Container,
+    /// Absent if the spec has no process.
+    pub(crate) workload: Option<Workload>,
+    /// The source of each bind mount, with its place among the workload's mounts.
+    pub(crate) binds: Vec<(usize, PathBuf)>,
+    pub(crate) start_error: Option<StartError>,
+    pub(crate) exit: Exit,
+    /// The image id that CRI or Docker resolved when it created the container.
+    pub(crate) image_id: Option<Digest>,
+    pub(crate) is_sandbox: bool,
+    /// Whether it has a user namespace of its own, so that its snapshot has shifted owners.
+    pub(crate) remapped: bool,
+    /// The pod's uid and the container's name, which the attempts of one container share.
+    pub(crate) slot: Option<(String, String)>,
+    pub(crate) attempt: u64,
+    pub(crate) created: Time,
+    /// When it last ended, or 0. Docker starts one container many times.
+    pub(crate) finished: Time,
+}
+
+fn json(bytes: &[u8]) -> Value {
+    serde_json::from_slice(bytes).unwrap_or_default()
+}
+
+fn items(value: &Value) -> impl Iterator<Item = &Value> {
+    value.as_array().into_iter().flatten()
+}
+
+fn strings(value: &Value) -> Vec<String> {
+    items(value).filter_map(Value::as_str).map(String::from).collect()
+}
+
+/// How a report names the container.
+pub fn label(namespace: &str, record: &ContainerRecord) -> Container {
+    let label = |name: &str| record.labels.get(name).cloned();
+    // Docker's users know no namespace.
+    if let Some(name) = label(docker::NAME_LABEL) {
+        let mut container = Container::default();
+        container.id = Some(record.id.clone());
+        container.name = Some(name);
+        return container;
+    }
+    let mut container = Container::default();
+    container.id = Some(record.id.clone());
+    container.name = label("io.kubernetes.container.name").or(label("nerdctl/name"));
+    container.pod = label("io.kubernetes.pod.name");
+    container.namespace = label("io.kubernetes.pod.namespace").or(Some(namespace.into()));
+    container.pod_uid = label("io.kubernetes.pod.uid");
+    container
+}
+
+impl Details {
+    pub(crate) fn read(root: &Path, namespace: &str, record: &ContainerRecord) -> Self {
+        let (spec, cri) = (json(&record.spec), json(&record.cri));
+        let status = match record.labels.get(docker::STATUS_LABEL) {
+            Some(status) => json(status.as_bytes()),
+            None => status(root, &record.id),
+        };
+        let docker_image = record.labels.get(docker::IMAGE_LABEL).map(String::as_str);
+        let at = |field: &str| status[field].as_i64().filter(|time| *time != 0).map(Time::from);
+        let mut label = label(namespace, record);
+        let process = &spec["process"];
+        let start_error =
+            StartError::read(&status, &strings(&process["args"]), &strings(&process["env"]));
+        label.error = start_error.as_ref().map(|error| error.text.clone());
+        Self {
+            workload: workload(&spec, &record.runtime),
+            binds: binds(&spec),
+            start_error,
+            exit: exit(&status),
+            image_id: cri["Metadata"]["ImageRef"]
+                .as_str()
+                .or(docker_image)
+                .and_then(name::image_id),
+            is_sandbox: record
+                .labels
+                .get("io.cri-containerd.kind")
+                .is_some_and(|kind| kind == "sandbox"),
+            remapped: items(&spec["linux"]["uidMappings"]).next().is_some(),
+            slot: record.labels.get("io.kubernetes.pod.uid").cloned().zip(label.name.clone()),
+            // Zero values are left out.
+            attempt: cri["Metadata"]["Config"]["metadata"]["attempt"].as_u64().unwrap_or(0),
+            created: at("CreatedAt").unwrap_or(record.created),
+            finished: at("FinishedAt").unwrap_or(0),
+            label,
+        }
+    }
+}
+
+/// CRI keeps a container's state in a file of its own. Other containers have none.
+fn status(root: &Path, id: &str) -> Value {
+    let mut bytes = Vec::new();
+    if !id.contains('/') && id != ".." {
+        let path = root.join("io.containerd.grpc.v1.cri/containers").join(id).join("status");
+        let _ =
+            disk::open_regular(&path).and_then(|file| file.take(1 << 20).read_to_end(&mut bytes));
+    }
+    json(&bytes)
+}
+
+fn workload(spec: &Value, runtime: &str) -> Option<Workload> {
+    let process = spec.get("process").filter(|process| process.is_object())?;
+    let id = |value: &Value| value.as_u64().and_then(|id| id.try_into().ok()).unwrap_or(0);
+    let user = &process["user"];
+    let identity = Identity {
+        uid: id(&user["uid"]),
+        gid: id(&user["gid"]),
+        groups: items(&user["additionalGids"]).map(id).collect(),
+    };
+    let user = match user["username"].as_str() {
+        Some(name) if user.get("uid").is_none() => {
+            User::Spelled { user: name.into(), groups: identity.groups, image_groups: true }
+        }
+        _ => User::Resolved(identity),
+    };
+    let arguments = strings(&process["args"]).into_iter().map(Text::from).collect();
+    let mut environment = Environment::default();
+    environment.extend(&strings(&process["env"]));
+    let cwd = process["cwd"].as_str().unwrap_or("/");
+    let mut workload = Workload::bare(arguments, environment, cwd, user);
+
+    let set = |name: &str| {
+        let names = strings(&process["capabilities"][name]);
+        Capabilities::named(names.iter().map(|name| name.trim_start_matches("CAP_")))
+    };
+    workload.effective = set("effective");
+    workload.bounding = set("bounding");
+    workload.ambient = set("ambient");
+    workload.no_new_privileges = process["noNewPrivileges"] == true;
+    workload.mounts = items(&spec["mounts"]).map(mount).collect();
+    // crun runs WebAssembly when an annotation asks for it.
+    let asks_for_wasm = spec["annotations"]
+        .as_object()
+        .is_some_and(|all| all.contains_key("module.wasm.image/variant"));
+    if asks_for_wasm {
+        workload.runtime = Some("crun".into());
+    } else if !runtime.is_empty() && !runtime.contains("runc") {
+        workload.runtime = Some(runtime.into());
+    }
+    Some(workload)
+}
+
+fn has_option(mount: &Value, name: &str) -> bool {
+    items(&mount["options"]).any(|option| option == name)
+}
+
+fn mount(spec: &Value) -> Mount {
+    let destination = spec["destination"].as_str().unwrap_or("/dev");
+    let mut mount = Mount::unknown(destination);
+    // runc fills /dev, and a tmpfs with tmpcopyup starts with what it covers.
+    if spec["type"] == "tmpfs" && destination != "/dev" && !has_option(spec, "tmpcopyup") {
+        mount.source = Source::Known(Volume::empty());
+    }
+    mount.read_only = has_option(spec, "ro");
+    mount.no_exec = has_option(spec, "noexec");
+    mount
+}
+
+/// The source of each bind mount, with its place among the mounts.
+fn binds(spec: &Value) -> Vec<(usize, PathBuf)> {
+    let mut binds = Vec::new();
+    for (index, mount) in items(&spec["mounts"]).enumerate() {
+        let is_bind =
+            mount["type"] == "bind" || has_option(mount, "bind") || has_option(mount, "rbind");
+        if is_bind
+            && let Some(source) = mount["source"].as_str().filter(|source| source.starts_with('/'))
+        {
+            binds.push((index, source.into()));
+        }
+    }
+    binds
+}
+
+/// The snapshotters and keys of the snapshots that a container has as volumes. Both CRI and
+/// `ctr images mount` name such a snapshot after the path where they mount it.
+pub fn volume_snapshots<'a>(
+    namespace: &'a Namespace,
+    record: &ContainerRecord,
+) -> Vec<(&'a str, &'a str)> {
+    let mut found = Vec::new();
+    for (snapshotter, snapshots) in &namespace.snapshots {
+        let mut paths = snapshots.range::<str, _>((Bound::Included("/"), Bound::Excluded("0")));
+        if paths.next().is_none() {
+            continue;
+        }
+        for (_, source) in binds(&json(&record.spec)) {
+            for folder in source.ancestors().filter_map(Path::to_str) {
+                if let Some((key, _)) = snapshots.get_key_value(folder) {
+                    found.push((snapshotter.as_str(), key.as_str()));
+                }
+            }
+        }
+    }
+    found
+}
+
+fn exit(status: &Value) -> Exit {
+    if status["Reason"] == "StartError" {
+        return Exit::Failed;
+    }
+    if status["FinishedAt"].as_i64().unwrap_or(0) == 0 {
+        return Exit::NotYet;
+    }
+    // Zero values are left out.
+    match status["ExitCode"].as_i64().unwrap_or(0) {
+        0 => Exit::Succeeded,
+        1..=127 => Exit::Failed,
+        _ => Exit::Stopped,
+    }
+}

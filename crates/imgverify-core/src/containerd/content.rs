@@ -1,0 +1,171 @@
+//! The blobs of a node. They are read from their files, because the daemon's `Read` hides appended bytes.
+
+use std::{
+    borrow::Cow,
+    cell::RefCell,
+    collections::HashMap,
+    fs::File,
+    io::{self, Read},
+    path::{Path, PathBuf},
+};
+
+use imgverify_engine::{
+    Digest, Limit, Result,
+    fs::{
+        disk::{self, ReadFailure},
+        reading::Reading,
+    },
+    oci::image::{Blob, Store},
+    report::Draft,
+};
+
+use super::records::Namespace;
+
+pub const FOLDER: &str = "io.containerd.content.v1.content";
+
+/// The file of the blob `digest` in the containerd root `root`.
+pub fn blob_path(root: &Path, digest: Digest) -> PathBuf {
+    root.join(FOLDER).join("blobs/sha256").join(digest.hex())
+}
+
+/// Opens a blob, and gives its size.
+pub fn open(root: &Path, digest: Digest) -> io::Result<(File, u64)> {
+    let file = disk::open_regular(&blob_path(root, digest))?;
+    let size = file.metadata()?.len();
+    Ok((file, size))
+}
+
+/// The digests of all the blob files that can be listed.
+pub(crate) fn files(root: &Path) -> Vec<Digest> {
+    let entries = root.join(FOLDER).join("blobs/sha256").read_dir().into_iter().flatten().flatten();
+    entries.filter_map(|entry| Digest::from_hex(entry.file_name().as_encoded_bytes())).collect()
+}
+
+/// Why the node's copy of a blob is of no use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BlobFault {
+    /// The image's namespace has no record of it.
+    Unrecorded,
+    /// It has a record, and no file.
+    Gone,
+    NotAFile,
+    /// What its file has in place of the blob's size and digest. One with the wrong size is not hashed.
+    Differs {
+        size: u64,
+        digest: Option<Digest>,
+    },
+    Unreadable(ReadFailure),
+}
+
+impl BlobFault {
+    pub(crate) fn of_error(error: &io::Error) -> Self {
+        match error.kind() {
+            _ if disk::is_absence(error) => Self::Gone,
+            io::ErrorKind::InvalidInput => Self::NotAFile,
+            _ => Self::Unreadable(ReadFailure::of(error)),
+        }
+    }
+
+    /// The fault, if a file with this size and digest is not `blob`.
+    pub(crate) fn of_file(blob: &Blob, size: u64, digest: Option<Digest>) -> Option<Self> {
+        let is_blob = size == blob.size && digest.is_none_or(|digest| digest == blob.digest);
+        if is_blob { None } else { Some(Self::Differs { size, digest }) }
+    }
+
+    /// Whether the blob's file is gone or wrong, so that putting a good copy there would mend it.
+    pub fn is_file_damage(self) -> bool {
+        match self {
+            Self::Unrecorded => false,
+            Self::Gone | Self::NotAFile | Self::Differs { .. } => true,
+            Self::Unreadable(failure) => failure.is_damage(),
+        }
+    }
+}
+
+/// Whether a namespace can use a blob. With meta.db damaged, the record of one that has a file
+/// may only be out of reach.
+pub(crate) fn is_recorded(
+    root: &Path,
+    namespace: &Namespace,
+    has_whole_records: bool,
+    digest: Digest,
+) -> bool {
+    namespace.content.contains_key(&digest)
+        || (!has_whole_records && blob_path(root, digest).exists())
+}
+
+/// The documents of one namespace.
+pub(crate) struct Content<'a> {
+    root: &'a Path,
+    reading: &'a Reading,
+    namespace: &'a Namespace,
+    has_whole_records: bool,
+    /// Gives a good copy, from elsewhere, of a document that the node cannot read.
+    fetched: &'a dyn Fn(Digest) -> Option<&'a [u8]>,
+    faults: RefCell<HashMap<Digest, (Blob, BlobFault)>>,
+}
+
+impl<'a> Content<'a> {
+    pub(crate) fn new(
+        root: &'a Path,
+        reading: &'a Reading,
+        namespace: &'a Namespace,
+        has_whole_records: bool,
+        fetched: &'a dyn Fn(Digest) -> Option<&'a [u8]>,
+    ) -> Self {
+        Self { root, reading, namespace, has_whole_records, fetched, faults: RefCell::default() }
+    }
+
+    /// What was wrong with a document that was asked for.
+    pub(crate) fn fault(&self, digest: Digest) -> Option<(Blob, BlobFault)> {
+        self.faults.borrow().get(&digest).copied()
+    }
+
+    fn read(&self, blob: &Blob) -> Result<Vec<u8>, BlobFault> {
+        if !self.claims(blob.digest) {
+            return Err(BlobFault::Unrecorded);
+        }
+        let unreadable = |error| BlobFault::of_error(&error);
+        let (file, size) = open(self.root, blob.digest).map_err(unreadable)?;
+        // The cache has no record of documents, so each run must see what an earlier one saw.
+        let mut disk = self.reading.stream_from_disk(file, size);
+        let bytes = read_document(&mut disk, size, blob.digest)?;
+        if disk.divergence().is_some() {
+            let (file, size) = open(self.root, blob.digest).map_err(unreadable)?;
+            read_document(self.reading.stream_from_memory(file, size), size, blob.digest)?;
+        }
+        Ok(bytes)
+    }
+}
+
+/// The bytes of `file`, if they have the digest `expected`.
+fn read_document(file: impl Read, size: u64, expected: Digest) -> Result<Vec<u8>, BlobFault> {
+    let mut bytes = Vec::new();
+    // containerd reads the whole file, whatever size the descriptor states.
+    let read = file.take(Limit::DocumentSize.value() + 1).read_to_end(&mut bytes);
+    read.map_err(|error| BlobFault::of_error(&error))?;
+    let digest = Digest::of(&bytes);
+    if digest != expected {
+        return Err(BlobFault::Differs { size, digest: Some(digest) });
+    }
+    Ok(bytes)
+}
+
+impl Store for Content<'_> {
+    fn claims(&self, digest: Digest) -> bool {
+        is_recorded(self.root, self.namespace, self.has_whole_records, digest)
+    }
+
+    fn document(&self, blob: &Blob) -> (Option<Cow<'_, [u8]>>, Option<Draft>) {
+        match self.read(blob) {
+            Ok(bytes) => {
+                let warning = blob.misstated_size(bytes.len() as u64);
+                (Some(bytes.into()), warning)
+            }
+            Err(fault) => {
+                self.faults.borrow_mut().insert(blob.digest, (*blob, fault));
+                ((self.fetched)(blob.digest).map(Cow::from), Some(blob.missing()))
+            }
+        }
+    }
+}

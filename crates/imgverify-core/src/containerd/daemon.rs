@@ -1,0 +1,275 @@
+//! The calls made to a running containerd.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    future::Future,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use containerd_client::{
+    services::v1::{self as api, snapshots},
+    types,
+};
+use imgverify_engine::{
+    Platform, Result,
+    oci::image::Descriptor,
+    run::{error, parallel},
+};
+use tonic::{Request, Response, Status, transport::Channel};
+
+use super::{
+    api::{Introspection, Mount, Plugin},
+    records::{
+        BlobRecord, CRI_METADATA, ContainerRecord, ImageRecord, Namespace, Time, UNCOMPRESSED_LABEL,
+    },
+};
+
+/// A healthy daemon answers each of these calls in milliseconds.
+const TIMEOUT: Duration = Duration::from_secs(15);
+/// The default of 4 MiB is a few hundred container specs.
+const REPLY_SIZE: usize = 1 << 30;
+
+pub(crate) struct Daemon {
+    address: PathBuf,
+    channel: Channel,
+    runtime: tokio::runtime::Runtime,
+}
+
+macro_rules! client {
+    ($daemon:expr, $client:ty) => {
+        <$client>::new($daemon.channel.clone()).max_decoding_message_size(REPLY_SIZE)
+    };
+}
+
+fn request<T>(namespace: &str, message: T) -> Request<T> {
+    let mut request = Request::new(message);
+    // containerd only has namespaces whose names are valid in a header.
+    if let Ok(value) = namespace.parse() {
+        request.metadata_mut().insert("containerd-namespace", value);
+    }
+    request
+}
+
+fn time(seconds: i64, nanoseconds: i32) -> Time {
+    Time::from(seconds) * 1_000_000_000 + Time::from(nanoseconds)
+}
+
+fn mounts(mounts: Vec<types::Mount>) -> Vec<Mount> {
+    mounts
+        .into_iter()
+        .map(|mount| Mount { kind: mount.r#type, source: mount.source, options: mount.options })
+        .collect()
+}
+
+fn plugin(plugin: api::Plugin) -> Plugin {
+    let platform = |own: &types::Platform| Platform::new(&own.os, &own.architecture, &own.variant);
+    let platforms = plugin.platforms.iter().map(platform).collect();
+    Plugin { kind: plugin.r#type, id: plugin.id, exports: plugin.exports, platforms }
+}
+
+impl Daemon {
+    pub(crate) fn connect(address: &Path) -> Result<Self> {
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()
+            .map_err(parallel::internal)?;
+        let endpoint =
+            tonic::transport::Endpoint::from_shared(format!("unix://{}", address.display()));
+        let endpoint = endpoint.map_err(|_| {
+            imgverify_engine::run::error::input(address.display(), "not a socket path")
+        })?;
+        let channel = runtime.block_on(async { endpoint.connect_lazy() });
+        Ok(Self { address: address.into(), channel, runtime })
+    }
+
+    /// Makes a call. The inner error is the daemon's own answer.
+    fn try_call<T>(
+        &self,
+        call: impl Future<Output = Result<Response<T>, Status>>,
+    ) -> Result<Result<T, Status>> {
+        let answer = self.runtime.block_on(async { tokio::time::timeout(TIMEOUT, call).await });
+        let answer = answer.map_err(|_| error::timeout(self.address.clone(), TIMEOUT.as_secs()))?;
+        Ok(answer.map(Response::into_inner))
+    }
+
+    fn call<T>(
+        &self,
+        name: &'static str,
+        call: impl Future<Output = Result<Response<T>, Status>>,
+    ) -> Result<T> {
+        self.try_call(call)?
+            .map_err(|status| error::daemon(self.address.clone(), name, status.message()))
+    }
+
+    pub(crate) fn introspect(&self) -> Result<Introspection> {
+        let version = self
+            .call("Version", client!(self, api::version_client::VersionClient<_>).version(()))?
+            .version;
+        let mut client = client!(self, api::introspection_client::IntrospectionClient<_>);
+        let plugins = self.call("Plugins", client.plugins(api::PluginsRequest::default()))?.plugins;
+        let working = plugins.into_iter().filter(|plugin| plugin.init_err.is_none());
+        let plugins = working.map(plugin).collect();
+        Ok(Introspection { version: version.trim_start_matches('v').into(), plugins })
+    }
+
+    /// Every namespace with its images, containers and blobs.
+    pub(crate) fn namespaces(&self) -> Result<BTreeMap<String, Namespace>> {
+        let mut client = client!(self, api::namespaces_client::NamespacesClient<_>);
+        let names = self
+            .call("Namespaces.List", client.list(api::ListNamespacesRequest::default()))?
+            .namespaces;
+        // Users come before what they use, so that nothing is seen without what it was created after.
+        let read = |name: &str| {
+            let (containers, images) = (self.containers(name)?, self.images(name)?);
+            Ok(Namespace {
+                containers,
+                images,
+                content: self.content(name)?,
+                ..Namespace::default()
+            })
+        };
+        names
+            .into_iter()
+            .map(|namespace| Ok((namespace.name.clone(), read(&namespace.name)?)))
+            .collect()
+    }
+
+    fn images(&self, namespace: &str) -> Result<Vec<ImageRecord>> {
+        let mut client = client!(self, api::images_client::ImagesClient<_>);
+        let images = self
+            .call(
+                "Images.List",
+                client.list(request(namespace, api::ListImagesRequest::default())),
+            )?
+            .images;
+        let record = |image: api::Image| {
+            let (target, created) =
+                (image.target.unwrap_or_default(), image.created_at.unwrap_or_default());
+            let target = Descriptor::new(&target.media_type, target.digest, target.size);
+            ImageRecord { name: image.name, target, created: time(created.seconds, created.nanos) }
+        };
+        Ok(images.into_iter().map(record).collect())
+    }
+
+    fn containers(&self, namespace: &str) -> Result<Vec<ContainerRecord>> {
+        let mut client = client!(self, api::containers_client::ContainersClient<_>);
+        let call = client.list_stream(request(namespace, api::ListContainersRequest::default()));
+        let messages = self.call("Containers.ListStream", collect(call))?;
+        let record = |mut container: api::Container| ContainerRecord {
+            created: container.created_at.map_or(0, |at| time(at.seconds, at.nanos)),
+            cri: container.extensions.remove(CRI_METADATA).unwrap_or_default().value,
+            runtime: container.runtime.unwrap_or_default().name,
+            spec: container.spec.unwrap_or_default().value,
+            id: container.id,
+            image: container.image,
+            snapshotter: container.snapshotter,
+            snapshot_key: container.snapshot_key,
+            labels: container.labels,
+        };
+        Ok(messages.into_iter().filter_map(|message| message.container).map(record).collect())
+    }
+
+    fn content(&self, namespace: &str) -> Result<HashMap<imgverify_engine::Digest, BlobRecord>> {
+        let mut client = client!(self, api::content_client::ContentClient<_>);
+        let messages = self.call(
+            "Content.List",
+            collect(client.list(request(namespace, api::ListContentRequest::default()))),
+        )?;
+        let blob = |info: api::Info| {
+            let size = info.size.try_into().unwrap_or(0);
+            let diff_id = info.labels.get(UNCOMPRESSED_LABEL).and_then(|label| label.parse().ok());
+            Some((info.digest.parse().ok()?, BlobRecord { size, diff_id }))
+        };
+        Ok(messages.into_iter().flat_map(|message| message.info).filter_map(blob).collect())
+    }
+
+    /// The ids of the containers whose process exists.
+    pub(crate) fn running(&self, namespace: &str) -> Result<Vec<String>> {
+        let mut client = client!(self, api::tasks_client::TasksClient<_>);
+        let tasks = self
+            .call("Tasks.List", client.list(request(namespace, api::ListTasksRequest::default())))?
+            .tasks;
+        Ok(tasks
+            .into_iter()
+            .filter(|task| task.status() != types::v1::Status::Stopped)
+            .map(|task| task.id)
+            .collect())
+    }
+
+    fn snapshots(&self) -> snapshots::snapshots_client::SnapshotsClient<Channel> {
+        client!(self, snapshots::snapshots_client::SnapshotsClient<_>)
+    }
+
+    /// Asks about a snapshot, which makes a proxy snapshotter open its database.
+    pub(crate) fn touch(&self, namespace: &str, snapshotter: &str, key: &str) -> Result<()> {
+        let message =
+            snapshots::StatSnapshotRequest { snapshotter: snapshotter.into(), key: key.into() };
+        self.try_call(self.snapshots().stat(request(namespace, message))).map(drop)
+    }
+
+    /// The mounts of a container's snapshot, or what the daemon says in their place.
+    pub(crate) fn mounts(
+        &self,
+        namespace: &str,
+        snapshotter: &str,
+        key: &str,
+    ) -> Result<Result<Vec<Mount>, String>> {
+        let message = snapshots::MountsRequest { snapshotter: snapshotter.into(), key: key.into() };
+        let answer = self.try_call(self.snapshots().mounts(request(namespace, message)))?;
+        Ok(answer.map(|answer| mounts(answer.mounts)).map_err(|status| status.message().into()))
+    }
+
+    /// Creates the lease `name`, which expires by itself, and under it a view of `parent`, also called `name`.
+    pub(crate) fn view(
+        &self,
+        namespace: &str,
+        snapshotter: &str,
+        name: &str,
+        parent: &str,
+        expiry: jiff::Timestamp,
+    ) -> Result<Result<Vec<Mount>, String>> {
+        let labels = [("containerd.io/gc.expire".into(), format!("{expiry:.0}"))].into();
+        let mut leases = client!(self, api::leases_client::LeasesClient<_>);
+        self.call(
+            "Leases.Create",
+            leases.create(request(namespace, api::CreateRequest { id: name.into(), labels })),
+        )?;
+        let message = snapshots::ViewSnapshotRequest {
+            snapshotter: snapshotter.into(),
+            key: name.into(),
+            parent: parent.into(),
+            ..Default::default()
+        };
+        let mut view = request(namespace, message);
+        view.metadata_mut().insert(
+            "containerd-lease",
+            name.parse()
+                .map_err(|_| imgverify_engine::run::error::input(name, "not a lease name"))?,
+        );
+        let answer = self.try_call(self.snapshots().view(view))?;
+        Ok(answer.map(|answer| mounts(answer.mounts)).map_err(|status| status.message().into()))
+    }
+
+    /// Removes what [`view`](Self::view) made. If that fails, the lease's expiry does it.
+    pub(crate) fn release(&self, namespace: &str, snapshotter: &str, name: &str) {
+        let message =
+            snapshots::RemoveSnapshotRequest { snapshotter: snapshotter.into(), key: name.into() };
+        let _ = self.try_call(self.snapshots().remove(request(namespace, message)));
+        let mut leases = client!(self, api::leases_client::LeasesClient<_>);
+        let _ = self.try_call(
+            leases.delete(request(namespace, api::DeleteRequest { id: name.into(), sync: true })),
+        );
+    }
+}
+
+/// Reads a streaming reply to its end.
+async fn collect<T>(
+    call: impl Future<Output = Result<Response<tonic::Streaming<T>>, Status>>,
+) -> Result<Response<Vec<T>>, Status> {
+    let (mut stream, mut messages) = (call.await?.into_inner(), Vec::new());
+    while let Some(message) = stream.message().await? {
+        messages.push(message);
+    }
+    Ok(Response::new(messages))
+}

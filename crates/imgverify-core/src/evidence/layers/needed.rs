@@ -1,0 +1,52 @@
+//! Which layers a scan needs.
+
+use std::collections::{BTreeSet, HashSet};
+
+use imgverify_engine::Digest;
+
+use crate::{evidence::skipped::Skipped, inventory::Inventory};
+
+/// Diff IDs. Unless something is skipped, these are all the layers of the images and snapshots.
+pub(super) struct Needed {
+    /// The layers whose file lists are needed.
+    pub(super) listed: BTreeSet<Digest>,
+    /// Those of them whose files are compared.
+    pub(super) compared: HashSet<Digest>,
+    /// Those that are not taken from the cache. Only their programs tell whether an image for
+    /// another platform is just mislabelled.
+    pub(super) read: HashSet<Digest>,
+}
+
+impl Needed {
+    pub(super) fn of(inventory: &Inventory, skipped: &Skipped) -> Self {
+        let mut needed =
+            Self { listed: BTreeSet::new(), compared: HashSet::new(), read: HashSet::new() };
+        let mut needs_tree = inventory.snapshots.map(|id, _| !skipped.snapshots.contains(&id));
+        for (id, snapshot) in inventory.snapshots.iter().rev() {
+            if !skipped.snapshots.contains(&id) {
+                needed.compared.insert(snapshot.diff_id);
+            }
+            if needs_tree[id] {
+                needed.listed.insert(snapshot.diff_id);
+                if let Some(parent) = snapshot.parent {
+                    needs_tree[parent] = true;
+                }
+            }
+        }
+        for (id, image) in inventory.images.iter() {
+            let needs_tree = !image.is_unpacked() && !skipped.images.contains(&id);
+            let recorded = &inventory.namespace(&image.namespace).content;
+            for layer in &image.content.layers {
+                let digest = layer.blob.digest;
+                let is_hashed = recorded.contains_key(&digest) && !skipped.blobs.contains(&digest);
+                if needs_tree && image.content.foreign && recorded.contains_key(&digest) {
+                    needed.read.insert(layer.diff_id);
+                }
+                if needs_tree || is_hashed {
+                    needed.listed.insert(layer.diff_id);
+                }
+            }
+        }
+        needed
+    }
+}

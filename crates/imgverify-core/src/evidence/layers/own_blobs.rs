@@ -1,0 +1,244 @@
+//! Checks the blobs that the node's manifests name.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    sync::Arc,
+};
+
+use imgverify_engine::{
+    Digest, Result,
+    fs::disk::ReadFailure,
+    layer::{Scan, cached::CachedBlob},
+    oci::image::Blob,
+    report::Draft,
+    source::Received,
+};
+
+use super::{BadBlob, LayerReader, needed::Needed};
+use crate::{
+    containerd::content::{self, BlobFault},
+    evidence::{
+        blobs::{BlobCopy, Unread},
+        context::Context,
+        skipped::Skipped,
+    },
+    inventory::ImageId,
+};
+
+/// A blob that containerd has a record of.
+pub(super) struct RecordedBlob {
+    pub(super) blob: Blob,
+    /// That of its layer, if it is one.
+    pub(super) diff_id: Option<Digest>,
+    images: Vec<ImageId>,
+}
+
+/// Where a blob's record and its file agree on a size, a descriptor with another is the one at
+/// fault. That gives a warning in `misstated`.
+pub(super) fn recorded_blobs(
+    context: &Context<'_>,
+    misstated: &mut Vec<(ImageId, Draft)>,
+) -> BTreeMap<Digest, RecordedBlob> {
+    let inventory = context.inventory;
+    let (root, whole) = (&inventory.runtime.root, inventory.has_whole_records());
+    let mut blobs = BTreeMap::new();
+    for (id, image) in inventory.images.iter() {
+        let namespace = inventory.namespace(&image.namespace);
+        for blob in image.content.blobs() {
+            if !content::is_recorded(root, namespace, whole, blob.digest) {
+                continue;
+            }
+            let mut blob = *blob;
+            if let Some(record) = namespace.content.get(&blob.digest)
+                && let Some(warning) = blob.misstated_size(record.size)
+                && content::open(root, blob.digest).is_ok_and(|(_, size)| size == record.size)
+            {
+                blob.size = record.size;
+                misstated.push((id, warning));
+            }
+            let new = || RecordedBlob { blob, diff_id: None, images: Vec::new() };
+            blobs.entry(blob.digest).or_insert_with(new).images.push(id);
+        }
+    }
+    for layer in inventory.images.values().iter().flat_map(|image| &image.content.layers) {
+        if let Some(recorded) = blobs.get_mut(&layer.blob.digest) {
+            recorded.diff_id.get_or_insert(layer.diff_id);
+        }
+    }
+    blobs
+}
+
+impl LayerReader<'_> {
+    /// A wrong size needs no hash to prove it.
+    pub(super) fn has_right_size(&mut self, recorded: &RecordedBlob) -> bool {
+        let fault = match content::open(&self.context.containerd.root, recorded.blob.digest) {
+            Ok((_, size)) => BlobFault::of_file(&recorded.blob, size, None),
+            Err(error) => Some(BlobFault::of_error(&error)),
+        };
+        let Some(fault) = fault else { return true };
+        self.add_bad_blob(recorded, fault);
+        false
+    }
+
+    fn add_bad_blob(&mut self, recorded: &RecordedBlob, fault: BlobFault) {
+        let bad = BadBlob { blob: recorded.blob, fault, images: recorded.images.clone() };
+        self.layers.bad_blobs.insert(recorded.blob.digest, bad);
+    }
+
+    /// Hashes `blobs`, and returns the scans of those that are intact.
+    pub(super) fn read_own_blobs(
+        &mut self,
+        blobs: &BTreeMap<Digest, RecordedBlob>,
+        needed: &Needed,
+        skipped: &Skipped,
+    ) -> Result<HashMap<Digest, Scan>> {
+        let mut intact = HashMap::new();
+        let mut to_hash = Vec::new();
+        let mut to_decode = Vec::new();
+        // Of several blobs with one diff ID, only the first is compared with the snapshots.
+        let mut diff_ids = HashMap::new();
+        let mut covered = BTreeSet::new();
+        for (digest, recorded) in blobs {
+            let is_skipped = skipped.blobs.contains(digest);
+            let Some(diff_id) = recorded.diff_id else {
+                if !is_skipped {
+                    to_decode.push(recorded);
+                }
+                continue;
+            };
+            match self.known_scan(&recorded.blob, diff_id, needed) {
+                // A repair of a snapshot must not rely on a blob that has rotted since.
+                Some(scan) if is_skipped && !needed.compared.contains(&diff_id) => {
+                    intact.insert(*digest, scan);
+                }
+                Some(scan) => to_hash.push((recorded, scan)),
+                None => {
+                    to_decode.push(recorded);
+                    if covered.insert(diff_id) {
+                        diff_ids.insert(*digest, diff_id);
+                    }
+                }
+            }
+        }
+        intact.extend(self.hash_known_blobs(to_hash)?);
+        for (&digest, scan) in &intact {
+            if let Some(layer) = scan.diff_id.and_then(|diff_id| self.layers.good.get_mut(&diff_id))
+                && (layer.copy.is_none() || digest < layer.digest)
+            {
+                layer.copy = Some(BlobCopy::Node { digest, size: scan.size });
+                layer.digest = digest;
+            }
+        }
+        intact.extend(self.hash_blobs(&to_decode, &diff_ids)?);
+        Ok(intact)
+    }
+
+    /// What decoding `blob` would give if it has its digest, as far as the cache can tell.
+    fn known_scan(&self, blob: &Blob, diff_id: Digest, needed: &Needed) -> Option<Scan> {
+        let cache = self.context.run.cache()?;
+        let (listing, unpacked_size) = match self.layers.good.get(&diff_id) {
+            Some(layer) => (layer.listing.clone(), layer.unpacked_size),
+            None if needed.listed.contains(&diff_id) => return None,
+            // The blob is skipped, and nothing reads its listing.
+            None => (Arc::default(), 0),
+        };
+        let compression = CachedBlob::compression_of(cache, blob.digest, diff_id)?;
+        Some(Scan {
+            digest: blob.digest,
+            size: blob.size,
+            compression,
+            diff_id: Some(diff_id),
+            unpacked_size,
+            listing: Ok(listing),
+        })
+    }
+
+    /// Hashes blobs without decoding them, and returns the scans of those that are intact.
+    fn hash_known_blobs(
+        &mut self,
+        blobs: Vec<(&RecordedBlob, Scan)>,
+    ) -> Result<HashMap<Digest, Scan>> {
+        let copy = |scan: &Scan| BlobCopy::Node { digest: scan.digest, size: scan.size };
+        let copies: Vec<_> = blobs.iter().map(|(_, scan)| copy(scan)).collect();
+        let hashes = self.context.blobs().read_each(&copies, |_, pass, bytes| {
+            Ok(pass.hash(bytes)?.map_or_else(Received::Broken, Received::Accepted))
+        })?;
+        let mut intact = HashMap::new();
+        for ((recorded, scan), found) in blobs.into_iter().zip(hashes) {
+            if self.is_intact(recorded, found.as_ref().copied()) {
+                intact.insert(scan.digest, scan);
+            }
+        }
+        Ok(intact)
+    }
+
+    /// `found` is the digest and the size of the blob's file. If they are wrong, that is noted.
+    fn is_intact(
+        &mut self,
+        recorded: &RecordedBlob,
+        found: Result<(Digest, u64), &Unread>,
+    ) -> bool {
+        let fault = match found {
+            Ok((digest, size)) => BlobFault::of_file(&recorded.blob, size, Some(digest)),
+            Err(Unread::Failed(error)) => Some(BlobFault::of_error(error)),
+            Err(Unread::Changed) => Some(BlobFault::Unreadable(ReadFailure::Changed)),
+        };
+        let Some(fault) = fault else { return true };
+        self.add_bad_blob(recorded, fault);
+        false
+    }
+
+    /// `diff_ids` says which layer a blob should prove to be.
+    fn hash_blobs(
+        &mut self,
+        blobs: &[&RecordedBlob],
+        diff_ids: &HashMap<Digest, Digest>,
+    ) -> Result<HashMap<Digest, Scan>> {
+        let mut jobs = Vec::new();
+        for RecordedBlob { blob, .. } in blobs {
+            jobs.push((blob.digest, blob.size, diff_ids.get(&blob.digest).copied()));
+        }
+        let mut intact = HashMap::new();
+        for (recorded, scan) in blobs.iter().zip(self.read_files(&jobs)?) {
+            if self.is_intact(recorded, scan.as_ref().map(|scan| (scan.digest, scan.size))) {
+                intact.extend(scan.map(|scan| (scan.digest, scan)));
+            }
+        }
+        Ok(intact)
+    }
+
+    pub(super) fn check_against_manifests(&mut self, intact: &HashMap<Digest, Scan>) -> Result<()> {
+        self.layers.sound_blobs.extend(intact.keys());
+        for (id, image) in self.context.inventory.images.iter() {
+            for layer in &image.content.layers {
+                if let Some(scan) = intact.get(&layer.blob.digest)
+                    && let Some(finding) = layer.check(scan)?
+                {
+                    self.layers.sound_blobs.remove(&scan.digest);
+                    self.layers.invalid.push((id, finding));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// With records out of reach, a blob's name is all that says what it should hold.
+    pub(super) fn hash_unreached_blobs(&mut self, intact: &HashMap<Digest, Scan>) -> Result<()> {
+        let Context { containerd, inventory, .. } = self.context;
+        let mut done: BTreeSet<_> = intact.keys().chain(self.layers.bad_blobs.keys()).collect();
+        for image in inventory.images.values() {
+            done.extend(image.content.documents.iter().map(|blob| &blob.digest));
+        }
+        let mut blobs = Vec::new();
+        for digest in content::files(&containerd.root) {
+            if !done.contains(&digest)
+                && let Ok((_, size)) = content::open(&containerd.root, digest)
+            {
+                let blob = Blob { digest, size, noun: "blob" };
+                blobs.push(RecordedBlob { blob, diff_id: None, images: Vec::new() });
+            }
+        }
+        self.hash_blobs(&Vec::from_iter(&blobs), &HashMap::new())?;
+        Ok(())
+    }
+}

@@ -1,0 +1,118 @@
+//! The root filesystem of a snapshot or a container, as it is on disk and as its layers give it.
+
+use imgverify_engine::{
+    fs::{disk::Folder, idmap::IdMap},
+    rootfs::{Tree, view::Stat},
+};
+
+use super::{files::Files, layers::Layers, trees::Trees};
+use crate::{
+    diff::{reader::Reader, stack::Stack},
+    inventory::{Container, Inventory, SnapshotId, SnapshotterId, Table},
+};
+
+#[derive(Clone, Copy)]
+pub(super) struct Filesystems<'a> {
+    pub(super) inventory: &'a Inventory,
+    pub(super) files: &'a Table<SnapshotId, Files>,
+    pub(super) layers: &'a Layers,
+    pub(super) trees: &'a Trees,
+    pub(super) idmap: &'a IdMap,
+}
+
+/// The directories that a mount would merge, the top one first.
+pub(super) struct OnDisk<'a> {
+    reader: Reader<'a>,
+    folders: Vec<Folder>,
+}
+
+impl OnDisk<'_> {
+    /// `root` is what the container's `/` is like, which no layer decides.
+    pub(super) fn view(&self, root: Stat) -> Stack<'_> {
+        Stack::new(self.reader, &self.folders, root)
+    }
+}
+
+/// A container's root filesystem on disk, as far as it can be read.
+pub(super) struct ContainerOnDisk<'a> {
+    /// With what the container has written.
+    pub(super) current: Option<OnDisk<'a>>,
+    /// As a new container would get it.
+    pub(super) unwritten: Option<OnDisk<'a>>,
+}
+
+impl<'a> Filesystems<'a> {
+    pub(super) fn reader(&self, snapshotter: SnapshotterId) -> Reader<'a> {
+        self.inventory.reader(snapshotter, self.idmap)
+    }
+
+    /// By position in the chain of `snapshot`, whether that layer has proved good.
+    pub(super) fn has_layers(&self, snapshot: SnapshotId) -> Vec<bool> {
+        let diff_ids = self.inventory.diff_ids(snapshot);
+        diff_ids.iter().map(|diff_id| self.layers.good.contains_key(diff_id)).collect()
+    }
+
+    /// The tree of `top`, if no snapshot stands in for one of its layers.
+    pub(super) fn of_layers(&self, top: SnapshotId) -> Option<&'a Tree> {
+        if self.has_layers(top).contains(&false) {
+            return None;
+        }
+        self.trees.snapshots[top].as_deref()
+    }
+
+    pub(super) fn on_disk(&self, top: SnapshotId) -> Option<OnDisk<'a>> {
+        let mut folders = Vec::new();
+        for id in self.inventory.visible_from(top) {
+            folders.push(self.files[id].folder()?.clone());
+        }
+        Some(OnDisk { reader: self.reader(self.inventory.snapshots[top].snapshotter), folders })
+    }
+
+    pub(super) fn of_container(&self, container: &Container) -> ContainerOnDisk<'a> {
+        match self.own_and_below(container) {
+            Some(on_disk) => on_disk,
+            None => {
+                let unwritten = container.base.and_then(|base| self.on_disk(base));
+                ContainerOnDisk { current: None, unwritten }
+            }
+        }
+    }
+
+    fn own_and_below(&self, container: &Container) -> Option<ContainerOnDisk<'a>> {
+        let reader = self.reader(container.snapshotter?);
+        // Under a pod's own user namespace, its snapshots have shifted owners.
+        if !reader.format.is_readable() || container.details.remapped {
+            return None;
+        }
+        let mut folders = self.folders_of(container)?;
+        if !reader.format.is_layered() {
+            folders.truncate(2);
+        }
+        if folders.iter().any(|folder| folder.open(b"").is_err()) {
+            return None;
+        }
+        let unwritten = match folders.split_first()? {
+            (_, []) => None,
+            (_, below) => Some(OnDisk { reader, folders: below.to_vec() }),
+        };
+        Some(ContainerOnDisk { current: Some(OnDisk { reader, folders }), unwritten })
+    }
+
+    /// The `/` that a container has.
+    pub(super) fn root_of(&self, container: &Container) -> Option<Stat> {
+        self.reader(container.snapshotter?).top(self.folders_of(container)?.first()?).ok()
+    }
+
+    /// The directories of a container's own snapshot and of each below it, if all are on record.
+    fn folders_of(&self, container: &Container) -> Option<Vec<Folder>> {
+        let own = container.snapshot.as_ref()?;
+        let snapshotter = &self.inventory.snapshotters[container.snapshotter?];
+        let namespace = self.inventory.namespace(&container.namespace);
+        let mut folders = Vec::new();
+        for (_, record) in namespace.ancestry(&own.snapshotter, &own.key) {
+            let backend = self.inventory.records.backend(&own.snapshotter, record)?;
+            folders.push(snapshotter.folder(backend)?);
+        }
+        Some(folders)
+    }
+}

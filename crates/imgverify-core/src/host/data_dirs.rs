@@ -1,0 +1,200 @@
+//! The data directory that a distribution has been told to use, read from its settings so that the
+//! store of a stopped one is found.
+
+use std::path::PathBuf;
+
+use imgverify_engine::fs::host::{Host, Unread};
+use serde::Deserialize;
+use serde_saphyr::options::DuplicateKeyPolicy;
+
+use super::process::flag;
+use crate::host::process::Process;
+
+const UNIT_FOLDERS: [&str; 3] =
+    ["/usr/lib/systemd/system", "/usr/local/lib/systemd/system", "/etc/systemd/system"];
+
+/// For `program` k3s or rke2. A flag wins over a variable, and that over the config files.
+pub(super) fn rancher(host: &Host, program: &str) -> Vec<PathBuf> {
+    let configured =
+        rancher_files(host, program).into_iter().filter_map(|read| read.ok()?).next_back();
+    let variable = format!("{}_DATA_DIR", program.to_uppercase());
+    let mut folders = Vec::new();
+    for unit in [program.into(), format!("{program}-server"), format!("{program}-agent")] {
+        let environment_files =
+            [format!("/etc/systemd/system/{unit}.service.env"), format!("/etc/default/{unit}")];
+        let given = flag(&command_of(host, &unit), &["data-dir", "d"]);
+        let set = environment_files.iter().find_map(|file| value_in(host, file, &variable));
+        folders.extend(given.or(set));
+    }
+    if folders.is_empty() {
+        folders.extend(configured);
+    }
+    absolute(folders)
+}
+
+/// The `data-dir` of each config file of k3s or rke2, in the order in which they apply.
+fn rancher_files(host: &Host, program: &str) -> Vec<Result<Option<String>, Unread>> {
+    #[derive(Deserialize)]
+    struct Settings {
+        #[serde(rename = "data-dir", alias = "d")]
+        data_dir: Option<String>,
+    }
+
+    let main = format!("/etc/rancher/{program}/config.yaml");
+    let mut files = vec![PathBuf::from(&main)];
+    files.extend(host.list(format!("{main}.d")));
+    files.retain(|file| file.extension().is_some_and(|end| end == "yaml" || end == "yml"));
+    let mut read = Vec::new();
+    for file in files {
+        let (Some(path), Some(text)) = (host.find(&file), host.read(&file)) else { continue };
+        // k3s reads the first document, and takes the last value of a repeated key.
+        let options = serde_saphyr::options! { duplicate_keys: DuplicateKeyPolicy::LastWins };
+        let documents = serde_saphyr::from_multiple_with_options::<Settings>(&text, options);
+        read.push(match documents {
+            Ok(documents) => Ok(documents.into_iter().next().and_then(|first| first.data_dir)),
+            // The parser's own text shows the line, which may hold the cluster's token.
+            Err(error) => {
+                let line = error.location().map_or(1, |place| place.line());
+                Err(Unread { path, why: format!("line {line} is not valid YAML") })
+            }
+        });
+    }
+    read
+}
+
+/// The config files of k3s and rke2 that may name a data directory, and cannot be decoded.
+pub(crate) fn unread_of_kubernetes(host: &Host) -> Vec<Unread> {
+    let files = ["k3s", "rke2"].into_iter().flat_map(|program| rancher_files(host, program));
+    files.filter_map(Result::err).collect()
+}
+
+/// Docker's daemon.json, if it cannot be decoded.
+pub(crate) fn unread_of_docker(host: &Host) -> Option<Unread> {
+    docker_data_root(host).err()
+}
+
+pub(super) fn k0s(host: &Host) -> Vec<PathBuf> {
+    let units = ["k0sworker", "k0scontroller"];
+    absolute(units.iter().filter_map(|unit| flag(&command_of(host, unit), &["data-dir"])))
+}
+
+/// MicroK8s has no such setting, but gives containerd its `--root` from a file of arguments.
+pub(super) fn microk8s(host: &Host) -> Vec<PathBuf> {
+    let text = host.read("/var/snap/microk8s/current/args/containerd").unwrap_or_default();
+    let root = flag(&shlex::split(&text).unwrap_or_default(), &["root"]).unwrap_or_default();
+    absolute(root.trim_end_matches('/').strip_suffix("/containerd").map(String::from))
+}
+
+pub(super) fn docker(host: &Host) -> Vec<PathBuf> {
+    absolute(docker_data_root(host).unwrap_or_default())
+}
+
+/// From a running dockerd's command line, or else from its unit's.
+fn docker_data_root(host: &Host) -> Result<Option<String>, Unread> {
+    let running = Process::all(host)
+        .find(|process| process.name() == "dockerd" && !process.is_in_container(host));
+    let arguments = match running {
+        Some(process) => process.arguments(),
+        None => command_of(host, "docker"),
+    };
+    if let Some(folder) = flag(&arguments, &["data-root"]) {
+        return Ok(Some(folder));
+    }
+    let file = flag(&arguments, &["config-file"]).unwrap_or("/etc/docker/daemon.json".into());
+    let text = host.read(&file).unwrap_or_default();
+    if text.trim().is_empty() {
+        return Ok(None);
+    }
+    match serde_json::from_str::<serde_json::Value>(&text) {
+        Ok(settings) => Ok(settings["data-root"].as_str().map(String::from)),
+        Err(error) => Err(Unread {
+            path: host.find(&file).unwrap_or(file.into()),
+            why: format!("it is not valid JSON: {error}"),
+        }),
+    }
+}
+
+fn absolute(folders: impl IntoIterator<Item = String>) -> Vec<PathBuf> {
+    folders.into_iter().map(PathBuf::from).filter(|folder| folder.is_absolute()).collect()
+}
+
+/// The words of a systemd service's `ExecStart`, after its drop-ins.
+fn command_of(host: &Host, unit: &str) -> Vec<String> {
+    let mut files: Vec<PathBuf> =
+        UNIT_FOLDERS.iter().map(|folder| format!("{folder}/{unit}.service").into()).collect();
+    let drop_ins = host.list(format!("/etc/systemd/system/{unit}.service.d"));
+    files.extend(drop_ins.into_iter().filter(|file| file.extension() == Some("conf".as_ref())));
+    let mut command = Vec::new();
+    for text in files.iter().filter_map(|file| host.read(file)) {
+        for line in text.replace("\r\n", "\n").replace("\\\n", " ").lines() {
+            if let Some((key, words)) = line.split_once('=')
+                && key.trim() == "ExecStart"
+            {
+                command = shlex::split(words).unwrap_or_default();
+            }
+        }
+    }
+    command
+}
+
+/// The value of `variable` in a file of `NAME=value` lines.
+fn value_in(host: &Host, file: &str, variable: &str) -> Option<String> {
+    let text = host.read(file)?;
+    let assignment = format!("{variable}=");
+    let value = text.lines().rev().find_map(|line| line.trim().strip_prefix(&assignment))?;
+    Some(value.trim_matches(['"', '\'']).into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    type Read = fn(&Host) -> Vec<PathBuf>;
+
+    #[test]
+    fn each_way_to_move_the_data_is_read() {
+        let k3s: Read = |host| rancher(host, "k3s");
+        let rke2: Read = |host| rancher(host, "rke2");
+        let yaml =
+            ("etc/rancher/k3s/config.yaml", "\u{feff}token: x\r\ndata-dir: \"/a\" # ssd\r\n");
+        let unit = "etc/systemd/system/k3s.service";
+        let installed = "ExecStart=/bin/k3s \\\n    server \\\n\t'--data-dir' \\\n\t'/b c' \\\n\n";
+        let arguments = "var/snap/microk8s/current/args/containerd";
+        type Files<'a> = &'a [(&'a str, &'a str)];
+        let cases: [(Read, Files<'_>, &[&str]); 12] = [
+            (k3s, &[(unit, "ExecStart=/bin/k3s server\n")], &[]),
+            (k3s, &[yaml], &["/a"]),
+            (rke2, &[yaml], &[]),
+            (k3s, &[yaml, ("etc/rancher/k3s/config.yaml.d/1.yaml", "data-dir: /b")], &["/b"]),
+            (k3s, &[yaml, ("etc/rancher/k3s/config.yaml.d/1.old", "data-dir: /b")], &["/a"]),
+            (k3s, &[yaml, (unit, installed)], &["/b c"]),
+            (k3s, &[yaml, ("etc/systemd/system/k3s.service.env", "K3S_DATA_DIR='/b'\n")], &["/b"]),
+            (
+                rke2,
+                &[(
+                    "etc/systemd/system/rke2-agent.service.d/a.conf",
+                    "ExecStart=\nExecStart=r -d /b",
+                )],
+                &["/b"],
+            ),
+            (
+                k0s,
+                &[("etc/systemd/system/k0sworker.service", "ExecStart=k --data-dir=/k")],
+                &["/k"],
+            ),
+            (microk8s, &[(arguments, "--root ${SNAP_COMMON}/var/lib/containerd\n")], &[]),
+            (microk8s, &[(arguments, "--root /mnt/containerd\n--state /s\n")], &["/mnt"]),
+            (docker, &[("etc/docker/daemon.json", r#"{"data-root": "/d"}"#)], &["/d"]),
+        ];
+        for (read, files, expected) in cases {
+            let top = tempfile::tempdir().unwrap();
+            for (name, text) in files {
+                let file = top.path().join(name);
+                std::fs::create_dir_all(file.parent().unwrap()).unwrap();
+                std::fs::write(file, text).unwrap();
+            }
+            let expected: Vec<_> = expected.iter().map(PathBuf::from).collect();
+            assert_eq!(read(&Host::new(Some(top.path()))), expected, "{files:?}");
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! Typed positions in the tables of one inventory. They mean nothing in another.
+
+use std::{
+    marker::PhantomData,
+    ops::{Index, IndexMut},
+};
+
+pub trait Id: Copy {
+    fn new(position: usize) -> Self;
+    fn position(self) -> usize;
+}
+
+macro_rules! ids {
+    ($($name:ident),*) => {$(
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub struct $name(usize);
+
+        impl Id for $name {
+            fn new(position: usize) -> Self {
+                Self(position)
+            }
+
+            fn position(self) -> usize {
+                self.0
+            }
+        }
+    )*};
+}
+
+ids!(ImageId, SnapshotId, ContainerId, SnapshotterId);
+
+/// One value for each id.
+#[derive(Clone, Debug)]
+pub struct Table<I, T>(Vec<T>, PhantomData<I>);
+
+impl<I: Id, T> Table<I, T> {
+    pub(crate) fn push(&mut self, value: T) -> I {
+        self.0.push(value);
+        I::new(self.0.len() - 1)
+    }
+
+    pub fn ids(&self) -> impl DoubleEndedIterator<Item = I> + use<I, T> {
+        (0..self.0.len()).map(I::new)
+    }
+
+    pub fn iter(&self) -> impl DoubleEndedIterator<Item = (I, &T)> {
+        self.0.iter().enumerate().map(|(position, value)| (I::new(position), value))
+    }
+
+    pub fn values(&self) -> &[T] {
+        &self.0
+    }
+
+    /// A table with a value for each id of this one.
+    pub(crate) fn map<U>(&self, mut value_of: impl FnMut(I, &T) -> U) -> Table<I, U> {
+        self.iter().map(|(id, value)| value_of(id, value)).collect()
+    }
+}
+
+impl<I, T> Default for Table<I, T> {
+    fn default() -> Self {
+        Self(Vec::new(), PhantomData)
+    }
+}
+
+impl<I, T> FromIterator<T> for Table<I, T> {
+    fn from_iter<V: IntoIterator<Item = T>>(values: V) -> Self {
+        Self(values.into_iter().collect(), PhantomData)
+    }
+}
+
+impl<I: Id, T> Index<I> for Table<I, T> {
+    type Output = T;
+
+    fn index(&self, id: I) -> &T {
+        &self.0[id.position()]
+    }
+}
+
+impl<I: Id, T> IndexMut<I> for Table<I, T> {
+    fn index_mut(&mut self, id: I) -> &mut T {
+        &mut self.0[id.position()]
+    }
+}
+
+impl<I, T> IntoIterator for Table<I, T> {
+    type Item = T;
+    type IntoIter = std::vec::IntoIter<T>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.0.into_iter()
+    }
+}

@@ -1,0 +1,158 @@
+//! Reads the inventory of a node.
+
+use std::collections::BTreeSet;
+
+use imgverify_engine::{Platform, Result, Run, run::error};
+
+use super::{
+    images, link,
+    model::{Container, Inventory, Runtime, Scope, SnapshotName},
+    orphans, sandbox, select,
+};
+use crate::{
+    containerd::{
+        Containerd,
+        container::Details,
+        records::{CRI_NAMESPACE, ContainerRecord, Records},
+        tasks,
+    },
+    problem::invocation::Invocation,
+    settings::Settings,
+    snapshotter::{self, Snapshotter},
+};
+
+pub(crate) fn read(containerd: &Containerd, settings: &Settings, run: &Run) -> Result<Inventory> {
+    let mut records = containerd.records()?;
+    let namespaces = namespaces(settings, &records)?;
+    let snapshotters = snapshotter::find(containerd, &settings.snapshotter, &records, &namespaces)?;
+    snapshotter::read_databases(&mut records, &snapshotters)?;
+
+    let mut inventory = Inventory {
+        scope: scope(settings, run, namespaces),
+        runtime: runtime(containerd, settings, &records),
+        read_at: jiff::Timestamp::now().as_nanosecond(),
+        records,
+        snapshotters: snapshotters.into_iter().collect(),
+        ..Inventory::default()
+    };
+    let containers = containers(containerd, &inventory);
+    select::check_pods_exist(&inventory, &containers)?;
+    let found = images::read(containerd, settings, run, &inventory, &containers)?;
+    inventory.fetched_documents = found.fetched_documents;
+    link::add_images(&mut inventory, found.images);
+    if !inventory.scope.some_images {
+        orphans::add(&mut inventory, &settings.against, run)?;
+    }
+    link::add_containers(&mut inventory, containers, !settings.images.is_empty());
+    Ok(inventory)
+}
+
+/// The records of containerd and of `snapshotters`, as they are now.
+pub(crate) fn fresh_records(
+    containerd: &Containerd,
+    snapshotters: &[Snapshotter],
+) -> Result<Records> {
+    let mut records = containerd.records()?;
+    snapshotter::read_databases(&mut records, snapshotters)?;
+    Ok(records)
+}
+
+/// The namespaces to check.
+fn namespaces(settings: &Settings, records: &Records) -> Result<BTreeSet<String>> {
+    let mut known: Vec<_> = records.namespaces.keys().cloned().collect();
+    for name in &settings.namespaces {
+        if !known.contains(name) && records.health.is_whole() {
+            return Err(error::unknown("namespace", name.clone(), known));
+        }
+    }
+    if !settings.namespaces.is_empty() {
+        known.retain(|name| settings.namespaces.contains(name));
+    }
+    Ok(known.into_iter().collect())
+}
+
+fn scope(settings: &Settings, run: &Run, namespaces: BTreeSet<String>) -> Scope {
+    let mut platforms = run.platforms().to_vec();
+    if platforms.is_empty() {
+        platforms.push(Platform::kernel());
+    }
+    Scope {
+        namespaces,
+        some_namespaces: !settings.namespaces.is_empty(),
+        some_images: !settings.images.is_empty() || !settings.pods.is_empty(),
+        images: settings.images.clone(),
+        pods: settings.pods.clone(),
+        snapshotter: settings.snapshotter.name.clone(),
+        quick: settings.quick,
+        // A cache that cannot be written has not recorded the damage that earlier scans found.
+        only_new: settings.only_new
+            && !settings.quick
+            && run.cache().is_some_and(|cache| cache.failure().is_none()),
+        direct: settings.direct,
+        expected: run.expected().to_vec(),
+        platforms,
+        sources: settings.against.iter().map(|source| source.describe()).collect(),
+    }
+}
+
+fn runtime(containerd: &Containerd, settings: &Settings, records: &Records) -> Runtime {
+    let runs_kubernetes = records.namespaces.contains_key(CRI_NAMESPACE)
+        || containerd.layout.is_some_and(|layout| layout.kubernetes);
+    Runtime {
+        machine: containerd.host.machine(),
+        own_root: containerd.own_root.clone(),
+        root: containerd.root.clone(),
+        ctr: containerd.ctr(),
+        invocation: Invocation::of(settings),
+        service: containerd.service(),
+        is_running: containerd.daemon.is_some(),
+        is_rootless: containerd.idmap.is_some(),
+        runs_kubernetes,
+        has_cri_snapshotter: containerd.config.cri_snapshotter().is_some(),
+        sandbox_image: sandbox::image_name(containerd, records, runs_kubernetes),
+        ignored_sandbox_image: containerd.config.ignored_sandbox_image().map(String::from),
+    }
+}
+
+/// Every container of the namespaces that are checked, not yet linked to anything.
+fn containers(containerd: &Containerd, inventory: &Inventory) -> Vec<Container> {
+    let mut containers = Vec::new();
+    for name in &inventory.scope.namespaces {
+        let namespace = inventory.namespace(name);
+        if namespace.containers.is_empty() {
+            continue;
+        }
+        let running = tasks::running_or_bundled(containerd, name, inventory.has_whole_records());
+        for record in &namespace.containers {
+            let details = Details::read(&containerd.root, name, record);
+            let mut container = unlinked(inventory, name, record, details);
+            container.is_running = running.contains(&record.id);
+            containers.push(container);
+        }
+    }
+    containers
+}
+
+pub(super) fn unlinked(
+    inventory: &Inventory,
+    namespace: &str,
+    record: &ContainerRecord,
+    details: Details,
+) -> Container {
+    let snapshot = inventory.namespace(namespace).snapshot_of(record).map(|(snapshotter, key)| {
+        SnapshotName { snapshotter: snapshotter.into(), key: key.into() }
+    });
+    Container {
+        namespace: namespace.into(),
+        id: record.id.clone(),
+        recorded_at: record.created,
+        image_name: record.image.clone(),
+        snapshot,
+        snapshotter: None,
+        details,
+        image: None,
+        base: None,
+        is_running: false,
+        next_attempt: None,
+    }
+}

@@ -1,0 +1,76 @@
+//! The fixes that differ for Docker, which keeps records of its own that `ctr` would go behind.
+
+use imgverify_engine::report::command::Command;
+
+use super::{container::ContainerProblem, start::StartProblem, store::StoreProblem};
+use crate::{
+    containerd::{
+        ctr::docker::{self, NAMESPACE},
+        records::CRI_NAMESPACE,
+    },
+    evidence::roots::{Root, RootCause},
+    inventory::{ContainerId, Inventory},
+};
+
+const CREATE_AGAIN: &str = "keep what the containers wrote outside volumes with docker cp, as the next step deletes it; \
+    then docker compose up --force-recreate, or docker rm --force and docker run";
+
+pub(super) fn for_container(
+    inventory: &Inventory,
+    id: ContainerId,
+    problem: &ContainerProblem,
+) -> Option<String> {
+    let container = &inventory.containers[id];
+    if container.namespace != NAMESPACE {
+        return None;
+    }
+    Some(match problem {
+        ContainerProblem::OwnSnapshot(_) => {
+            docker::removal([container.details.label.name.as_deref().unwrap_or(&container.id)])
+        }
+        ContainerProblem::UnexpectedTag { .. } | ContainerProblem::TagMoved { .. } => {
+            CREATE_AGAIN.into()
+        }
+        ContainerProblem::CreatedInFuture | ContainerProblem::OlderThan(_) => {
+            "start Docker only after the clock is set".into()
+        }
+    })
+}
+
+pub(super) fn for_start(inventory: &Inventory, problem: &StartProblem) -> Option<String> {
+    if !is_of_docker(inventory) {
+        return None;
+    }
+    match problem {
+        StartProblem::OwnLayer(_)
+        | StartProblem::LockedOut { root: Root { cause: RootCause::Past, .. }, .. } => {
+            Some(CREATE_AGAIN.into())
+        }
+        StartProblem::Mended { .. } => Some("start it again with docker start".into()),
+        _ => None,
+    }
+}
+
+pub(super) fn for_store(inventory: &Inventory, problem: &StoreProblem) -> Option<String> {
+    let StoreProblem::ImageMissing { name, found_in, .. } = problem else { return None };
+    let ctr = &inventory.runtime.ctr;
+    let fix = match found_in.as_deref() {
+        Some(NAMESPACE) if inventory.scope.namespaces.contains(CRI_NAMESPACE) => {
+            let import = ctr.namespace(CRI_NAMESPACE).literal("images import -");
+            Command::new("docker save").arg(name).pipe(import).to_string()
+        }
+        _ if !is_of_docker(inventory) => return None,
+        Some(holder) => {
+            let export = ctr.namespace(holder).literal("images export -").arg(name);
+            export.pipe(Command::new("docker load")).to_string()
+        }
+        None => format!("{}, or docker load", Command::new("docker pull").arg(name)),
+    };
+    Some(fix)
+}
+
+/// Whether Docker, and not Kubernetes, runs the containers that are checked.
+fn is_of_docker(inventory: &Inventory) -> bool {
+    let namespaces = &inventory.scope.namespaces;
+    namespaces.contains(NAMESPACE) && !namespaces.contains(CRI_NAMESPACE)
+}

@@ -1,0 +1,93 @@
+//! The `imgverify` commands that a user is told to run. They name the node as this run did.
+
+use std::{
+    ffi::OsString,
+    path::{Path, PathBuf},
+};
+
+use imgverify_engine::report::command::Command;
+
+use crate::{containerd::discover::Target, settings::Settings};
+
+#[derive(Clone, Debug, Default)]
+pub struct Invocation {
+    /// Absent if discovery chooses this node by itself.
+    target: Option<Target>,
+    /// The options that say how to read the node, and where its layers are.
+    options: Vec<OsString>,
+    /// The options that say what a repair may change.
+    reach: Vec<OsString>,
+}
+
+impl Invocation {
+    pub fn of(settings: &Settings) -> Self {
+        let location = &settings.location;
+        let mut options: Vec<OsString> = Vec::new();
+        for (name, path) in [
+            ("--host-root", &location.host_root),
+            ("--snapshotter-root", &settings.snapshotter.root),
+            ("--quarantine", &settings.quarantine),
+        ] {
+            if let Some(path) = path {
+                options.extend([name.into(), absolute(path).into()]);
+            }
+        }
+        if let Some(name) = &settings.snapshotter.name {
+            options.extend(["--snapshotter".into(), name.into()]);
+        }
+        for name in &settings.namespaces {
+            options.extend(["--namespace".into(), name.into()]);
+        }
+        if settings.mount_views {
+            options.push("--mount-views".into());
+        }
+        options.extend(settings.repeat_in_fixes.iter().cloned());
+
+        let mut reach: Vec<OsString> = settings.images.iter().map(OsString::from).collect();
+        for pod in &settings.pods {
+            reach.extend(["--pod".into(), pod.into()]);
+        }
+        if settings.force {
+            reach.push("--force".into());
+        }
+        let target = if location.is_default { None } else { Some(location.target.clone()) };
+        Self { target, options, reach }
+    }
+
+    /// For the same node once its daemon is stopped. `root` is its store.
+    #[allow(dead_code)]
+    pub(crate) fn stopped(&self, root: &Path) -> Self {
+        Self { target: Some(Target::Root(root.into())), ..self.clone() }
+    }
+
+    /// Prints the plan for the whole node.
+    pub fn plan(&self) -> Command {
+        let repair = Command::new("imgverify repair");
+        let repair = match &self.target {
+            Some(Target::Socket(address)) => repair.literal("--address").path(absolute(address)),
+            Some(Target::Root(root)) => repair.literal("--root").path(absolute(root)),
+            None => repair,
+        };
+        repair.args(&self.options)
+    }
+
+    /// Repairs what this run has looked at, and no more.
+    pub fn apply(&self) -> Command {
+        self.plan().args(&self.reach).literal("--apply")
+    }
+
+    /// The ways to run `repair` with bytes that the node lacks.
+    pub fn with_source(&self, repair: &Command) -> String {
+        let against = repair.clone().literal("--against ARCHIVE");
+        let against = format!("{against}, with the archive that the image came from");
+        if self.options.iter().any(|word| word == "--fetch") {
+            return against;
+        }
+        format!("{against}; or, if this node can pull it: {}", repair.clone().literal("--fetch"))
+    }
+}
+
+/// A command may be pasted in another folder.
+fn absolute(path: &Path) -> PathBuf {
+    std::path::absolute(path).unwrap_or(path.into())
+}

@@ -1,0 +1,95 @@
+//! One scan of a node: inventory, evidence, checks, confirmation, report.
+
+mod banner;
+pub(crate) mod confirm;
+mod remember;
+pub(crate) mod report;
+
+use imgverify_engine::{Report, Result, Run, report::ledger::Ledger};
+
+use self::{
+    confirm::Changes,
+    remember::{remember, remember_so_far},
+};
+use crate::{
+    checks,
+    containerd::Containerd,
+    evidence::{self, Context, Evidence, batches::Batches},
+    inventory::{self, Inventory},
+    problem::{Kind, Problem},
+    settings::Settings,
+};
+
+/// Scans of a node on which an image that seems damaged keeps changing.
+const ATTEMPTS: usize = 3;
+
+/// All that a scan found. A repair is planned from it.
+pub struct Scan {
+    pub inventory: Inventory,
+    pub evidence: Evidence,
+    /// Those that still stood when the records were read again.
+    pub problems: Vec<Problem>,
+    pub changes: Changes,
+    /// It has the head of the report, and the time at which the scan began.
+    ledger: Ledger,
+}
+
+pub fn scan(
+    containerd: &Containerd,
+    settings: &Settings,
+    run: &Run,
+    batches: &mut Batches,
+) -> Result<Scan> {
+    let mut ledger = Ledger::default();
+    let mut attempts = 0;
+    loop {
+        attempts += 1;
+        let inventory = inventory::read(containerd, settings, run)?;
+        let context = Context { containerd, settings, run, inventory: &inventory };
+        let evidence =
+            evidence::gather(&context, batches, &|so_far| remember_so_far(&context, so_far))?;
+        let problems = checks::run(&inventory, &evidence);
+        let changes = confirm::changes(containerd, &inventory, &problems)?;
+        if !changes.changed_images.is_empty() && attempts < ATTEMPTS && !batches.were_interrupted()
+        {
+            continue;
+        }
+        remember(&context, &evidence, &problems);
+        let problems = changes.confirm(&inventory, problems);
+        let (snapshotters, namespaces) =
+            (inventory.snapshotters.values(), &inventory.scope.namespaces);
+        ledger.node = Some(banner::node_name(containerd, settings));
+        ledger.sources = banner::sources(containerd, snapshotters, namespaces);
+        return Ok(Scan { inventory, evidence, problems, changes, ledger });
+    }
+}
+
+impl Scan {
+    pub fn has_bad_blob(&self) -> bool {
+        self.problems.iter().any(|problem| matches!(problem.kind, Kind::Blob(_)))
+    }
+
+    /// Looks for the bytes of the damaged layers that were only compared with the cache. A repair
+    /// needs them.
+    pub fn find_copies(
+        &mut self,
+        containerd: &Containerd,
+        settings: &Settings,
+        run: &Run,
+    ) -> Result<()> {
+        let context = Context { containerd, settings, run, inventory: &self.inventory };
+        evidence::find_copies(&context, &mut self.evidence)
+    }
+
+    pub fn into_report(self, run: &Run) -> Report {
+        let Self { inventory, evidence, problems, changes, mut ledger } = self;
+        report::add_images(&mut ledger, &inventory, &changes);
+        report::add_starts(&mut ledger, &inventory, &evidence, &changes);
+        report::add_totals(&mut ledger, &inventory, &evidence, &changes);
+        drop(evidence);
+        for problem in &problems {
+            report::add_problem(&mut ledger, &inventory, &changes, problem);
+        }
+        ledger.finish(run)
+    }
+}

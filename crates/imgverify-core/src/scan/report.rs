@@ -1,0 +1,140 @@
+//! Enters what a scan found in the ledger. Only here does a problem become words.
+
+use std::collections::BTreeSet;
+
+use imgverify_engine::report::{
+    Mode, Scope,
+    ledger::{Affected, Ledger},
+};
+
+use super::confirm::Changes;
+use crate::{
+    evidence::{Evidence, contents::Contents},
+    inventory::Inventory,
+    problem::{self, Kind, Problem},
+    snapshotter,
+};
+
+pub(crate) fn add_images(ledger: &mut Ledger, inventory: &Inventory, changes: &Changes) {
+    for (id, image) in inventory.images.iter() {
+        if changes.removed_images.contains(&id) {
+            continue;
+        }
+        let listed = ledger.image(&image.content, &image.names());
+        listed.namespaces.push(image.namespace.clone());
+        // Without its config, an image's snapshots cannot be looked up.
+        if image.content.config.is_some() {
+            listed.unpacked = Some(image.is_unpacked() || listed.unpacked == Some(true));
+        }
+    }
+}
+
+/// Says how far the start of each image was followed.
+pub(crate) fn add_starts(
+    ledger: &mut Ledger,
+    inventory: &Inventory,
+    evidence: &Evidence,
+    changes: &Changes,
+) {
+    for start in &evidence.starts.images {
+        if let (Some(reach), false) =
+            (&start.trial.outcome().reach, changes.removed_images.contains(&start.image))
+        {
+            ledger.image(&inventory.images[start.image].content, &[]).start = Some(reach.clone());
+        }
+    }
+}
+
+fn scope(inventory: &Inventory) -> Scope {
+    let asked = &inventory.scope;
+    let mut scope = Scope::default();
+    scope.platforms = asked.platforms.iter().map(ToString::to_string).collect();
+    scope.root = Some(inventory.runtime.own_root.display().to_string());
+    scope.images = asked.images.clone();
+    scope.pods = asked.pods.clone();
+    scope.page_cache = !asked.direct;
+    if inventory.records.namespaces.keys().any(|name| !asked.namespaces.contains(name)) {
+        scope.namespaces = asked.namespaces.iter().cloned().collect();
+    }
+    let in_use = snapshotter::snapshot_counts(&inventory.records, &asked.namespaces);
+    if let Some(chosen) = &asked.snapshotter
+        && in_use.keys().any(|name| name != chosen)
+    {
+        scope.snapshotter = Some(chosen.clone());
+    }
+    scope
+}
+
+pub(crate) fn add_totals(
+    ledger: &mut Ledger,
+    inventory: &Inventory,
+    evidence: &Evidence,
+    changes: &Changes,
+) {
+    ledger.machine.clone_from(&inventory.runtime.machine);
+    ledger.scope = scope(inventory);
+    ledger.mode = if inventory.scope.quick {
+        Mode::Quick
+    } else if inventory.scope.only_new {
+        Mode::New
+    } else if ledger.scope.is_partial() {
+        Mode::Partial
+    } else {
+        Mode::Full
+    };
+    let mut diff_ids = BTreeSet::new();
+    for (id, image) in inventory.images.iter() {
+        if !changes.removed_images.contains(&id) {
+            diff_ids.extend(image.content.layers.iter().map(|layer| layer.diff_id));
+        }
+    }
+    let mut compared = 0;
+    for (id, snapshot) in inventory.snapshots.iter() {
+        if matches!(evidence.contents[id], Contents::Compared(_)) {
+            compared += 1;
+            if snapshot.images.is_empty() {
+                diff_ids.insert(snapshot.diff_id);
+            }
+        }
+    }
+    let containers = inventory.containers.iter().filter(|(id, container)| {
+        container.is_current() && !changes.removed_containers.contains(id)
+    });
+
+    let totals = &mut ledger.totals;
+    totals.layers = diff_ids.len() as u64;
+    totals.snapshots = Some(compared);
+    if inventory.scope.only_new {
+        totals.skipped = Some(evidence.history.skipped.snapshots.len() as u64);
+    }
+    totals.containers = Some(containers.count() as u64);
+    for layer in diff_ids.iter().filter_map(|diff_id| evidence.layers.good.get(diff_id)) {
+        totals.files += u64::from(layer.listing.count());
+        totals.bytes += layer.unpacked_size;
+    }
+}
+
+pub(crate) fn add_problem(
+    ledger: &mut Ledger,
+    inventory: &Inventory,
+    changes: &Changes,
+    problem: &Problem,
+) {
+    let mut affected = Affected::default();
+    for id in problem.images(inventory) {
+        if !changes.removed_images.contains(&id) {
+            affected.images.push(inventory.images[id].content.id);
+        }
+    }
+    for id in problem.containers(inventory) {
+        if !changes.removed_containers.contains(&id) {
+            affected.containers.push(inventory.containers[id].details.label.clone());
+        }
+    }
+    if let Kind::Differences(snapshot, differences) = &problem.kind {
+        let word = |difference| problem::word_difference(inventory, *snapshot, difference);
+        ledger.add_all(differences.iter().filter_map(word), &affected);
+    } else {
+        ledger.add_all(problem.kind.word(inventory), &affected);
+    }
+}

@@ -1,0 +1,56 @@
+//! One snapshotter of a node, and the kinds that it can be of.
+
+use std::path::PathBuf;
+
+use imgverify_engine::fs::disk::Folder;
+
+use super::{
+    btrfs, erofs,
+    format::{Format, Storage},
+    fuse_overlayfs, native, other, overlayfs, remote,
+};
+use crate::{containerd::records::BackendRecord, host::process::Process};
+
+/// The first that knows a name serves it.
+static KINDS: [&Format; 6] = [
+    &remote::FORMAT,
+    &fuse_overlayfs::FORMAT,
+    &overlayfs::FORMAT,
+    &native::FORMAT,
+    &btrfs::FORMAT,
+    &erofs::FORMAT,
+];
+
+#[derive(Clone, Debug)]
+pub struct Snapshotter {
+    pub name: String,
+    pub format: &'static Format,
+    /// The folder with its `metadata.db`, if that was found.
+    pub root: Option<PathBuf>,
+    /// The process that makes its directories, and so decides their modes.
+    pub(crate) process: Option<Process>,
+    /// Whether it is a proxy plugin, with a process of its own.
+    pub(crate) proxy: bool,
+}
+
+impl Snapshotter {
+    /// A snapshotter of which only the name is known.
+    pub(crate) fn named(name: &str) -> Self {
+        let format = KINDS.into_iter().find(|format| (format.is_named)(name));
+        let format = format.unwrap_or(&other::FORMAT);
+        Self { name: name.into(), format, root: None, process: None, proxy: false }
+    }
+
+    /// The folder that holds its snapshots, where its layout is known.
+    pub(crate) fn snapshots(&self) -> Option<PathBuf> {
+        if self.format.storage == Storage::Unknown {
+            return None;
+        }
+        Some(self.root.as_ref()?.join("snapshots"))
+    }
+
+    /// The directory of one snapshot.
+    pub fn folder(&self, record: &BackendRecord) -> Option<Folder> {
+        Some((self.format.directory)(self.snapshots()?, record))
+    }
+}

@@ -1,0 +1,137 @@
+//! From a manifest and its config to an image's layers.
+
+use super::{
+    Artifact, Blob, Config, Descriptor, Document, Image, Layer,
+    document::{ConfigDocument, Role},
+    json,
+};
+use crate::{
+    Code, Digest,
+    oci::digest,
+    report::{Draft, text},
+};
+
+/// Fills in `image`. `config_bytes` are absent if the config could not be read.
+pub(super) fn read(
+    manifest: &Document,
+    config: &Descriptor,
+    config_bytes: Option<&[u8]>,
+    image: &mut Image,
+) {
+    let has = |role| manifest.layers.iter().any(|node| node.role() == role);
+    let layers: Vec<&Descriptor> =
+        manifest.layers.iter().filter(|node| has_diff_id(node)).collect();
+    image.artifact = artifact(manifest, config, !layers.is_empty());
+
+    let mut diff_ids = Vec::new();
+    if has(Role::EncryptedLayer) {
+        let message = "the image's layers are encrypted, so only their digests were checked";
+        image.problems.push(Draft::new(Code::Unverified, message));
+    } else if let (Some(bytes), None) = (config_bytes, image.artifact) {
+        match read_config(bytes, layers.len()) {
+            Ok((_, stated)) if has(Role::ErofsLayer) => check_erofs(&layers, &stated, image),
+            Ok((config, stated)) => {
+                image.config = Some(config);
+                diff_ids = stated;
+            }
+            Err(why) => image.problems.push(invalid(Code::ConfigInvalid, "config", config, why)),
+        }
+    }
+    add_blobs(manifest, diff_ids, image);
+}
+
+fn has_diff_id(node: &Descriptor) -> bool {
+    node.is_layer() || matches!(node.role(), Role::ErofsLayer | Role::EncryptedLayer)
+}
+
+/// Charts and signatures are stored as images too. They have blobs to check, and nothing to run.
+fn artifact(manifest: &Document, config: &Descriptor, has_layers: bool) -> Option<Artifact> {
+    match (config.role() == Role::Config, has_layers) {
+        (true, true) => None,
+        (true, false) if manifest.layers.is_empty() => None,
+        (false, false) => Some(Artifact::OwnTypes),
+        _ => Some(Artifact::ImageTypes),
+    }
+}
+
+fn check_erofs(layers: &[&Descriptor], diff_ids: &[Digest], image: &mut Image) {
+    let message = "the image has erofs layers, so only their digests were checked, not their files";
+    image.problems.push(Draft::new(Code::Unverified, message));
+    for (node, diff_id) in layers.iter().zip(diff_ids) {
+        let is_compressed = node.media_type.contains('+');
+        if node.role() == Role::ErofsLayer
+            && !is_compressed
+            && let Some(found) = node.sha256()
+            && found != *diff_id
+        {
+            image.problems.push(super::wrong_diff_id(*diff_id, found).blob(found));
+        }
+    }
+}
+
+/// Pairs the layers with `diff_ids`. What has no partner is only a blob.
+fn add_blobs(manifest: &Document, diff_ids: Vec<Digest>, image: &mut Image) {
+    let mut diff_ids = diff_ids.into_iter();
+    let mut all_valid = true;
+    for node in &manifest.layers {
+        let noun = if has_diff_id(node) { "layer" } else { "blob" };
+        let Some(blob) = blob(node, noun, image) else {
+            all_valid = false;
+            continue;
+        };
+        let diff_id = if node.is_layer() { diff_ids.next() } else { None };
+        let Some(diff_id) = diff_id else {
+            image.opaque.push(blob);
+            continue;
+        };
+        let chain_id = digest::chain_id(image.layers.last().map(|below| below.chain_id), diff_id);
+        let plain = node.role() == Role::PlainLayer;
+        image.layers.push(Layer { blob, diff_id, chain_id, plain });
+    }
+    if !all_valid {
+        image.opaque.extend(image.layers.drain(..).map(|layer| layer.blob));
+        image.config = None;
+    }
+}
+
+/// The blob that `node` names. If it names none, `image` has the problem.
+pub(super) fn blob(node: &Descriptor, noun: &'static str, image: &mut Image) -> Option<Blob> {
+    if let (Some(digest), Ok(size)) = (node.sha256(), node.size.try_into()) {
+        return Some(Blob { digest, size, noun });
+    }
+    let problem = if node.digest.starts_with("sha512:") && node.size >= 0 {
+        let message =
+            format!("{noun} {} is not named by SHA-256, so it was not checked", node.digest);
+        Draft::new(Code::Unverified, message).fix(
+            "copy the image with SHA-256 digests; containerd imports no others from an archive",
+        )
+    } else {
+        invalid(
+            Code::ManifestInvalid,
+            noun,
+            node,
+            "its descriptor has an invalid digest or size".into(),
+        )
+    };
+    image.problems.push(problem);
+    None
+}
+
+pub(super) fn invalid(code: Code, noun: &str, node: &Descriptor, why: String) -> Draft {
+    let name = node.sha256().map_or_else(|| format!("{:?}", node.digest), |digest| digest.short());
+    let mut draft = Draft::new(code, format!("{noun} {name} is invalid")).cause(why);
+    draft.0.blob = node.sha256();
+    draft.fix("build or save the image again")
+}
+
+fn read_config(bytes: &[u8], layers: usize) -> Result<(Config, Vec<Digest>), String> {
+    let document: ConfigDocument = json::decode(bytes)?;
+    let diff_ids = document.rootfs.diff_ids.iter().map(|text| text.parse());
+    let diff_ids: Vec<Digest> =
+        diff_ids.collect::<Result<_, _>>().map_err(|error| format!("a diff ID is {error}"))?;
+    if diff_ids.len() != layers {
+        let stated = text::count(diff_ids.len(), "diff ID");
+        return Err(format!("it has {stated} for {}", text::count(layers, "layer")));
+    }
+    Ok((Config { platform: document.platform.normalised(), process: document.config }, diff_ids))
+}

@@ -1,0 +1,7 @@
+//! What every run has: its options, threads, limits and errors.
+
+pub mod error;
+pub mod limit;
+pub(crate) mod options;
+#[allow(missing_docs, reason = "`imgverify` exports nothing of it")]
+pub mod parallel;

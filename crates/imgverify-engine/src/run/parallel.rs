@@ -1,0 +1,118 @@
+//! Spreading work over threads.
+
+use std::{
+    io,
+    sync::atomic::{AtomicUsize, Ordering},
+    thread,
+};
+
+use crate::{Cancel, Error, Options, Result, Run};
+
+/// Maps `items` on up to `run.jobs` threads, which take them in order. The results keep that order.
+pub fn map<T: Sync, U: Send>(
+    run: &Run,
+    items: &[T],
+    work: impl Fn(&T) -> Result<U> + Sync,
+) -> Result<Vec<U>> {
+    let next = AtomicUsize::new(0);
+    let worker = || {
+        let mut done = Vec::new();
+        loop {
+            let index = next.fetch_add(1, Ordering::Relaxed);
+            let Some(item) = items.get(index) else { return done };
+            let result = run.proceed().and_then(|()| work(item));
+            if result.is_err() {
+                next.store(items.len(), Ordering::Relaxed);
+            }
+            done.push((index, result));
+        }
+    };
+    let mut results = thread::scope(|scope| {
+        // A thread that the system refuses only leaves more for the others.
+        let helpers: Vec<_> = (1..run.jobs.min(items.len()))
+            .filter_map(|_| thread::Builder::new().spawn_scoped(scope, worker).ok())
+            .collect();
+        let mut results = worker();
+        for helper in helpers {
+            results.extend(joined(helper.join())?);
+        }
+        Ok(results)
+    })?;
+    results.sort_by_key(|(index, _)| *index);
+    results.into_iter().map(|(_, result)| result).collect()
+}
+
+/// Whether so few of `sizes` are large that each can have two threads within `run.jobs`.
+pub fn leaves_threads_idle(run: &Run, sizes: &[u64]) -> bool {
+    let largest = sizes.iter().max().copied().unwrap_or(0);
+    2 * sizes.iter().filter(|size| **size > largest / 16).count() <= run.jobs
+}
+
+/// Runs `work` on a thread of its own and waits for it, so that its runtime does not nest in the caller's.
+pub fn apart<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    thread::scope(|scope| {
+        let thread = thread::Builder::new().stack_size(8 << 20).spawn_scoped(scope, work);
+        joined(thread.map_err(internal)?.join())?
+    })
+}
+
+/// Runs `work` on a thread of its own, so that any async runtime can await it. If the future is
+/// dropped, a run with the options that `work` gets is cancelled.
+pub async fn unblock<T: Send + 'static>(
+    options: &Options,
+    work: impl FnOnce(&Options) -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let (options, abandon) = options.abandonable();
+    let _guard = CancelOnDrop(abandon);
+    let (sender, receiver) = futures_channel::oneshot::channel();
+    thread::Builder::new().spawn(move || drop(sender.send(work(&options)))).map_err(internal)?;
+    joined(receiver.await)?
+}
+
+struct CancelOnDrop(Cancel);
+
+impl Drop for CancelOnDrop {
+    fn drop(&mut self) {
+        self.0.cancel();
+    }
+}
+
+pub fn joined<T, E>(result: Result<T, E>) -> Result<T> {
+    result.map_err(|_| internal(io::Error::other("a thread panicked")))
+}
+
+pub fn internal(source: io::Error) -> Error {
+    Error::Internal { source }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{
+        sync::mpsc,
+        task::{Context, Waker},
+    };
+
+    use super::*;
+
+    #[test]
+    fn dropping_the_future_cancels_its_run_and_no_other() {
+        let options = Options::default().cancel_with(Cancel::default());
+        let (ask, asked) = mpsc::channel();
+        let (answer, answers) = mpsc::channel();
+        let mut future = Box::pin(unblock(&options, move |options| {
+            let run = Run::new(options);
+            for () in asked {
+                answer.send(run.proceed()).unwrap();
+            }
+            Ok(())
+        }));
+        assert!(future.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());
+        ask.send(()).unwrap();
+        assert!(answers.recv().unwrap().is_ok());
+
+        drop(future);
+        ask.send(()).unwrap();
+        assert!(matches!(answers.recv().unwrap(), Err(Error::Cancelled)));
+        assert!(Run::new(&options).proceed().is_ok());
+    }
+}

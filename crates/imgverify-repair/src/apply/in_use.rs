@@ -1,0 +1,129 @@
+//! Which containers run on a snapshot at this moment, whatever they were when the plan was made.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    io,
+    os::unix::fs::FileExt,
+    path::Path,
+    time::Duration,
+};
+
+use imgverify_core::containerd::{Containerd, META_DB, container, records::Records, tasks};
+use imgverify_engine::{Result, fs::disk, report::Container};
+
+use crate::plan::work::{SnapshotJob, SnapshotName};
+
+/// A crash-looping container has a process for a moment, and must not hold a repair up.
+pub(crate) const SECOND_LOOK: Duration = Duration::from_millis(1200);
+/// The part of a bolt meta page that ends with its transaction id and checksum.
+const META_SIZE: usize = 80;
+/// Where a meta page gives the page size.
+const PAGE_SIZE_AT: usize = 24;
+
+/// Follows the records of a node. They are read again only after a transaction.
+pub(crate) struct InUse<'a> {
+    containerd: &'a Containerd,
+    meta_pages: Option<[[u8; META_SIZE]; 2]>,
+    /// Each snapshot's key in its snapshotter's database.
+    backend_keys: HashMap<SnapshotName, String>,
+    users: Users,
+}
+
+impl<'a> InUse<'a> {
+    pub(crate) fn new(containerd: &'a Containerd) -> Self {
+        Self { containerd, meta_pages: None, backend_keys: HashMap::new(), users: Users::default() }
+    }
+
+    /// Whether containerd still has the snapshot that `job` was planned for.
+    pub(crate) fn exists(&mut self, job: &SnapshotJob) -> Result<bool> {
+        self.refresh()?;
+        Ok(self.backend_keys.get(&job.name) == Some(&job.backend_key))
+    }
+
+    /// The containers that have a process now, and the snapshot below them.
+    pub(crate) fn running_on(&mut self, snapshot: &SnapshotName) -> Result<Vec<Container>> {
+        self.refresh()?;
+        let mut containers = self.users.on(snapshot);
+        if !containers.is_empty() {
+            let running = tasks::running(self.containerd, &snapshot.namespace)?;
+            containers.retain(|own| own.id.as_ref().is_some_and(|id| running.contains(id)));
+        }
+        Ok(containers)
+    }
+
+    /// Like [`running_on`](Self::running_on), after those that only crash have had a moment to end.
+    pub(crate) fn still_running_on(&mut self, snapshot: &SnapshotName) -> Result<Vec<Container>> {
+        std::thread::sleep(SECOND_LOOK);
+        self.running_on(snapshot)
+    }
+
+    fn refresh(&mut self) -> Result<()> {
+        let path = self.containerd.root.join(META_DB);
+        let pages = meta_pages(&path).ok();
+        if pages.is_some() && pages == self.meta_pages {
+            return Ok(());
+        }
+        let mut records = Records::read(&path)?;
+        self.containerd.add_docker_containers(&mut records);
+        self.meta_pages = pages;
+        self.index(&records);
+        Ok(())
+    }
+
+    fn index(&mut self, records: &Records) {
+        self.backend_keys.clear();
+        for (namespace_name, namespace) in &records.namespaces {
+            for (snapshotter, snapshots) in &namespace.snapshots {
+                for (key, record) in snapshots {
+                    let name = SnapshotName::new(namespace_name, snapshotter, key);
+                    self.backend_keys.insert(name, record.backend_key.clone());
+                }
+            }
+        }
+        self.users = Users::of(records);
+    }
+}
+
+/// The containers that have each snapshot below their root, or below an image volume.
+#[derive(Default)]
+pub(crate) struct Users {
+    /// Positions in `containers`.
+    above: HashMap<SnapshotName, BTreeSet<usize>>,
+    containers: Vec<Container>,
+}
+
+impl Users {
+    pub(crate) fn of(records: &Records) -> Self {
+        let mut users = Self::default();
+        for (namespace_name, namespace) in &records.namespaces {
+            for record in &namespace.containers {
+                let mut mounted = container::volume_snapshots(namespace, record);
+                mounted.extend(namespace.snapshot_of(record));
+                for (snapshotter, key) in mounted {
+                    for (lower, _) in namespace.ancestry(snapshotter, key) {
+                        let name = SnapshotName::new(namespace_name, snapshotter, lower);
+                        users.above.entry(name).or_default().insert(users.containers.len());
+                    }
+                }
+                users.containers.push(container::label(namespace_name, record));
+            }
+        }
+        users
+    }
+
+    pub(crate) fn on(&self, snapshot: &SnapshotName) -> Vec<Container> {
+        let positions = self.above.get(snapshot).into_iter().flatten();
+        positions.map(|position| self.containers[*position].clone()).collect()
+    }
+}
+
+/// The starts of a bolt file's two meta pages, one of which changes with every transaction.
+fn meta_pages(path: &Path) -> io::Result<[[u8; META_SIZE]; 2]> {
+    let file = disk::open_regular(path)?;
+    let mut pages = [[0; META_SIZE]; 2];
+    file.read_exact_at(&mut pages[0], 0)?;
+    let mut page_size = [0; 4];
+    page_size.copy_from_slice(&pages[0][PAGE_SIZE_AT..][..4]);
+    file.read_exact_at(&mut pages[1], u32::from_ne_bytes(page_size).into())?;
+    Ok(pages)
+}

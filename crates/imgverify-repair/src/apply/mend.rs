@@ -1,0 +1,371 @@
+//! Makes the planned changes in one snapshot, in the form that its snapshotter uses.
+
+use std::{
+    io,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    sync::Arc,
+};
+
+use imgverify_core::{
+    diff::difference::Remedy,
+    snapshotter::format::{FUSE_OPAQUE, TRUSTED_OPAQUE, USER_OPAQUE},
+};
+use imgverify_engine::{
+    Error, Result, Run,
+    fs::{
+        disk::{self, Folder, Inode, links},
+        path,
+    },
+    layer::{
+        listing::{OPAQUE_MARKER, WHITEOUT_PREFIX},
+        meta::Kind,
+    },
+    report::ImagePath,
+    rootfs::tree::Node,
+    run::error,
+};
+use rustix::{
+    fs::{self, AtFlags},
+    io::Errno,
+};
+
+use super::{folders, prepare, write};
+use crate::{
+    plan::{links_of, work::SnapshotJob},
+    quarantine::{Provenance, Quarantine},
+    staging::Staging,
+};
+
+/// Past this many changes, syncing the whole filesystem for a batch of files beats syncing each.
+const FEW_CHANGES: usize = 16;
+const BATCH_SIZE: usize = 4096;
+
+/// What became of one planned change.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Status {
+    NotDone,
+    Done,
+    /// The kernel refused it, as for an immutable file.
+    NotPermitted,
+}
+
+/// Makes the changes of `job`. Even if it fails, `statuses` then says what became of each.
+pub(crate) fn snapshot(
+    run: &Run,
+    job: &SnapshotJob,
+    staging: &Staging,
+    quarantine: &mut Quarantine,
+    statuses: &mut [Status],
+) -> Result<()> {
+    let mut mender = Mender {
+        job,
+        staging,
+        folder: job.folder.clone(),
+        quarantine,
+        statuses,
+        batch: Vec::new(),
+        staged_count: 0,
+        check_mounts: job.rootless && links::is_host_root(),
+    };
+    if job.rebuild {
+        return mender.rebuild(run);
+    }
+    let made = mender.make_changes(run);
+    let finished = mender.finish_batch();
+    made.and(finished)
+}
+
+struct Mender<'a> {
+    job: &'a SnapshotJob,
+    staging: &'a Staging,
+    /// The snapshot's directory or, while it is rebuilt, the new one in the staging folder.
+    folder: Folder,
+    quarantine: &'a mut Quarantine,
+    statuses: &'a mut [Status],
+    /// Changes whose old file is kept and whose new file is staged, with its name there.
+    batch: Vec<(usize, Vec<u8>)>,
+    staged_count: u64,
+    /// A rootless store's user can mount any folder of the host inside a snapshot, in the daemon's
+    /// namespace. Root must not write there.
+    check_mounts: bool,
+}
+
+impl Mender<'_> {
+    /// Builds the whole snapshot in the staging folder, and then moves it in with one rename.
+    fn rebuild(&mut self, run: &Run) -> Result<()> {
+        let job = self.job;
+        let name = job.id.to_string();
+        let snapshots_path = job.home.join("snapshots");
+        let snapshots = folders::open_or_restore(&snapshots_path, 0o700, self.quarantine)?;
+        let top = prepare::empty_snapshot(job, self.staging, name.as_bytes(), snapshots.as_fd());
+        self.folder = Folder::Detached(Arc::new(top.map_err(error::writing(&self.staging.path))?));
+        for (path, remedy) in &job.changes {
+            run.proceed()?;
+            let parent = self.directory(path::split(path).0)?;
+            self.change(path, *remedy, parent.as_fd())?;
+        }
+        fs::syncfs(&self.staging.folder).map_err(error::writing(&self.staging.path))?;
+        let provenance =
+            Provenance { layer: Some(job.layer), ..Provenance::at(&snapshots_path.join(&name)) };
+        let name = name.as_bytes();
+        self.staging.replace(name, snapshots.as_fd(), name, self.quarantine, &provenance)?;
+        self.statuses.fill(Status::Done);
+        Ok(())
+    }
+
+    fn make_changes(&mut self, run: &Run) -> Result<()> {
+        // A path that could not be restored, below which nothing can be either.
+        let mut refused: Option<&[u8]> = None;
+        for (index, (path, remedy)) in self.job.changes.iter().enumerate() {
+            run.proceed()?;
+            if refused.is_some_and(|above| **path != *above && path::within(path, above)) {
+                self.statuses[index] = Status::NotPermitted;
+                continue;
+            }
+            let status = status_of(self.start_change(index))?;
+            self.statuses[index] = status;
+            if *remedy == Remedy::Restore && status == Status::NotPermitted {
+                refused = Some(path);
+            }
+            if self.batch.len() == BATCH_SIZE {
+                self.finish_batch()?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes a change, or adds it to the batch.
+    fn start_change(&mut self, index: usize) -> Result<Status> {
+        let job = self.job;
+        let (path, remedy) = &job.changes[index];
+        let (parent, name) = path::split(path);
+        let parent = self.directory(parent)?;
+        let current = self.at(path, Inode::at(&parent, name))?;
+        let replaces_directory = current.is_some_and(|inode| inode.kind == Kind::Directory);
+        let can_wait = *remedy == Remedy::Restore && !replaces_directory;
+        if can_wait
+            && job.changes.len() > FEW_CHANGES
+            && let Some(leaf @ Node::Leaf { .. }) = job.tree.node(path)
+        {
+            let staged = self.next_name();
+            self.at(path, prepare::node(job, self.staging, &staged, path, &leaf, parent.as_fd()))?;
+            self.quarantine.keep(parent.as_fd(), name, &self.provenance(path))?;
+            self.batch.push((index, staged));
+            return Ok(Status::NotDone);
+        }
+        // The changes to one path must keep their order.
+        if self.batch.last().is_some_and(|(last, _)| job.changes[*last].0 == *path) {
+            self.finish_batch()?;
+        }
+        self.change(path, *remedy, parent.as_fd())?;
+        Ok(Status::Done)
+    }
+
+    /// Syncs the new files and the quarantine, renames each file into place, and syncs again.
+    fn finish_batch(&mut self) -> Result<()> {
+        let batch = std::mem::take(&mut self.batch);
+        if batch.is_empty() {
+            return Ok(());
+        }
+        let staging = self.staging;
+        let sync = || fs::syncfs(&staging.folder).map_err(error::writing(&staging.path));
+        sync()?;
+        self.quarantine.sync()?;
+        for (index, staged) in batch {
+            self.statuses[index] = status_of(self.move_in(index, &staged))?;
+        }
+        sync()
+    }
+
+    fn move_in(&mut self, index: usize, staged: &[u8]) -> Result<Status> {
+        let job = self.job;
+        let path = &job.changes[index].0;
+        let (parent, name) = path::split(path);
+        let parent = self.directory(parent)?;
+        self.at(path, self.staging.rename(staged, parent.as_fd(), name))?;
+        self.remove_whiteout_file(path, parent.as_fd())?;
+        Ok(Status::Done)
+    }
+
+    /// Makes one change at once. Unless the snapshot is being rebuilt, it is on disk afterwards.
+    fn change(&mut self, path: &[u8], remedy: Remedy, parent: BorrowedFd<'_>) -> Result<()> {
+        let job = self.job;
+        match (remedy, job.tree.node(path)) {
+            (Remedy::Restore, Some(node)) => {
+                self.restore(path, &node, parent)?;
+                self.remove_whiteout_file(path, parent)
+            }
+            (Remedy::Remove, _) => {
+                self.remove(path, parent)?;
+                self.remove_whiteout_file(path, parent)
+            }
+            (Remedy::Hide, _) => self.hide(path, parent),
+            (Remedy::SetMetadata, Some(node)) => self.set_metadata(path, &node, parent),
+            (Remedy::SetOpaque, _) => {
+                let directory = self.directory(path)?;
+                self.at(path, prepare::mark_opaque(job, directory.as_fd()))?;
+                self.sync(path, directory)
+            }
+            (Remedy::ClearOpaque, _) => self.clear_opaque(path, parent),
+            (Remedy::Restore | Remedy::SetMetadata, None) => Ok(()),
+        }
+    }
+
+    fn restore(&mut self, path: &[u8], node: &Node, parent: BorrowedFd<'_>) -> Result<()> {
+        let current = self.at(path, Inode::at(parent, path::split(path).1))?;
+        let is_directory = current.is_some_and(|inode| inode.kind == Kind::Directory);
+        if is_directory && node.as_directory().is_some() {
+            return Ok(());
+        }
+        let staged = self.next_name();
+        let file = prepare::node(self.job, self.staging, &staged, path, node, parent);
+        if let Some(file) = self.at(path, file)? {
+            self.sync(path, file)?;
+        }
+        self.replace(path, &staged, parent)
+    }
+
+    fn replace(&mut self, path: &[u8], staged: &[u8], parent: BorrowedFd<'_>) -> Result<()> {
+        let name = path::split(path).1;
+        if self.job.rebuild {
+            return self.at(path, self.staging.rename(staged, parent, name));
+        }
+        let provenance = self.provenance(path);
+        self.staging.replace(staged, parent, name, self.quarantine, &provenance)
+    }
+
+    fn remove(&mut self, path: &[u8], parent: BorrowedFd<'_>) -> Result<()> {
+        let name = path::split(path).1;
+        if self.at(path, Inode::at(parent, name))?.is_none() {
+            return Ok(());
+        }
+        self.quarantine.keep(parent, name, &self.provenance(path))?;
+        self.quarantine.sync()?;
+        match fs::unlinkat(parent, name, AtFlags::empty()) {
+            // The quarantine takes a directory away by itself.
+            Ok(()) | Err(Errno::NOENT) => self.sync(path, parent),
+            Err(errno) => self.at(path, Err(errno.into())),
+        }
+    }
+
+    /// With fuse-overlayfs, a file `.wh.NAME` would still hide the name.
+    fn remove_whiteout_file(&mut self, path: &[u8], parent: BorrowedFd<'_>) -> Result<()> {
+        if !self.job.format.marks.marker_files {
+            return Ok(());
+        }
+        let (folder, name) = path::split(path);
+        self.remove(&path::join(folder, &[WHITEOUT_PREFIX, name].concat()), parent)
+    }
+
+    fn hide(&mut self, path: &[u8], parent: BorrowedFd<'_>) -> Result<()> {
+        let staged = self.next_name();
+        match prepare::whiteout(self.job, self.staging.folder.as_fd(), &staged, parent) {
+            Ok(()) => self.replace(path, &staged, parent),
+            // Before Linux 5.8 a user namespace may not make the device, and fuse-overlayfs has a file for that.
+            Err(error)
+                if error.kind() == io::ErrorKind::PermissionDenied
+                    && self.job.format.marks.marker_files =>
+            {
+                let marker = [WHITEOUT_PREFIX, path::split(path).1].concat();
+                self.at(path, prepare::marker_file(self.job, parent, &marker))?;
+                self.remove(path, parent)
+            }
+            Err(error) => self.at(path, Err(error)),
+        }
+    }
+
+    fn set_metadata(&mut self, path: &[u8], node: &Node, parent: BorrowedFd<'_>) -> Result<()> {
+        let name = path::split(path).1;
+        let inode = match self.at(path, Inode::at(parent, name))? {
+            Some(inode) if inode.kind == self.job.tree.kind(node) => inode,
+            _ => return self.at(path, Err(io::ErrorKind::NotFound.into())),
+        };
+        let file = if inode.kind == Kind::Directory {
+            self.directory(path)?
+        } else {
+            self.at(path, disk::open_seen(parent, name, &inode))?.into()
+        };
+        if inode.kind == Kind::File {
+            let stat = self.at(path, fs::fstat(&file).map_err(io::Error::from))?;
+            let (number, links) = links_of(&stat);
+            if links > self.job.own_links.get(&number).copied().unwrap_or(1) {
+                return self.at(path, Err(Errno::MLINK.into()));
+            }
+        }
+        self.quarantine.note(parent, name, &self.provenance(path))?;
+        let meta = self.at(path, prepare::metadata(self.job, path, node, parent))?;
+        self.at(path, write::set_metadata(&file, &meta))?;
+        self.sync(path, file)
+    }
+
+    fn clear_opaque(&mut self, path: &[u8], parent: BorrowedFd<'_>) -> Result<()> {
+        let directory = self.directory(path)?;
+        let name = if path.is_empty() { b"." } else { path::split(path).1 };
+        self.quarantine.note(parent, name, &self.provenance(path))?;
+        if self.job.format.marks.marker_files {
+            self.remove(&path::join(path, OPAQUE_MARKER), directory.as_fd())?;
+        }
+        for mark in [TRUSTED_OPAQUE, USER_OPAQUE, FUSE_OPAQUE] {
+            self.at(path, write::remove_xattr(&directory, mark))?;
+        }
+        self.sync(path, directory)
+    }
+
+    /// Opens the directory at `path`, first making those on the way that only lower layers have.
+    fn directory(&mut self, path: &[u8]) -> Result<OwnedFd> {
+        let opened = match self.folder.open(path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound && !path.is_empty() => {
+                let parent = self.directory(path::split(path).0)?;
+                self.change(path, Remedy::Restore, parent.as_fd())?;
+                self.folder.open(path)
+            }
+            opened => opened,
+        };
+        let directory = self.at(path, opened)?;
+        if self.check_mounts {
+            self.at(path, write::require_same_mount(&self.staging.folder, &directory))?;
+        }
+        Ok(directory)
+    }
+
+    /// A snapshot that is being rebuilt is synced once, as a whole.
+    fn sync(&self, path: &[u8], file: impl AsFd) -> Result<()> {
+        if self.job.rebuild {
+            return Ok(());
+        }
+        self.at(path, fs::fsync(file).map_err(io::Error::from))
+    }
+
+    /// A free name in the staging folder.
+    fn next_name(&mut self) -> Vec<u8> {
+        self.staged_count += 1;
+        format!("next-{}-{}", self.job.id, self.staged_count).into()
+    }
+
+    fn provenance(&self, path: &[u8]) -> Provenance {
+        Provenance {
+            location: self.job.location(path),
+            path: Some(ImagePath::new(path)),
+            layer: Some(self.job.layer),
+        }
+    }
+
+    /// Names the snapshot's `path` in an error.
+    fn at<T>(&self, path: &[u8], result: io::Result<T>) -> Result<T> {
+        result.map_err(|source| error::writing(self.job.location(path))(source))
+    }
+}
+
+/// One immutable file is no reason to leave the rest damaged.
+fn status_of(result: Result<Status>) -> Result<Status> {
+    match result {
+        Err(Error::Write { source, .. }) if Errno::from_io_error(&source) == Some(Errno::PERM) => {
+            Ok(Status::NotPermitted)
+        }
+        // The file has got another name since the plan. The next repair replaces it.
+        Err(Error::Write { source, .. }) if Errno::from_io_error(&source) == Some(Errno::MLINK) => {
+            Ok(Status::NotDone)
+        }
+        other => other,
+    }
+}

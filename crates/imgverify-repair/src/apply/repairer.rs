@@ -1,0 +1,170 @@
+//! Carries out the plans of one repair, and adds up what they did.
+
+use std::collections::BTreeSet;
+
+use imgverify_core::{containerd::Containerd, evidence::batches::Batches};
+use imgverify_engine::{
+    Error, Options, Report, Result, Run,
+    report::{
+        Container,
+        repair::{Advice, Halt, Repair, Step},
+    },
+    run::error,
+};
+
+use super::{Keeping, Progress, folders, lock::Lock, mend::Status};
+use crate::{
+    Plan, apply,
+    node::Node,
+    plan::{advice, steps},
+    quarantine::unattended::Unattended,
+    staging::Staging,
+};
+
+pub(crate) struct Repairer<'a> {
+    containerd: &'a Containerd,
+    lock: &'a Lock,
+    unattended: Option<&'a Unattended>,
+    /// It is opened for the first plan that has steps.
+    keeping: Option<Keeping>,
+    steps: Vec<Step>,
+    advice: Vec<Advice>,
+    recreate: BTreeSet<Container>,
+}
+
+impl<'a> Repairer<'a> {
+    pub(crate) fn new(
+        containerd: &'a Containerd,
+        lock: &'a Lock,
+        unattended: Option<&'a Unattended>,
+    ) -> Self {
+        Self {
+            containerd,
+            lock,
+            unattended,
+            keeping: None,
+            steps: Vec::new(),
+            advice: Vec::new(),
+            recreate: BTreeSet::new(),
+        }
+    }
+
+    /// Mends each batch of snapshots before it reads on, since a deadline may come at any time.
+    pub(crate) fn mend_as_it_goes(
+        mut self,
+        node: &Node,
+        run: &Run,
+        options: &Options,
+    ) -> Result<Repair> {
+        let (containerd, unattended) = (self.containerd, self.unattended);
+        let mut batches = Batches::until_damage();
+        let mut part = node.plan(containerd, run, options, unattended, &mut batches)?;
+        if !batches.were_interrupted() {
+            return self.finish(part);
+        }
+        loop {
+            let is_last = !part.ended_early;
+            let next = self.apply(&part).and_then(|_| {
+                if is_last {
+                    // Only a plan for the whole node can say what is left.
+                    self.plan_again(&part)
+                } else {
+                    node.plan(containerd, run, options, unattended, &mut batches)
+                }
+            });
+            match next {
+                Ok(whole) if is_last => return self.finish(whole),
+                Ok(next) => part = next,
+                Err(cause) => return Err(self.fail(cause, part)),
+            }
+        }
+    }
+
+    /// Carries out a plan for the whole node, and verifies again if that changes anything.
+    pub(crate) fn finish(mut self, mut plan: Plan) -> Result<Repair> {
+        let applied = self.apply(&plan);
+        // The work can be large, and is no longer needed.
+        let halts = std::mem::take(&mut plan.work).halts;
+        let halted = halts.first().map(|(halt, _)| *halt);
+        let after = match applied {
+            Ok(false) => return Ok(self.into_repair(plan.report, plan.advice, halted)),
+            Ok(true) => self.plan_again(&plan),
+            Err(cause) => Err(cause),
+        };
+        match after {
+            Ok(mut after) => {
+                // What was left out may fit by now, and then only the first plan says why it is left.
+                if after.work.halts.is_empty() {
+                    after.advice.extend(halts.into_iter().map(|(_, advice)| advice));
+                }
+                Ok(self.into_repair(after.report, after.advice, halted))
+            }
+            Err(cause) => {
+                plan.work.halts = halts;
+                Err(self.fail(cause, plan))
+            }
+        }
+    }
+
+    fn plan_again(&self, Plan { node, options, settings, .. }: &Plan) -> Result<Plan> {
+        let run = settings.run(options)?;
+        node.plan(self.containerd, &run, options, self.unattended, &mut Batches::to_the_end())
+    }
+
+    /// Says whether the node may now differ from the plan's report.
+    fn apply(&mut self, plan: &Plan) -> Result<bool> {
+        let Plan { options, settings, work, .. } = plan;
+        let mut removed_leftovers = false;
+        for home in &work.homes {
+            folders::require_daemon_owns(self.containerd, home)?;
+            removed_leftovers |= Staging::remove_leftover(home)?;
+        }
+        if plan.steps.is_empty() {
+            return Ok(removed_leftovers);
+        }
+        let run = settings.run(options)?;
+        let keeping = match self.keeping.take() {
+            Some(keeping) => keeping,
+            None => Keeping::open(self.containerd, settings, work, self.unattended.is_some())?,
+        };
+        let keeping = self.keeping.insert(keeping);
+        let had_folder = keeping.folder().is_some();
+        let mut progress = Progress::new(work);
+        let applied = apply::apply(self.containerd, settings, &run, work, keeping, &mut progress);
+
+        let done = steps::list(
+            work,
+            |blob| progress.blobs[blob] == Status::Done,
+            |snapshot, change| progress.snapshots[snapshot][change] == Status::Done,
+        );
+        let changed = !done.is_empty() || keeping.folder().is_some() != had_folder;
+        if changed {
+            self.lock.mark_changed();
+        }
+        self.steps.extend(done);
+        self.advice.extend(progress.advice);
+        self.recreate.extend(progress.recreate);
+        applied.map(|()| changed || removed_leftovers)
+    }
+
+    /// The error for `cause`, with what has been done if that is anything.
+    fn fail(self, cause: Error, plan: Plan) -> Error {
+        let halted = plan.work.halts.first().map(|(halt, _)| *halt);
+        let done = self.into_repair(plan.report, plan.advice, halted);
+        if done.steps.is_empty() && done.quarantine.is_none() {
+            return cause;
+        }
+        error::unfinished(cause, done)
+    }
+
+    fn into_repair(self, report: Report, mut advice: Vec<Advice>, halted: Option<Halt>) -> Repair {
+        advice.extend(self.advice);
+        let mut repair = Repair::new(report);
+        repair.steps = self.steps;
+        repair.advice = advice::without_repeats(advice);
+        repair.quarantine = self.keeping.and_then(|keeping| keeping.folder());
+        repair.recreate = self.recreate.into_iter().collect();
+        repair.halted = halted;
+        repair
+    }
+}

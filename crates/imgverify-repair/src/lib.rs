@@ -1,0 +1,197 @@
+//! Mends a node's blobs and snapshots. This is the only code that writes to a store.
+//!
+//! It never edits a database, a container's own layer or a host setting: containerd keeps no
+//! record of a snapshot's files, so writing the right bytes is all that a repair takes.
+
+mod apply;
+mod node;
+mod plan;
+mod quarantine;
+mod staging;
+
+use std::{fmt, sync::Arc, time::SystemTime};
+
+use imgverify_core::{
+    containerd::Containerd, evidence::batches::Batches, problem::invocation::Invocation, scan,
+    settings::Settings,
+};
+use imgverify_engine::{
+    Options, Report, Result, Run,
+    report::repair::{Advice, Repair, Space, Step},
+};
+use serde::Serialize;
+
+use self::{
+    apply::{lock::Lock, repairer::Repairer},
+    plan::{ingest::Ingests, other_copy::OtherCopy, steps, work::Work},
+};
+pub use self::{
+    node::{Node, pull_config},
+    quarantine::unattended::Unattended,
+};
+
+/// What a repair would do. Making it has changed nothing.
+#[derive(Serialize)]
+pub struct Plan {
+    #[serde(skip)]
+    node: Node,
+    #[serde(skip)]
+    options: Options,
+    /// The node's, with the layer sources that `work` refers to.
+    #[serde(skip)]
+    settings: Settings,
+    /// When its scan began.
+    #[serde(skip)]
+    began: SystemTime,
+    /// Whether that scan has left snapshots for a later one.
+    #[serde(skip)]
+    ended_early: bool,
+    #[serde(skip)]
+    work: Work,
+    #[serde(skip)]
+    report: Report,
+    steps: Vec<Step>,
+    advice: Vec<Advice>,
+    space: Vec<Space>,
+}
+
+impl Node {
+    /// Verifies the node in full, and works out how to mend it. It changes nothing.
+    ///
+    /// # Errors
+    /// As for [`verify`](Self::verify).
+    pub fn plan_repair(&self, options: &Options) -> Result<Plan> {
+        self.with_containerd(options, |containerd, run| {
+            self.plan(containerd, run, options, None, &mut Batches::to_the_end())
+        })
+    }
+
+    /// Plans a repair and carries it out, with no other repair running from start to end.
+    ///
+    /// # Errors
+    /// As for [`verify`](Self::verify) and [`Plan::apply`].
+    pub fn repair(&self, options: &Options) -> Result<Repair> {
+        self.with_containerd(options, |containerd, run| {
+            let lock = Lock::take(&containerd.root)?;
+            let plan = self.plan(containerd, run, options, None, &mut Batches::to_the_end())?;
+            Repairer::new(containerd, &lock, None).finish(plan)
+        })
+    }
+
+    /// Like [`repair`](Self::repair), for when nobody is watching. The quarantine is bounded, and
+    /// a snapshot or blob is left alone if what such a repair has mended in it is damaged again.
+    /// [`Repair::halted`] says when either has left damage. It never uses [`force`](Self::force).
+    ///
+    /// It takes the newest snapshots first and mends as it goes, so a run that is stopped has
+    /// mended what it got through.
+    ///
+    /// # Errors
+    /// As for [`repair`](Self::repair).
+    pub fn repair_unattended(&self, options: &Options, unattended: &Unattended) -> Result<Repair> {
+        let node = self.clone().force(false);
+        node.with_containerd(options, |containerd, run| {
+            let lock = Lock::take(&containerd.root)?;
+            Repairer::new(containerd, &lock, Some(unattended)).mend_as_it_goes(&node, run, options)
+        })
+    }
+
+    fn plan(
+        &self,
+        containerd: &Containerd,
+        run: &Run,
+        options: &Options,
+        unattended: Option<&Unattended>,
+        batches: &mut Batches,
+    ) -> Result<Plan> {
+        let began = SystemTime::now();
+        let mut settings = self.clone().quick(false).settings;
+        settings.is_repair = true;
+        if let Some(ingests) = Ingests::of(&containerd.root) {
+            settings.against.insert(0, Arc::new(ingests));
+        }
+        let mut scan = scan::scan(containerd, &settings, run, batches)?;
+        if run.reading().has_diverged() && scan.has_bad_blob() && !scan.evidence.ended_early {
+            settings.against.insert(0, Arc::new(OtherCopy { root: containerd.root.clone() }));
+            scan = scan::scan(containerd, &settings, run, batches)?;
+        }
+        let (mut work, mut advice) = plan::plan(containerd, &settings, run, &mut scan, unattended)?;
+        advice.extend(work.halts.iter().map(|(_, advice)| advice.clone()));
+        Ok(Plan {
+            node: self.clone(),
+            options: options.clone(),
+            settings,
+            began,
+            ended_early: scan.evidence.ended_early,
+            report: scan.into_report(run),
+            steps: steps::planned(&work),
+            space: std::mem::take(&mut work.space),
+            work,
+            advice,
+        })
+    }
+}
+
+impl Plan {
+    /// The node as it was when the plan was made.
+    pub fn report(&self) -> &Report {
+        &self.report
+    }
+
+    /// The changes that [`apply`](Self::apply) would make.
+    pub fn steps(&self) -> &[Step] {
+        &self.steps
+    }
+
+    /// The command line that carries it out.
+    pub fn command(&self) -> String {
+        Invocation::of(&self.settings).apply().to_string()
+    }
+
+    /// What it would leave to be done by hand.
+    pub fn advice(&self) -> &[Advice] {
+        &self.advice
+    }
+
+    /// The space that mending takes on each filesystem. Steps that do not fit are left out.
+    pub fn space(&self) -> &[Space] {
+        &self.space
+    }
+
+    /// Carries the plan out, and verifies the node again. If another repair has changed the node
+    /// since, the plan is made again first.
+    ///
+    /// All bytes are checked against their digest before anything is replaced, and each
+    /// replacement is atomic. If it fails or is killed, the node is no worse, and a new plan finishes the job.
+    ///
+    /// # Errors
+    /// If another repair is running, a source has changed, or something cannot be written.
+    /// Once the node has been changed, every error is an
+    /// [`Error::Unfinished`](imgverify_engine::Error::Unfinished) that says how.
+    pub fn apply(self) -> Result<Repair> {
+        let (node, options) = (self.node.clone(), self.options.clone());
+        node.with_containerd(&options, |containerd, run| {
+            let lock = Lock::take(&containerd.root)?;
+            let repairer = Repairer::new(containerd, &lock, None);
+            // An empty plan does not verify again, so its report must not be an old one.
+            if !lock.changed_since(self.began) && !self.steps.is_empty() {
+                return repairer.finish(self);
+            }
+            repairer.finish(node.plan(
+                containerd,
+                run,
+                &options,
+                None,
+                &mut Batches::to_the_end(),
+            )?)
+        })
+    }
+}
+
+impl fmt::Debug for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Plan")
+            .field("steps", &self.steps)
+            .field("advice", &self.advice)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,197 @@
+//! Chooses the steps that there is room for: the smallest files first, and blobs last, because no
+//! container reads a layer's blob.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashSet},
+    io,
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::ffi::OsStrExt,
+    },
+    path::Path,
+};
+
+use imgverify_core::{
+    containerd::content, diff::difference::Remedy, scan::Scan, settings::Settings,
+};
+use imgverify_engine::fs::{
+    disk::{Inode, links},
+    path,
+};
+
+use super::{
+    Wanted,
+    room::{Cost, Room},
+};
+use crate::{
+    apply::write,
+    plan::work::{Change, SnapshotJob, Work},
+    quarantine,
+};
+
+/// The folders of an empty snapshot.
+const SNAPSHOT_FOLDERS: u64 = 3;
+
+pub(super) struct Chosen {
+    /// Positions in [`Wanted::blobs`].
+    pub(super) blobs: BTreeSet<usize>,
+    /// For each wanted snapshot, whether each of its changes is chosen. Absent for a rebuild that is not.
+    pub(super) changes: Vec<Option<Vec<bool>>>,
+    room: Room,
+}
+
+/// Changes of one snapshot that are made together or not at all: all the names of one file, or a
+/// whole rebuild.
+struct Unit {
+    job: usize,
+    changes: Vec<usize>,
+    cost: Cost,
+}
+
+pub(super) fn choose(root: &Path, wanted: &Wanted, room: Room) -> Chosen {
+    let mut chosen = Chosen { blobs: BTreeSet::new(), changes: Vec::new(), room };
+    let mut units = Vec::new();
+    for (position, job) in wanted.snapshots.iter().enumerate() {
+        if job.rebuild {
+            chosen.changes.push(None);
+            let changes = (0..job.changes.len()).collect();
+            units.push(Unit { job: position, changes, cost: rebuild_cost(job, &chosen.room) });
+        } else {
+            units.extend(chosen.choose_all_but_files(position, job));
+        }
+    }
+
+    units.sort_by_key(|unit| unit.cost.bytes);
+    for unit in units {
+        let job = &wanted.snapshots[unit.job];
+        let path = if job.rebuild { &[][..] } else { &job.changes[unit.changes[0]].0 };
+        if chosen.room.take(&job.home, unit.cost, || job.location(path)) {
+            let changes =
+                chosen.changes[unit.job].get_or_insert_with(|| vec![false; job.changes.len()]);
+            for index in unit.changes {
+                changes[index] = true;
+            }
+        }
+    }
+
+    let home = root.join(content::FOLDER);
+    let mut blobs = Vec::from_iter(wanted.blobs.iter().map(|damaged| damaged.blob).enumerate());
+    blobs.sort_by_key(|(_, blob)| blob.size);
+    for (position, blob) in blobs {
+        let path = content::blob_path(root, blob.digest);
+        let cost = chosen.room.new_file(&home, blob.size) + displacing_path(&path);
+        if chosen.room.take(&home, cost, || path.display().to_string()) {
+            chosen.blobs.insert(position);
+        }
+    }
+    chosen
+}
+
+impl Chosen {
+    /// Chooses among the changes that write no file's bytes, which the files may depend on. Gives
+    /// the files back, except those below a path that is left out.
+    fn choose_all_but_files(&mut self, position: usize, job: &SnapshotJob) -> Vec<Unit> {
+        let mut chosen = vec![false; job.changes.len()];
+        let mut files = BTreeMap::new();
+        let mut unreachable = HashSet::new();
+        let mut left_out: Option<&[u8]> = None;
+        for (index, change @ (path, remedy)) in job.changes.iter().enumerate() {
+            let body = if *remedy == Remedy::Restore { job.body(path) } else { None };
+            if left_out.is_some_and(|above| path::within(path, above)) {
+                unreachable.extend(body);
+                continue;
+            }
+            let displaced = displacing_change(job, change);
+            if let Some(body) = body {
+                let new = self.room.new_file(&job.home, job.tree.entry(body).size);
+                let unit = files.entry(body).or_insert(Unit {
+                    job: position,
+                    changes: Vec::new(),
+                    cost: new,
+                });
+                unit.changes.push(index);
+                unit.cost = unit.cost + displaced + Cost::NAME;
+                continue;
+            }
+            let cost = displaced + self.other_cost(job, *remedy);
+            chosen[index] = self.room.take(&job.home, cost, || job.location(path));
+            if !chosen[index] && *remedy != Remedy::SetMetadata {
+                left_out = Some(path);
+            }
+        }
+        self.changes.push(Some(chosen));
+        files.retain(|body, _| !unreachable.contains(body));
+        files.into_values().collect()
+    }
+
+    /// What a change that writes no file's bytes takes, apart from what it displaces.
+    fn other_cost(&self, job: &SnapshotJob, remedy: Remedy) -> Cost {
+        match remedy {
+            Remedy::Restore | Remedy::Hide | Remedy::SetOpaque => {
+                self.room.new_file(&job.home, 1) + Cost::NAME
+            }
+            Remedy::Remove => Cost::NAME,
+            Remedy::SetMetadata | Remedy::ClearOpaque => Cost::NOTE,
+        }
+    }
+
+    /// Makes `work` of what is chosen. All of that must have a source.
+    pub(super) fn enter(self, settings: &Settings, scan: &Scan, wanted: Wanted, work: &mut Work) {
+        for (position, damaged) in wanted.blobs.into_iter().enumerate() {
+            if self.blobs.contains(&position) {
+                work.blobs.extend(damaged.into_job(scan));
+            }
+        }
+        for (mut job, chosen) in wanted.snapshots.into_iter().zip(self.changes) {
+            let Some(chosen) = chosen else { continue };
+            let mut chosen = chosen.into_iter();
+            job.changes.retain(|_| chosen.next() == Some(true));
+            for diff_id in scan.inventory.diff_ids(job.snapshot) {
+                job.copies.push(scan.evidence.layers.copy_of(diff_id).cloned());
+            }
+            if job.rebuild || !job.changes.is_empty() {
+                work.snapshots.push(job);
+            }
+        }
+        work.space = self.room.space();
+        work.halts.extend(self.room.halts(settings));
+    }
+}
+
+fn rebuild_cost(job: &SnapshotJob, room: &Room) -> Cost {
+    let mut cost = displacing_path(&job.home.join("snapshots").join(job.id.to_string()));
+    for body in job.bodies() {
+        cost = cost + room.new_file(&job.home, job.tree.entry(body).size);
+    }
+    let others = job.changes.iter().filter(|(path, _)| job.body(path).is_none()).count();
+    for _ in 0..others as u64 + SNAPSHOT_FOLDERS {
+        cost = cost + room.new_file(&job.home, 1);
+    }
+    cost
+}
+
+fn displacing_change(job: &SnapshotJob, (path, remedy): &Change) -> Cost {
+    if !matches!(remedy, Remedy::Restore | Remedy::Remove | Remedy::Hide) {
+        return Cost::default();
+    }
+    let (parent, name) = path::split(path);
+    displacing(job.folder.open(parent), name)
+}
+
+fn displacing_path(path: &Path) -> Cost {
+    match (path.parent(), path.file_name()) {
+        (Some(parent), Some(name)) => displacing(links::enter(parent), name.as_bytes()),
+        _ => Cost::default(),
+    }
+}
+
+/// What the quarantine must hold of `name`. That is nothing if it is absent or an empty file.
+fn displacing(parent: io::Result<OwnedFd>, name: &[u8]) -> Cost {
+    let Ok(parent) = parent else { return Cost::default() };
+    match Inode::at(&parent, name) {
+        Ok(Some(inode)) if !quarantine::is_empty_file(&inode) => {
+            Cost::kept(write::tree_size(parent.as_fd(), name))
+        }
+        _ => Cost::default(),
+    }
+}

@@ -1,0 +1,129 @@
+//! The work of a repair: what to write where, and from which bytes.
+
+use std::{cmp::Ordering, collections::HashMap, path::PathBuf, sync::Arc};
+
+use imgverify_core::{
+    containerd::records::Time, diff::difference::Remedy, evidence::blobs::BlobCopy,
+    inventory::SnapshotId, snapshotter::Format,
+};
+use imgverify_engine::{
+    Digest,
+    fs::{disk::Folder, idmap::IdMap, path},
+    layer::meta::Kind,
+    report::{
+        Container,
+        repair::{Advice, Halt, Space, Step},
+    },
+    rootfs::{
+        Tree,
+        tree::{EntryId, Node},
+    },
+};
+
+#[derive(Default)]
+pub(crate) struct Work {
+    /// The folders of the content store and of the snapshotters, where staging folders go.
+    pub(crate) homes: Vec<PathBuf>,
+    /// What a report calls each layer source.
+    pub(crate) sources: Vec<String>,
+    pub(crate) blobs: Vec<BlobJob>,
+    pub(crate) snapshots: Vec<SnapshotJob>,
+    pub(crate) space: Vec<Space>,
+    /// Why some damage is left out, in the order of [`Halt`].
+    pub(crate) halts: Vec<(Halt, Advice)>,
+}
+
+pub(crate) struct BlobJob {
+    pub(crate) digest: Digest,
+    /// When the oldest image that has it was created.
+    pub(crate) imported: Time,
+    pub(crate) source: BlobSource,
+    pub(crate) step: Step,
+}
+
+pub(crate) enum BlobSource {
+    Document(Arc<[u8]>),
+    Copy(BlobCopy),
+    /// The wanted blob is a plain layer, and this one is the same layer, perhaps compressed.
+    Decompress(BlobCopy),
+}
+
+/// A snapshot, as meta.db names it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct SnapshotName {
+    pub(crate) namespace: String,
+    pub(crate) snapshotter: String,
+    pub(crate) key: String,
+}
+
+impl SnapshotName {
+    pub(crate) fn new(namespace: &str, snapshotter: &str, key: &str) -> Self {
+        Self { namespace: namespace.into(), snapshotter: snapshotter.into(), key: key.into() }
+    }
+}
+
+/// A rooted path in a snapshot, and what to do there.
+pub(crate) type Change = (Box<[u8]>, Remedy);
+
+pub(crate) fn parents_first((one, first): &Change, (other, second): &Change) -> Ordering {
+    path::names(one).cmp(path::names(other)).then((*first as u8).cmp(&(*second as u8)))
+}
+
+pub(crate) struct SnapshotJob {
+    pub(crate) snapshot: SnapshotId,
+    pub(crate) name: SnapshotName,
+    /// Its key in the snapshotter's database, which is another if the layer is unpacked again.
+    pub(crate) backend_key: String,
+    /// The snapshotter's own folder, which is on the snapshot's filesystem and outside `snapshots`.
+    pub(crate) home: PathBuf,
+    pub(crate) id: u64,
+    /// When it was committed. A store that is reset uses the same ids again.
+    pub(crate) created: Time,
+    pub(crate) folder: Folder,
+    pub(crate) format: &'static Format,
+    pub(crate) rootless: bool,
+    pub(crate) idmap: IdMap,
+    pub(crate) tree: Arc<Tree>,
+    pub(crate) layer: Digest,
+    /// By position in the chain, where each layer's bytes are.
+    pub(crate) copies: Vec<Option<BlobCopy>>,
+    /// Whether the whole directory is made anew.
+    pub(crate) rebuild: bool,
+    /// Parents come before their children.
+    pub(crate) changes: Vec<Change>,
+    /// By inode number, the names that the layers give to a file whose metadata is set, if several.
+    pub(crate) own_links: HashMap<u64, u64>,
+    pub(crate) images: Vec<Digest>,
+    /// The containers that had it below them when it was planned.
+    pub(crate) containers: Vec<Container>,
+}
+
+impl SnapshotJob {
+    /// The layer entry that holds the bytes to restore at `path`, if that is a regular file.
+    pub(crate) fn body(&self, path: &[u8]) -> Option<EntryId> {
+        match self.tree.node(path)? {
+            ref node @ Node::Leaf { inode, .. } if self.tree.kind(node) == Kind::File => {
+                Some(inode)
+            }
+            _ => None,
+        }
+    }
+
+    /// The entries whose bytes it restores, sorted and each once.
+    pub(crate) fn bodies(&self) -> Vec<EntryId> {
+        let mut bodies = Vec::new();
+        for (path, remedy) in &self.changes {
+            if *remedy == Remedy::Restore {
+                bodies.extend(self.body(path));
+            }
+        }
+        bodies.sort_unstable();
+        bodies.dedup();
+        bodies
+    }
+
+    /// Where the snapshot's `path` is on the node.
+    pub(crate) fn location(&self, path: &[u8]) -> String {
+        self.folder.locate(path).unwrap_or_default()
+    }
+}

@@ -1,0 +1,236 @@
+//! Writes the good bytes to staging folders, and proves them, before anything is replaced.
+
+use std::{
+    collections::BTreeMap,
+    fs::File,
+    io::{self, BufReader, Read, Seek, Write},
+    os::fd::AsFd,
+    time::{Duration, SystemTime, UNIX_EPOCH},
+};
+
+use imgverify_core::evidence::blobs::{BlobCopy, Blobs};
+use imgverify_engine::{
+    Digest, Error, Result, Run,
+    layer::{Bodies, Compression, Source, codec, tar::Header},
+    oci::digest::Hasher,
+    rootfs::tree::EntryId,
+    run::{error, parallel},
+    source::Received,
+};
+
+use super::Staging;
+use crate::{
+    apply::write,
+    plan::work::{BlobJob, BlobSource, SnapshotJob},
+};
+
+/// The name under which the bytes of `entry` are staged for the snapshot `id`.
+pub(crate) fn body_name(id: u64, entry: EntryId) -> Vec<u8> {
+    format!("{id}-{}-{}", entry.layer, entry.index).into()
+}
+
+type Jobs<'a> = &'a [(&'a SnapshotJob, &'a Staging)];
+
+/// One file to stage: the bytes of `entry`, for the job at this position.
+#[derive(Clone, Copy)]
+struct Body {
+    entry: EntryId,
+    job: usize,
+}
+
+impl Body {
+    fn place<'a>(self, jobs: Jobs<'a>) -> (&'a Staging, Vec<u8>) {
+        let (job, staging) = jobs[self.job];
+        (staging, body_name(job.id, self.entry))
+    }
+}
+
+/// The entry that is streaming past.
+struct Current<'a> {
+    /// Its first copy, from which the others are made.
+    file: File,
+    bodies: &'a [Body],
+    size: u64,
+    modified: SystemTime,
+}
+
+struct Extractor<'a> {
+    jobs: Jobs<'a>,
+    /// Sorted by the entry's index.
+    bodies: &'a [Body],
+    current: Option<Current<'a>>,
+    failure: Option<Error>,
+}
+
+impl Extractor<'_> {
+    fn fail(&mut self, body: Body, error: io::Error) {
+        self.current = None;
+        let (_, staging) = self.jobs[body.job];
+        self.failure.get_or_insert(error::writing(&staging.path)(error));
+    }
+
+    fn create(&self, body: Body) -> io::Result<File> {
+        let (staging, name) = body.place(self.jobs);
+        write::create_file(&staging.folder, &name)
+    }
+
+    fn finish(&self, current: &mut Current<'_>) -> io::Result<()> {
+        current.file.set_len(current.size)?;
+        for body in &current.bodies[1..] {
+            let mut copy = self.create(*body)?;
+            current.file.rewind()?;
+            io::copy(&mut current.file, &mut copy)?;
+            copy.set_modified(current.modified)?;
+        }
+        // Python, for one, compares a source file's time with that in its cache.
+        current.file.set_modified(current.modified)
+    }
+}
+
+impl Bodies for Extractor<'_> {
+    fn begin(&mut self, index: u32, _: &[u8], header: &Header) {
+        let start = self.bodies.partition_point(|body| body.entry.index < index);
+        let end = self.bodies.partition_point(|body| body.entry.index <= index);
+        let bodies = &self.bodies[start..end];
+        if bodies.is_empty() || self.failure.is_some() {
+            return;
+        }
+        let modified =
+            UNIX_EPOCH.checked_add(Duration::from_secs(header.mtime)).unwrap_or(UNIX_EPOCH);
+        match self.create(bodies[0]) {
+            Ok(file) => self.current = Some(Current { file, bodies, size: header.size, modified }),
+            Err(error) => self.fail(bodies[0], error),
+        }
+    }
+
+    fn chunk(&mut self, bytes: &[u8]) {
+        let Some(current) = &mut self.current else { return };
+        let body = current.bodies[0];
+        if let Err(error) = current.file.write_all(bytes) {
+            self.fail(body, error);
+        }
+    }
+
+    fn end(&mut self) {
+        let Some(mut current) = self.current.take() else { return };
+        if let Err(error) = self.finish(&mut current) {
+            self.fail(current.bodies[0], error);
+        }
+    }
+}
+
+/// Stages every file that `jobs` restore. Each layer is read once.
+pub(crate) fn bodies(blobs: Blobs<'_>, jobs: Jobs<'_>) -> Result<()> {
+    let mut layers: BTreeMap<&BlobCopy, Vec<Body>> = BTreeMap::new();
+    for (position, (job, _)) in jobs.iter().enumerate() {
+        for entry in job.bodies() {
+            if let Some(copy) = &job.copies[usize::from(entry.layer)] {
+                layers.entry(copy).or_default().push(Body { entry, job: position });
+            }
+        }
+    }
+    let copies: Vec<BlobCopy> = layers.keys().copied().cloned().collect();
+    let mut wanted: Vec<_> = layers.into_values().collect();
+    for bodies in &mut wanted {
+        bodies.sort_unstable_by_key(|body| body.entry.index);
+    }
+
+    let results = blobs.read_each(&copies, |position, pass, bytes| {
+        let bodies = &wanted[position];
+        let mut extractor = Extractor { jobs, bodies, current: None, failure: None };
+        let scan = pass.scan(bytes, Some(&mut extractor))?;
+        if let Some(failure) = extractor.failure {
+            return Err(failure);
+        }
+        let received = copies[position].accept(scan).map(drop);
+        if !matches!(received, Received::Accepted(())) {
+            for body in bodies {
+                let (staging, name) = body.place(jobs);
+                discard(staging, &name)?;
+            }
+        }
+        Ok(received)
+    })?;
+    for (copy, result) in copies.iter().zip(results) {
+        if result.is_err() {
+            return Err(changed(blobs, copy));
+        }
+    }
+    Ok(())
+}
+
+/// Stages each blob under its hex digest.
+pub(crate) fn blobs(blobs: Blobs<'_>, jobs: &[BlobJob], staging: &Staging) -> Result<()> {
+    for job in jobs {
+        let store = |bytes: &mut dyn Read| store_blob(blobs.run, staging, job.digest, bytes);
+        let (copy, decompresses) = match &job.source {
+            BlobSource::Document(bytes) => {
+                store(&mut &bytes[..])?;
+                continue;
+            }
+            BlobSource::Copy(copy) => (copy, false),
+            BlobSource::Decompress(copy) => (copy, true),
+        };
+        let results = blobs.read_each(std::slice::from_ref(copy), |_, _, bytes| {
+            if !decompresses {
+                return store(bytes);
+            }
+            let mut head = Vec::new();
+            if let Err(error) = bytes.take(8).read_to_end(&mut head) {
+                return Ok(Received::Broken(error));
+            }
+            let mut input = BufReader::new(head.chain(bytes));
+            match Compression::sniff(&head) {
+                Compression::Gzip => store(&mut codec::gzip(input)),
+                Compression::Zstd => {
+                    store(&mut codec::Zstd::new(input, &mut 0).map_err(parallel::internal)?)
+                }
+                _ => store(&mut input),
+            }
+        })?;
+        if !matches!(results[..], [Ok(())]) {
+            return Err(changed(blobs, copy));
+        }
+    }
+    Ok(())
+}
+
+/// Keeps `bytes` only if they have `digest`.
+fn store_blob(
+    run: &Run,
+    staging: &Staging,
+    digest: Digest,
+    bytes: &mut dyn Read,
+) -> Result<Received<()>> {
+    let name = digest.hex();
+    let mut source = Source::new(bytes, run);
+    source.hasher = Some(Hasher::default());
+    let written = write::create_file(&staging.folder, name.as_bytes()).and_then(|file| {
+        let mut file = io::BufWriter::with_capacity(1 << 18, file);
+        io::copy(&mut source, &mut file)?;
+        file.flush()
+    });
+    run.proceed()?;
+    // The copy also fails if the source does.
+    if source.failure.is_none() {
+        written.map_err(error::writing(&staging.path))?;
+    }
+    if source.finish().is_ok_and(|found| found == Some(digest)) {
+        return Ok(Received::Accepted(()));
+    }
+    discard(staging, name.as_bytes())?;
+    Ok(Received::Wrong)
+}
+
+/// Removes what was staged from wrong bytes, because a source may offer another copy.
+fn discard(staging: &Staging, name: &[u8]) -> Result<()> {
+    write::remove_tree(staging.folder.as_fd(), name).map_err(error::writing(&staging.path))
+}
+
+fn changed(blobs: Blobs<'_>, copy: &BlobCopy) -> Error {
+    let origin = match copy {
+        BlobCopy::Node { digest, .. } => format!("the blob {digest}"),
+        BlobCopy::Source { source, .. } => blobs.sources[*source].describe(),
+    };
+    error::source_changed(origin)
+}

@@ -1,0 +1,7 @@
+//! What the kernel checks when it opens and executes a file.
+
+pub(crate) mod access;
+pub(crate) mod capabilities;
+pub(crate) mod exec;
+mod hardware;
+pub(crate) mod machine;

@@ -1,0 +1,297 @@
+//! What the loader does: it finds the closure of needed libraries.
+
+use std::sync::Arc;
+
+use bstr::ByteSlice;
+use imgverify_engine::{
+    Code,
+    fs::path,
+    layer::program::Elf,
+    report::{Draft, End},
+    rootfs::view::Stop,
+};
+
+use super::{Loader, Object, ldcache};
+use crate::{
+    container::{Container, Refusal, refusal::Need},
+    failure::{Halt, Reason, Step},
+    kernel::{access::READ, machine},
+    loader,
+    workload::text::Text,
+};
+
+/// Driver libraries that the NVIDIA runtime adds to a container as it starts.
+const NVIDIA_LIBRARIES: [&str; 4] = ["libcuda.so", "libnvidia-", "libnvcuvid.so", "libnvoptix.so"];
+/// The loader's own place among the objects, after the program.
+const LOADER: usize = 1;
+
+/// What the loader prints when it cannot load `name` for `requester`.
+fn symptom(
+    loader: &Loader,
+    requester: &Object,
+    name: &[u8],
+    of_glibc: &str,
+    of_musl: &str,
+) -> String {
+    let (name, requester) = (name.as_bstr(), requester.path.as_bstr());
+    if loader.musl {
+        format!("Error loading shared library {name}: {of_musl} (needed by {requester})")
+    } else {
+        format!("error while loading shared libraries: {name}: {of_glibc}")
+    }
+}
+
+impl Container<'_> {
+    /// Loads all that the program at `real` needs, with the loader that it calls `loader_name`.
+    pub(crate) fn link(
+        &mut self,
+        real: &[u8],
+        elf: &Elf,
+        loader_name: &[u8],
+        loader_path: &[u8],
+        secure: bool,
+    ) -> Result<(), Halt> {
+        let library_path = match self.process.environment.listed("LD_LIBRARY_PATH") {
+            Some(library_path) if !secure => library_path,
+            _ => Text::from(""),
+        };
+        self.budget.spend_bytes(library_path.prefix().len() / 4);
+        let key = (
+            real.to_vec(),
+            self.process.credentials.identity.uid,
+            library_path.prefix().to_owned(),
+        );
+        if self.linked.contains(&key) {
+            return Ok(());
+        }
+        let own = Object {
+            path: loader_path.into(),
+            elf: self.program(loader_path)?.elf.clone().unwrap_or_default(),
+            parent: None,
+        };
+        let mut loader = self.prepare_loader(loader_name, &own)?;
+        loader.library_path = library_path.prefix().into();
+        for name in
+            [loader_name, path::split(loader_name).1].into_iter().chain(own.elf.soname.as_deref())
+        {
+            loader.names.insert(name.into(), LOADER);
+        }
+        // gcompat's stub starts musl with a library of its own preloaded.
+        let is_stub = own.elf.interpreter.is_some() || !own.elf.needed.is_empty();
+        loader.objects.push(Object { path: real.into(), elf: elf.clone(), parent: None });
+        loader.objects.push(Object { elf: Elf { needed: Vec::new(), ..own.elf }, ..own });
+
+        let linked = self.load_closure(&mut loader).and_then(|complete| {
+            self.check_objects(&loader)?;
+            if complete && !is_stub && !self.preloads() {
+                self.check_symbols(&loader)?;
+            }
+            Ok(())
+        });
+        match linked {
+            // The rest of the library path may name the folder that has it.
+            Err(Halt::Fails(_)) if library_path.known().is_none() => {}
+            linked => linked?,
+        }
+        if library_path.known().is_some() {
+            self.linked.insert(key);
+        }
+        Ok(())
+    }
+
+    /// Loads libraries breadth first, as both loaders do. Says whether every one could be read.
+    fn load_closure(&mut self, loader: &mut Loader) -> Result<bool, Halt> {
+        let (mut index, mut complete) = (0, true);
+        while let Some(object) = loader.objects.get(index) {
+            for name in object.elf.needed.clone() {
+                if loader.has(&name) {
+                    continue;
+                }
+                let depth = self.way.len();
+                let is_driver = NVIDIA_LIBRARIES.iter().any(|start| name.starts_with_str(start));
+                let (path, elf) = match self.find_library(loader, index, &name) {
+                    Ok(found) => found,
+                    Err(Halt::Undecided(End::Volume | End::Undecided)) => {
+                        complete = false;
+                        continue;
+                    }
+                    Err(Halt::Fails(_)) if is_driver => {
+                        self.way.truncate(depth);
+                        complete = false;
+                        continue;
+                    }
+                    Err(halt) => return Err(halt),
+                };
+                loader.names.insert(name, loader.objects.len());
+                if !loader.musl
+                    && let Some(soname) = &elf.soname
+                {
+                    loader.names.entry(soname.clone()).or_insert(loader.objects.len());
+                }
+                loader.objects.push(Object { path, elf, parent: Some(index) });
+            }
+            index += 1;
+        }
+        Ok(complete)
+    }
+
+    /// Whether libraries are loaded that nothing needs, and that may define any symbol.
+    pub(crate) fn preloads(&self) -> bool {
+        let variable = self.process.environment.listed("LD_PRELOAD");
+        variable.is_some_and(|list| !list.is("")) || self.exists(b"/etc/ld.so.preload")
+    }
+
+    fn prepare_loader(&mut self, name: &[u8], own: &Object) -> Result<Loader, Halt> {
+        if let Some(cpu) = loader::musl_cpu(name, own) {
+            let prefix = path::split(path::split(name).0).0;
+            let path_file =
+                self.read_if_present(&[prefix, b"/etc/ld-musl-", cpu, b".path"].concat())?;
+            if !self.budget.spend_bytes(path_file.as_ref().map_or(0, |text| 8 * text.len())) {
+                return Err(Halt::Undecided(End::Limit));
+            }
+            return Ok(Loader::musl(path_file.as_deref()));
+        }
+        let cache = self.read_if_present(b"/etc/ld.so.cache")?;
+        if !self.loader_folders.contains_key(&own.path) {
+            let bytes = self.text(&own.path)?;
+
+            self.loader_folders.insert(own.path.clone(), ldcache::built_in_folders(&bytes));
+        }
+        Ok(Loader::glibc(own, self.loader_folders[&own.path].clone(), cache.unwrap_or_default()))
+    }
+
+    pub(crate) fn read_if_present(&mut self, path: &[u8]) -> Result<Option<Arc<[u8]>>, Halt> {
+        match self.open(path, READ)? {
+            Ok((real, _)) => Ok(Some(self.text(&real)?)),
+            Err(_) => Ok(None),
+        }
+    }
+
+    fn find_library(
+        &mut self,
+        loader: &Loader,
+        index: usize,
+        name: &[u8],
+    ) -> Result<(Vec<u8>, Elf), Halt> {
+        if !self.budget.spend_bytes(loader.cost_of_search(index, name)) {
+            return Err(Halt::Undecided(End::Limit));
+        }
+        let requester = &loader.objects[index];
+        let subject = format!("the library {}", name.as_bstr());
+        let (mut refused, mut absent, mut near_miss, mut undecided) =
+            (None, Vec::new(), None, None);
+        for candidate in loader.candidates(index, name) {
+            let real = match self.open(&candidate, READ)? {
+                Ok((real, _)) => real,
+                Err(Refusal::Undecided(end)) => {
+                    undecided = Some(end);
+                    continue;
+                }
+                Err(Refusal::Unresolved(Stop::Absent(at))) => {
+                    absent.push((candidate, at));
+                    continue;
+                }
+                // It opens, and then cannot be read.
+                Err(refusal @ Refusal::NotAFile(..)) => {
+                    refused = Some((candidate, refusal));
+                    break;
+                }
+                Err(refusal) => {
+                    if refused.is_none() && self.exists(&candidate) {
+                        refused = Some((candidate, refusal));
+                    }
+                    continue;
+                }
+            };
+            let file = self.program(&real)?;
+            let (state, of_glibc) = match &file.elf {
+                Some(elf) if elf.target != requester.elf.target && !loader.musl => {
+                    let architecture = machine::architecture(elf.target);
+                    near_miss = Some(format!("{} is for {architecture}", path::show(&real)));
+                    continue;
+                }
+                Some(elf) if elf.target != requester.elf.target => ("is for another CPU", ""),
+                Some(elf) if elf.loadable && !elf.cut => return Ok((candidate, elf.clone())),
+                Some(_) => ("is cut off", "cannot map the file, or SIGBUS"),
+                None if file.head.is_empty() => ("is empty", "file too short"),
+                None => ("is not an ELF file", "invalid ELF header"),
+            };
+            self.retrace(loader, index, Some(name));
+            let draft = Draft::new(Code::LibraryMissing, format!("{subject} {state}"))
+                .path(&real)
+                .symptom(symptom(loader, requester, name, of_glibc, "Exec format error"))
+                .fix("build the image again");
+            return Err(self.fail(Reason::Format.of(&real), draft, state));
+        }
+        if let Some(end) = undecided {
+            return Err(Halt::Undecided(end));
+        }
+
+        self.retrace(loader, index, Some(name));
+        let unopened = |errno: &str| {
+            symptom(
+                loader,
+                requester,
+                name,
+                &format!("cannot open shared object file: {errno}"),
+                errno,
+            )
+        };
+        if let Some((candidate, refusal)) = refused {
+            return Err(self.refuse(
+                &subject,
+                &candidate,
+                &refusal,
+                Need::Library,
+                unopened("Permission denied"),
+            ));
+        }
+        let draft = Draft::new(Code::LibraryMissing, format!("{subject} is not found"))
+            .symptom(unopened("No such file or directory"))
+            .fix("add the library to the image; if it is there, add its folder to LD_LIBRARY_PATH or run ldconfig in the build");
+        let deleted = || {
+            absent.iter().find_map(|(candidate, at)| self.near_miss(&path::rooted(candidate), at))
+        };
+        let outside = || {
+            Some(format!(
+                "{} exists, outside the loader's search path",
+                self.find_anywhere(name)?.as_bstr()
+            ))
+        };
+        let halt = self.fail(Reason::NotFound.of(name), draft, "not found");
+        Err(halt.or_cause(|| near_miss.or_else(deleted).or_else(outside)))
+    }
+
+    /// Checks each loaded object against the machine and, with glibc, against its libraries' versions.
+    fn check_objects(&mut self, loader: &Loader) -> Result<(), Halt> {
+        let depth = self.way.len();
+        for (index, object) in loader.objects.iter().enumerate() {
+            if self.budget.is_spent() {
+                return Err(Halt::Undecided(End::Limit));
+            }
+            let real = path::rooted(&object.path);
+            self.retrace(loader, index, None);
+            // musl reads neither versions nor CPU marks, and maps most libraries whatever their alignment.
+            if !loader.musl {
+                self.check_page_size(&real, &object.elf)?;
+                // The loader passes over these on a CPU that is too old, and takes the plain library.
+                if !real.contains_str("/glibc-hwcaps/") {
+                    self.check_cpu_level(&real, &object.elf)?;
+                }
+                self.check_versions(loader, object)?;
+            }
+            self.way.truncate(depth);
+        }
+        Ok(())
+    }
+
+    /// Adds the libraries that led to `objects[index]` to the way, and then one that it `needs`.
+    pub(crate) fn retrace(&mut self, loader: &Loader, index: usize, needs: Option<&[u8]>) {
+        let libraries: Vec<_> =
+            loader.ancestry(index).filter(|object| object.parent.is_some()).collect();
+        self.budget.spend_bytes(libraries.iter().map(|object| 16 + object.path.len() / 4).sum());
+        for name in libraries.iter().rev().map(|object| path::split(&object.path).1).chain(needs) {
+            self.step(Step::Library(name.into()));
+        }
+    }
+}

@@ -1,0 +1,441 @@
+//! The builtin commands.
+
+use std::mem;
+
+use bstr::ByteSlice;
+use imgverify_engine::{Code, report::End};
+
+use super::{
+    interpreter::{Abort, Dialect, SPECIAL_BUILTINS, Shell, UNDECIDED},
+    invoke::Invocation,
+    state::{Flow, Setting, Source, State},
+};
+use crate::{
+    container::{changes::Effect, process::Status},
+    failure::{Halt, Step},
+    kernel::access::READ,
+    runc::lookup::{Caller, Search},
+    workload::{
+        environment::Value,
+        text::{self, Text, Traced},
+    },
+};
+
+const OF_EVERY_SHELL: &str = ": . [ alias bg break cd chdir command continue echo eval exec exit export false fc fg \
+    getopts hash jobs kill local printf pwd read readonly return set shift test times trap true type ulimit umask \
+    unalias unset wait";
+const OF_BUSYBOX: &str = "help history let source";
+const OF_BASH: &str = "bind builtin caller compgen complete compopt declare dirs disown enable help history let \
+    logout mapfile popd pushd readarray shopt source suspend typeset";
+
+/// What `printf` prints, for a format with only `%s` and `\n`.
+fn formatted(format: &Text, mut arguments: &[Text]) -> Option<Text> {
+    let (written, format) = (format, format.known()?.replace("\\n", "\n"));
+    let literals: Vec<&str> = format.split("%s").collect();
+    if literals.iter().any(|literal| literal.contains(['%', '\\'])) || format.starts_with('-') {
+        return None;
+    }
+    let mut parts = vec![written.part(literals[0])];
+    for literal in &literals[1..] {
+        if let Some((argument, rest)) = arguments.split_first() {
+            parts.push(argument.clone());
+            arguments = rest;
+        }
+        parts.push(written.part(literal));
+    }
+    arguments.is_empty().then(|| text::concatenate(&parts, ""))
+}
+
+/// What `echo` prints, where all shells agree.
+fn echoed(arguments: &[Text]) -> Option<Text> {
+    let (ending, words) = match arguments.split_first() {
+        Some((first, rest)) if first.is("-n") => ("", rest),
+        _ => ("\n", arguments),
+    };
+    let text = text::concatenate(words, " ");
+    (!text.prefix().starts_with('-') && !text.prefix().contains('\\'))
+        .then(|| text.followed_by(&ending.into()))
+}
+
+impl Shell<'_, '_> {
+    fn is_builtin(&self, name: &str) -> bool {
+        let own = match self.dialect {
+            Dialect::Bash | Dialect::Posix => OF_BASH,
+            Dialect::Busybox => OF_BUSYBOX,
+            Dialect::Dash => ":",
+        };
+        OF_EVERY_SHELL.split(' ').chain(own.split(' ')).any(|builtin| builtin == name)
+    }
+
+    pub(super) fn call_builtin_or_program(
+        &mut self,
+        arguments: &[Text],
+        state: State,
+    ) -> Vec<State> {
+        let (name, operands) = match arguments.split_first() {
+            Some((Text::Known(name), operands)) if self.is_builtin(name) => (&**name, operands),
+            Some((Text::Known(_), _)) => return self.call_program(arguments, state),
+            Some(_) => return vec![self.abort(state, UNDECIDED)],
+            None => return vec![state.with_status(Status::Success)],
+        };
+        let bytes = operands.iter().map(|operand| 32 + operand.prefix().len());
+        if let Err(abort) = self.spend_bytes(bytes.sum()) {
+            return vec![self.abort(state, abort)];
+        }
+        let is_portable = OF_EVERY_SHELL.split(' ').any(|builtin| builtin == name);
+        match name {
+            _ if self.dialect == Dialect::Posix && !is_portable => {
+                vec![self.abort(state, UNDECIDED)]
+            }
+            "exit" | "return" => vec![self.leave(name, operands, state)],
+            "exec" => vec![self.exec(operands, state)],
+            "eval" => self.eval(&text::concatenate(operands, " "), state),
+            "." | "source" => self.source(operands, state),
+            "command" | "builtin" => self.command_builtin(operands, state),
+            "type" | "hash" => vec![self.describe(operands, false, state)],
+            _ => self.attempt(state, |shell, state| {
+                state.status = shell.plain_builtin(name, operands, state)?;
+                state.fault = None;
+                Ok(())
+            }),
+        }
+    }
+
+    /// A builtin that has one way through.
+    fn plain_builtin(
+        &mut self,
+        name: &str,
+        operands: &[Text],
+        state: &mut State,
+    ) -> Result<Status, Abort> {
+        match name {
+            ":" | "true" => {}
+            "false" => return Ok(Status::Failure(Some(1))),
+            "test" => return Ok(Status::of(self.test(operands, state))),
+            "[" => {
+                return Ok(match operands.split_last() {
+                    Some((last, operands)) if last.is("]") => {
+                        Status::of(self.test(operands, state))
+                    }
+                    _ => Status::Unknown,
+                });
+            }
+            "echo" => self.print(state, &echoed(operands).unwrap_or_else(Text::unknown)),
+            "printf" => return self.printf(operands, state),
+            "pwd" if operands.is_empty() => {
+                let directory = state.process.environment.get("PWD").unwrap_or(Text::Any);
+                self.print(state, &directory.followed_by(&"\n".into()));
+            }
+            "cd" | "chdir" => return self.change_directory(operands, state),
+            "break" | "continue" => {
+                let loops = operands.first().map_or(Some(1), |count| count.known()?.parse().ok());
+                let loops =
+                    loops.filter(|loops| (1..=self.loops).contains(loops)).ok_or(UNDECIDED)?;
+                state.flow =
+                    if name == "break" { Flow::Break(loops) } else { Flow::Continue(loops) };
+            }
+            "set" => self.set(operands, state)?,
+            "shift" => return self.shift(operands, state),
+            "export" | "readonly" | "local" | "declare" | "typeset" => {
+                self.declare(name, operands, state)?
+            }
+            "unset" => self.unset(operands, state)?,
+            "read" | "mapfile" | "readarray" => return self.read(operands, state),
+            "let" => {
+                let value = self
+                    .calculate(text::concatenate(operands, ",").known().ok_or(UNDECIDED)?, state)?;
+                return Ok(Status::of(value.map(|value| value != 0)));
+            }
+            "getopts" => return self.getopts(operands, state),
+            "trap" => self.trap(operands, state)?,
+            "shopt" => return self.shopt(operands, state),
+            "wait" => {
+                state.may_block |= !self.has_exec;
+                return Ok(Status::Unknown);
+            }
+            "pwd" | "umask" | "ulimit" | "kill" | "jobs" | "times" | "disown" | "unalias"
+            | "caller" | "compgen" => {
+                self.print(state, &Text::unknown());
+                return Ok(Status::Unknown);
+            }
+            "pushd" | "popd" => {
+                self.print(state, &Text::unknown());
+                return self.change_directory(&[Text::unknown()], state);
+            }
+            _ => return Err(UNDECIDED),
+        }
+        Ok(Status::Success)
+    }
+
+    /// `exit` or `return`.
+    fn leave(&mut self, name: &str, operands: &[Text], mut state: State) -> State {
+        if let Some(operand) = operands.first() {
+            state.status = match operand.known().map(str::parse::<u8>) {
+                Some(Ok(0)) => Status::Success,
+                Some(Ok(code)) => Status::Failure(Some(code)),
+                _ => Status::Unknown,
+            };
+            state.fault.clone_from(&state.branch_fault);
+        } else if !self.source.has_lines {
+            // In a trap it is the status from before the trap.
+            state.status = Status::Unknown;
+        }
+        if name == "exit" {
+            self.exit(state)
+        } else if self.calls.last().is_some_and(|call| call != "main") || !state.frames.is_empty() {
+            State { flow: Flow::Return, ..state }
+        } else {
+            self.abort(state, UNDECIDED)
+        }
+    }
+
+    fn exec(&mut self, mut arguments: &[Text], mut state: State) -> State {
+        if arguments.first().is_some_and(|first| first.is("--")) {
+            arguments = &arguments[1..];
+        }
+        let Some(command) = arguments.first() else {
+            self.print(&mut state, &Text::unknown());
+            return state.with_status(Status::Success);
+        };
+        if command.prefix().starts_with('-') {
+            return self.abort(state, UNDECIDED);
+        }
+        let ending = self.run_program(arguments, &state);
+        let may_block = ending.may_block;
+        state.preparations = Some(ending.preparations.clone());
+        // The script has named its real program, so what came before it was meant to return.
+        state.may_block = false;
+        self.apply(&mut state, ending);
+        // If the program cannot be executed, the trap on EXIT may still run.
+        if state.status.is_failure() && !state.on_exit.is("") {
+            return self.exit(state);
+        }
+        State { flow: Flow::Gone, may_block, ..state }
+    }
+
+    fn source(&mut self, operands: &[Text], mut state: State) -> Vec<State> {
+        let Some((Text::Known(file), arguments)) = operands.split_first() else {
+            return vec![self.abort(state, UNDECIDED)];
+        };
+        let may_be_local = self.dialect != Dialect::Dash;
+        let read = self.as_process(&state, |container| {
+            let mark = container.touched.len();
+            let mut read = || {
+                let mut file = file.clone();
+                if !file.contains('/') {
+                    match container.search(&file, READ, Caller::Shell(""))? {
+                        Search::Found(found) => file = Traced::from(&*found.to_str_lossy()),
+                        _ if may_be_local => {}
+                        _ => return Err(Halt::Undecided(End::Undecided)),
+                    }
+                }
+                let text = container.read_script(".", &file)?;
+                if container.may_have_changed(mark, &[Effect::Anything]) {
+                    return Err(Halt::Undecided(End::EarlierCommand));
+                }
+                Ok((file, text))
+            };
+            read().map_err(|halt| Box::new(container.halted(halt, mark)))
+        });
+        let (file, text) = match read {
+            Ok(read) if arguments.is_empty() || self.is_bash() => read,
+            Ok(_) => return vec![self.abort(state, UNDECIDED)],
+            Err(ending) => {
+                self.apply(&mut state, *ending);
+                return match (state.status.is_failure(), self.dialect) {
+                    (false, _) => vec![State { flow: Flow::Gone, ..state }],
+                    (true, Dialect::Dash | Dialect::Busybox) => vec![self.exit(state)],
+                    // bash goes on, unless it was started as sh.
+                    (true, _) => vec![self.exit(state.clone()), state],
+                };
+            }
+        };
+
+        let outer_arguments =
+            (!arguments.is_empty()).then(|| mem::replace(&mut state.arguments, arguments.into()));
+        self.container.way.push(Step::Line(self.source.name.as_bytes().into(), self.line));
+        self.calls.push("source".into());
+        let outer_loops = mem::take(&mut self.loops);
+        let mut ways = self.run_text(&text, Source::file(&file), state);
+        self.loops = outer_loops;
+        self.calls.pop();
+        self.container.way.pop();
+        for way in &mut ways {
+            if way.flow == Flow::Return {
+                way.flow = Flow::Next;
+            }
+            if let Some(outer) = &outer_arguments {
+                // bash keeps what `set --` has set in there.
+                way.arguments =
+                    if *way.arguments == *arguments { outer.clone() } else { [Text::Any].into() };
+            }
+        }
+        ways
+    }
+
+    fn command_builtin(&mut self, operands: &[Text], state: State) -> Vec<State> {
+        match operands.first().map_or("", Text::prefix) {
+            "-v" | "-V" => vec![self.describe(&operands[1..], operands[0].is("-v"), state)],
+            // `command` also keeps a special builtin's error from ending the shell.
+            name if name.starts_with('-') || SPECIAL_BUILTINS.contains(&name) => {
+                vec![self.abort(state, UNDECIDED)]
+            }
+            _ => self.nested(state, |shell, state| shell.call_builtin_or_program(operands, state)),
+        }
+    }
+
+    /// `command -v`, `type` and `hash`. With `prints_path`, the output is only the program's path.
+    fn describe(&mut self, operands: &[Text], prints_path: bool, mut state: State) -> State {
+        let name = &match operands {
+            [Text::Known(name)]
+                if !name.is_empty() && !name.starts_with('-') && !name.contains('/') =>
+            {
+                name.as_command()
+            }
+            [option, ..] if option.is("-p") && operands.len() > 2 => {
+                return self.abort(state, UNDECIDED);
+            }
+            _ => "".into(),
+        };
+        let is_own = state.functions.contains_key(&**name) || self.is_builtin(name);
+        // busybox may also find an applet.
+        let is_applet = match self.dialect {
+            Dialect::Busybox | Dialect::Posix => self
+                .container
+                .applets(&self.program)
+                .is_none_or(|applets| applets.contains(name.as_bytes())),
+            _ => false,
+        };
+        let (mut status, mut fault, mut output) = (Status::Unknown, None, Text::unknown());
+        if !name.is_empty()
+            && !is_own
+            && !name.starts_with(|c: char| c.is_ascii_punctuation())
+            && !is_keyword(name)
+        {
+            let prefix = format!("{}: line {}", self.source.name, self.line);
+            self.as_process(&state, |container| {
+                let mark = container.touched.len();
+                match container.find_command(name, Caller::Shell(&prefix)) {
+                    Ok(found) if !container.may_have_changed(mark, &Effect::ALL) => {
+                        status = Status::Success;
+                        if prints_path && !is_applet && found.starts_with(b"/") {
+                            output = format!("{}\n", found.as_bstr()).into();
+                        }
+                    }
+                    // Some shells also name a file that cannot be executed.
+                    Err(Halt::Fails(failed))
+                        if failed.draft.0.code == Code::EntrypointNotFound && !is_applet =>
+                    {
+                        let ending = container.halted(Halt::Fails(failed), mark);
+                        (status, fault) = (ending.status, ending.fault);
+                        if prints_path && status.is_failure() {
+                            output = "".into();
+                        }
+                    }
+                    _ => {}
+                }
+            });
+        }
+        self.print(&mut state, &output);
+        State { status, fault: if state.may_block { None } else { fault }, ..state }
+    }
+
+    fn printf(&mut self, operands: &[Text], state: &mut State) -> Result<Status, Abort> {
+        self.spend_bytes(
+            operands.first().map_or(0, |format| 32 * format.prefix().matches('%').count()),
+        )?;
+        match operands {
+            [option, name, ..] if option.is("-v") => {
+                self.assign(state, name.known().ok_or(UNDECIDED)?, Value::ANY)?
+            }
+            [format, arguments @ ..] => match formatted(format, arguments) {
+                Some(output) => {
+                    self.print(state, &output);
+                    return Ok(Status::Success);
+                }
+                None => self.print(state, &Text::unknown()),
+            },
+            [] => {}
+        }
+        Ok(Status::Unknown)
+    }
+
+    fn set(&mut self, operands: &[Text], state: &mut State) -> Result<(), Abort> {
+        if operands.is_empty() {
+            self.print(state, &Text::unknown());
+        }
+        let parsed = Invocation::parse(state.options, operands).ok_or(UNDECIDED)?;
+        state.options = parsed.options;
+        if parsed.has_dashes || !parsed.operands.is_empty() {
+            state.arguments = parsed.operands.into();
+        }
+        Ok(())
+    }
+
+    fn shift(&mut self, operands: &[Text], state: &mut State) -> Result<Status, Abort> {
+        let count: Option<usize> =
+            operands.first().map_or(Some(1), |count| count.known()?.parse().ok());
+        self.spend_bytes(4 * state.arguments.len())?;
+        match count {
+            Some(count)
+                if !state.arguments.iter().take(count).any(|argument| *argument == Text::Any) =>
+            {
+                if let Some(rest) = state.arguments.get(count..) {
+                    state.arguments = rest.into();
+                    return Ok(Status::Success);
+                }
+                match self.dialect {
+                    Dialect::Dash => Err(Abort::Exit),
+                    Dialect::Posix => Err(UNDECIDED),
+                    _ => Ok(Status::Failure(Some(1))),
+                }
+            }
+            _ => {
+                state.arguments = [Text::Any].into();
+                Ok(Status::Unknown)
+            }
+        }
+    }
+
+    fn trap(&mut self, operands: &[Text], state: &mut State) -> Result<(), Abort> {
+        let operands = if operands.first().is_some_and(|first| first.is("--")) {
+            &operands[1..]
+        } else {
+            operands
+        };
+        let (handler, signals) = match operands {
+            [] => return Err(UNDECIDED),
+            [_] => ("".into(), operands),
+            [handler, signals @ ..] if handler.is("-") || handler.is("0") => ("".into(), signals),
+            [handler, signals @ ..] => (handler.clone(), signals),
+        };
+        for signal in signals {
+            match signal.known().ok_or(UNDECIDED)?.to_ascii_uppercase().as_str() {
+                "EXIT" | "SIGEXIT" | "0" => state.on_exit = handler.clone(),
+                "ERR" => state.on_error = handler.clone(),
+                "DEBUG" | "RETURN" | "CHLD" | "SIGCHLD" => return Err(UNDECIDED),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn shopt(&mut self, operands: &[Text], state: &mut State) -> Result<Status, Abort> {
+        for operand in operands {
+            match operand.known().ok_or(UNDECIDED)? {
+                "-s" | "-u" | "extglob" | "inherit_errexit" | "expand_aliases" => {}
+                "nullglob" | "dotglob" | "globstar" | "failglob" | "nocaseglob" => {
+                    state.options.noglob = Setting::Either
+                }
+                _ => return Err(UNDECIDED),
+            }
+        }
+        Ok(Status::Unknown)
+    }
+}
+
+fn is_keyword(name: &str) -> bool {
+    "case coproc do done elif else esac fi for function if in select then time until while"
+        .split(' ')
+        .any(|keyword| keyword == name)
+}

@@ -1,0 +1,396 @@
+//! Lists, pipelines, and the compound commands that are no loops.
+
+use std::{mem, rc::Rc};
+
+use brush_parser::ast::{
+    self, AndOr, CaseItemPostAction, Command, CompoundCommand, SeparatorOperator,
+};
+
+use super::{
+    interpreter::{Abort, Shell, UNDECIDED, exported_function},
+    state::{Flow, Function, Setting, State},
+};
+use crate::{
+    container::process::{Ending, Status},
+    workload::text::Text,
+};
+
+/// The ways out of a condition.
+#[derive(Default)]
+pub(super) struct Branches {
+    pub(super) yes: Vec<State>,
+    pub(super) no: Vec<State>,
+    /// Those that left before they were tested.
+    pub(super) left: Vec<State>,
+}
+
+impl Branches {
+    pub(super) fn of(ways: Vec<State>) -> Self {
+        let mut branches = Self::default();
+        for way in ways {
+            if way.flow == Flow::Next {
+                let (yes, no) = way.split();
+                branches.yes.extend(yes);
+                branches.no.extend(no);
+            } else {
+                branches.left.push(way);
+            }
+        }
+        branches
+    }
+}
+
+impl Shell<'_, '_> {
+    pub(super) fn program(&mut self, program: &ast::Program, state: State) -> Vec<State> {
+        let lists = &program.complete_commands;
+        let mut ways =
+            vec![if lists.is_empty() { state.with_status(Status::Success) } else { state }];
+        for list in lists {
+            if ways.iter().all(|way| way.flow != Flow::Next) {
+                break;
+            }
+            ways = self.list(list, ways);
+        }
+        ways
+    }
+
+    /// Follows `step` on each way that goes on.
+    pub(super) fn each(
+        &mut self,
+        ways: Vec<State>,
+        mut step: impl FnMut(&mut Self, State) -> Vec<State>,
+    ) -> Vec<State> {
+        let mut after = Vec::new();
+        for way in ways {
+            if way.flow != Flow::Next {
+                after.push(way);
+            } else if let Err(abort) = self.spend_bytes(256 + way.process.weight() / 2) {
+                after.push(self.abort(way, abort));
+            } else {
+                after.extend(step(self, way));
+            }
+        }
+        self.merge(after)
+    }
+
+    pub(super) fn list(&mut self, list: &ast::CompoundList, mut ways: Vec<State>) -> Vec<State> {
+        for ast::CompoundListItem(commands, separator) in &list.0 {
+            if ways.iter().all(|way| way.flow != Flow::Next) {
+                break;
+            }
+            ways = self.each(ways, |shell, mut state| {
+                if matches!(separator, SeparatorOperator::Sequence) {
+                    return shell.and_or(commands, state);
+                }
+                let ending = shell.subshell(&state, |shell, child| shell.and_or(commands, child));
+                shell.print(&mut state, &Text::unknown());
+                state.process.changes = ending.changes;
+                vec![state.with_status(Status::Success)]
+            });
+        }
+        ways
+    }
+
+    /// Follows `body` with its status tested.
+    pub(super) fn testing(&mut self, body: impl FnOnce(&mut Self) -> Vec<State>) -> Vec<State> {
+        let outer = mem::replace(&mut self.tested, Setting::On);
+        let ways = body(self);
+        self.tested = outer;
+        ways
+    }
+
+    /// Follows a branch. If it exits, what its condition could not start is taken as the reason.
+    fn branch(
+        &mut self,
+        ways: Vec<State>,
+        mut body: impl FnMut(&mut Self, State) -> Vec<State>,
+    ) -> Vec<State> {
+        self.each(ways, |shell, mut state| {
+            let outer = mem::replace(&mut state.branch_fault, state.fault.clone());
+            let mut after = body(shell, state);
+            for way in &mut after {
+                way.branch_fault.clone_from(&outer);
+            }
+            after
+        })
+    }
+
+    fn and_or(&mut self, commands: &ast::AndOrList, state: State) -> Vec<State> {
+        if commands.additional.is_empty() {
+            return self.pipeline(&commands.first, state);
+        }
+        let mut ways = self.testing(|shell| shell.pipeline(&commands.first, state));
+        for (index, next) in commands.additional.iter().enumerate() {
+            self.container.budget.spend_bytes(64 * ways.len());
+            let Branches { yes, no, left } = Branches::of(ways);
+            let (pipeline, taken, skipped) = match next {
+                AndOr::And(pipeline) => (pipeline, yes, no),
+                AndOr::Or(pipeline) => (pipeline, no, yes),
+            };
+            let run = |shell: &mut Self| {
+                shell.branch(taken, |shell, state| shell.pipeline(pipeline, state))
+            };
+            ways =
+                if index + 1 == commands.additional.len() { run(self) } else { self.testing(run) };
+            ways.extend(skipped);
+            ways.extend(left);
+            ways = self.merge(ways);
+        }
+        ways
+    }
+
+    fn pipeline(&mut self, pipeline: &ast::Pipeline, state: State) -> Vec<State> {
+        if pipeline.timed.is_some() && !self.is_bash() {
+            return vec![self.abort(state, UNDECIDED)];
+        }
+        let run = |shell: &mut Self| match &pipeline.seq[..] {
+            [command] => shell.command(command, state),
+            commands => shell.pipe(commands, state),
+        };
+        if !pipeline.bang {
+            return run(self);
+        }
+        let mut ways = self.testing(run);
+        for way in ways.iter_mut().filter(|way| way.flow == Flow::Next) {
+            way.status = match way.status {
+                Status::Success => Status::Failure(Some(1)),
+                Status::Failure(_) => Status::Success,
+                Status::Unknown => Status::Unknown,
+            };
+        }
+        ways
+    }
+
+    fn pipe(&mut self, commands: &[Command], mut state: State) -> Vec<State> {
+        let Some((last, earlier)) = commands.split_last() else {
+            return vec![self.abort(state, UNDECIDED)];
+        };
+        let mut failed: Option<Ending> = None;
+        let mut may_block = false;
+        for command in earlier {
+            if let Err(abort) = self.spend(0) {
+                return vec![self.abort(state, abort)];
+            }
+            let ending = self.subshell(&state, |shell, child| shell.command(command, child));
+            state.process.changes = ending.changes.clone();
+            may_block |= ending.may_block;
+            if ending.status.is_failure() {
+                failed = failed.or(Some(ending));
+            }
+        }
+        let mut ending = self.subshell(&state, |shell, child| shell.command(last, child));
+        ending.may_block |= may_block;
+        if state.options.pipefail != Setting::Off && !ending.status.is_failure() {
+            ending.status = Status::Unknown;
+            if let (Setting::On, Some(failed)) = (state.options.pipefail, failed) {
+                (ending.status, ending.fault, ending.reach) =
+                    (Status::Failure(None), failed.fault, failed.reach);
+            }
+        }
+        self.apply(&mut state, ending);
+        self.check_status(vec![state])
+    }
+
+    /// Applies `set -e` and the trap on ERR after a command.
+    pub(super) fn check_status(&mut self, ways: Vec<State>) -> Vec<State> {
+        if self.tested == Setting::On {
+            return ways;
+        }
+        let mut after = Vec::new();
+        for way in ways {
+            if way.flow != Flow::Next
+                || (way.options.errexit == Setting::Off && way.on_error.is(""))
+            {
+                after.push(way);
+                continue;
+            }
+            let (succeeded, failed) = way.split();
+            after.extend(succeeded);
+            for way in failed.map(|failed| self.run_error_trap(failed)).unwrap_or_default() {
+                match (way.flow, way.options.errexit, self.tested) {
+                    (Flow::Next, Setting::On, Setting::Off) => after.push(self.exit(way)),
+                    (Flow::Next, Setting::On | Setting::Either, _) => {
+                        after.extend([self.exit(way.clone()), way])
+                    }
+                    _ => after.push(way),
+                }
+            }
+        }
+        after
+    }
+
+    /// The ways with the handler and without, as functions and subshells may not inherit it.
+    fn run_error_trap(&mut self, failed: State) -> Vec<State> {
+        if failed.on_error.is("") {
+            return vec![failed];
+        }
+        let mut ways = self.eval(&failed.on_error, State { on_error: "".into(), ..failed.clone() });
+        for way in &mut ways {
+            way.on_error = failed.on_error.clone();
+            if way.flow == Flow::Next {
+                way.status = failed.status;
+            }
+            way.fault.clone_from(&failed.fault);
+        }
+        ways.push(failed);
+        ways
+    }
+
+    fn command(&mut self, command: &Command, mut state: State) -> Vec<State> {
+        state.reach = None;
+        match command {
+            Command::Simple(simple) => {
+                let ways = self.simple(simple, state);
+                self.check_status(ways)
+            }
+            Command::Compound(compound, redirects) => {
+                self.redirected_compound(compound, redirects.as_ref(), state)
+            }
+            Command::Function(definition) => {
+                let function = self.functions.entry(definition).or_insert_with(|| {
+                    Rc::new(Function { body: definition.body.clone(), source: self.source.clone() })
+                });
+                self.container
+                    .budget
+                    .spend_bytes(state.functions.keys().map(|name| 4 + name.len() / 16).sum());
+                Rc::make_mut(&mut state.functions)
+                    .insert(definition.fname.value.clone(), Some(function.clone()));
+                if state.options.allexport != Setting::Off {
+                    let name = exported_function(&definition.fname.value);
+                    state.process.environment.export(&name, Text::unknown());
+                }
+                vec![state.with_status(Status::Success)]
+            }
+            Command::ExtendedTest(test, _) => {
+                self.move_to(Some(&test.loc));
+                let ways = self.attempt(state, |shell, state| {
+                    let truth = shell.extended_test(&test.expr, state)?;
+                    (state.status, state.fault) = (Status::of(truth), None);
+                    Ok(())
+                });
+                self.check_status(ways)
+            }
+        }
+    }
+
+    pub(super) fn redirected_compound(
+        &mut self,
+        compound: &CompoundCommand,
+        redirects: Option<&ast::RedirectList>,
+        state: State,
+    ) -> Vec<State> {
+        let redirects: Vec<_> = redirects.iter().flat_map(|list| &list.0).collect();
+        self.nested(state, |shell, state| {
+            shell.redirected(&redirects, state, |shell, state| shell.compound(compound, state))
+        })
+    }
+
+    fn compound(&mut self, compound: &CompoundCommand, mut state: State) -> Vec<State> {
+        match compound {
+            CompoundCommand::BraceGroup(group) => self.list(&group.list, vec![state]),
+            CompoundCommand::Subshell(subshell) => {
+                let ending =
+                    self.subshell(&state, |shell, child| shell.list(&subshell.list, vec![child]));
+                self.apply(&mut state, ending);
+                self.check_status(vec![state])
+            }
+            CompoundCommand::IfClause(clause) => self.if_clause(clause, state),
+            CompoundCommand::CaseClause(clause) => {
+                self.move_to(Some(&clause.loc));
+                match self.expand_text(&clause.value.value, &mut state) {
+                    Ok(subject) => self.case_clause(&subject, &clause.cases, state),
+                    Err(abort) => vec![self.abort(state, abort)],
+                }
+            }
+            CompoundCommand::ForClause(clause) => self.for_loop(clause, state),
+            CompoundCommand::WhileClause(clause) => self.while_loop(clause, true, state),
+            CompoundCommand::UntilClause(clause) => self.while_loop(clause, false, state),
+            CompoundCommand::ArithmeticForClause(clause) => self.arithmetic_loop(clause, state),
+            CompoundCommand::Arithmetic(command) => {
+                self.move_to(Some(&command.loc));
+                let ways = self.arithmetic_command(&command.expr.value, state);
+                self.check_status(ways)
+            }
+            CompoundCommand::Coprocess(_) => vec![self.abort(state, UNDECIDED)],
+        }
+    }
+
+    fn if_clause(&mut self, clause: &ast::IfClauseCommand, state: State) -> Vec<State> {
+        let others =
+            clause.elses.iter().flatten().map(|other| (other.condition.as_ref(), &other.body));
+        let mut undecided = vec![state];
+        let mut after = Vec::new();
+        for (condition, body) in [(Some(&clause.condition), &clause.then)].into_iter().chain(others)
+        {
+            if undecided.is_empty() {
+                break;
+            }
+            let mut taken = mem::take(&mut undecided);
+            if let Some(condition) = condition {
+                let branches = Branches::of(self.testing(|shell| shell.list(condition, taken)));
+                after.extend(branches.left);
+                (taken, undecided) = (branches.yes, branches.no);
+            }
+            after.extend(self.branch(taken, |shell, state| shell.list(body, vec![state])));
+            after = self.merge(after);
+        }
+        after.extend(
+            undecided
+                .into_iter()
+                .map(|way| State { reach: None, ..way.with_status(Status::Success) }),
+        );
+        after
+    }
+
+    fn case_clause(&mut self, subject: &Text, items: &[ast::CaseItem], state: State) -> Vec<State> {
+        let mut unmatched = Some(state);
+        let mut after = Vec::new();
+        for item in items {
+            self.container.budget.spend_bytes(64);
+            let Some(mut state) = unmatched.take() else { break };
+            let matches = match self.matches_item(subject, item, &mut state) {
+                Ok(matches) => matches,
+                Err(abort) => {
+                    after.push(self.abort(state, abort));
+                    break;
+                }
+            };
+            if matches != Some(true) {
+                unmatched = Some(state.clone());
+            }
+            if matches != Some(false) {
+                match &item.cmd {
+                    Some(body) => after.extend(self.list(body, vec![state])),
+                    None => after.push(state.with_status(Status::Success)),
+                }
+                after = self.merge(after);
+            }
+        }
+        after.extend(unmatched.map(|way| way.with_status(Status::Success)));
+        after
+    }
+
+    fn matches_item(
+        &mut self,
+        subject: &Text,
+        item: &ast::CaseItem,
+        state: &mut State,
+    ) -> Result<Option<bool>, Abort> {
+        let mut matches = Some(false);
+        for word in &item.patterns {
+            match self.matches(subject, &word.value, state)? {
+                Some(true) => {
+                    matches = Some(true);
+                    break;
+                }
+                Some(false) => {}
+                None => matches = None,
+            }
+        }
+        // `;&` and `;;&` go on into the next item.
+        if matches != Some(false) && !matches!(item.post_action, CaseItemPostAction::ExitCase) {
+            return Err(UNDECIDED);
+        }
+        Ok(matches)
+    }
+}

@@ -1,0 +1,324 @@
+//! The shell that is being followed, and how its ways end.
+
+use std::{collections::HashMap, mem, rc::Rc};
+
+use brush_parser::ast;
+use imgverify_engine::report::{End, Reach};
+
+use super::state::{self, Flow, Function, Setting, Source, State};
+use crate::{
+    container::{
+        Container,
+        process::{Ending, Status},
+    },
+    failure::{Failed, Step},
+    workload::{
+        provenance::Trust,
+        text::{Text, Traced},
+    },
+};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Dialect {
+    Bash,
+    Dash,
+    Busybox,
+    /// Some other `sh`, of which only POSIX is assumed.
+    Posix,
+}
+
+/// Why a command cannot go on.
+#[derive(Clone, Copy)]
+pub(super) enum Abort {
+    /// The shell exits with an error, as for `${name:?}`.
+    Exit,
+    Undecided(End),
+}
+
+pub(super) const UNDECIDED: Abort = Abort::Undecided(End::Undecided);
+
+/// POSIX's special builtins, but for those that neither take assignments nor fail.
+pub(super) const SPECIAL_BUILTINS: [&str; 10] =
+    [":", ".", "source", "eval", "exec", "export", "readonly", "set", "shift", "unset"];
+
+/// The variable in which bash passes the function `name` on.
+pub(super) fn exported_function(name: &str) -> String {
+    format!("BASH_FUNC_{name}%%")
+}
+
+pub(super) struct Shell<'c, 'a> {
+    pub(super) container: &'c mut Container<'a>,
+    pub(super) dialect: Dialect,
+    /// The resolved path of the shell's program.
+    pub(super) program: Vec<u8>,
+    /// `$0`.
+    pub(super) name: Text,
+    pub(super) source: Source,
+    pub(super) line: u32,
+    /// Whether a script of this shell names its real program with `exec`.
+    pub(super) has_exec: bool,
+    /// Whether the whole script is one command, as is usual for `sh -c`.
+    pub(super) is_one_command: bool,
+    /// Whether the status is being tested, so that `set -e` does not apply. Shells differ in
+    /// whether that holds inside `eval`, `.` and `$( )`.
+    pub(super) tested: Setting,
+    /// Whether the output is being read by `$( )`.
+    pub(super) capturing: bool,
+    /// How many loops are open.
+    pub(super) loops: u32,
+    /// `FUNCNAME`, outermost first.
+    pub(super) calls: Vec<String>,
+    /// The result of the last `$( )` in the current command.
+    pub(super) substituted: Option<(Status, Option<Rc<Failed>>)>,
+    /// By the address of the definition, so that ways that define the same function stay alike.
+    pub(super) functions: HashMap<*const ast::FunctionDefinition, Rc<Function>>,
+}
+
+impl Shell<'_, '_> {
+    pub(super) fn is_bash(&self) -> bool {
+        self.dialect == Dialect::Bash
+    }
+
+    /// For syntax that only bash is known to read as the parser does.
+    pub(super) fn require_bash(&self) -> Result<(), Abort> {
+        if self.is_bash() { Ok(()) } else { Err(UNDECIDED) }
+    }
+
+    pub(super) fn spend(&self, steps: usize) -> Result<(), Abort> {
+        if self.container.budget.spend(steps) { Ok(()) } else { Err(Abort::Undecided(End::Limit)) }
+    }
+
+    pub(super) fn spend_bytes(&self, bytes: usize) -> Result<(), Abort> {
+        self.container.budget.spend_bytes(bytes);
+        self.spend(0)
+    }
+
+    /// Merges the ways that are alike, and then others until few are left.
+    pub(super) fn merge(&self, mut ways: Vec<State>) -> Vec<State> {
+        if ways.len() < 2 {
+            return ways;
+        }
+        let weight: usize = ways.iter().map(State::weight).sum();
+        if self.spend_bytes(weight * (1 + ways.len() / 8)).is_err() {
+            // The outcome no longer counts, and any one way comes to an end.
+            ways.truncate(1);
+            return ways;
+        }
+        state::merge(ways)
+    }
+
+    pub(super) fn move_to(&mut self, location: Option<&brush_parser::SourceSpan>) {
+        if self.source.has_lines
+            && let Some(location) = location
+        {
+            self.line = location.start.line.try_into().unwrap_or(u32::MAX);
+        }
+    }
+
+    /// Does `work` in the container as the process of `state`, with the current line on the way.
+    pub(super) fn as_process<T>(
+        &mut self,
+        state: &State,
+        work: impl FnOnce(&mut Container<'_>) -> T,
+    ) -> T {
+        let depth = self.container.way.len();
+        self.container.way.push(Step::Line(self.source.name.as_bytes().into(), self.line));
+        self.container.budget.spend_bytes(self.source.name.len() / 4);
+        self.container.process = state.process.clone();
+        let result = work(self.container);
+        self.container.way.truncate(depth);
+        result
+    }
+
+    fn reach(&self, end: End) -> Reach {
+        let mut reach = Reach::new(end);
+        reach.path = Some(self.source.name.to_string());
+        reach.line = Some(self.line);
+        reach
+    }
+
+    /// Ends a way at a command that cannot go on.
+    pub(super) fn abort(&mut self, mut state: State, abort: Abort) -> State {
+        match abort {
+            Abort::Exit => {
+                self.exit(State { gives_up: true, ..state.with_status(Status::Failure(None)) })
+            }
+            Abort::Undecided(end) => {
+                let ending = self.as_process(&state, |container| container.undecided(end));
+                self.apply(&mut state, ending);
+                State { flow: Flow::Gone, may_block: true, ..state }
+            }
+        }
+    }
+
+    /// The ways after `work`, which may change the state before it aborts.
+    pub(super) fn attempt(
+        &mut self,
+        mut state: State,
+        work: impl FnOnce(&mut Self, &mut State) -> Result<(), Abort>,
+    ) -> Vec<State> {
+        match work(self, &mut state) {
+            Ok(()) => vec![state],
+            Err(abort) => vec![self.abort(state, abort)],
+        }
+    }
+
+    /// Ends a way with its current status.
+    pub(super) fn exit(&self, mut state: State) -> State {
+        state.flow = Flow::Exit;
+        if !state.status.is_failure() {
+            state.reach.get_or_insert_with(|| self.reach(End::ScriptEnd));
+        } else if state.fault.is_none() {
+            state.gives_up |= state.status != Status::Failure(None);
+            state.reach = Some(self.reach(End::ScriptExit));
+        } else if state.reach.is_none() {
+            state.reach = Some(self.reach(End::Failure));
+        }
+        state
+    }
+
+    /// Ends a way that stays in a loop.
+    pub(super) fn loop_for_ever(&self, state: State) -> State {
+        let reach = Some(self.reach(End::ScriptEnd));
+        State { flow: Flow::Gone, reach, may_block: true, ..state.with_status(Status::Unknown) }
+    }
+
+    /// Takes the result of a child process into `state`.
+    pub(super) fn apply(&self, state: &mut State, ending: Ending) {
+        state.status = ending.status;
+        state.fault = match ending.fault {
+            Some(fault) if state.may_block => {
+                Some(Rc::new(Failed { certain: false, ..Failed::clone(&fault) }))
+            }
+            fault => fault,
+        };
+        state.process.changes = ending.changes;
+        state.reach = Some(ending.reach);
+        state.gives_up |= ending.gives_up && ending.status.is_failure();
+        state.may_block |= ending.may_block && !self.has_exec && !self.capturing;
+        self.print(state, &ending.output);
+    }
+
+    pub(super) fn print(&self, state: &mut State, text: &Text) {
+        if self.capturing {
+            state.output = state.output.followed_by(text);
+            self.container.budget.spend_bytes(state.output.prefix().len() / 4);
+        }
+    }
+
+    /// What all the ways of a shell or subshell that began as `start` have in common.
+    pub(super) fn finish(&mut self, start: State, ways: Vec<State>) -> Ending {
+        let mut ended = Vec::new();
+        for way in ways {
+            match way.flow {
+                Flow::Gone => ended.push(way),
+                Flow::Exit => ended.extend(self.run_exit_trap(way)),
+                _ => ended.extend(self.run_exit_trap(self.exit(way))),
+            }
+        }
+        let endings = ended.into_iter().map(|way| Ending {
+            status: way.status,
+            fault: if way.status.is_failure() { way.fault } else { None },
+            preparations: way.preparations.unwrap_or_else(|| way.process.changes.clone()),
+            changes: way.process.changes,
+            output: way.output,
+            reach: way.reach.unwrap_or_else(|| self.reach(End::ScriptEnd)),
+            may_block: way.may_block,
+            gives_up: way.gives_up,
+        });
+        let joined = endings.reduce(Ending::join);
+        joined.unwrap_or_else(|| {
+            self.as_process(&start, |container| container.undecided(End::Undecided))
+        })
+    }
+
+    fn run_exit_trap(&mut self, mut way: State) -> Vec<State> {
+        let handler = mem::replace(&mut way.on_exit, "".into());
+        if handler.is("") {
+            return vec![way];
+        }
+        let mut after = self.eval(&handler, State { flow: Flow::Next, ..way.clone() });
+        for state in &mut after {
+            if !state.has_ended() {
+                (state.status, state.reach) = (way.status, way.reach.clone());
+            }
+            // A handler often ends in `exit $saved_status`.
+            if state.flow != Flow::Gone {
+                state.fault.clone_from(&way.fault);
+            }
+        }
+        after
+    }
+
+    /// Follows `body` in a copy of the shell, of which only the result is kept.
+    pub(super) fn subshell(
+        &mut self,
+        state: &State,
+        body: impl FnOnce(&mut Self, State) -> Vec<State>,
+    ) -> Ending {
+        let child =
+            State { on_exit: "".into(), output: "".into(), gives_up: false, ..state.clone() };
+        self.container.budget.spend_bytes(256 + state.process.weight());
+        let loops = mem::take(&mut self.loops);
+        let ways = body(self, child.clone());
+        self.loops = loops;
+        self.finish(child, ways)
+    }
+
+    /// Follows `text` as commands of the current line.
+    pub(super) fn eval(&mut self, text: &Text, state: State) -> Vec<State> {
+        let source = Source { has_lines: false, ..self.source.clone() };
+        match text {
+            Text::Known(text) => self.run_text(text, source, state),
+            _ => vec![self.abort(state, UNDECIDED)],
+        }
+    }
+
+    /// Parses `text` and follows it.
+    pub(super) fn run_text(
+        &mut self,
+        text: &Traced,
+        mut source: Source,
+        state: State,
+    ) -> Vec<State> {
+        source.provenance = text.provenance().as_command().at_most(Trust::Scripted);
+        self.container.budget.spend_bytes(self.source.name.len() / 4);
+        source.clear = text.get(..text.clear()).map_or(0, |clear| clear.chars().count());
+        let (outer_source, outer_line) = (mem::replace(&mut self.source, source), self.line);
+        if self.source.has_lines {
+            self.line = 1;
+        }
+        let tested = self.tested;
+        if tested == Setting::On {
+            self.tested = Setting::Either;
+        }
+        let ways = match self.container.parsed.script(text, self.container.budget) {
+            Ok(script) => {
+                self.has_exec |= script.has_exec;
+                self.source.glued = script.glued.clone();
+                self.nested(state, |shell, state| shell.program(&script.program, state))
+            }
+            Err(end) => vec![self.abort(state, Abort::Undecided(end))],
+        };
+        self.tested = tested;
+        // The outermost script keeps its last line, which is where it ends.
+        if outer_line > 0 {
+            (self.source, self.line) = (outer_source, outer_line);
+        }
+        ways
+    }
+
+    /// Follows `body` one level deeper, if the budget allows.
+    pub(super) fn nested(
+        &mut self,
+        state: State,
+        body: impl FnOnce(&mut Self, State) -> Vec<State>,
+    ) -> Vec<State> {
+        if !self.container.budget.enter() {
+            return vec![self.abort(state, Abort::Undecided(End::Limit))];
+        }
+        let ways = body(self, state);
+        self.container.budget.leave();
+        ways
+    }
+}

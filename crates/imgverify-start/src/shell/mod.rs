@@ -1,0 +1,21 @@
+//! Follows a shell script, with nothing executed.
+//!
+//! Each way through the script is a `State`. Where a condition is not known, both ways
+//! are followed. What is not understood ends a way as undecided, and so raises nothing.
+
+mod arithmetic;
+mod builtins;
+mod commands;
+mod expand;
+mod fields;
+mod files;
+mod interpreter;
+mod invoke;
+mod loops;
+mod parameters;
+mod pattern;
+mod simple;
+mod state;
+pub(crate) mod syntax;
+mod test;
+mod variables;

@@ -1,0 +1,318 @@
+//! One way through a script, and how ways are merged.
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    rc::Rc,
+    sync::Arc,
+};
+
+use brush_parser::ast;
+use imgverify_engine::report::Reach;
+
+use crate::{
+    container::{
+        changes::Changes,
+        process::{self, Process, Status},
+    },
+    failure::Failed,
+    workload::{
+        environment::{Value, Variable},
+        provenance::{Place, Provenance, Trust},
+        text::{self, Text},
+    },
+};
+
+/// With more ways than this, they are merged, and what differs between them becomes unknown.
+const WAYS: usize = 12;
+
+/// What the shell does next.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Flow {
+    Next,
+    /// It leaves this many loops.
+    Break(u32),
+    Continue(u32),
+    Return,
+    Exit,
+    /// It has become another program, or cannot be followed.
+    Gone,
+}
+
+/// An option of the shell.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Setting {
+    #[default]
+    Off,
+    On,
+    Either,
+}
+
+impl Setting {
+    fn join(self, other: Self) -> Self {
+        if self == other { self } else { Self::Either }
+    }
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) struct Options {
+    pub(super) errexit: Setting,
+    pub(super) nounset: Setting,
+    pub(super) pipefail: Setting,
+    pub(super) allexport: Setting,
+    /// Also on for the options of bash that change what a pattern matches.
+    pub(super) noglob: Setting,
+}
+
+impl Options {
+    fn join(self, other: Self) -> Self {
+        Self {
+            errexit: self.errexit.join(other.errexit),
+            nounset: self.nounset.join(other.nounset),
+            pipefail: self.pipefail.join(other.pipefail),
+            allexport: self.allexport.join(other.allexport),
+            noglob: self.noglob.join(other.noglob),
+        }
+    }
+}
+
+/// Where commands come from.
+#[derive(Clone, Default)]
+pub(super) struct Source {
+    /// The script as it was named, or for `sh -c` the shell.
+    pub(super) name: Rc<str>,
+    /// False inside `eval` and `$( )`, whose lines are not the file's.
+    pub(super) has_lines: bool,
+    /// Where its text came from.
+    pub(super) provenance: Provenance,
+    /// How many characters come before the first secret or fragment in its text.
+    pub(super) clear: usize,
+    /// As [`Script::glued`](crate::shell::syntax::Script::glued).
+    pub(super) glued: Arc<HashSet<usize>>,
+}
+
+impl Source {
+    pub(super) fn file(name: &str) -> Self {
+        Self { name: name.into(), has_lines: true, ..Self::default() }
+    }
+
+    /// The provenance of what `word` spells out, in a position that gives it at most `trust`.
+    pub(super) fn provenance_of(&self, word: &ast::Word, trust: Trust) -> Provenance {
+        match &word.loc {
+            Some(span) if !self.glued.contains(&span.start.index) => {
+                if self.provenance.trust < Trust::Operand && span.end.index <= self.clear {
+                    Provenance::new(Place::Script, trust.min(Trust::Command))
+                } else {
+                    self.provenance.at_most(trust)
+                }
+            }
+            _ => self.provenance.at_most(Trust::Fragment),
+        }
+    }
+}
+
+pub(super) struct Function {
+    pub(super) body: ast::FunctionBody,
+    pub(super) source: Source,
+}
+
+impl PartialEq for Function {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self, other)
+    }
+}
+
+/// The variables that `local` has replaced in one call of a function.
+pub(super) type Frame = Rc<BTreeMap<String, Variable>>;
+
+#[derive(Clone)]
+pub(super) struct State {
+    pub(super) process: Process,
+    /// `$1` and so on.
+    pub(super) arguments: Rc<[Text]>,
+    pub(super) options: Options,
+    /// `None` stands for a name that has a function only on some of the merged ways.
+    pub(super) functions: Rc<BTreeMap<String, Option<Rc<Function>>>>,
+    pub(super) frames: Vec<Frame>,
+    /// The commands of `trap`; empty if there is none.
+    pub(super) on_exit: Text,
+    pub(super) on_error: Text,
+    pub(super) flow: Flow,
+    pub(super) status: Status,
+    /// What the last command could not start.
+    pub(super) fault: Option<Rc<Failed>>,
+    /// The fault of the condition that led into the current branch.
+    pub(super) branch_fault: Option<Rc<Failed>>,
+    /// What has been written so far, inside `$( )`.
+    pub(super) output: Text,
+    /// How far the last command was followed, if it was a program.
+    pub(super) reach: Option<Reach>,
+    /// The changes before the program that has taken the shell's place.
+    pub(super) preparations: Option<Changes>,
+    /// Whether it has passed a program that may run for ever.
+    pub(super) may_block: bool,
+    pub(super) gives_up: bool,
+}
+
+impl State {
+    pub(super) fn new(process: Process, arguments: &[Text], options: Options) -> Self {
+        Self {
+            process,
+            arguments: arguments.into(),
+            options,
+            functions: Rc::default(),
+            frames: Vec::new(),
+            on_exit: "".into(),
+            on_error: "".into(),
+            flow: Flow::Next,
+            status: Status::Success,
+            fault: None,
+            branch_fault: None,
+            output: "".into(),
+            reach: None,
+            preparations: None,
+            may_block: false,
+            gives_up: false,
+        }
+    }
+
+    #[must_use]
+    pub(super) fn with_status(self, status: Status) -> Self {
+        Self { status, fault: None, ..self }
+    }
+
+    /// The cost, in bytes, of comparing it with another way or merging the two.
+    pub(super) fn weight(&self) -> usize {
+        let saved = self.frames.iter().flat_map(|frame| frame.iter());
+        let frames: usize =
+            saved.map(|(name, variable)| name.len() + variable.value.weight()).sum();
+        let functions: usize = self.functions.keys().map(|name| 2 + name.len() / 16).sum();
+        let texts = self.on_exit.weight() + self.on_error.weight() + self.output.weight();
+        self.process.weight() + text::weight(&self.arguments) + frames + functions + texts
+    }
+
+    pub(super) fn has_ended(&self) -> bool {
+        matches!(self.flow, Flow::Exit | Flow::Gone)
+    }
+
+    /// The way on which the last command succeeded, and the one on which it failed.
+    pub(super) fn split(self) -> (Option<Self>, Option<Self>) {
+        match self.status {
+            Status::Success => (Some(self), None),
+            Status::Failure(_) => (None, Some(self)),
+            Status::Unknown => (
+                Some(self.clone().with_status(Status::Success)),
+                Some(self.with_status(Status::Failure(None))),
+            ),
+        }
+    }
+
+    /// Whether the two go on in the same way, whatever their variables are.
+    fn has_course_of(&self, other: &Self) -> bool {
+        self.flow == other.flow
+            && self.status == other.status
+            && self.arguments == other.arguments
+            && self.options == other.options
+            && self.functions == other.functions
+            && (&self.on_exit, &self.on_error) == (&other.on_exit, &other.on_error)
+    }
+
+    fn has_variables_of(&self, other: &Self) -> bool {
+        self.process.environment == other.process.environment
+            && self.process.cwd == other.process.cwd
+            && self.frames == other.frames
+    }
+
+    /// Whether nothing that is known differs between the two.
+    pub(super) fn equals(&self, other: &Self) -> bool {
+        self.has_course_of(other)
+            && self.has_variables_of(other)
+            && self.process.changes == other.process.changes
+            && (&self.output, self.may_block) == (&other.output, other.may_block)
+    }
+
+    /// Makes this way stand for `other` too. Both have the same flow.
+    pub(super) fn absorb(&mut self, other: Self) {
+        self.process.environment = self.process.environment.join(&other.process.environment);
+        if self.process.cwd != other.process.cwd {
+            self.process.cwd = None;
+        }
+        self.preparations = match (self.preparations.take(), other.preparations) {
+            (None, None) => None,
+            (own, theirs) => {
+                let mut own = own.unwrap_or_else(|| self.process.changes.clone());
+                own.merge(theirs.as_ref().unwrap_or(&other.process.changes));
+                Some(own)
+            }
+        };
+        self.process.changes.merge(&other.process.changes);
+        self.arguments = text::join_lists(&self.arguments, &other.arguments).into();
+        self.options = self.options.join(other.options);
+        if self.functions != other.functions {
+            let own = self.functions.clone();
+            for name in own.keys().chain(other.functions.keys()) {
+                if own.get(name) != other.functions.get(name) {
+                    Rc::make_mut(&mut self.functions).insert(name.clone(), None);
+                }
+            }
+        }
+        for (own, other) in self.frames.iter_mut().zip(&other.frames) {
+            *own = join_frames(own, other);
+        }
+        self.on_exit = self.on_exit.join(&other.on_exit);
+        self.on_error = self.on_error.join(&other.on_error);
+        self.status = self.status.join(other.status);
+        self.fault = process::join_faults(self.fault.take(), other.fault);
+        self.branch_fault = process::join_faults(self.branch_fault.take(), other.branch_fault);
+        self.output = self.output.join(&other.output);
+        if other.reach.as_ref().map(|reach| reach.end) > self.reach.as_ref().map(|reach| reach.end)
+        {
+            self.reach = other.reach;
+        }
+        self.may_block |= other.may_block;
+        self.gives_up |= other.gives_up;
+    }
+}
+
+fn join_frames(own: &Frame, other: &Frame) -> Frame {
+    if own == other {
+        return own.clone();
+    }
+    let mut joined = BTreeMap::new();
+    for name in own.keys().chain(other.keys()) {
+        let saved = match (own.get(name), other.get(name)) {
+            (Some(own), Some(other)) => own.join(other),
+            _ => Variable { value: Value::ANY, exported: true, ..Variable::default() },
+        };
+        joined.insert(name.clone(), saved);
+    }
+    joined.into()
+}
+
+fn merge_where(ways: Vec<State>, alike: impl Fn(&State, &State) -> bool) -> Vec<State> {
+    let mut merged: Vec<State> = Vec::new();
+    for way in ways {
+        match merged.iter_mut().find(|earlier| alike(earlier, &way)) {
+            Some(earlier) => earlier.absorb(way),
+            None => merged.push(way),
+        }
+    }
+    merged
+}
+
+/// Merges the ways that are alike, and then others until few are left.
+pub(super) fn merge(ways: Vec<State>) -> Vec<State> {
+    let same_result = |left: &State, right: &State| {
+        left.flow == right.flow && left.status.is_failure() == right.status.is_failure()
+    };
+    let mut ways = merge_where(ways, |left, right| {
+        (left.has_ended() && same_result(left, right))
+            || (left.has_course_of(right) && left.has_variables_of(right))
+    });
+    if ways.len() > WAYS {
+        ways = merge_where(ways, State::has_course_of);
+    }
+    if ways.len() > WAYS {
+        ways = merge_where(ways, same_result);
+    }
+    ways
+}
