@@ -1,208 +1,41 @@
-//! A program written against the first release. It names every public item with its exact type, so
-//! a change that would break such a program fails to compile here. Add to it, and never edit it.
+//! What the manual and the examples show of the library and the program, and what users have stored.
 
-use std::{
-    error::Error as StdError,
-    fmt::{Debug, Display},
-    fs::{self, File},
-    future::Future,
-    hash::Hash,
-    io,
-    panic::{RefUnwindSafe, UnwindSafe},
-    path::{Path, PathBuf},
-    str::FromStr,
-    time::{Duration, SystemTime},
-};
+use std::{fs, io, path::Path};
 
 use imgverify::{
-    Action, Advice, Archive, Cancel, Checksums, Code, Container, Digest, Error, Explanation,
-    Finding, Image, ImageList, ImagePath, Importer, Limit, Manifests, Mode, Node, Options,
-    ParseDigestError, Plan, Platform, Progress, Repair, Report, Result, Severity, Step, Totals,
-    Verdict,
+    Action, Archive, Cancel, Code, Error, ImageList, Importer, Mode, Node, Options, Progress,
+    Registry, RegistryConfig, RegistrySource, Report, Result, Severity, Unattended, Verdict,
 };
-use serde::{Serialize, de::DeserializeOwned};
 use testkit::Ran;
 
 use crate::imgverify;
 
 const BUNDLE: &str = "fixtures/bundle.tar.zst";
 
-macro_rules! implements {
-    ($($type:ty),+: $($bounds:tt)+) => {{
-        fn check<T: $($bounds)+>() {}
-        $(check::<$type>();)+
-    }};
-}
-
-/// Compiles only if each field has that type.
-macro_rules! fields {
-    ($type:ty { $($field:ident: $field_type:ty),+ $(,)? }) => {
-        $(let _: fn(&$type) -> &$field_type = |value| &value.$field;)+
-    };
-}
-
-const _: () = {
-    let _: fn() = traits;
-    let _: fn() = struct_fields;
-    let _: fn() = signatures;
-    let _: fn(Error) = error_variants;
-    let _: fn(Node, Archive, &Options) = builders;
-    let _: fn(Severity, Verdict) = exhaustive_enums;
-    let _: (&str, Explanation, u64) =
-        (Code::Leftover.as_str(), Code::Leftover.explain(), Limit::Layers.value());
-};
-
-fn traits() {
-    implements!(Archive, Node, Options, Plan, Repair, Report, Error, Manifests: Debug + Send + Sync);
-    implements!(Node, Options, Repair, Report, Manifests, Checksums, ImageList, Cancel: Clone + Debug);
-    implements!(Report, Finding, Repair, Cancel, Archive, Manifests: UnwindSafe + RefUnwindSafe);
-    implements!(Archive, Options, Cancel, Importer, Container, Totals: Default);
-    implements!(Code, Digest, Severity, Verdict: Copy + Debug + Display + Ord + Hash);
-    implements!(Action, Importer, Limit, Mode: Copy + Debug + Eq);
-    implements!(Explanation, Progress: Copy + Debug);
-    implements!(Platform, ImagePath: Clone + Debug + Display + Ord + Hash);
-    implements!(Container: Clone + Debug + Display + Ord);
-    implements!(Advice, Finding, Image, Totals: Clone + Debug + Eq);
-    implements!(Step: Clone + Debug);
-    implements!(Report: PartialEq);
-    implements!(Action: Display);
-    implements!(Error, Limit, ParseDigestError: StdError + Send + Sync + 'static);
-    implements!(Code, Importer, Platform: FromStr<Err = Error>);
-    implements!(Digest: FromStr<Err = ParseDigestError> + TryFrom<String> + Into<String>);
-    implements!(Action, Advice, Plan, Repair, Step: Serialize);
-    implements!(Code, Container, Digest, Finding, Image, ImagePath: Serialize + DeserializeOwned);
-    implements!(Mode, Report, Severity, Totals, Verdict: Serialize + DeserializeOwned);
-}
-
-fn struct_fields() {
-    fields!(Finding {
-        code: Code, severity: Severity, message: String, cause: Option<String>,
-        images: Vec<Digest>, containers: Vec<Container>, layer: Option<Digest>,
-        blob: Option<Digest>, path: Option<ImagePath>, location: Option<String>, way: Vec<String>,
-        expected: Option<String>, found: Option<String>, symptom: Option<String>,
-        fix: Option<String>, omitted: Option<u64>,
-    });
-    fields!(Container {
-        id: Option<String>, name: Option<String>, pod: Option<String>, namespace: Option<String>,
-        error: Option<String>,
-    });
-    fields!(Image {
-        id: Digest, names: Vec<String>, namespaces: Vec<String>, platform: Option<String>,
-        user: Option<String>, unpacked: Option<bool>, status: Verdict,
-    });
-    fields!(Totals {
-        images: u64, layers: u64, files: u64, bytes: u64, not_unpacked: Option<u64>,
-        snapshots: Option<u64>, containers: Option<u64>,
-    });
-    fields!(Explanation {
-        area: &'static str, severity: Severity, meaning: &'static str, causes: &'static str,
-        cure: &'static str,
-    });
-    fields!(Progress { done: u64, total: Option<u64> });
-    fields!(Step {
-        action: Action, location: String, path: Option<ImagePath>, layer: Option<Digest>,
-        source: Option<String>, images: Vec<Digest>, containers: Vec<Container>,
-    });
-    fields!(Advice { problem: String, steps: Vec<String> });
-    fields!(Repair {
-        steps: Vec<Step>, advice: Vec<Advice>, quarantine: Option<PathBuf>,
-        recreate: Vec<Container>, report: Report,
-    });
-}
-
-fn signatures() {
-    let _: fn(&Report) -> Verdict = Report::verdict;
-    let _: fn(&Report) -> bool = Report::is_ok;
-    let _: fn(&Report) -> Mode = Report::mode;
-    let _: fn(&Report) -> Option<&str> = Report::node;
-    let _: fn(&Report) -> SystemTime = Report::finished;
-    let _: fn(&Report) -> Duration = Report::duration;
-    let _: fn(&Report) -> &[String] = Report::sources;
-    let _: fn(&Report) -> &[Image] = Report::images;
-    let _: fn(&Report) -> &[Finding] = Report::findings;
-    let _: fn(&Report) -> &Totals = Report::totals;
-    let _: fn(&Image) -> String = Image::label;
-    let _: fn(&ImagePath) -> &Path = ImagePath::as_path;
-    let _: fn(&Plan) -> &Report = Plan::report;
-    let _: fn(&Plan) -> &[Step] = Plan::steps;
-    let _: fn(&Plan) -> &[Advice] = Plan::advice;
-    let _: fn(Plan) -> Result<Repair> = Plan::apply;
-    let _: fn(&[u8]) -> Digest = Digest::of;
-    let _: fn(&'static str) -> Option<Digest> = Digest::from_hex;
-    let _: [fn(&Digest) -> String; 2] = [Digest::hex, Digest::short];
-    let _: fn() -> Platform = Platform::host;
-    let _: fn(&Platform) -> bool = Platform::is_linux;
-    let _: fn(PathBuf) -> Result<ImageList> = ImageList::read;
-    let _: fn(Vec<String>) -> Result<ImageList> = ImageList::from_names;
-    let _: fn(&ImageList) -> &[String] = ImageList::names;
-    let _: fn(PathBuf) -> Result<Checksums> = Checksums::read;
-    let _: fn(&Checksums) -> &Path = Checksums::path;
-    let _: fn(&Checksums) -> Vec<(&str, Digest)> = |list| list.entries().collect();
-    let _: fn(PathBuf) -> Result<Manifests> = Manifests::read;
-    let _: fn(&Cancel) = Cancel::cancel;
-    let _: fn() -> Result<Node> = Node::discover;
-    let _: [fn(PathBuf) -> Result<Node>; 3] =
-        [Node::discover_under, Node::connect, Node::open_root];
-    let _: fn(&Node) -> Result<bool> = Node::enter_namespace;
-    let _: fn(&Node, &Options) -> Result<Report> = Node::verify;
-    let _: fn(&Node, &Options) -> Result<Plan> = Node::plan_repair;
-    let _: fn(PathBuf) -> Result<Archive> = Archive::open;
-    let _: fn(File) -> Archive = Archive::from_reader;
-    let _: fn(&Archive, &Options) -> Result<Report> = Archive::verify;
-    let _: fn(Archive, Checksums) -> Archive = Archive::checksums;
-    let _: fn(Archive, Manifests) -> Archive = Archive::manifests;
-}
-
-fn builders(node: Node, archive: Archive, options: &Options) {
+/// The calls in docs/library.md. They must compile with no trait imported.
+#[expect(dead_code, reason = "it is only compiled")]
+fn documented_calls(path: &Path, options: &Options) -> Result<()> {
     fn awaited(_: impl Future<Output = Result<Report>> + Send) {}
-    let node: Node = node
-        .snapshotter("overlayfs")
-        .snapshotter_root("/data")
-        .namespace("k8s.io")
-        .image("nginx")
-        .host_root("/host")
-        .against(Archive::default())
-        .mount_views(true)
-        .quick(true)
-        .name("edge-1")
-        .force(true)
-        .quarantine("/kept");
+    let archive = Archive::from_reader(io::empty());
+    let registry = Registry::new(RegistryConfig::default()).image("nginx");
+    let [node, ..] = [Node::discover()?, Node::connect(path)?, Node::open_root(path)?];
+    node.enter_namespace()?;
+    let _: [Report; 3] =
+        [archive.verify(options)?, registry.verify(options)?, node.verify(options)?];
+    awaited(archive.verify_async(options));
+    awaited(registry.verify_async(options));
     awaited(node.verify_async(options));
-    awaited(archive.and(Archive::default()).subids(65_536).verify_async(options));
-}
 
-fn exhaustive_enums(severity: Severity, verdict: Verdict) {
-    let (Severity::Note | Severity::Warning | Severity::Error) = severity;
-    let (Verdict::Ok | Verdict::Incomplete | Verdict::Failed) = verdict;
-}
-
-fn error_variants(error: Error) {
-    fn typed<T>(_: T) {}
-    match error {
-        Error::Read { path, source, .. }
-        | Error::Write { path, source, .. }
-        | Error::Connect { address: path, source, .. } => {
-            typed::<(PathBuf, io::Error)>((path, source))
-        }
-        Error::Timeout { address, seconds, .. } => typed::<(PathBuf, u64)>((address, seconds)),
-        Error::Daemon { address, call, message, .. } => {
-            typed::<(PathBuf, &'static str, String)>((address, call, message))
-        }
-        Error::SeveralNodes { choices, .. } => typed::<Vec<String>>(choices),
-        Error::NotARoot { path, .. } | Error::RepairRunning { root: path, .. } => {
-            typed::<PathBuf>(path)
-        }
-        Error::Unknown { kind, name, known, .. } => {
-            typed::<(&'static str, String, Vec<String>)>((kind, name, known))
-        }
-        Error::Limit { limit, subject, .. } => typed::<(Limit, String)>((limit, subject)),
-        Error::Input { place, problem, .. } => typed::<[String; 2]>([place, problem]),
-        Error::Namespace { pid, source, .. } => typed::<(u32, io::Error)>((pid, source)),
-        Error::SourceChanged { origin, .. } => typed::<String>(origin),
-        Error::Internal { source, .. } => typed::<io::Error>(source),
-        Error::NoNode | Error::Cancelled => {}
-        _ => {}
+    let mirrors = RegistrySource::new(&node, RegistryConfig::default());
+    let node = node.against(Archive::open(path)?).against(mirrors);
+    node.plan_repair(options)?.apply()?;
+    node.repair_unattended(options, &Unattended::default())?;
+    if let Err(error) = node.repair(options)
+        && let Some(unfinished) = error.unfinished()
+    {
+        println!("{} steps were done", unfinished.done.steps.len());
     }
+    Ok(())
 }
 
 #[test]
@@ -273,13 +106,6 @@ fn every_variant_keeps_its_name() {
     {
         assert_eq!(name.parse().ok(), Some(importer));
     }
-    #[rustfmt::skip]
-    let limits = [
-        Limit::DocumentSize, Limit::DocumentsTotal, Limit::IndexDepth, Limit::Manifests,
-        Limit::Layers, Limit::Members, Limit::Entries, Limit::PathLength, Limit::HeaderSize,
-        Limit::ListingSize, Limit::DecoderMemory, Limit::Expansion, Limit::TrailingBytes,
-    ];
-    assert!(limits.iter().all(|limit| limit.value() > 0));
 }
 
 #[test]

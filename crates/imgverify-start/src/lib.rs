@@ -1,8 +1,8 @@
 //! Whether a container will start, worked out with nothing executed.
 //!
-//! The check takes the steps of containerd and runc (`user`, `mounts`, `lookup`), of the kernel
-//! (`exec`) and of the loader (`libraries`, `symbols`). `follow` then goes on through `wrappers`,
-//! `interpreters` and `shell` scripts, until it comes to a program whose behaviour is not known.
+//! The check takes the steps of containerd and `runc`, of the `kernel` and of the `loader`, for one
+//! `workload` in one `container`. `follow` then goes on through wrappers, interpreters and `shell`
+//! scripts, until it comes to a program whose behaviour is not known.
 
 #![allow(missing_docs, reason = "`imgverify` exports nothing of this crate")]
 
