@@ -3,31 +3,13 @@
 //! Those that need root, containerd or other programs are ignored by a plain `cargo test`.
 //! `scripts/test` installs what they need and runs them all.
 
-mod archives;
-mod bundles;
-mod cache;
-mod checksums;
-mod damage;
-mod distributions;
-mod faults;
+mod airgap;
 mod fleet;
-mod following;
-mod formats;
-mod healthy;
-mod hosts;
-mod importer;
-mod inputs;
-mod limits;
-mod manifests;
-mod nodes;
+mod library;
+mod node;
 mod registry;
-mod released_api;
-mod remedies;
 mod repair;
-mod scan;
-mod shape;
 mod start;
-mod workloads;
 
 use std::{ffi::OsStr, process::Command};
 

@@ -6,7 +6,7 @@ use serde_json::Value;
 use testkit::{Archive, Image, Setup, programs::tiny_base, run::wait_for};
 
 use crate::{
-    faults::Fixture,
+    node::faults::Fixture,
     repair::boot::{K3S, k3s},
 };
 

@@ -2,7 +2,7 @@
 
 use testkit::Setup;
 
-use crate::{faults::Fixture, root_tests};
+use crate::{node::faults::Fixture, root_tests};
 
 /// Changes that someone may have made on purpose, each with the code that accepts it.
 const CHANGES: &[(&str, &str)] = &[

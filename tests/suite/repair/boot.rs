@@ -2,7 +2,7 @@
 
 use testkit::{Archive, Node, Ran, Setup, node::USER};
 
-use crate::faults::Fixture;
+use crate::node::faults::Fixture;
 
 pub const K3S: &str = "/var/lib/rancher/k3s/agent";
 /// Hides the machine's own stores and settings from discovery.
@@ -67,7 +67,7 @@ fn a_host_with_nothing_to_mend_boots_with_no_failed_unit() {
     assert!([0, 3].contains(&empty.status), "{empty:?}");
 
     node.start();
-    let [app, ..] = crate::faults::images();
+    let [app, ..] = crate::node::faults::images();
     node.import(&Archive::oci(&[&app]), &[]);
     node.container(&["containers", "create"], &[], &app, "typo", &["entyr"]).success();
     node.stop();

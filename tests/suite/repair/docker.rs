@@ -5,7 +5,7 @@ use testkit::{
     docker::{Containerd, Docker, Store},
 };
 
-use crate::faults::images;
+use crate::node::faults::images;
 
 /// Loads two images that share a base, and starts the container `web` from one of them.
 fn with_container(node: &Node) -> Docker<'_> {

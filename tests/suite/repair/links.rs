@@ -3,7 +3,7 @@
 use testkit::Setup;
 
 use super::live::repair_paused_at;
-use crate::{faults::Fixture, root_tests};
+use crate::{node::faults::Fixture, root_tests};
 
 fn stat(fixture: &Fixture, format: &str, path: &str) -> String {
     fixture.node.sh(&format!("stat --printf '{format}' {path}")).success().stdout

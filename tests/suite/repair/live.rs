@@ -6,7 +6,7 @@ use imgverify::{Node, Options};
 use serde_json::Value;
 use testkit::{Ran, Setup, node::unique, run::wait_for};
 
-use crate::{faults::Fixture, root_tests};
+use crate::{node::faults::Fixture, root_tests};
 
 const TWO_LAYERS: &str = "flip $BASE/etc/motd 0; : >$TOP/usr/bin/entry";
 

@@ -4,7 +4,7 @@ use serde_json::json;
 use testkit::{Archive, Image, Layer, Setup, programs::tiny_base};
 
 use super::boot::{K3S, k3s};
-use crate::faults::Fixture;
+use crate::node::faults::Fixture;
 
 #[test]
 #[ignore = "needs root: run scripts/test"]

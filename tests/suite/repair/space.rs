@@ -2,7 +2,7 @@
 
 use testkit::{Archive, Image, Layer, Node, Setup, programs::tiny_base};
 
-use crate::{faults::Fixture, root_tests};
+use crate::{node::faults::Fixture, root_tests};
 
 const TMPFS: &str = "mkdir $ROOT; mount -t tmpfs -o size=32M tmpfs $ROOT";
 const EXT4: &str = "mkdir $ROOT; truncate -s 48M $HOME/disk; mkfs.ext4 -q -b 4096 $HOME/disk; mount -o loop $HOME/disk $ROOT";

@@ -2,7 +2,7 @@
 
 use testkit::{Ran, Setup};
 
-use crate::faults::Fixture;
+use crate::node::faults::Fixture;
 
 #[test]
 #[ignore = "needs root: run scripts/test"]

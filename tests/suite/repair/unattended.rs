@@ -4,7 +4,7 @@ use std::fs;
 
 use testkit::{Archive, Image, Layer, Node, Setup, programs::tiny_base};
 
-use crate::{faults::Fixture, root_tests};
+use crate::{node::faults::Fixture, root_tests};
 
 const UNATTENDED: [&str; 2] = ["--apply", "--unattended"];
 

@@ -1,0 +1,10 @@
+//! Nodes: their stores, their hosts, and the cache.
+
+mod cache;
+mod damage;
+pub mod faults;
+mod healthy;
+mod hosts;
+mod remedies;
+mod scan;
+mod unusual;
