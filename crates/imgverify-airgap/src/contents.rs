@@ -12,11 +12,10 @@ use std::{
 
 use imgverify_bundle::Scans;
 use imgverify_engine::{
-    Code, Digest, Limit, Result, Run,
+    Digest, Limit, Result, Run,
     fs::path,
     layer::{Listing, Pass, Scan, Wanted},
-    oci::image::{Blob, Store, json},
-    report::Draft,
+    oci::image::{Blob, Problem, Store, json},
     run::{error, limit},
 };
 
@@ -123,32 +122,23 @@ impl Contents {
         self.members.get(position)?.file()
     }
 
-    /// The file that is `blob`, and the finding if there is none or its size is not the stated one.
-    pub fn blob(&self, blob: &Blob) -> (Option<&File>, Option<Draft>) {
+    /// The file that is `blob`, and the problem if there is none or its size is not the stated one.
+    pub fn blob(&self, blob: &Blob) -> (Option<&File>, Option<Problem>) {
         match self.by_digest.get(&blob.digest).and_then(|position| self.file_at(*position)) {
             Some(file) => (Some(file), blob.misstated_size(file.scan.size)),
             None => (None, Some(self.why_absent(blob))),
         }
     }
 
-    fn why_absent(&self, blob: &Blob) -> Draft {
-        if let Some(path) = self.absent.get(&blob.digest) {
-            let noun = if blob.noun == "config" { "image config" } else { "layer" };
-            return Draft::new(Code::BlobMissing, format!("{} {path} is missing", blob.noun))
-                .symptom(format!("{noun} {path:?} not found"))
-                .fix("save the image again");
-        }
-        let Some(position) = self.misnamed.get(&blob.digest) else {
-            return blob.missing().fix("pull the image again, and save it again");
-        };
-        let file = self.file_at(*position);
-        match file.and_then(|file| blob.mismatch(file.scan.size, Some(file.scan.digest))) {
-            Some(changed) => changed.fix("copy or save the archive again"),
-            None => blob
-                .missing()
-                .cause("it is a link, and an importer reads only files")
-                .fix("pack the archive with tar -h"),
-        }
+    fn why_absent(&self, blob: &Blob) -> Problem {
+        let file = self.misnamed.get(&blob.digest).and_then(|position| self.file_at(*position));
+        let changed = file.and_then(|file| blob.mismatch(file.scan.size, Some(file.scan.digest)));
+        changed.unwrap_or(Problem::Missing(*blob))
+    }
+
+    /// Whether a member is named for `digest`, and is a link or has other bytes.
+    pub fn has_misnamed(&self, digest: Digest) -> bool {
+        self.misnamed.contains_key(&digest)
     }
 
     /// Each digest that names a file with other bytes, and that file.
@@ -188,7 +178,7 @@ impl Contents {
 }
 
 impl Scans for Contents {
-    fn scan(&self, blob: &Blob) -> (Option<&Scan>, Option<Draft>) {
+    fn scan(&self, blob: &Blob) -> (Option<&Scan>, Option<Problem>) {
         let (file, problem) = self.blob(blob);
         (file.map(|file| &file.scan), problem)
     }
@@ -201,7 +191,7 @@ impl Store for Contents {
             || self.made.contains_key(&digest)
     }
 
-    fn document(&self, blob: &Blob) -> (Option<Cow<'_, [u8]>>, Option<Draft>) {
+    fn document(&self, blob: &Blob) -> (Option<Cow<'_, [u8]>>, Option<Problem>) {
         let (bytes, problem) = match self.made.get(&blob.digest) {
             Some(made) => (Some(&made[..]), None),
             None => {

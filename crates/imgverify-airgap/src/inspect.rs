@@ -7,7 +7,7 @@ use imgverify_engine::{
     Code, Digest, Report, Result, Run, Severity,
     layer::Compression,
     oci::{
-        image::{self, Blob, Image},
+        image::{self, Blob, BlobType, Image, Problem},
         list::Checksums,
         name,
     },
@@ -28,7 +28,7 @@ use crate::{
         rke2::RuntimeImages,
     },
     input::Input,
-    outcome::Outcome,
+    outcome::{Outcome, Part},
     platforms,
 };
 
@@ -139,7 +139,7 @@ impl Inspection<'_> {
             Importer::Any
         };
         let archive = Archive { item, contents: &contents, catalog: &catalog, importer };
-        for draft in self.check_archive(&archive, damage)?.into_findings() {
+        for draft in self.check_archive(&archive, damage)?.into_findings(&contents) {
             self.bundle.ledger.add(draft.location(&name));
         }
         Ok(contents)
@@ -163,9 +163,9 @@ impl Inspection<'_> {
             self.add_entry(archive, position, entry, &mut outcome)?;
         }
         self.check_platforms(archive, &mut outcome)?;
-        outcome.of_images.extend(unused_changed_blobs(contents, &outcome.checked));
+        outcome.add(unused_changed_blobs(contents, &outcome.checked), &Part::Unused, None);
         if catalog.format == Format::Zarf && envelope.is_harmless() {
-            outcome.of_images.extend(zarf::check(&name, contents, catalog, &outcome.checked)?);
+            outcome.others.extend(zarf::check(&name, contents, catalog, &outcome.checked)?);
         }
 
         if catalog.entries.is_empty() {
@@ -215,11 +215,9 @@ impl Inspection<'_> {
             outcome.of_file.extend(platforms::against_name(path, &held, self.bundle.platforms()));
         }
         for named in held {
-            outcome.of_images.extend(platforms::check(
-                &named.image,
-                contents,
-                &mut outcome.checked,
-            )?);
+            let Some(config) = &named.image.config else { continue };
+            let problems = platforms::check(&named.image, contents, &mut outcome.checked)?;
+            outcome.add(problems, &Part::OtherPlatform(config.platform.clone()), None);
         }
         Ok(())
     }
@@ -236,23 +234,20 @@ impl Inspection<'_> {
         let listed = self.listed(archive, position, entry);
         let names_size: usize =
             listed.names.iter().map(|name| size_of_val(name) + name.len()).sum();
-        let known_problems = outcome.of_images.len();
+        let (known_problems, known_others) = (outcome.of_images.len(), outcome.others.len());
         for image in image::resolve(contents, &entry.target, self.bundle.platforms())? {
             self.spend(archive, names_size as u64)?;
             outcome.checked.extend(image.blobs().chain(&image.documents).map(|blob| blob.digest));
             if image.artifact.is_some() && catalog.format.goes_to_registry() {
                 outcome.artifacts += 1;
-                let name = entry.names.first().map_or("with no name", String::as_str);
-                let problems = hash_only(image, contents).into_iter();
-                outcome.of_images.extend(
-                    problems.map(|draft| draft.cause(format!("it is part of the artifact {name}"))),
-                );
+                let part = Part::Artifact(entry.names.first().cloned());
+                outcome.add(hash_only(image, contents), &part, None);
             } else {
                 self.add_image(archive, entry, image, &listed, outcome)?;
             }
         }
-        let is_sound = outcome.of_images[known_problems..].iter().all(|draft| {
-            draft.0.code != Code::BlobMissing && draft.0.code != Code::PlatformMissing
+        let is_sound = outcome.of_images[known_problems..].iter().all(|each| {
+            !matches!(each.problem, Problem::Missing(_)) && !each.problem.is_of_platform()
         });
         if importer == Importer::Ctr && catalog.format == Format::Oci && is_sound {
             let wanted = self.bundle.platforms();
@@ -264,8 +259,9 @@ impl Inspection<'_> {
             )?);
         }
         check_other_platforms(archive, entry, outcome)?;
-        let problems = outcome.of_images.len() - known_problems;
-        self.spend(archive, (problems * 2 * size_of::<Draft>()) as u64)
+        let problems =
+            outcome.of_images.len() - known_problems + outcome.others.len() - known_others;
+        self.spend(archive, 2 * problems as u64 * limit::FINDING_SIZE)
     }
 
     fn listed(&self, archive: &Archive<'_>, position: usize, entry: &Entry) -> Listed {
@@ -298,28 +294,24 @@ impl Inspection<'_> {
             Format::DockerSave => image.foreign,
             _ => entry.target.is_foreign(self.bundle.platforms()),
         };
-        let mut problems = self.bundle.add_image(image, listed.clone(), contents)?;
-        if is_foreign_entry && importer.filters_platforms() {
-            for Draft(problem) in &mut problems {
-                if problem.code == Code::PlatformMissing {
-                    problem.severity = Severity::Error;
-                    problem.cause =
-                        Some("the importer drops an entry with another platform".into());
-                    problem.symptom = Some("image might be filtered out".into());
-                }
-            }
-        }
+        let part = if is_foreign_entry && importer.filters_platforms() {
+            Part::Dropped
+        } else {
+            Part::Wanted
+        };
+        outcome.add(self.bundle.add_image(image, listed.clone(), contents)?, &part, Some(id));
         match (artifact, entry.names.first()) {
             (Some(artifact), Some(name)) if importer == Importer::Ctr => {
-                problems.push(ctr::artifact(&item.input, name, artifact));
+                outcome.others.push(ctr::artifact(&item.input, name, artifact).images([id]));
             }
             (Some(_), _) => {}
-            (None, _) => problems.extend(unreachable_name(catalog, &listed.names)),
+            (None, _) => outcome
+                .others
+                .extend(unreachable_name(catalog, &listed.names).map(|draft| draft.images([id]))),
         }
         if importer.is_k3s() && !catalog.format.goes_to_registry() {
             self.runtime_images.add(item, catalog, &entry.names, id);
         }
-        outcome.of_images.extend(problems.into_iter().map(|draft| draft.images([id])));
         outcome.images.push((id, entry.names.first().cloned().unwrap_or_else(|| id.short())));
         Ok(())
     }
@@ -345,8 +337,8 @@ fn unreachable_name(catalog: &Catalog, names: &[String]) -> Option<Draft> {
 }
 
 /// What is wrong with the documents and blobs of `image`, whatever is inside its layers.
-fn hash_only(image: Image, contents: &Contents) -> Vec<Draft> {
-    let of_blobs: Vec<Draft> = image.blobs().filter_map(|blob| contents.blob(blob).1).collect();
+fn hash_only(image: Image, contents: &Contents) -> Vec<Problem> {
+    let of_blobs: Vec<_> = image.blobs().filter_map(|blob| contents.blob(blob).1).collect();
     [image.problems, of_blobs].concat()
 }
 
@@ -367,14 +359,14 @@ fn check_other_platforms(
             image.blobs().chain(&image.documents).map(|blob| blob.digest).collect();
         let problems = if is_pushed { hash_only(image, archive.contents) } else { image.problems };
         for problem in problems {
-            if problem.0.blob.is_none_or(|blob| outcome.checked.contains(&blob)) {
+            if problem.blob().is_none_or(|blob| outcome.checked.contains(&blob)) {
                 continue;
             }
             if is_pushed {
-                let cause = "it is for another platform, which is pushed with the image";
-                outcome.of_images.push(problem.cause(cause));
-            } else if problem.0.code == Code::ManifestInvalid {
-                outcome.of_file.push(problem);
+                outcome.add(vec![problem], &Part::Pushed, None);
+            } else if problem.is_invalid_manifest() || matches!(problem, Problem::MisstatedSize(..))
+            {
+                outcome.of_file.push(problem.word());
             }
         }
         if is_pushed {
@@ -393,19 +385,16 @@ pub fn damage_finding(name: &str, contents: &Contents) -> Option<Draft> {
 }
 
 /// A changed blob of another platform does not stop the import, but the file is not what was saved.
-pub fn unused_changed_blobs(contents: &Contents, checked: &HashSet<Digest>) -> Vec<Draft> {
-    let mut findings = Vec::new();
+pub fn unused_changed_blobs(contents: &Contents, checked: &HashSet<Digest>) -> Vec<Problem> {
+    let mut problems = Vec::new();
     for (digest, file) in contents.changed_files() {
         if checked.contains(&digest) || checked.contains(&file.scan.digest) {
             continue;
         }
-        let blob = Blob { digest, size: file.scan.size, noun: "blob" };
-        if let Some(draft) = blob.mismatch(file.scan.size, Some(file.scan.digest)) {
-            let draft = draft.cause("no image that was verified needs it");
-            findings.push(draft.fix("copy or save the archive again"));
-        }
+        let blob = Blob { digest, size: file.scan.size, kind: BlobType::Other };
+        problems.extend(blob.mismatch(file.scan.size, Some(file.scan.digest)));
     }
-    findings
+    problems
 }
 
 /// The line for this archive among the report's sources.

@@ -6,6 +6,7 @@ mod catalog;
 mod checksum;
 mod contents;
 mod envelope;
+mod findings;
 mod folder;
 mod identify;
 mod importer;

@@ -7,7 +7,7 @@ use std::{
 
 use imgverify_engine::{
     Code, Digest, Platform, Result,
-    oci::image::{Image, Store},
+    oci::image::{Image, Problem, Store},
     report::{Draft, text},
 };
 
@@ -52,8 +52,7 @@ pub fn check(
     image: &Image,
     contents: &Contents,
     checked: &mut HashSet<Digest>,
-) -> Result<Vec<Draft>> {
-    let Some(config) = &image.config else { return Ok(Vec::new()) };
+) -> Result<Vec<Problem>> {
     let mut problems = Vec::new();
     for layer in &image.layers {
         if !checked.insert(layer.blob.digest) {
@@ -64,9 +63,6 @@ pub fn check(
         if let Some(file) = file {
             problems.extend(layer.check(&file.scan)?);
         }
-    }
-    for Draft(problem) in &mut problems {
-        problem.message += &format!(", in the image for {}", config.platform);
     }
     Ok(problems)
 }

@@ -12,7 +12,7 @@ use imgverify_engine::{
     Digest, Platform, Report, Result, Run,
     fs::idmap::IdMap,
     layer::{Listing, Scan, Wanted},
-    oci::image::{Blob, Image},
+    oci::image::{Blob, Image, Problem},
     report::{Draft, ledger::Ledger},
     rootfs::{Forest, Rules, Tree},
 };
@@ -24,7 +24,7 @@ pub use self::{kubernetes::Manifests, names::Present};
 pub trait Scans {
     /// The scan of `blob` if its bytes have the right digest, and what is wrong with it.
     /// With neither, the blob is taken as not read, and its image gets no start check.
-    fn scan(&self, blob: &Blob) -> (Option<&Scan>, Option<Draft>);
+    fn scan(&self, blob: &Blob) -> (Option<&Scan>, Option<Problem>);
 }
 
 /// How a source lists an image.
@@ -117,20 +117,19 @@ impl<'a> Bundle<'a> {
     }
 
     /// Checks the layers of a resolved image, and offers it to the later checks. Returns what is
-    /// wrong with it, for the source to give a location and add to the ledger.
+    /// wrong with it, for the source to word.
     pub fn add_image(
         &mut self,
         mut image: Image,
         listed: Listed,
         scans: &dyn Scans,
-    ) -> Result<Vec<Draft>> {
+    ) -> Result<Vec<Problem>> {
         let mut of_layers = Vec::new();
         let tree = self.check_layers(&image, scans, &mut of_layers)?;
         if let Some(tree) = &tree {
             label::correct(self.run, &mut image, tree, &self.wanted);
         }
         let problems = [std::mem::take(&mut image.problems), of_layers].concat();
-        let problems = problems.into_iter().map(|draft| draft.images([image.id])).collect();
         self.ledger.image(&image, &listed.names);
         let Listed { names, target, origin } = listed;
         self.offers.push(Offer { image, names, target, origin, tree });
@@ -159,7 +158,7 @@ impl<'a> Bundle<'a> {
         &mut self,
         image: &Image,
         scans: &dyn Scans,
-        problems: &mut Vec<Draft>,
+        problems: &mut Vec<Problem>,
     ) -> Result<Option<Arc<Tree>>> {
         for blob in &image.opaque {
             problems.extend(scans.scan(blob).1);
@@ -189,7 +188,7 @@ impl<'a> Bundle<'a> {
         {
             Ok(tree) => Ok(Some(tree)),
             Err(refusal) => {
-                problems.extend(refusal.map(|draft| *draft));
+                problems.extend(refusal.map(|problem| *problem));
                 Ok(None)
             }
         }

@@ -12,17 +12,16 @@ use std::{
 use imgverify_engine::{
     Digest, Limit,
     oci::{
-        image::{Blob, Descriptor, Store},
+        image::{Blob, BlobType, Descriptor, Problem, Store},
         name::Reference,
     },
-    report::Draft,
 };
 use reqwest::Method;
 
 use crate::{
     client::{Item, Remote, lock},
     failure::{Failures, Reason},
-    findings, http,
+    http,
     repository::Repository,
     search::Search,
 };
@@ -98,6 +97,11 @@ impl<'a> Documents<'a> {
         RepositoryStore { documents: self, repository }
     }
 
+    /// Why `repository` did not give `document`, if it was asked and did not.
+    pub fn failures_of(&self, repository: &Repository, document: &Blob) -> Option<Failures> {
+        self.slot(repository, item_of(document)).get()?.clone().err()
+    }
+
     /// Why documents of `repository` could not be had.
     pub fn failures(&self, repository: &Repository) -> Failures {
         let mut all = Failures::default();
@@ -168,19 +172,20 @@ impl Store for RepositoryStore<'_> {
         !fetched.is_err_and(|failures| failures.all_not_found())
     }
 
-    fn document(&self, blob: &Blob) -> (Option<Cow<'_, [u8]>>, Option<Draft>) {
-        let item = match blob.noun {
-            "config" => Item::Blob(blob.digest),
-            _ => Item::Manifest(blob.digest),
-        };
-        match self.documents.get(self.repository, item) {
+    fn document(&self, blob: &Blob) -> (Option<Cow<'_, [u8]>>, Option<Problem>) {
+        match self.documents.get(self.repository, item_of(blob)) {
             Ok(document) => {
                 let wrong_size = blob.mismatch(document.bytes.len() as u64, None);
-                let wrong_size =
-                    wrong_size.map(|draft| draft.fix("build and push the image again"));
                 (Some(document.bytes.to_vec().into()), wrong_size)
             }
-            Err(failures) => (None, Some(findings::of_blob(blob, self.repository, &failures))),
+            Err(_) => (None, Some(Problem::Missing(*blob))),
         }
+    }
+}
+
+fn item_of(document: &Blob) -> Item<'static> {
+    match document.kind {
+        BlobType::Config => Item::Blob(document.digest),
+        _ => Item::Manifest(document.digest),
     }
 }

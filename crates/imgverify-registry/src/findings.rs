@@ -1,6 +1,10 @@
 //! What the failures of a registry's hosts mean for an image. Only an answer can show damage.
 
-use imgverify_engine::{Code, oci::image::Blob, report::Draft};
+use imgverify_engine::{
+    Code, Severity,
+    oci::image::{Blob, Problem},
+    report::Draft,
+};
 
 use crate::{
     failure::{Failures, Reason},
@@ -10,23 +14,37 @@ use crate::{
 /// A push skips every blob that the registry says it has.
 const REPLACE: &str = "delete the blob from the registry's storage, and push the image again";
 
+/// The finding for a problem of an image in `repository`.
+pub fn of_image(
+    problem: &Problem,
+    repository: &Repository,
+    failures_of: impl Fn(&Blob) -> Option<Failures>,
+) -> Draft {
+    match problem {
+        Problem::Missing(blob) => of_blob(blob, repository, &failures_of(blob).unwrap_or_default()),
+        Problem::Corrupt(..) => problem.word().fix("build and push the image again"),
+        _ => problem.word(),
+    }
+}
+
 /// The finding for a blob that the hosts of `repository` did not give intact.
-pub fn of_blob(blob: &Blob, repository: &Repository, failures: &Failures) -> Draft {
+fn of_blob(blob: &Blob, repository: &Repository, failures: &Failures) -> Draft {
     if let Some(damage) = failures.damage() {
         let mismatch = match damage.reason {
             Reason::WrongDigest { size, found, .. } => blob.mismatch(size, Some(found)),
             Reason::WrongSize { found, .. } => blob.mismatch(found, None),
             _ => None,
         };
-        let longer = || {
-            let message = format!("{} {} is too long", blob.noun, blob.digest.short());
-            Draft::new(Code::BlobCorrupt, message).blob(blob.digest)
-        };
-        return mismatch.unwrap_or_else(longer).location(&damage.host).fix(REPLACE);
+        let longer =
+            || Draft::new(Code::BlobCorrupt, format!("{blob} is too long")).blob(blob.digest);
+        return mismatch
+            .map_or_else(longer, |problem| problem.word())
+            .location(&damage.host)
+            .fix(REPLACE);
     }
     if failures.all_not_found() {
         let location = format!("{repository} at {}", failures.hosts());
-        return blob.missing().location(location).fix("push the image again");
+        return Problem::Missing(*blob).word().location(location).fix("push the image again");
     }
     unverified("some blobs could not be fetched", failures)
 }
@@ -44,7 +62,13 @@ pub fn of_names(names: &str, failures: &Failures) -> Draft {
     unverified(format!("{names} could not be looked up"), failures)
 }
 
-pub fn unverified(message: impl Into<String>, failures: &Failures) -> Draft {
+/// The note for mirrors that failed before a later one answered.
+pub fn passed_over(failures: &Failures) -> Draft {
+    let message = format!("{} failed, and a later mirror was checked", failures.hosts());
+    unverified(message, failures).severity(Severity::Note)
+}
+
+fn unverified(message: impl Into<String>, failures: &Failures) -> Draft {
     let draft = Draft::new(Code::Unverified, message).cause(failures);
     match failures.0.iter().find(|failure| failure.reason != Reason::NotFound) {
         Some(failure) => draft.fix(failure.advice()),

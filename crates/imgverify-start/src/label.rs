@@ -3,13 +3,13 @@
 //! containerd does not check the platform of a single manifest, so only the program decides.
 
 use imgverify_engine::{
-    Code, Platform, Run, layer::Reread, oci::image::Image, report::Draft, rootfs::Tree,
+    Code, Platform, Run,
+    layer::Reread,
+    oci::image::{BlobType, Image, PlatformProof, Problem},
+    rootfs::Tree,
 };
 
 use crate::{Budget, Machine, Outcome, Overrides, Workload};
-
-const REASON: &str =
-    "containerd does not check a single manifest's platform, and its program is for";
 
 /// Turns the `platform-missing` error of `image` into a warning, if its program is for the one
 /// `wanted` platform. It then counts as an image for that platform.
@@ -22,13 +22,13 @@ pub fn correct(run: &Run, image: &mut Image, tree: &Tree, wanted: &[Platform]) {
         outcome
     };
     if is_wrong(image, wanted, check) {
-        image.correct_platform(wanted[0].clone(), REASON);
+        image.correct_platform(wanted[0].clone(), PlatformProof::Program);
     }
 }
 
 /// The warning that takes the place of `platform-missing` for an image whose label [`is_wrong`].
-pub fn warning(image: &Image, machine: &Platform) -> Option<Draft> {
-    image.wrong_label(machine, REASON)
+pub fn warning(image: &Image, machine: &Platform) -> Option<Problem> {
+    image.wrong_platform(machine, PlatformProof::Program)
 }
 
 /// Whether `image` is labelled for another architecture than the one that is `wanted`, although
@@ -39,7 +39,7 @@ pub fn is_wrong(
     check: impl Fn(&Workload, &Machine) -> Outcome,
 ) -> bool {
     let ([machine], Some(config)) = (wanted, &image.config) else { return false };
-    let is_single_manifest = image.documents.iter().all(|blob| blob.noun != "index");
+    let is_single_manifest = image.documents.iter().all(|blob| blob.kind != BlobType::Index);
     if !image.foreign || !is_single_manifest || config.platform.os() != machine.os() {
         return false;
     }

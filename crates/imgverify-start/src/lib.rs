@@ -113,7 +113,7 @@ impl Outcome {
     /// The finding, if the process has a user that `idmap` cannot hold.
     pub fn unmapped_user(&self, idmap: &IdMap) -> Option<Draft> {
         let user = self.identity.as_ref()?;
-        idmap.check_user(user.uid, user.gid)
+        Some(idmap.check_user(user.uid, user.gid)?.word())
     }
 
     /// Blames the pod's spec for a failure that the image's own command, with `own`, does not have.

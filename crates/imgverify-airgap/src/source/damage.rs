@@ -2,14 +2,15 @@
 //! scan checks the images that it has taken from them.
 
 use imgverify_engine::{
-    Code, Error, Platform, Result, Run, Severity,
-    oci::image,
+    Code, Error, Platform, Result, Run,
+    oci::image::{self, Problem},
     report::{Draft, Origin},
 };
 
 use crate::{
     catalog::Catalog,
     contents::Contents,
+    findings,
     folder::{Found, Item, Role},
     identify, inspect,
 };
@@ -52,11 +53,13 @@ fn first_fault(item: &Item, run: &Run) -> Result<Option<Draft>> {
     if damage.is_some() && !contents.envelope.is_harmless() {
         return Ok(damage);
     }
+    let word = |fault| findings::of_image(&fault, &crate::outcome::Part::Wanted, &contents);
     for entry in &catalog.entries {
         for image in image::resolve(&contents, &entry.target, &platforms)? {
             let mut faults = image.problems.clone();
-            faults.retain(|Draft(fault)| {
-                matches!(fault.code, Code::BlobMissing | Code::BlobCorrupt | Code::ManifestInvalid)
+            faults.retain(|fault| {
+                matches!(fault, Problem::Missing(_) | Problem::Corrupt(..))
+                    || fault.is_invalid_manifest()
             });
             faults.extend(image.blobs().filter_map(|blob| contents.blob(blob).1));
             for layer in &image.layers {
@@ -64,12 +67,12 @@ fn first_fault(item: &Item, run: &Run) -> Result<Option<Draft>> {
                     faults.extend(layer.check(&file.scan)?);
                 }
             }
-            if let Some(fault) = faults.into_iter().find(|own| own.0.severity == Severity::Error) {
-                return Ok(Some(fault));
+            if let Some(fault) = faults.into_iter().find(Problem::is_of_bytes) {
+                return Ok(Some(word(fault)));
             }
         }
     }
-    Ok(inspect::unused_changed_blobs(&contents, &Default::default()).into_iter().next())
+    Ok(inspect::unused_changed_blobs(&contents, &Default::default()).into_iter().next().map(word))
 }
 
 /// The finding is of the file, and says nothing against the node's own copy of a blob.

@@ -15,8 +15,7 @@ use imgverify_engine::{
         disk::{self, ReadFailure},
         reading::Reading,
     },
-    oci::image::{Blob, Store},
-    report::Draft,
+    oci::image::{self, Blob, Store},
 };
 
 use super::records::Namespace;
@@ -156,7 +155,7 @@ impl Store for Content<'_> {
         is_recorded(self.root, self.namespace, self.has_whole_records, digest)
     }
 
-    fn document(&self, blob: &Blob) -> (Option<Cow<'_, [u8]>>, Option<Draft>) {
+    fn document(&self, blob: &Blob) -> (Option<Cow<'_, [u8]>>, Option<image::Problem>) {
         match self.read(blob) {
             Ok(bytes) => {
                 let warning = blob.misstated_size(bytes.len() as u64);
@@ -164,7 +163,7 @@ impl Store for Content<'_> {
             }
             Err(fault) => {
                 self.faults.borrow_mut().insert(blob.digest, (*blob, fault));
-                ((self.fetched)(blob.digest).map(Cow::from), Some(blob.missing()))
+                ((self.fetched)(blob.digest).map(Cow::from), Some(image::Problem::Missing(*blob)))
             }
         }
     }

@@ -5,7 +5,6 @@ use std::{borrow::Cow, collections::HashMap, path::Path};
 use imgverify_engine::{
     Digest, Platform,
     oci::image::{self, Blob, Descriptor, Store},
-    report::Draft,
 };
 use serde_json::{Value, json};
 
@@ -43,7 +42,7 @@ impl Store for Documents {
         self.0.contains_key(&digest)
     }
 
-    fn document(&self, blob: &Blob) -> (Option<Cow<'_, [u8]>>, Option<Draft>) {
+    fn document(&self, blob: &Blob) -> (Option<Cow<'_, [u8]>>, Option<image::Problem>) {
         (Some(self.0[&blob.digest].as_bytes().into()), None)
     }
 }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use imgverify_engine::{
-    Code, Digest, Platform, Result, Run,
+    Digest, Platform, Result, Run,
     oci::image::{self, Blob},
     source::{self, BlobKind, Delivery, Need, Received},
 };
@@ -117,9 +117,12 @@ impl Resolver<'_> {
             // The walk calls every document missing that it cannot have. The store knows why.
             let mut bad_documents = Vec::new();
             for problem in std::mem::take(&mut content.problems) {
-                match problem.0.blob.and_then(|digest| store.fault(digest)) {
-                    Some(fault) if problem.0.code == Code::BlobMissing => bad_documents.push(fault),
-                    _ => content.problems.push(problem),
+                if let image::Problem::Missing(blob) = &problem
+                    && let Some(fault) = store.fault(blob.digest)
+                {
+                    bad_documents.push(fault);
+                } else {
+                    content.problems.push(problem);
                 }
             }
             images.push(Image {
@@ -281,7 +284,11 @@ impl Resolver<'_> {
 }
 
 fn need_for(document: &Blob) -> Need {
-    let kind = if document.noun == "config" { BlobKind::Config } else { BlobKind::Manifest };
+    let kind = if document.kind == image::BlobType::Config {
+        BlobKind::Config
+    } else {
+        BlobKind::Manifest
+    };
     Need::blob(kind, document.digest, document.size)
 }
 

@@ -14,7 +14,7 @@ use imgverify_engine::{
     Digest, Limit, Result, Run,
     oci::{
         digest,
-        image::{self, Blob, Document, json},
+        image::{self, Blob, BlobType, Document, json},
     },
     source::LayerSource,
 };
@@ -166,7 +166,7 @@ impl Layers {
         for (diff_id, layer) in image::diff_ids(&config).into_iter().zip(&manifest.layers) {
             let chain_id = digest::chain_id(parent, diff_id);
             let blob = match (layer.sha256(), layer.size.try_into()) {
-                (Some(digest), Ok(size)) => Some(Blob { digest, size, noun: "layer" }),
+                (Some(digest), Ok(size)) => Some(Blob { digest, size, kind: BlobType::Layer }),
                 _ => None,
             };
             self.by_chain_id.insert(chain_id, (diff_id, blob));

@@ -1,6 +1,10 @@
 //! A blob that an image needs, and that the node cannot use.
 
-use imgverify_engine::{Code, oci::image::Blob, report::Draft};
+use imgverify_engine::{
+    Code,
+    oci::image::{Blob, Problem},
+    report::Draft,
+};
 
 use super::{fix::Fix, unreadable};
 use crate::{
@@ -19,14 +23,14 @@ pub struct BlobProblem {
 impl BlobProblem {
     pub(super) fn word(&self, inventory: &Inventory) -> Draft {
         let blob = &self.blob;
-        let name = format!("{} {}", blob.noun, blob.digest.short());
+        let name = blob.to_string();
         let replace = Fix::RepairFromSource.word(inventory);
         let stays = "a new import or pull would keep it";
         let draft = match self.fault {
             BlobFault::Unrecorded => return self.word_unrecorded(),
             BlobFault::Unreadable(failure) => unreadable::word(inventory, &name, failure),
-            BlobFault::Gone => blob
-                .missing()
+            BlobFault::Gone => Problem::Missing(*blob)
+                .word()
                 .cause("containerd has a record of it, and its file is gone")
                 .fix(replace),
             BlobFault::NotAFile => {
@@ -35,7 +39,10 @@ impl BlobProblem {
             }
             BlobFault::Differs { size, digest } => {
                 let changed = || Draft::new(Code::BlobCorrupt, format!("{name} has changed"));
-                blob.mismatch(size, digest).unwrap_or_else(changed).cause(stays).fix(replace)
+                blob.mismatch(size, digest)
+                    .map_or_else(changed, |problem| problem.word())
+                    .cause(stays)
+                    .fix(replace)
             }
         };
         let path = content::blob_path(&inventory.runtime.root, blob.digest);
@@ -44,7 +51,7 @@ impl BlobProblem {
 
     fn word_unrecorded(&self) -> Draft {
         let fix = "import or pull the image again, from a source that has all its blobs";
-        let draft = self.blob.missing().fix(fix);
+        let draft = Problem::Missing(self.blob).word().fix(fix);
         if self.is_document {
             return draft;
         }

@@ -1,14 +1,12 @@
 //! The id mapping of a rootless daemon's user namespace.
 
 use crate::{
-    Code,
     fs::disk::{Inode, Xattrs},
     layer::{
         Listing,
         meta::{self, ACCESS_ACL, AclEntry, CAPABILITY, DEFAULT_ACL, FileCapabilities, Meta},
     },
-    oci::image::Layer,
-    report::{Draft, text},
+    oci::image::{Layer, Problem},
 };
 
 /// An id that cannot be told in the container's terms. It is given the benefit of the doubt.
@@ -59,6 +57,15 @@ impl Ids {
 
 fn shift(id: u32, from: u32, to: u32, count: u32) -> Option<u32> {
     id.checked_sub(from).filter(|offset| *offset < count)?.checked_add(to)
+}
+
+/// A user and a group, of which a namespace lacks one or both.
+#[derive(Clone, Copy, Debug)]
+pub struct Unmapped {
+    pub uid: u32,
+    pub gid: u32,
+    /// How many ids the namespace has besides root's.
+    pub subordinate_ids: u64,
 }
 
 /// How the ids of an image appear to this process.
@@ -140,45 +147,25 @@ impl IdMap {
         Some(value)
     }
 
-    fn lacks(&self, uid: u32, gid: u32) -> bool {
-        self.complete && (self.users.outward(uid).is_none() || self.groups.outward(gid).is_none())
+    /// The problem, if `layer` has an owner that the namespace cannot hold.
+    pub fn check_layer(&self, layer: &Layer, listing: &Listing) -> Option<Problem> {
+        let owned = listing.entries().filter(|(_, entry)| entry.is_owned());
+        let (entry, owner) = owned
+            .filter_map(|(_, entry)| {
+                Some((entry, self.check_user(entry.meta.uid, entry.meta.gid)?))
+            })
+            .max_by_key(|(_, owner)| owner.uid.max(owner.gid))?;
+        Some(Problem::UnmappedOwner { diff_id: layer.diff_id, path: entry.path(), owner })
     }
 
-    fn too_small(&self, message: String, id: u32) -> Draft {
-        let held = |ids: &Ids| {
-            ids.0.iter().map(|extent| u64::from(extent.count)).sum::<u64>().saturating_sub(1)
-        };
-        Draft::new(Code::IdmapTooSmall, message)
-            .expected(text::count(id, "subordinate id"))
-            .found(text::grouped(held(&self.users).min(held(&self.groups))))
-            .fix("raise the count in /etc/subuid and /etc/subgid and restart the daemon, or use smaller ids in the image")
-    }
-
-    /// The finding, if `layer` has an owner that the namespace cannot hold.
-    pub fn check_layer(&self, layer: &Layer, listing: &Listing) -> Option<Draft> {
-        let unmapped = listing
-            .entries()
-            .filter(|(_, entry)| entry.is_owned() && self.lacks(entry.meta.uid, entry.meta.gid));
-        let (_, entry) = unmapped.max_by_key(|(_, entry)| entry.meta.uid.max(entry.meta.gid))?;
-        let (path, uid, gid) = (entry.path(), entry.meta.uid, entry.meta.gid);
-        let shown = crate::fs::path::show(&path);
-        let draft = self.too_small(
-            format!("{shown} is owned by {uid}:{gid}, beyond the subordinate ids"),
-            uid.max(gid),
-        );
-        let symptom =
-            format!("failed to Lchown {shown:?} for UID {uid}, GID {gid}: invalid argument");
-        Some(draft.layer(layer.diff_id).path(&path).symptom(symptom))
-    }
-
-    /// The finding, if the namespace cannot hold the user of a process.
-    pub fn check_user(&self, uid: u32, gid: u32) -> Option<Draft> {
-        if !self.lacks(uid, gid) {
+    /// The problem, if the namespace cannot hold `uid` and `gid`.
+    pub fn check_user(&self, uid: u32, gid: u32) -> Option<Unmapped> {
+        let is_mapped = self.users.outward(uid).is_some() && self.groups.outward(gid).is_some();
+        if is_mapped || !self.complete {
             return None;
         }
-        let message = format!("the user {uid}:{gid} is beyond the subordinate ids");
-        Some(
-            self.too_small(message, uid.max(gid)).symptom("unable to setup user: invalid argument"),
-        )
+        let count = |ids: &Ids| ids.0.iter().map(|extent| u64::from(extent.count)).sum::<u64>();
+        let subordinate_ids = count(&self.users).min(count(&self.groups)).saturating_sub(1);
+        Some(Unmapped { uid, gid, subordinate_ids })
     }
 }

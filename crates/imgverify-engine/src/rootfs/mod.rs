@@ -11,19 +11,21 @@ use std::{
     sync::Arc,
 };
 
-pub use self::{apply::Rules, tree::Tree};
-use self::{apply::Why, budget::Budget};
+pub(crate) use self::apply::Why;
+use self::budget::Budget;
+pub use self::{
+    apply::{Refusal, Rules},
+    tree::Tree,
+};
 use crate::{
-    Code, Digest, Limit, Result, Run,
-    fs::path,
+    Digest, Limit, Result, Run,
     layer::Listing,
-    oci::image::Layer,
-    report::Draft,
+    oci::image::{Layer, Problem},
     run::{error, limit},
 };
 
-/// A tree, or else the finding if a layer does not apply, or nothing if its file list is unknown.
-pub type Merged = Result<Arc<Tree>, Option<Box<Draft>>>;
+/// A tree, or else the problem if a layer does not apply, or nothing if its file list is unknown.
+pub type Merged = Result<Arc<Tree>, Option<Box<Problem>>>;
 
 /// Merges chains of layers that are yet to be unpacked, each shared prefix once.
 #[derive(Debug)]
@@ -43,7 +45,7 @@ impl Forest {
     }
 
     /// The tree of `layers`, whose file lists come from `listing`. One that is past the expansion
-    /// limit gives an `unverified` finding.
+    /// limit is refused.
     pub fn merge(
         &mut self,
         layers: &[Layer],
@@ -85,30 +87,12 @@ impl Forest {
                 let budget = Budget::new(self.budget, run);
                 let applied = Tree::predict(tree, listing, self.rules, &budget);
                 self.budget = budget.left();
-                let applied = applied.map_err(|refusal| Some(Box::new(refusal.draft(layer))))?;
+                let applied = applied
+                    .map_err(|refusal| Some(Box::new(Problem::Refused(layer.diff_id, refusal))))?;
                 self.trees.insert(layer.chain_id, Arc::new(applied));
             }
             tree = self.trees.get(&layer.chain_id).cloned();
         }
         Ok(tree.unwrap_or_default())
-    }
-}
-
-impl apply::Refusal {
-    pub(crate) fn draft(&self, layer: &Layer) -> Draft {
-        let name = format!("layer {}", layer.diff_id.short());
-        let why = match self.why {
-            Why::Invalid(why) => why,
-            Why::Limit(limit) => {
-                let message = format!("{name} is past the {limit}, so its files were not checked");
-                return Draft::new(Code::Unverified, message).layer(layer.diff_id);
-            }
-        };
-        Draft::new(Code::LayerInvalid, format!("{name} cannot be unpacked"))
-            .cause(format!("{}: {why}", path::show(&self.path)))
-            .layer(layer.diff_id)
-            .path(&self.path)
-            .symptom("failed to extract layer")
-            .fix("build the image again")
     }
 }

@@ -92,3 +92,6 @@ pub const PARSED_BYTE: u64 = 64;
 pub fn unpacked_size(packed: u64) -> u64 {
     packed.saturating_mul(EXPANSION_RATIO).saturating_add(Limit::Expansion.value())
 }
+
+/// The memory that a problem takes once it is a finding, without its text.
+pub const FINDING_SIZE: u64 = size_of::<crate::report::Finding>() as u64;

@@ -10,8 +10,7 @@ use imgverify_bundle::Scans;
 use imgverify_engine::{
     Digest, Result,
     layer::{Listing, Pass, Scan, Wanted},
-    oci::image::Blob,
-    report::Draft,
+    oci::image::{Blob, Problem},
     run::parallel,
 };
 
@@ -19,7 +18,6 @@ use crate::{
     client::{Item, Remote},
     download::{self, Download},
     failure::{Failures, Reason},
-    findings,
     repository::Repository,
     search::Search,
 };
@@ -73,6 +71,11 @@ impl<'a> Blobs<'a> {
     /// The results for the images of `repository`.
     pub fn of(&'a self, repository: &'a Repository) -> impl Scans + 'a {
         RepositoryScans { blobs: self, repository }
+    }
+
+    /// Why `repository` did not give `blob`, if it was asked and did not.
+    pub fn failures_of(&self, repository: &Repository, blob: &Blob) -> Option<Failures> {
+        self.checked.get(&(blob.digest, blob.size))?.failures.get(repository).cloned()
     }
 
     /// Makes another pass over the layers that the start check needs more of.
@@ -164,12 +167,12 @@ struct RepositoryScans<'a> {
 }
 
 impl Scans for RepositoryScans<'_> {
-    fn scan(&self, blob: &Blob) -> (Option<&Scan>, Option<Draft>) {
+    fn scan(&self, blob: &Blob) -> (Option<&Scan>, Option<Problem>) {
         let Some(checked) = self.blobs.checked.get(&(blob.digest, blob.size)) else {
             return (None, None);
         };
         match checked.failures.get(self.repository) {
-            Some(failures) => (None, Some(findings::of_blob(blob, self.repository, failures))),
+            Some(_) => (None, Some(Problem::Missing(*blob))),
             None => (checked.scan.as_ref().map(|(scan, _)| scan), None),
         }
     }

@@ -7,9 +7,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use imgverify_bundle::{Bundle, Listed, Manifests};
 use imgverify_engine::{
-    Digest, ImageList, Options, Platform, Report, Result, Run, Severity,
+    Digest, ImageList, Options, Platform, Report, Result, Run,
     oci::{
-        image::{self, Image},
+        image::{self, Blob, Image},
         name::Reference,
     },
     report::{Mode, text},
@@ -132,12 +132,11 @@ impl Registry {
         run.proceed()?;
 
         bundle.ledger.sources = sources::describe(&client, &names);
-        add_images(&mut bundle, &names, resolved, &blobs)?;
+        add_images(&mut bundle, &names, resolved, &documents, &blobs)?;
         let mut passed_over = search.passed_over();
         passed_over.0.sort_by_cached_key(ToString::to_string);
         if !passed_over.0.is_empty() {
-            let message = format!("{} failed, and a later mirror was checked", passed_over.hosts());
-            bundle.ledger.add(findings::unverified(message, &passed_over).severity(Severity::Note));
+            bundle.ledger.add(findings::passed_over(&passed_over));
         }
         bundle.finish(&|wanted| blobs.read_again(wanted))
     }
@@ -187,6 +186,7 @@ fn add_images(
     bundle: &mut Bundle<'_>,
     names: &[Reference],
     resolved: Vec<Result<Resolved, Failures>>,
+    documents: &Documents<'_>,
     blobs: &Blobs<'_>,
 ) -> Result<()> {
     // One cause is one finding, so the names that failed alike are gathered.
@@ -201,9 +201,19 @@ fn add_images(
                     target,
                     origin: (repository.registry.clone(), position),
                 };
+                let failures_of = |blob: &Blob| {
+                    blobs
+                        .failures_of(&repository, blob)
+                        .or_else(|| documents.failures_of(&repository, blob))
+                };
                 for image in images {
-                    for draft in bundle.add_image(image, listed.clone(), &blobs.of(&repository))? {
-                        bundle.ledger.add(draft);
+                    let id = image.id;
+                    for problem in
+                        bundle.add_image(image, listed.clone(), &blobs.of(&repository))?
+                    {
+                        bundle.ledger.add(
+                            findings::of_image(&problem, &repository, failures_of).images([id]),
+                        );
                     }
                 }
             }

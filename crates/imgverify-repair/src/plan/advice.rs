@@ -105,7 +105,7 @@ impl<'a> Advisor<'a> {
     }
 
     pub(crate) fn no_blob(&self, blob: &Blob, images: &[ImageId]) -> Advice {
-        self.no_source(&format!("{} {}", blob.noun, blob.digest.short()), images)
+        self.no_source(&blob.to_string(), images)
     }
 
     pub(crate) fn no_layers(&self, layers: &[Digest], images: &[ImageId]) -> Advice {

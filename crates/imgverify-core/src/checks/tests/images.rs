@@ -1,6 +1,6 @@
 //! The checks of names, images and blobs.
 
-use imgverify_engine::{Code, fs::disk::ReadFailure, report::Draft};
+use imgverify_engine::{Digest, fs::disk::ReadFailure, oci::image};
 use rustix::io::Errno;
 
 use super::table::{assert_cases, assert_cases_on};
@@ -64,17 +64,26 @@ fn images() {
             (
                 |inventory, _| {
                     let app = inventory.image_named("app");
-                    let finding = Draft::new(Code::PlatformMissing, "only for riscv64");
+                    let finding = image::Problem::NoPlatform {
+                        wanted: "linux/amd64".parse().unwrap(),
+                        found: ["linux/riscv64".parse().unwrap()].into(),
+                        stop: image::PlatformStop::NotListed,
+                    };
                     inventory.images[app].content.problems.push(finding);
                 },
-                &["error platform-missing image app -: only for riscv64"],
+                &[
+                    "error platform-missing image app -: no image for linux/amd64, only for linux/riscv64",
+                ],
             ),
             (
                 |inventory, evidence| {
-                    let finding = Draft::new(Code::DiffIdMismatch, "another layer");
+                    let [expected, found] = [&b""[..], b"other"].map(Digest::of);
+                    let finding = image::Problem::ErofsDiffId { expected, found };
                     evidence.layers.invalid.push((inventory.image_named("sibling"), finding));
                 },
-                &["error diff-id-mismatch image sibling -: another layer"],
+                &[
+                    "error diff-id-mismatch image sibling -: layer sha256:e3b0c44298fc does not match its diff ID",
+                ],
             ),
         ],
     );

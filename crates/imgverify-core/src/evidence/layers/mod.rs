@@ -24,7 +24,6 @@ use imgverify_engine::{
         cached::{CachedLayer, FileHashes},
     },
     oci::image::Blob,
-    report::Draft,
     run::parallel,
     source::{Delivery, Received},
 };
@@ -50,7 +49,7 @@ pub struct Layers {
     /// The blobs that have their digests, and unpack to their layers.
     pub(crate) sound_blobs: HashSet<Digest>,
     /// Blobs that do not unpack to their layers, or are not as their descriptors say.
-    pub(crate) invalid: Vec<(ImageId, Draft)>,
+    pub(crate) invalid: Vec<(ImageId, imgverify_engine::oci::image::Problem)>,
     /// By diff ID, the reasons that layer sources gave for not supplying a layer.
     pub(crate) unfetched: HashMap<Digest, Vec<String>>,
     /// By diff ID, the layers that were asked for and that no layer source has.

@@ -9,8 +9,7 @@ use imgverify_engine::{
     Digest, Result,
     fs::disk::ReadFailure,
     layer::{Scan, cached::CachedBlob},
-    oci::image::Blob,
-    report::Draft,
+    oci::image::{Blob, BlobType, Problem},
     source::Received,
 };
 
@@ -37,7 +36,7 @@ pub(super) struct RecordedBlob {
 /// fault. That gives a warning in `misstated`.
 pub(super) fn recorded_blobs(
     context: &Context<'_>,
-    misstated: &mut Vec<(ImageId, Draft)>,
+    misstated: &mut Vec<(ImageId, Problem)>,
 ) -> BTreeMap<Digest, RecordedBlob> {
     let inventory = context.inventory;
     let (root, whole) = (&inventory.runtime.root, inventory.has_whole_records());
@@ -234,7 +233,7 @@ impl LayerReader<'_> {
             if !done.contains(&digest)
                 && let Ok((_, size)) = content::open(&containerd.root, digest)
             {
-                let blob = Blob { digest, size, noun: "blob" };
+                let blob = Blob { digest, size, kind: BlobType::Other };
                 blobs.push(RecordedBlob { blob, diff_id: None, images: Vec::new() });
             }
         }

@@ -1,15 +1,11 @@
 //! From a manifest and its config to an image's layers.
 
 use super::{
-    Artifact, Blob, Config, Descriptor, Document, Image, Layer,
+    Artifact, Blob, BlobType, Config, Descriptor, Document, Image, Layer, Problem,
     document::{ConfigDocument, Role},
     json,
 };
-use crate::{
-    Code, Digest,
-    oci::digest,
-    report::{Draft, text},
-};
+use crate::{Digest, oci::digest, report::text};
 
 /// Fills in `image`. `config_bytes` are absent if the config could not be read.
 pub(super) fn read(
@@ -25,8 +21,7 @@ pub(super) fn read(
 
     let mut diff_ids = Vec::new();
     if has(Role::EncryptedLayer) {
-        let message = "the image's layers are encrypted, so only their digests were checked";
-        image.problems.push(Draft::new(Code::Unverified, message));
+        image.problems.push(Problem::Encrypted);
     } else if let (Some(bytes), None) = (config_bytes, image.artifact) {
         match read_config(bytes, layers.len()) {
             Ok((_, stated)) if has(Role::ErofsLayer) => check_erofs(&layers, &stated, image),
@@ -34,7 +29,10 @@ pub(super) fn read(
                 image.config = Some(config);
                 diff_ids = stated;
             }
-            Err(why) => image.problems.push(invalid(Code::ConfigInvalid, "config", config, why)),
+            Err(why) => {
+                let (kind, digest) = (BlobType::Config, image.id);
+                image.problems.push(Problem::InvalidDocument { kind, digest, why });
+            }
         }
     }
     add_blobs(manifest, diff_ids, image);
@@ -55,8 +53,7 @@ fn artifact(manifest: &Document, config: &Descriptor, has_layers: bool) -> Optio
 }
 
 fn check_erofs(layers: &[&Descriptor], diff_ids: &[Digest], image: &mut Image) {
-    let message = "the image has erofs layers, so only their digests were checked, not their files";
-    image.problems.push(Draft::new(Code::Unverified, message));
+    image.problems.push(Problem::Erofs);
     for (node, diff_id) in layers.iter().zip(diff_ids) {
         let is_compressed = node.media_type.contains('+');
         if node.role() == Role::ErofsLayer
@@ -64,7 +61,7 @@ fn check_erofs(layers: &[&Descriptor], diff_ids: &[Digest], image: &mut Image) {
             && let Some(found) = node.sha256()
             && found != *diff_id
         {
-            image.problems.push(super::wrong_diff_id(*diff_id, found).blob(found));
+            image.problems.push(Problem::ErofsDiffId { expected: *diff_id, found });
         }
     }
 }
@@ -74,8 +71,8 @@ fn add_blobs(manifest: &Document, diff_ids: Vec<Digest>, image: &mut Image) {
     let mut diff_ids = diff_ids.into_iter();
     let mut all_valid = true;
     for node in &manifest.layers {
-        let noun = if has_diff_id(node) { "layer" } else { "blob" };
-        let Some(blob) = blob(node, noun, image) else {
+        let kind = if has_diff_id(node) { BlobType::Layer } else { BlobType::Other };
+        let Some(blob) = blob(node, kind, image) else {
             all_valid = false;
             continue;
         };
@@ -95,33 +92,17 @@ fn add_blobs(manifest: &Document, diff_ids: Vec<Digest>, image: &mut Image) {
 }
 
 /// The blob that `node` names. If it names none, `image` has the problem.
-pub(super) fn blob(node: &Descriptor, noun: &'static str, image: &mut Image) -> Option<Blob> {
+pub(super) fn blob(node: &Descriptor, kind: BlobType, image: &mut Image) -> Option<Blob> {
     if let (Some(digest), Ok(size)) = (node.sha256(), node.size.try_into()) {
-        return Some(Blob { digest, size, noun });
+        return Some(Blob { digest, size, kind });
     }
-    let problem = if node.digest.starts_with("sha512:") && node.size >= 0 {
-        let message =
-            format!("{noun} {} is not named by SHA-256, so it was not checked", node.digest);
-        Draft::new(Code::Unverified, message).fix(
-            "copy the image with SHA-256 digests; containerd imports no others from an archive",
-        )
+    let digest = node.digest.clone();
+    image.problems.push(if digest.starts_with("sha512:") && node.size >= 0 {
+        Problem::NotSha256 { kind, digest }
     } else {
-        invalid(
-            Code::ManifestInvalid,
-            noun,
-            node,
-            "its descriptor has an invalid digest or size".into(),
-        )
-    };
-    image.problems.push(problem);
+        Problem::InvalidDescriptor { kind, digest }
+    });
     None
-}
-
-pub(super) fn invalid(code: Code, noun: &str, node: &Descriptor, why: String) -> Draft {
-    let name = node.sha256().map_or_else(|| format!("{:?}", node.digest), |digest| digest.short());
-    let mut draft = Draft::new(code, format!("{noun} {name} is invalid")).cause(why);
-    draft.0.blob = node.sha256();
-    draft.fix("build or save the image again")
 }
 
 fn read_config(bytes: &[u8], layers: usize) -> Result<(Config, Vec<Digest>), String> {

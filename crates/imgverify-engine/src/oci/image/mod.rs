@@ -1,20 +1,22 @@
 //! The image model that archives and nodes share.
 
 mod document;
+mod findings;
 pub mod json;
 mod manifest;
+mod problem;
 mod walk;
 
-use std::borrow::Cow;
+use std::{borrow::Cow, fmt};
 
 pub use self::{
     document::{Descriptor, Document, Process},
+    problem::{LayerFault, Mismatch, PlatformProof, PlatformStop, Problem},
     walk::{first_absent, present, resolve},
 };
 use crate::{
-    Code, Digest, Platform, Result, Severity,
+    Digest, Platform, Result,
     layer::{Compression, Fault, Scan},
-    report::{Draft, Origin},
     run::error,
 };
 
@@ -23,9 +25,9 @@ pub trait Store {
     /// Whether the store claims to hold the blob, intact or not.
     fn claims(&self, digest: Digest) -> bool;
 
-    /// The bytes of an index, manifest or config, or else the finding that says why not.
+    /// The bytes of an index, manifest or config, or else why not.
     /// Damage can come with bytes too, where a second source supplies them.
-    fn document(&self, blob: &Blob) -> (Option<Cow<'_, [u8]>>, Option<Draft>);
+    fn document(&self, blob: &Blob) -> (Option<Cow<'_, [u8]>>, Option<Problem>);
 }
 
 /// The diff IDs in an image config, or none if it is invalid.
@@ -41,47 +43,52 @@ pub struct Blob {
     pub digest: Digest,
     /// The size in its descriptor.
     pub size: u64,
-    /// `index`, `manifest`, `config`, `layer` or `blob`.
-    pub noun: &'static str,
+    /// What its descriptor says that it is.
+    pub kind: BlobType,
+}
+
+/// What a blob is to its image.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "these are the OCI specification's terms")]
+pub enum BlobType {
+    Index,
+    Manifest,
+    Config,
+    Layer,
+    Other,
+}
+
+impl fmt::Display for BlobType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Index => "index",
+            Self::Manifest => "manifest",
+            Self::Config => "config",
+            Self::Layer => "layer",
+            Self::Other => "blob",
+        })
+    }
+}
+
+impl fmt::Display for Blob {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.kind, self.digest.short())
+    }
 }
 
 impl Blob {
-    fn draft(&self, code: Code, state: &str) -> Draft {
-        Draft::new(code, format!("{} {} {state}", self.noun, self.digest.short())).blob(self.digest)
+    /// The problem, if this very blob has `size` bytes and its descriptor says otherwise.
+    pub fn misstated_size(&self, size: u64) -> Option<Problem> {
+        (size != self.size).then_some(Problem::MisstatedSize(*self, size))
     }
 
-    /// The finding for its absence.
-    pub fn missing(&self) -> Draft {
-        self.draft(Code::BlobMissing, "is missing")
-            .symptom(format!("content digest {}: not found", self.digest))
-    }
-
-    /// The warning, if this very blob has `size` bytes and its descriptor says otherwise.
-    pub fn misstated_size(&self, size: u64) -> Option<Draft> {
-        if size == self.size {
-            return None;
-        }
-        let draft = self
-            .draft(Code::ManifestInvalid, "is intact, but its descriptor states another size")
-            .severity(Severity::Warning)
-            .origin(Origin::Image)
-            .cause("containerd imports and runs it, but a push or a pull compares the sizes")
-            .expected(crate::report::text::count(self.size, "byte"))
-            .found(crate::report::text::count(size, "byte"));
-        Some(draft.fix("save the image again with a current tool"))
-    }
-
-    /// The finding, if a blob of `size` bytes is not this one. `digest` is absent if it was not hashed.
-    pub fn mismatch(&self, size: u64, digest: Option<Digest>) -> Option<Draft> {
-        let bytes = |size| crate::report::text::count(size, "byte");
+    /// The problem, if a blob of `size` bytes is not this one. `digest` is absent if it was not hashed.
+    pub fn mismatch(&self, size: u64, digest: Option<Digest>) -> Option<Problem> {
         if size != self.size {
-            let state = if size == 0 { "is empty" } else { "has the wrong size" };
-            return Some(
-                self.draft(Code::BlobCorrupt, state).expected(bytes(self.size)).found(bytes(size)),
-            );
+            return Some(Problem::Corrupt(*self, Mismatch::Size(size)));
         }
         let found = digest.filter(|digest| *digest != self.digest)?;
-        Some(self.draft(Code::BlobCorrupt, "has changed").expected(self.digest).found(found))
+        Some(Problem::Corrupt(*self, Mismatch::Digest(found)))
     }
 }
 
@@ -103,7 +110,7 @@ pub struct Image {
     /// Present if it is a chart, a signature or the like, and nothing that runs.
     pub artifact: Option<Artifact>,
     /// What is wrong with those documents.
-    pub problems: Vec<Draft>,
+    pub problems: Vec<Problem>,
 }
 
 /// Something other than an image that is stored as one.
@@ -116,32 +123,23 @@ pub enum Artifact {
 }
 
 impl Image {
-    /// Takes it for an image for `platform`, whatever its config says, and warns of the label.
-    pub fn correct_platform(&mut self, platform: Platform, reason: &str) {
-        self.problems.retain(|problem| problem.0.code != Code::PlatformMissing);
-        self.problems.extend(self.wrong_label(&platform, reason));
+    /// Takes it for an image for `platform`, whatever its config says, and warns of the config.
+    pub fn correct_platform(&mut self, platform: Platform, shown_by: PlatformProof) {
+        self.problems.retain(|problem| !problem.is_of_platform());
+        self.problems.extend(self.wrong_platform(&platform, shown_by));
         self.foreign = false;
         if let Some(config) = &mut self.config {
             config.platform = platform;
         }
     }
 
-    /// The warning that it is run on `platform`, if its config names any other architecture.
-    /// `reason` ends where the platform's name is to follow.
-    pub fn wrong_label(&self, platform: &Platform, reason: &str) -> Option<Draft> {
-        let label = &self.config.as_ref()?.platform;
-        if label.architecture.is_empty() {
+    /// The problem that it runs on `platform`, if its config names any other architecture.
+    pub fn wrong_platform(&self, platform: &Platform, shown_by: PlatformProof) -> Option<Problem> {
+        let in_config = self.config.as_ref()?.platform.clone();
+        if in_config.architecture.is_empty() {
             return None;
         }
-        let message = format!("the image is labelled {label}, and is run all the same");
-        let warning = Draft::new(Code::PlatformMissing, message)
-            .severity(Severity::Warning)
-            .cause(format!("{reason} {platform}"))
-            .expected(platform)
-            .found(label);
-        Some(
-            warning.fix(format!("build it with --platform {platform}; some tools go by the label")),
-        )
+        Some(Problem::WrongPlatform { in_config, runs_on: platform.clone(), shown_by })
     }
 
     /// Its layers and other blobs, without its documents.
@@ -173,32 +171,19 @@ pub struct Layer {
 }
 
 impl Layer {
-    /// The finding, if the intact blob that gave `scan` does not unpack to this layer.
-    pub fn check(&self, scan: &Scan) -> Result<Option<Draft>> {
-        let name = format!("layer {}", self.diff_id.short());
-        let invalid = |why: &str| {
-            Draft::new(Code::LayerInvalid, format!("{name} cannot be unpacked")).cause(why)
-        };
-        let draft = match (&scan.listing, scan.diff_id) {
-            (Err(Fault::Limit(limit)), _) => return Err(error::past_limit(*limit, name)),
-            _ if self.plain && scan.compression != Compression::None => {
-                invalid(&format!("it is {}, and its media type says plain tar", scan.compression))
-                    .symptom("archive/tar: invalid tar header")
+    /// The problem, if the intact blob that gave `scan` does not unpack to this layer.
+    pub fn check(&self, scan: &Scan) -> Result<Option<Problem>> {
+        let fault = match (&scan.listing, scan.diff_id) {
+            (Err(Fault::Limit(limit)), _) => {
+                return Err(error::past_limit(*limit, format!("layer {}", self.diff_id.short())));
             }
-            (_, Some(found)) if found != self.diff_id => wrong_diff_id(self.diff_id, found),
-            (Err(Fault::Invalid(why)), _) => invalid(why).symptom("failed to extract layer"),
+            _ if self.plain && scan.compression != Compression::None => {
+                LayerFault::NotPlain(scan.compression)
+            }
+            (_, Some(found)) if found != self.diff_id => LayerFault::DiffId(found),
+            (Err(Fault::Invalid(why)), _) => LayerFault::Invalid(why.clone()),
             (Ok(_), _) => return Ok(None),
         };
-        let fix = "copy or save the image again; if that does not help, build it again";
-        Ok(Some(draft.layer(self.diff_id).blob(self.blob.digest).fix(fix)))
+        Ok(Some(Problem::Layer(*self, fault)))
     }
-}
-
-fn wrong_diff_id(expected: Digest, found: Digest) -> Draft {
-    let message = format!("layer {} does not match its diff ID", expected.short());
-    Draft::new(Code::DiffIdMismatch, message)
-        .layer(expected)
-        .expected(expected)
-        .found(found)
-        .symptom("wrong diff id calculated on extraction")
 }

@@ -5,14 +5,11 @@ use std::{borrow::Cow, collections::BTreeSet};
 use base64::Engine;
 
 use super::{
-    Descriptor, Document, Image, Store,
-    document::Role,
-    json,
-    manifest::{self, invalid},
+    BlobType, Descriptor, Document, Image, PlatformProof, PlatformStop, Problem, Store,
+    document::Role, json, manifest,
 };
 use crate::{
-    Code, Digest, Limit, Platform, Result,
-    report::{Draft, text},
+    Digest, Limit, Platform, Result,
     run::{error, limit},
 };
 
@@ -60,8 +57,8 @@ struct Walk<'a> {
 /// Where a walk for one platform ends.
 enum Choice {
     Found(Box<Image>),
-    /// The index lists the platform, and its manifest is not there.
-    Absent(Box<Image>),
+    /// The index lists the platform, and this manifest is not there.
+    Absent(Box<Image>, Digest),
     NoMatch,
 }
 
@@ -73,32 +70,22 @@ impl<'a> Walk<'a> {
     fn for_platform(&mut self, platform: &Platform) -> Result<Vec<Image>> {
         let absent = match self.choose(self.target, platform, self.blank())? {
             Choice::Found(image) => return Ok(vec![*image]),
-            Choice::Absent(image) => Some(*image),
+            Choice::Absent(image, manifest) => Some((*image, manifest)),
             Choice::NoMatch => None,
         };
         let mut present = present(self.store, self.target)?;
         let platforms = present.iter().filter_map(|image| Some(&image.config.as_ref()?.platform));
-        let platforms: BTreeSet<_> = platforms.collect();
+        let platforms: BTreeSet<_> = platforms.cloned().collect();
         // containerd makes no second try, even if a platform that it could run is there.
         let runnable = platforms.iter().any(|other| platform.rank(other).is_some());
         let same_os = platforms.iter().any(|other| other.os == platform.os);
-        let symptom = match absent {
-            Some(image) if present.is_empty() || runnable => return Ok(vec![image]),
-            Some(image) => image.problems.last().and_then(|problem| problem.0.symptom.clone()),
-            // containerd does not check the platform of a single manifest. The kernel does.
-            None if self.target.is_manifest() && same_os => Some("exec format error".into()),
-            None => None,
+        let stop = match absent {
+            Some((image, _)) if present.is_empty() || runnable => return Ok(vec![image]),
+            Some((_, manifest)) => PlatformStop::ManifestAbsent(manifest),
+            None if self.target.is_manifest() && same_os => PlatformStop::Exec,
+            None => PlatformStop::NotListed,
         };
-        let symptom = symptom.as_deref().unwrap_or("no match for platform in manifest: not found");
-        let found = if platforms.is_empty() { "none".into() } else { text::some_of(platforms, 20) };
-        let message = format!("no image for {platform}, only for {found}");
-        let fix =
-            format!("get the {platform} image; to check one for another machine, give --platform");
-        let missing = Draft::new(Code::PlatformMissing, message)
-            .expected(platform)
-            .found(found)
-            .symptom(symptom)
-            .fix(fix);
+        let missing = Problem::NoPlatform { wanted: platform.clone(), found: platforms, stop };
         if present.is_empty() {
             present.push(self.blank());
         }
@@ -130,8 +117,11 @@ impl<'a> Walk<'a> {
     ) -> Result<Choice> {
         let Some(document) = self.open(node, &mut image)? else {
             let is_child = !std::ptr::eq(node, self.target);
-            if is_child && !self.holds(node) {
-                return Ok(Choice::Absent(image.into()));
+            if is_child
+                && !self.holds(node)
+                && let Some(digest) = node.sha256()
+            {
+                return Ok(Choice::Absent(image.into(), digest));
             }
             return Ok(Choice::Found(image.into()));
         };
@@ -213,11 +203,13 @@ impl<'a> Walk<'a> {
         self.visits += 1;
         self.check(Limit::Manifests, self.visits)?;
         self.check(Limit::IndexDepth, image.documents.len() as u64)?;
-        let noun = if node.role() == Role::Index { "index" } else { "manifest" };
-        let Some(bytes) = self.fetch(node, noun, image)? else { return Ok(None) };
+        let kind = if node.role() == Role::Index { BlobType::Index } else { BlobType::Manifest };
+        let Some(bytes) = self.fetch(node, kind, image)? else { return Ok(None) };
         match json::decode(&bytes).and_then(|document| validate(node, document)) {
             Ok(document) => return Ok(Some(document)),
-            Err(why) => image.problems.push(invalid(Code::ManifestInvalid, noun, node, why)),
+            Err(why) => image
+                .problems
+                .extend(node.sha256().map(|digest| Problem::InvalidDocument { kind, digest, why })),
         }
         Ok(None)
     }
@@ -225,12 +217,12 @@ impl<'a> Walk<'a> {
     fn fetch(
         &mut self,
         node: &Descriptor,
-        noun: &'static str,
+        kind: BlobType,
         image: &mut Image,
     ) -> Result<Option<Cow<'a, [u8]>>> {
-        let Some(blob) = manifest::blob(node, noun, image) else { return Ok(None) };
+        let Some(blob) = manifest::blob(node, kind, image) else { return Ok(None) };
         limit::check(Limit::DocumentSize, blob.size)
-            .map_err(|limit| error::past_limit(limit, format!("{noun} {}", blob.digest.short())))?;
+            .map_err(|limit| error::past_limit(limit, blob.to_string()))?;
         image.documents.push(blob);
         let inline =
             base64::engine::general_purpose::STANDARD.decode(&node.data).unwrap_or_default();
@@ -247,9 +239,9 @@ impl<'a> Walk<'a> {
         let Some(config) = &manifest.config else { return Ok(()) };
         image.id = config.sha256().unwrap_or(image.id);
         self.check(Limit::Layers, manifest.layers.len() as u64)?;
-        let bytes = self.fetch(config, "config", image)?;
+        let bytes = self.fetch(config, BlobType::Config, image)?;
         manifest::read(manifest, config, bytes.as_deref(), image);
-        self.spend((image.problems.len() * size_of::<Draft>()) as u64)
+        self.spend(image.problems.len() as u64 * limit::FINDING_SIZE)
     }
 }
 
@@ -261,7 +253,7 @@ fn match_manifest(node: &Descriptor, mut image: Image, wanted: &Platform) -> Cho
         (Some(listed), _) if !suits(&listed) => return Choice::NoMatch,
         (None, Some(labelled)) if !suits(&labelled) => return Choice::NoMatch,
         (Some(listed), Some(labelled)) if !suits(&labelled) && labelled.os == listed.os => {
-            image.correct_platform(listed, "containerd trusts the index, which lists it for");
+            image.correct_platform(listed, PlatformProof::Index);
         }
         _ => {}
     }
