@@ -63,7 +63,7 @@ pub(crate) enum ContainerRoot {
     Unknown,
 }
 
-/// How deletions are marked in a [`Storage::Diff`] snapshot, besides by 0:0 devices.
+/// How deletions are marked in a `Storage::Diff` snapshot, besides by 0:0 devices.
 #[derive(Debug)]
 pub struct Marks {
     /// The xattrs that make a directory opaque under a rootful daemon. The first that is set counts.

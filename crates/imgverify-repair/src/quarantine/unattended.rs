@@ -30,7 +30,7 @@ const DEFAULT_PARTS: u64 = 20;
 /// No repair writes a longer record, so a longer one is not read to its end.
 const LONGEST_RECORD: u64 = 256 << 20;
 
-/// The settings of [`Node::repair_unattended`](imgverify_core::Node::repair_unattended).
+/// The settings of [`Node::repair_unattended`](crate::Node::repair_unattended).
 #[derive(Clone, Debug, Default)]
 pub struct Unattended {
     quarantine_limit: Option<u64>,
