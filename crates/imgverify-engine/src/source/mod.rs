@@ -18,7 +18,7 @@ use crate::{Digest, Result, Run, report::Draft};
 ///
 /// ```
 /// use std::{fs::File, path::PathBuf};
-/// # use imgverify_core::{Result, source::{LayerSource, Request}};
+/// # use imgverify_engine::{Result, source::{LayerSource, Request}};
 ///
 /// /// A folder of blobs that are named by their digests.
 /// #[derive(Debug)]
