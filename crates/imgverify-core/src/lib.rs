@@ -4,14 +4,14 @@
 
 #![allow(missing_docs, reason = "`imgverify` exports nothing of this crate")]
 
-mod checks;
+pub mod checks;
 pub mod containerd;
 pub mod diff;
 pub mod evidence;
 pub mod fuzz;
 pub mod host;
 pub mod inventory;
-pub mod problem;
+pub mod invocation;
 pub mod scan;
 pub mod settings;
 pub mod snapshotter;

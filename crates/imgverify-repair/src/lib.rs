@@ -12,7 +12,7 @@ mod staging;
 use std::{fmt, sync::Arc, time::SystemTime};
 
 use imgverify_core::{
-    containerd::Containerd, evidence::batches::Batches, problem::invocation::Invocation, scan,
+    containerd::Containerd, evidence::batches::Batches, invocation::Invocation, scan,
     settings::Settings,
 };
 use imgverify_engine::{
@@ -25,6 +25,7 @@ use self::{
     apply::{lock::Lock, repairer::Repairer},
     plan::{ingest::Ingests, other_copy::OtherCopy, steps, work::Work},
 };
+
 pub use self::{
     node::{Node, pull_config},
     quarantine::unattended::Unattended,

@@ -1,39 +1,39 @@
 //! The checks, one to a file. Each is a function of the inventory and the evidence, and reads nothing else.
 
-mod blobs;
-mod clock;
-mod containers;
-mod coverage;
-mod databases;
-mod host;
-mod images;
-mod locks;
-mod names;
-mod snapshots;
-mod stale;
-mod starts;
-mod strays;
+pub mod blobs;
+pub mod containers;
+pub mod coverage;
+pub mod databases;
+mod docker;
+mod fix;
+pub mod host;
+pub mod names;
+pub mod problem;
+pub mod snapshots;
+pub mod starts;
 #[cfg(test)]
-mod tests;
+mod table;
+mod unreadable;
 
-use crate::{evidence::Evidence, inventory::Inventory, problem::Problem};
+use self::problem::Problem;
+use crate::{evidence::Evidence, inventory::Inventory};
 
 type Check = fn(&Inventory, &Evidence) -> Vec<Problem>;
 
 const CHECKS: [Check; 13] = [
     databases::check,
     names::check,
-    images::check,
+    blobs::images::check,
     blobs::check,
     snapshots::check,
     coverage::check,
     containers::check,
-    stale::check,
-    clock::check,
+    containers::stale::check,
+    containers::clock::check,
     starts::check,
-    locks::check,
+    starts::locks::check,
     host::check,
-    strays::check,
+    databases::mismatches::check,
 ];
 
 pub(crate) fn run(inventory: &Inventory, evidence: &Evidence) -> Vec<Problem> {

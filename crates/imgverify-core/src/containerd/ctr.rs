@@ -34,6 +34,9 @@ pub mod docker {
 
     pub const NAMESPACE: &str = "moby";
 
+    pub(crate) const CREATE_AGAIN: &str = "keep what the containers wrote outside volumes with docker cp, as the next step deletes it; \
+        then docker compose up --force-recreate, or docker rm --force and docker run";
+
     /// The id of the container that a snapshot or a lease with this name belongs to.
     pub fn container_of(name: &str) -> Option<&str> {
         let id = name.strip_suffix("-init").unwrap_or(name);

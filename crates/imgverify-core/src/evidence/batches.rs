@@ -32,12 +32,12 @@ const GROWTH: u64 = 4;
 const NEARLY_DONE: u64 = 4;
 
 /// What is known before any layer is read.
-pub(super) struct Stage<'a> {
-    pub(super) context: &'a Context<'a>,
-    pub(super) files: &'a Table<SnapshotId, Files>,
-    pub(super) history: &'a History,
-    pub(super) synced: &'a Synced,
-    pub(super) marks_hidden: bool,
+pub(crate) struct Stage<'a> {
+    pub(crate) context: &'a Context<'a>,
+    pub(crate) files: &'a Table<SnapshotId, Files>,
+    pub(crate) history: &'a History,
+    pub(crate) synced: &'a Synced,
+    pub(crate) marks_hidden: bool,
 }
 
 /// The evidence on snapshots and blobs, as far as it has been gathered.
@@ -82,7 +82,7 @@ impl Batches {
     }
 
     /// The snapshots that an earlier scan has dealt with.
-    pub(super) fn passed(&self, inventory: &Inventory) -> Vec<SnapshotId> {
+    pub(crate) fn passed(&self, inventory: &Inventory) -> Vec<SnapshotId> {
         inventory
             .snapshots
             .ids()
@@ -92,7 +92,7 @@ impl Batches {
 
     /// Fills in `contents` for the snapshots whose layers the cache or the node has, and calls
     /// `record` after each batch. Says whether the scan is to end here.
-    pub(super) fn compare(
+    pub(crate) fn compare(
         &mut self,
         stage: &Stage<'_>,
         queue: &mut LayerQueue<'_>,

@@ -82,7 +82,7 @@ struct SecondPass {
     files: Vec<(usize, PendingFile)>,
 }
 
-pub(super) fn marks_are_hidden(inventory: &Inventory) -> bool {
+pub(crate) fn marks_are_hidden(inventory: &Inventory) -> bool {
     if inventory.runtime.is_rootless {
         return false;
     }
@@ -92,7 +92,7 @@ pub(super) fn marks_are_hidden(inventory: &Inventory) -> bool {
 }
 
 /// Fills in `contents` for the snapshots `ids`, and drops their `bodies`.
-pub(super) fn compare(
+pub(crate) fn compare(
     context: &Context<'_>,
     filesystems: &Filesystems<'_>,
     bodies: &mut Bodies,
@@ -144,7 +144,7 @@ pub(super) fn compare(
 }
 
 /// About how much of a snapshot is compared with hashes from the cache.
-pub(super) fn bytes_to_hash(inventory: &Inventory, layers: &Layers, id: SnapshotId) -> u64 {
+pub(crate) fn bytes_to_hash(inventory: &Inventory, layers: &Layers, id: SnapshotId) -> u64 {
     match layers.good.get(&inventory.snapshots[id].diff_id) {
         Some(layer) if layer.hashes.is_some() => layer.unpacked_size,
         _ => 0,

@@ -14,7 +14,7 @@ pub(crate) struct Context<'a> {
 }
 
 impl Context<'_> {
-    pub(super) fn blobs(&self) -> Blobs<'_> {
+    pub(crate) fn blobs(&self) -> Blobs<'_> {
         Blobs { root: &self.containerd.root, sources: &self.settings.against, run: self.run }
     }
 }

@@ -87,7 +87,7 @@ pub(crate) fn chain_has_loss(
 }
 
 /// The leases keep the mounted views in containerd's records.
-pub(super) fn open<'a>(
+pub(crate) fn open<'a>(
     context: &Context<'a>,
 ) -> Result<(Table<SnapshotId, Files>, Vec<Lease<'a>>)> {
     let inventory = context.inventory;
@@ -98,7 +98,7 @@ pub(super) fn open<'a>(
 }
 
 /// Closes the views first, because containerd cannot remove one that is mounted.
-pub(super) fn unmount(files: &mut Table<SnapshotId, Files>, leases: Vec<Lease<'_>>) {
+pub(crate) fn unmount(files: &mut Table<SnapshotId, Files>, leases: Vec<Lease<'_>>) {
     for id in files.ids() {
         if matches!(files[id], Files::Open(Folder::Detached(_))) {
             files[id] = Files::InViews;

@@ -15,13 +15,9 @@ use imgverify_engine::{
 };
 use imgverify_start::Failure;
 
-use super::{
-    context::Context,
-    files::Files,
-    skipped::Skipped,
-    starts::{Starts, Trial},
-};
+use super::{context::Context, files::Files, skipped::Skipped};
 use crate::{
+    checks::starts::read::{DryRun, Starts},
     containerd::{container::Exit, content},
     inventory::{Container, Image, Inventory, SnapshotId, Table},
 };
@@ -41,7 +37,7 @@ pub(crate) struct History {
 }
 
 /// `suspects` are not skipped, whatever the record says.
-pub(super) fn read(
+pub(crate) fn read(
     context: &Context<'_>,
     files: &Table<SnapshotId, Files>,
     suspects: &HashSet<SnapshotId>,
@@ -135,7 +131,7 @@ impl History {
     }
 
     /// The skipped snapshots below starts that are not known to fail on intact ones.
-    pub(super) fn skipped_below_failures(
+    pub(crate) fn skipped_below_failures(
         &self,
         inventory: &Inventory,
         starts: &Starts,
@@ -166,14 +162,14 @@ pub(crate) fn failures_on_disk<'a>(
     inventory: &Inventory,
     starts: &'a Starts,
 ) -> Vec<(SnapshotId, &'a Failure)> {
-    let of_images = starts.images.iter().map(|start| (start.top, &start.trial));
+    let of_images = starts.images.iter().map(|start| (start.top, &start.dry_run));
     let of_containers = starts
         .containers
         .iter()
-        .map(|start| (inventory.containers[start.container].base, &start.trial));
+        .map(|start| (inventory.containers[start.container].base, &start.dry_run));
     let mut failures = Vec::new();
-    for (top, trial) in of_images.chain(of_containers) {
-        if let (Some(top), Trial::OnDisk { outcome, .. }) = (top, trial) {
+    for (top, dry_run) in of_images.chain(of_containers) {
+        if let (Some(top), DryRun::OnDisk { outcome, .. }) = (top, dry_run) {
             failures.extend(outcome.failure.iter().map(|failure| (top, failure)));
         }
     }

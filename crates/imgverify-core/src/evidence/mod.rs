@@ -1,20 +1,14 @@
 //! What is on the node's disk, read once. Nothing here judges: that is for the checks.
 
-mod archives;
 pub mod batches;
 pub mod blobs;
-pub(crate) mod containers;
 pub(crate) mod contents;
-mod context;
+pub(crate) mod context;
 pub mod files;
 pub(crate) mod history;
-pub(crate) mod host;
 pub(crate) mod layers;
-mod rootfs;
-pub(crate) mod roots;
+pub(crate) mod rootfs;
 mod skipped;
-pub(crate) mod starts;
-pub mod strays;
 pub(crate) mod synced;
 pub(crate) mod trees;
 
@@ -22,23 +16,27 @@ use std::collections::{BTreeSet, HashSet};
 
 use imgverify_engine::{Result, fs::idmap::IdMap};
 
-pub(crate) use self::{batches::SoFar, context::Context};
 use self::{
     batches::{Batches, Stage},
-    containers::OwnSnapshot,
     contents::Contents,
     files::Files,
     history::History,
-    host::HostState,
     layers::{LayerQueue, Layers},
     rootfs::Filesystems,
-    roots::Root,
-    starts::Starts,
-    strays::Stray,
     synced::Synced,
     trees::Trees,
 };
-use crate::inventory::{ContainerId, SnapshotId, SnapshotterId, Table};
+use crate::{
+    checks::{
+        containers::{self, read::OwnSnapshot},
+        databases::{self, read::Stray},
+        host::{self, read::HostState},
+        starts::{self, read::Starts, roots::Root},
+    },
+    inventory::{ContainerId, SnapshotId, SnapshotterId, Table},
+};
+
+pub(crate) use self::{batches::SoFar, context::Context};
 
 pub struct Evidence {
     /// Whether and where each snapshot can be read.
@@ -133,18 +131,18 @@ fn gather_once(
         Filesystems { inventory, files: &files, layers: &layers, trees: &trees, idmap: &idmap };
     contents::compare(context, &filesystems, &mut bodies, marks_hidden, &rest, &mut contents)?;
     context.run.forecast(0);
-    let containers = containers::inspect(context, &files)?;
-    let mut host = host::inspect(context, &files);
-    let next_roots = roots::next_roots(&filesystems);
+    let containers = containers::read::inspect(context, &files)?;
+    let mut host = host::read::inspect(context, &files);
+    let next_roots = starts::roots::next_roots(&filesystems);
     // A repair that has interrupted its scan makes a whole one at the end.
     let starts = if batches.were_interrupted() {
         Starts::default()
     } else {
-        starts::check(context, &filesystems, &contents, &next_roots, &host)?
+        starts::read::check(context, &filesystems, &contents, &next_roots, &host)?
     };
     files::unmount(&mut files, leases);
-    let strays = strays::find(context, &layers)?;
-    host.findings.extend(archives::check(context)?);
+    let strays = databases::read::find(context, &layers)?;
+    host.findings.extend(host::archives::check(context)?);
     Ok(Evidence {
         files,
         history,

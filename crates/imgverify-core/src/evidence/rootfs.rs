@@ -12,55 +12,55 @@ use crate::{
 };
 
 #[derive(Clone, Copy)]
-pub(super) struct Filesystems<'a> {
-    pub(super) inventory: &'a Inventory,
-    pub(super) files: &'a Table<SnapshotId, Files>,
-    pub(super) layers: &'a Layers,
-    pub(super) trees: &'a Trees,
-    pub(super) idmap: &'a IdMap,
+pub(crate) struct Filesystems<'a> {
+    pub(crate) inventory: &'a Inventory,
+    pub(crate) files: &'a Table<SnapshotId, Files>,
+    pub(crate) layers: &'a Layers,
+    pub(crate) trees: &'a Trees,
+    pub(crate) idmap: &'a IdMap,
 }
 
 /// The directories that a mount would merge, the top one first.
-pub(super) struct OnDisk<'a> {
+pub(crate) struct OnDisk<'a> {
     reader: Reader<'a>,
     folders: Vec<Folder>,
 }
 
 impl OnDisk<'_> {
     /// `root` is what the container's `/` is like, which no layer decides.
-    pub(super) fn view(&self, root: Stat) -> Stack<'_> {
+    pub(crate) fn view(&self, root: Stat) -> Stack<'_> {
         Stack::new(self.reader, &self.folders, root)
     }
 }
 
 /// A container's root filesystem on disk, as far as it can be read.
-pub(super) struct ContainerOnDisk<'a> {
+pub(crate) struct ContainerOnDisk<'a> {
     /// With what the container has written.
-    pub(super) current: Option<OnDisk<'a>>,
+    pub(crate) current: Option<OnDisk<'a>>,
     /// As a new container would get it.
-    pub(super) unwritten: Option<OnDisk<'a>>,
+    pub(crate) unwritten: Option<OnDisk<'a>>,
 }
 
 impl<'a> Filesystems<'a> {
-    pub(super) fn reader(&self, snapshotter: SnapshotterId) -> Reader<'a> {
+    pub(crate) fn reader(&self, snapshotter: SnapshotterId) -> Reader<'a> {
         self.inventory.reader(snapshotter, self.idmap)
     }
 
     /// By position in the chain of `snapshot`, whether that layer has proved good.
-    pub(super) fn has_layers(&self, snapshot: SnapshotId) -> Vec<bool> {
+    pub(crate) fn has_layers(&self, snapshot: SnapshotId) -> Vec<bool> {
         let diff_ids = self.inventory.diff_ids(snapshot);
         diff_ids.iter().map(|diff_id| self.layers.good.contains_key(diff_id)).collect()
     }
 
     /// The tree of `top`, if no snapshot stands in for one of its layers.
-    pub(super) fn of_layers(&self, top: SnapshotId) -> Option<&'a Tree> {
+    pub(crate) fn of_layers(&self, top: SnapshotId) -> Option<&'a Tree> {
         if self.has_layers(top).contains(&false) {
             return None;
         }
         self.trees.snapshots[top].as_deref()
     }
 
-    pub(super) fn on_disk(&self, top: SnapshotId) -> Option<OnDisk<'a>> {
+    pub(crate) fn on_disk(&self, top: SnapshotId) -> Option<OnDisk<'a>> {
         let mut folders = Vec::new();
         for id in self.inventory.visible_from(top) {
             folders.push(self.files[id].folder()?.clone());
@@ -68,7 +68,7 @@ impl<'a> Filesystems<'a> {
         Some(OnDisk { reader: self.reader(self.inventory.snapshots[top].snapshotter), folders })
     }
 
-    pub(super) fn of_container(&self, container: &Container) -> ContainerOnDisk<'a> {
+    pub(crate) fn of_container(&self, container: &Container) -> ContainerOnDisk<'a> {
         match self.own_and_below(container) {
             Some(on_disk) => on_disk,
             None => {
@@ -99,7 +99,7 @@ impl<'a> Filesystems<'a> {
     }
 
     /// The `/` that a container has.
-    pub(super) fn root_of(&self, container: &Container) -> Option<Stat> {
+    pub(crate) fn root_of(&self, container: &Container) -> Option<Stat> {
         self.reader(container.snapshotter?).top(self.folders_of(container)?.first()?).ok()
     }
 

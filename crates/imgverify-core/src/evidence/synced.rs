@@ -23,7 +23,7 @@ pub(crate) struct Synced {
 }
 
 /// A filesystem on which everything is skipped is left alone, since a look comes every minute.
-pub(super) fn sync(
+pub(crate) fn sync(
     inventory: &Inventory,
     files: &Table<SnapshotId, Files>,
     history: &History,

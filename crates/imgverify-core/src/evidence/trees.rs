@@ -22,13 +22,13 @@ pub struct Trees {
 }
 
 impl Trees {
-    pub(super) fn none(inventory: &Inventory) -> Self {
+    pub(crate) fn none(inventory: &Inventory) -> Self {
         Self { snapshots: inventory.snapshots.map(|_, _| None), images: BTreeMap::new() }
     }
 }
 
 /// The mapping of owners, unless it must be worked out from the snapshots.
-pub(super) fn known_idmap(context: &Context<'_>) -> Option<IdMap> {
+pub(crate) fn known_idmap(context: &Context<'_>) -> Option<IdMap> {
     match &context.containerd.idmap {
         Some(idmap) => idmap.complete.then(|| idmap.clone()),
         None => Some(IdMap::identity()),
@@ -36,7 +36,7 @@ pub(super) fn known_idmap(context: &Context<'_>) -> Option<IdMap> {
 }
 
 /// The mapping of a stopped rootless daemon is worked out from its snapshots.
-pub(super) fn idmap(
+pub(crate) fn idmap(
     context: &Context<'_>,
     files: &Table<SnapshotId, Files>,
     layers: &Layers,
@@ -52,7 +52,7 @@ pub(super) fn idmap(
 }
 
 /// Adds the trees that it takes to compare the snapshots `wanted`.
-pub(super) fn add_snapshots(
+pub(crate) fn add_snapshots(
     trees: &mut Trees,
     inventory: &Inventory,
     files: &Table<SnapshotId, Files>,
@@ -95,7 +95,7 @@ pub(super) fn add_snapshots(
     }
 }
 
-pub(super) fn of_packed_images(
+pub(crate) fn of_packed_images(
     inventory: &Inventory,
     layers: &Layers,
     skipped: &Skipped,

@@ -17,12 +17,14 @@ use crate::{
     containerd::{
         container::Details,
         content::BlobFault,
-        ctr::Ctr,
-        records::{BackendRecord, ImageRecord, Namespace, Records, SnapshotRecord, Time},
+        ctr::{Ctr, docker},
+        records::{
+            BackendRecord, CRI_NAMESPACE, ImageRecord, Namespace, Records, SnapshotRecord, Time,
+        },
     },
     diff::reader::Reader,
     host::service::Service,
-    problem::invocation::Invocation,
+    invocation::Invocation,
     snapshotter::{Format, Snapshotter},
 };
 
@@ -206,6 +208,12 @@ impl Inventory {
             }
         }
         !self.has_whole_records()
+    }
+
+    /// Whether Docker, and not Kubernetes, runs the containers that are checked.
+    pub(crate) fn is_of_docker(&self) -> bool {
+        let namespaces = &self.scope.namespaces;
+        namespaces.contains(docker::NAMESPACE) && !namespaces.contains(CRI_NAMESPACE)
     }
 
     /// The records of a namespace that an image, snapshot or container of this inventory is in.

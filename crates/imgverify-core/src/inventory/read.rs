@@ -16,7 +16,7 @@ use crate::{
         records::{CRI_NAMESPACE, ContainerRecord, Records},
         tasks,
     },
-    problem::invocation::Invocation,
+    invocation::Invocation,
     settings::Settings,
     snapshotter::{self, Snapshotter},
 };

@@ -6,13 +6,17 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use imgverify_engine::Result;
 
 use crate::{
+    checks::{
+        containers::findings::ContainerProblem,
+        coverage::findings::Gap,
+        databases::read::GRACE,
+        problem::{Kind, Problem, Subject},
+    },
     containerd::{
         Containerd,
         records::{ImageRecord, Records, SnapshotRecord},
     },
-    evidence::strays::GRACE,
     inventory::{self, ContainerId, Image, ImageId, Inventory, SnapshotId},
-    problem::{ContainerProblem, Gap, Kind, Problem, Subject},
 };
 
 /// What has become of an inventory since it was read.

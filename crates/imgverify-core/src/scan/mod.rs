@@ -1,7 +1,7 @@
 //! One scan of a node: inventory, evidence, checks, confirmation, report.
 
-mod banner;
 pub(crate) mod confirm;
+mod header;
 mod remember;
 pub(crate) mod report;
 
@@ -12,11 +12,13 @@ use self::{
     remember::{remember, remember_so_far},
 };
 use crate::{
-    checks,
+    checks::{
+        self,
+        problem::{Kind, Problem},
+    },
     containerd::Containerd,
     evidence::{self, Context, Evidence, batches::Batches},
     inventory::{self, Inventory},
-    problem::{Kind, Problem},
     settings::Settings,
 };
 
@@ -58,8 +60,8 @@ pub fn scan(
         let problems = changes.confirm(&inventory, problems);
         let (snapshotters, namespaces) =
             (inventory.snapshotters.values(), &inventory.scope.namespaces);
-        ledger.node = Some(banner::node_name(containerd, settings));
-        ledger.sources = banner::sources(containerd, snapshotters, namespaces);
+        ledger.node = Some(header::node_name(containerd, settings));
+        ledger.sources = header::sources(containerd, snapshotters, namespaces);
         return Ok(Scan { inventory, evidence, problems, changes, ledger });
     }
 }

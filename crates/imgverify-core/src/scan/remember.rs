@@ -12,14 +12,16 @@ use imgverify_engine::{
 };
 
 use crate::{
+    checks::{
+        problem::{Kind, Problem, Subject},
+        starts::read::DryRun,
+    },
     evidence::{
         Context, Evidence, SoFar,
         contents::{self, Contents},
         history,
-        starts::Trial,
     },
     inventory::{ImageId, Inventory, SnapshotId},
-    problem::{Kind, Problem, Subject},
 };
 
 type Found = Vec<(Identity, State)>;
@@ -117,9 +119,9 @@ fn packed_images(inventory: &Inventory, evidence: &Evidence, problems: &[Problem
     }
     let mut found = Found::new();
     for start in evidence.starts.images.iter().filter(|start| start.top.is_none()) {
-        let state = match start.trial {
+        let state = match start.dry_run {
             _ if faulty.contains(&start.image) => State::Damaged,
-            Trial::OnLayers(_) => State::Intact,
+            DryRun::OnLayers(_) => State::Intact,
             _ => State::Unchecked,
         };
         found.push((history::of_packed_image(&inventory.images[start.image]), state));

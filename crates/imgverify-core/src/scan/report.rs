@@ -9,9 +9,12 @@ use imgverify_engine::report::{
 
 use super::confirm::Changes;
 use crate::{
+    checks::{
+        problem::{Kind, Problem},
+        snapshots::findings::files::word_difference,
+    },
     evidence::{Evidence, contents::Contents},
     inventory::Inventory,
-    problem::{self, Kind, Problem},
     snapshotter,
 };
 
@@ -38,7 +41,7 @@ pub(crate) fn add_starts(
 ) {
     for start in &evidence.starts.images {
         if let (Some(reach), false) =
-            (&start.trial.outcome().reach, changes.removed_images.contains(&start.image))
+            (&start.dry_run.outcome().reach, changes.removed_images.contains(&start.image))
         {
             ledger.image(&inventory.images[start.image].content, &[]).start = Some(reach.clone());
         }
@@ -132,7 +135,7 @@ pub(crate) fn add_problem(
         }
     }
     if let Kind::Differences(snapshot, differences) = &problem.kind {
-        let word = |difference| problem::word_difference(inventory, *snapshot, difference);
+        let word = |difference| word_difference(inventory, *snapshot, difference);
         ledger.add_all(differences.iter().filter_map(word), &affected);
     } else {
         ledger.add_all(problem.kind.word(inventory), &affected);

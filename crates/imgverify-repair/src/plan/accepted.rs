@@ -3,9 +3,9 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use imgverify_core::{
+    checks::{problem::Kind, snapshots::findings::files::word_difference},
     diff::difference::{Difference, Exposed, Fault, Hidden, Remedy},
     inventory::{ImageId, SnapshotId},
-    problem::{self, Kind},
     scan::Scan,
 };
 use imgverify_engine::{
@@ -73,7 +73,7 @@ impl<'a> Accepted<'a> {
         }
         let mut by_code = HashMap::new();
         for difference in differences.iter().filter(|own| own.is_damage()) {
-            let Some(draft) = problem::word_difference(inventory, id, difference) else { continue };
+            let Some(draft) = word_difference(inventory, id, difference) else { continue };
             let (code, images) = (draft.0.code, &inventory.snapshots[id].images);
             if *by_code.entry(code).or_insert_with(|| self.accepts(code, images)) {
                 accepted.add(difference);

@@ -6,10 +6,14 @@ use std::{
 };
 
 use imgverify_core::{
+    checks::{
+        databases::findings::StoreProblem, problem::Kind, snapshots::findings::SnapshotProblem,
+        starts::findings::StartProblem,
+    },
     containerd::{Containerd, ctr::docker},
     evidence::files::{Files, Loss},
     inventory::{ImageId, Inventory, SnapshotId},
-    problem::{Kind, SnapshotProblem, StartProblem, StoreProblem, invocation::Invocation},
+    invocation::Invocation,
     scan::Scan,
     settings::Settings,
 };

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use imgverify_core::{
+    checks::problem::Kind,
     containerd::{content, records::Time},
     evidence::blobs::{self, BlobCopy, Blobs},
     inventory::ImageId,
-    problem::Kind,
     scan::Scan,
 };
 use imgverify_engine::{

@@ -11,7 +11,9 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use imgverify_core::{containerd::content, evidence::strays::STAGING_FOLDER, settings::Settings};
+use imgverify_core::{
+    checks::databases::read::STAGING_FOLDER, containerd::content, settings::Settings,
+};
 use imgverify_engine::{
     Result,
     fs::disk::{self, links},

@@ -11,7 +11,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use imgverify_core::evidence::strays::STAGING_FOLDER;
+use imgverify_core::checks::databases::read::STAGING_FOLDER;
 use imgverify_engine::{
     Result,
     fs::disk::{self, Inode, links},

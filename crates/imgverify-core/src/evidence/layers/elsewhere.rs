@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// What to ask a layer source for, to get the layers `diff_ids`.
-pub(super) fn needs(inventory: &Inventory, diff_ids: &BTreeSet<Digest>) -> Vec<Need> {
+pub(crate) fn needs(inventory: &Inventory, diff_ids: &BTreeSet<Digest>) -> Vec<Need> {
     let mut needs = BTreeMap::new();
     let mut add = |diff_id: Digest, blob: Option<Blob>, names: Vec<String>| {
         let need = needs.entry(diff_id).or_insert_with(|| Need {
@@ -45,7 +45,7 @@ pub(super) fn needs(inventory: &Inventory, diff_ids: &BTreeSet<Digest>) -> Vec<N
 impl LayerReader<'_> {
     /// Gets the layers `lacking` from other blobs of the node, and the rest from the layer sources.
     /// Those are not asked for what is known to be `absent` from them.
-    pub(super) fn read_elsewhere(
+    pub(crate) fn read_elsewhere(
         &mut self,
         mut lacking: BTreeSet<Digest>,
         intact: &HashMap<Digest, Scan>,

@@ -29,7 +29,7 @@ use imgverify_engine::{
 };
 
 use self::needed::Needed;
-pub(super) use self::queue::LayerQueue;
+pub(crate) use self::queue::LayerQueue;
 use super::{context::Context, files::Files, skipped::Skipped};
 use crate::{
     containerd::content::BlobFault,
@@ -84,7 +84,7 @@ pub struct BadBlob {
 }
 
 /// By snapshot and diff ID, what came of comparing that layer's bodies with the snapshot's files.
-pub(super) type Bodies = HashMap<(SnapshotId, Digest), Compared>;
+pub(crate) type Bodies = HashMap<(SnapshotId, Digest), Compared>;
 
 /// One pass over a blob, and what its bodies showed of each snapshot that should hold its layer.
 type Reading = (Scan, Vec<Compared>);
@@ -98,7 +98,7 @@ struct LayerReader<'a> {
 }
 
 /// Looks for the bytes of those of `diff_ids` that are only known from the cache.
-pub(super) fn find_copies(
+pub(crate) fn find_copies(
     context: &Context<'_>,
     layers: &mut Layers,
     mut diff_ids: BTreeSet<Digest>,
@@ -116,7 +116,7 @@ pub(super) fn find_copies(
 }
 
 /// Makes another pass over the layers that the start check needs more of.
-pub(super) fn read_again(
+pub(crate) fn read_again(
     context: &Context<'_>,
     layers: &Layers,
     wanted: &Wanted,

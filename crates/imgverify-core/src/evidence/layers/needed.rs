@@ -7,18 +7,18 @@ use imgverify_engine::Digest;
 use crate::{evidence::skipped::Skipped, inventory::Inventory};
 
 /// Diff IDs. Unless something is skipped, these are all the layers of the images and snapshots.
-pub(super) struct Needed {
+pub(crate) struct Needed {
     /// The layers whose file lists are needed.
-    pub(super) listed: BTreeSet<Digest>,
+    pub(crate) listed: BTreeSet<Digest>,
     /// Those of them whose files are compared.
-    pub(super) compared: HashSet<Digest>,
+    pub(crate) compared: HashSet<Digest>,
     /// Those that are not taken from the cache. Only their programs tell whether an image for
     /// another platform is just mislabelled.
-    pub(super) read: HashSet<Digest>,
+    pub(crate) read: HashSet<Digest>,
 }
 
 impl Needed {
-    pub(super) fn of(inventory: &Inventory, skipped: &Skipped) -> Self {
+    pub(crate) fn of(inventory: &Inventory, skipped: &Skipped) -> Self {
         let mut needed =
             Self { listed: BTreeSet::new(), compared: HashSet::new(), read: HashSet::new() };
         let mut needs_tree = inventory.snapshots.map(|id, _| !skipped.snapshots.contains(&id));

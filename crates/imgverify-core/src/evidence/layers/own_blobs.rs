@@ -25,16 +25,16 @@ use crate::{
 };
 
 /// A blob that containerd has a record of.
-pub(super) struct RecordedBlob {
-    pub(super) blob: Blob,
+pub(crate) struct RecordedBlob {
+    pub(crate) blob: Blob,
     /// That of its layer, if it is one.
-    pub(super) diff_id: Option<Digest>,
+    pub(crate) diff_id: Option<Digest>,
     images: Vec<ImageId>,
 }
 
 /// Where a blob's record and its file agree on a size, a descriptor with another is the one at
 /// fault. That gives a warning in `misstated`.
-pub(super) fn recorded_blobs(
+pub(crate) fn recorded_blobs(
     context: &Context<'_>,
     misstated: &mut Vec<(ImageId, Problem)>,
 ) -> BTreeMap<Digest, RecordedBlob> {
@@ -69,7 +69,7 @@ pub(super) fn recorded_blobs(
 
 impl LayerReader<'_> {
     /// A wrong size needs no hash to prove it.
-    pub(super) fn has_right_size(&mut self, recorded: &RecordedBlob) -> bool {
+    pub(crate) fn has_right_size(&mut self, recorded: &RecordedBlob) -> bool {
         let fault = match content::open(&self.context.containerd.root, recorded.blob.digest) {
             Ok((_, size)) => BlobFault::of_file(&recorded.blob, size, None),
             Err(error) => Some(BlobFault::of_error(&error)),
@@ -85,7 +85,7 @@ impl LayerReader<'_> {
     }
 
     /// Hashes `blobs`, and returns the scans of those that are intact.
-    pub(super) fn read_own_blobs(
+    pub(crate) fn read_own_blobs(
         &mut self,
         blobs: &BTreeMap<Digest, RecordedBlob>,
         needed: &Needed,
@@ -206,7 +206,7 @@ impl LayerReader<'_> {
         Ok(intact)
     }
 
-    pub(super) fn check_against_manifests(&mut self, intact: &HashMap<Digest, Scan>) -> Result<()> {
+    pub(crate) fn check_against_manifests(&mut self, intact: &HashMap<Digest, Scan>) -> Result<()> {
         self.layers.sound_blobs.extend(intact.keys());
         for (id, image) in self.context.inventory.images.iter() {
             for layer in &image.content.layers {
@@ -222,7 +222,7 @@ impl LayerReader<'_> {
     }
 
     /// With records out of reach, a blob's name is all that says what it should hold.
-    pub(super) fn hash_unreached_blobs(&mut self, intact: &HashMap<Digest, Scan>) -> Result<()> {
+    pub(crate) fn hash_unreached_blobs(&mut self, intact: &HashMap<Digest, Scan>) -> Result<()> {
         let Context { containerd, inventory, .. } = self.context;
         let mut done: BTreeSet<_> = intact.keys().chain(self.layers.bad_blobs.keys()).collect();
         for image in inventory.images.values() {

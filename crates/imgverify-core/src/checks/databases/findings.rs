@@ -1,0 +1,236 @@
+//! What is wrong with containerd's store as a whole: its databases, what it lacks and what it has left over.
+
+use std::{
+    collections::BTreeSet,
+    path::{Path, PathBuf},
+};
+
+use imgverify_engine::{
+    Code, Digest, Severity,
+    fs::path,
+    oci::name::image_missing,
+    report::{Draft, command::Command, text},
+};
+
+use super::read::Leftover;
+use crate::{
+    checks::fix::{Fix, with_daemon},
+    containerd::{
+        content,
+        records::{CRI_NAMESPACE, Health},
+    },
+    inventory::{Inventory, SnapshotterId},
+};
+
+const WOULD_BE_REUSED: &str = "no image that was checked has it, but containerd would use it for the next one that has its layer";
+
+#[derive(Debug)]
+pub enum StoreProblem {
+    /// meta.db, or a snapshotter's database, has damaged pages or is gone.
+    Database(Health),
+    /// An expected image is absent. `present` has the names that a pod could use.
+    ImageMissing {
+        name: String,
+        present: BTreeSet<String>,
+        found_in: Option<String>,
+    },
+    SandboxImageMissing(String),
+    /// A snapshot that no image has is in meta.db, and its directory or its backend record is gone.
+    UnusedSnapshotLost {
+        snapshotter: SnapshotterId,
+        namespace: String,
+        key: String,
+    },
+    /// One whose layer is not known has lost bytes, and holds these empty files.
+    UnusedSnapshotEmptied {
+        snapshotter: SnapshotterId,
+        namespace: String,
+        key: String,
+        files: Vec<Vec<u8>>,
+    },
+    /// A blob that no image needs has a record and no file.
+    UnusedBlobGone {
+        namespace: String,
+        digest: Digest,
+    },
+    /// Directories in a `snapshots` folder have ids that are going to be given out again.
+    TakenIds {
+        folder: PathBuf,
+        ids: BTreeSet<u64>,
+    },
+    Leftovers {
+        kind: Leftover,
+        paths: Vec<PathBuf>,
+        bytes: u64,
+    },
+}
+
+impl StoreProblem {
+    pub(crate) fn word(&self, inventory: &Inventory) -> Draft {
+        match self {
+            Self::Database(health) => word_database(inventory, health),
+            Self::ImageMissing { name, present, found_in } => {
+                let draft = image_missing(name, present);
+                match found_in {
+                    Some(namespace) => word_misplaced(draft, inventory, name, namespace),
+                    None => draft,
+                }
+            }
+            Self::SandboxImageMissing(name) => word_sandbox_image(inventory, name),
+            Self::UnusedSnapshotLost { snapshotter, namespace, key } => {
+                let snapshotter = &inventory.snapshotters[*snapshotter].name;
+                let message = format!(
+                    "the {snapshotter} snapshot {key} has lost its directory or its record"
+                );
+                Draft::new(Code::SnapshotMissing, message)
+                    .cause(WOULD_BE_REUSED)
+                    .fix(Fix::RemoveSnapshot { namespace, snapshotter, key }.word(inventory))
+            }
+            Self::UnusedSnapshotEmptied { snapshotter, namespace, key, files } => {
+                let snapshotter = &inventory.snapshotters[*snapshotter].name;
+                let files = text::some_of(files.iter().map(|file| path::show(file)), 3);
+                let message = format!(
+                    "the {snapshotter} snapshot {key} has lost bytes, and holds empty files: {files}"
+                );
+                let remove = Fix::RemoveSnapshot { namespace, snapshotter, key }.word(inventory);
+                Draft::new(Code::SnapshotShrunk, message)
+                    .severity(Severity::Error)
+                    .cause(WOULD_BE_REUSED)
+                    .fix(format!(
+                        "{} --against ARCHIVE, with the archive that it came from; or {remove}",
+                        Fix::Repair.word(inventory)
+                    ))
+            }
+            Self::UnusedBlobGone { namespace, digest } => {
+                let message = format!("blob {} has a record and no file", digest.short());
+                Draft::new(Code::BlobMissing, message)
+                    .severity(Severity::Warning)
+                    .blob(*digest)
+                    .cause(
+                        "no image that was checked needs it, but a pull would not fetch it again",
+                    )
+                    .fix(Fix::RemoveBlob { namespace, digest: *digest }.word(inventory))
+            }
+            // A snapshotter that cannot take the next id tries that same id again every time.
+            Self::TakenIds { folder, ids } => Draft::new(
+                Code::Leftover,
+                "directories with no record stand where new snapshots must go",
+            )
+            .severity(Severity::Error)
+            .location(folder.display())
+            .found(text::some_of(ids, 10))
+            .cause("metadata.db was lost, or is older than its folder")
+            .symptom("failed to rename: file exists")
+            .fix(Fix::MoveAside { folder, ids }.word(inventory)),
+            Self::Leftovers { kind, paths, bytes } => {
+                let (what, fix) = word_leftover(inventory, *kind, paths);
+                let message = format!("{what}: {}, which take {}", paths.len(), text::size(*bytes));
+                Draft::new(Code::Leftover, message)
+                    .location(text::some_of(paths.iter().map(|path| path.display()), 3))
+                    .found(text::count(*bytes, "byte"))
+                    .fix(fix)
+            }
+        }
+    }
+}
+
+/// Adds to the finding for an image that is only in the namespace `holder`.
+fn word_misplaced(draft: Draft, inventory: &Inventory, name: &str, holder: &str) -> Draft {
+    let namespaces = &inventory.scope.namespaces;
+    let wanted = match namespaces.first() {
+        Some(first) if !namespaces.contains(CRI_NAMESPACE) => first,
+        _ => CRI_NAMESPACE,
+    };
+    let ctr = &inventory.runtime.ctr;
+    let export = ctr.namespace(holder).literal("images export -").arg(name);
+    let import = ctr.namespace(wanted).literal("images import -");
+    draft
+        .cause(format!("it is in the containerd namespace {holder}, not in {wanted}"))
+        .fix(with_daemon(inventory, &export.pipe(import)))
+}
+
+fn word_sandbox_image(inventory: &Inventory, name: &str) -> Draft {
+    let message = format!("the sandbox image {name} is not present");
+    let mut draft = Draft::new(Code::SandboxImageMissing, message)
+        .expected(name)
+        .symptom(format!("failed to get sandbox image {name:?}"))
+        .fix("import it, and label it io.cri-containerd.pinned=pinned so that kubelet keeps it");
+    draft.0.found = image_missing(name, &inventory.image_names(CRI_NAMESPACE)).0.found;
+    let Some(ignored) = &inventory.runtime.ignored_sandbox_image else { return draft };
+    draft
+        .cause(format!(
+            "the config names {ignored}, which this containerd ignores: the key is of another config version, or an imported file overrides it"
+        ))
+        .fix(format!(
+            "import {name}, or change the config until containerd config dump shows {ignored}, and then: {}", inventory.runtime.service.restart()
+        ))
+}
+
+/// What they are, and what to do.
+fn word_leftover(inventory: &Inventory, kind: Leftover, paths: &[PathBuf]) -> (String, String) {
+    match kind {
+        Leftover::UnrecordedBlob => {
+            let store = inventory.runtime.root.join(content::FOLDER);
+            ("blobs with no record".into(), keep(&store, Command::new("cp -al blobs")))
+        }
+        Leftover::Download => (
+            "unfinished downloads".into(),
+            "nothing, as a rule: containerd's next garbage collection removes them".into(),
+        ),
+        Leftover::Snapshot(id) => {
+            let name = &inventory.snapshotters[id].name;
+            (format!("{name} snapshots that containerd does not know"), keep_directories(paths))
+        }
+        Leftover::Directory(id) => {
+            let snapshotter = &inventory.snapshotters[id];
+            let fix = if snapshotter.format.collects_unrecorded {
+                keep_directories(paths)
+            } else {
+                "this snapshotter never removes them; if you need the space, move them to another disk, as they may be the last copy of a layer or of a container's files".into()
+            };
+            (format!("{} directories with no record", snapshotter.name), fix)
+        }
+        Leftover::Staging => (
+            "staging folders of a repair that was cut off or is still running".into(),
+            inventory.runtime.invocation.apply().to_string(),
+        ),
+    }
+}
+
+/// For directories of one `snapshots` folder.
+fn keep_directories(paths: &[PathBuf]) -> String {
+    let home = paths.first().and_then(|path| path.parent()?.parent()).unwrap_or(Path::new("/"));
+    let inside = paths.iter().filter_map(|path| path.strip_prefix(home).ok());
+    keep(home, Command::new("cp -al").args(inside))
+}
+
+/// `link` runs in `folder`. Hard links take no room, and outlast a garbage collection.
+fn keep(folder: &Path, link: Command) -> String {
+    let link = link.literal(r#""$(mktemp -d kept.XXXXXX)""#);
+    format!(
+        "the next import, pull or removal makes containerd delete them; if it has forgotten an image, they may be the last copy, so keep them first: {}",
+        Command::new("(cd").path(folder).and(link).suffix(")")
+    )
+}
+
+fn word_database(inventory: &Inventory, health: &Health) -> Draft {
+    let file = health.path.file_name().unwrap_or_default().to_string_lossy();
+    let message = match health.damage.iter().min_by_key(|damage| damage.survivable) {
+        Some(worst) if !health.absent => {
+            format!("{file} is damaged: page {} {}", worst.page, worst.why)
+        }
+        _ => format!("{file} is gone"),
+    };
+    let mut draft = Draft::new(Code::MetadataCorrupt, message).location(health.path.display());
+    if health.damage.len() > 1 && !health.absent {
+        let pages = text::some_of(health.damage.iter().map(|damage| damage.page), 20);
+        draft = draft.found(format!("damaged pages: {pages}"));
+    }
+    if health.is_whole() {
+        return draft
+            .severity(Severity::Warning)
+            .cause("the other meta page serves, so at most the last transaction is lost")
+            .fix("check the disk; containerd's next write mends the page");
+    }
+    draft.symptom("containerd panics, or has forgotten its images").fix(Fix::Repair.word(inventory))
+}

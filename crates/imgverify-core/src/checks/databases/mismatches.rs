@@ -1,0 +1,45 @@
+//! Whether the store has records with no files, or files with no records.
+
+use std::{collections::BTreeMap, path::PathBuf};
+
+use super::{findings::StoreProblem, read::Stray};
+use crate::{
+    checks::problem::{Kind, Problem},
+    evidence::Evidence,
+    inventory::Inventory,
+};
+
+pub(crate) fn check(_: &Inventory, evidence: &Evidence) -> Vec<Problem> {
+    let mut problems = Vec::new();
+    let mut leftovers: BTreeMap<_, (Vec<PathBuf>, u64)> = BTreeMap::new();
+    for stray in evidence.strays.iter().cloned() {
+        match stray {
+            Stray::Leftover { kind, path, bytes, .. } => {
+                let (paths, total) = leftovers.entry(kind).or_default();
+                paths.push(path);
+                *total = total.saturating_add(bytes);
+            }
+            Stray::Snapshot { snapshotter, namespace, key, .. } => {
+                problems.push(StoreProblem::UnusedSnapshotLost { snapshotter, namespace, key });
+            }
+            Stray::Emptied { snapshotter, namespace, key, files } => {
+                problems.push(StoreProblem::UnusedSnapshotEmptied {
+                    snapshotter,
+                    namespace,
+                    key,
+                    files,
+                });
+            }
+            Stray::TakenIds { folder, ids } => {
+                problems.push(StoreProblem::TakenIds { folder, ids })
+            }
+            Stray::Blob { namespace, digest } => {
+                problems.push(StoreProblem::UnusedBlobGone { namespace, digest });
+            }
+        }
+    }
+    for (kind, (paths, bytes)) in leftovers {
+        problems.push(StoreProblem::Leftovers { kind, paths, bytes });
+    }
+    problems.into_iter().map(|problem| Problem::of_node(Kind::Store(problem))).collect()
+}

@@ -1,0 +1,104 @@
+//! The checks of the databases, the host and strays.
+
+use imgverify_engine::{Code, report::Draft};
+
+use super::{
+    mismatches,
+    read::{Leftover, Stray},
+};
+use crate::{
+    checks::{databases, host, table::assert_cases},
+    containerd::bolt::Damage,
+    inventory::fixture::diff_id,
+};
+
+fn damage(survivable: bool) -> Damage {
+    Damage { page: 7, why: "is zeroed", survivable }
+}
+
+#[test]
+fn databases() {
+    assert_cases(
+        databases::check,
+        &[
+            (|_, _| {}, &[]),
+            (
+                |inventory, _| inventory.records.health.damage.push(damage(false)),
+                &["error metadata-corrupt node app,sibling -: page 7 is zeroed"],
+            ),
+            (
+                |inventory, _| inventory.records.health.damage.push(damage(true)),
+                &["warning metadata-corrupt node app,sibling -: the other meta page serves"],
+            ),
+            (
+                |inventory, _| {
+                    let database = inventory.records.backends.get_mut("overlayfs").unwrap();
+                    database.health.damage.push(damage(false));
+                    let app = inventory.snapshot_of_layer("app");
+                    inventory.snapshots[app].backend = None;
+                },
+                &["error metadata-corrupt node app -: page 7"],
+            ),
+        ],
+    );
+}
+
+#[test]
+fn the_host() {
+    assert_cases(
+        host::check,
+        &[
+            (|_, _| {}, &[]),
+            (
+                |_, evidence| evidence.host.findings.push(Draft::new(Code::DiskLow, "it is full")),
+                &["warning disk-low node - -: it is full"],
+            ),
+        ],
+    );
+}
+
+fn leftover(kind: Leftover, path: &str) -> Stray {
+    Stray::Leftover { kind, path: path.into(), written: None, bytes: 1024 }
+}
+
+#[test]
+fn strays() {
+    assert_cases(
+        mismatches::check,
+        &[
+            (|_, _| {}, &[]),
+            (
+                |_, evidence| {
+                    evidence
+                        .strays
+                        .extend(["/a", "/b"].map(|path| leftover(Leftover::Download, path)));
+                    evidence.strays.insert(leftover(Leftover::Staging, "/c"));
+                },
+                &[
+                    "note leftover node - -: staging folders of a repair",
+                    "note leftover node - -: unfinished downloads: 2, which take 2.0 KiB",
+                ],
+            ),
+            (
+                |_, evidence| {
+                    evidence
+                        .strays
+                        .insert(Stray::TakenIds { folder: "/my store".into(), ids: [4, 5].into() });
+                },
+                &["error leftover node - -: (cd '/my store' && mv 4 5 "],
+            ),
+            (
+                |inventory, evidence| {
+                    inventory.runtime.is_running = true;
+                    inventory.runtime.ctr.address = Some("/run/k3s.sock".into());
+                    evidence
+                        .strays
+                        .insert(Stray::Blob { namespace: "a b".into(), digest: diff_id("x") });
+                },
+                &[
+                    "warning blob-missing node - -: ctr -a /run/k3s.sock -n 'a b' content rm sha256:2d71",
+                ],
+            ),
+        ],
+    );
+}

@@ -1,0 +1,137 @@
+//! A path in a snapshot that is not what the layers say.
+
+use bstr::ByteSlice;
+use imgverify_engine::{
+    Code,
+    fs::{idmap::UNKNOWN_ID, path},
+    report::{Draft, text},
+};
+
+use crate::{
+    checks::{
+        fix::{Fix, add_cause},
+        unreadable,
+    },
+    diff::difference::{Change, Difference, Exposed, Fault, Hidden, MetadataChange},
+    inventory::{Inventory, SnapshotId},
+};
+
+/// Absent for a difference that a container cannot tell.
+pub fn word_difference(
+    inventory: &Inventory,
+    id: SnapshotId,
+    difference: &Difference,
+) -> Option<Draft> {
+    let mut draft =
+        word_fault(inventory, &path::show(&difference.path), difference.fault.as_ref()?);
+    if draft.0.fix.is_none() {
+        let snapshot = &inventory.snapshots[id];
+        let content = &inventory.namespace(&snapshot.namespace).content;
+        let is_discarded = snapshot.blob.is_some_and(|blob| !content.contains_key(&blob.digest));
+        let fix = if is_discarded { Fix::RepairFromSource } else { Fix::Repair };
+        let stays = "this node's copy is at fault, and a new pull or import would keep it";
+        draft = add_cause(draft, stays).fix(fix.word(inventory));
+    }
+    let snapshotter = inventory.snapshotter_of(id);
+    if snapshotter.format.is_readable()
+        && let Some(backend) = &inventory.snapshots[id].backend
+    {
+        draft.0.location = snapshotter.folder(backend).and_then(|top| top.locate(&difference.path));
+    }
+    let layer = *inventory.diff_ids(id).get(usize::from(difference.layer))?;
+    Some(draft.layer(layer).path(&difference.path))
+}
+
+fn word_fault(inventory: &Inventory, path: &str, fault: &Fault) -> Draft {
+    let modified = |how: &str| Draft::new(Code::FileModified, format!("{path} {how}"));
+    match fault {
+        Fault::Missing(why) => {
+            let mut draft = Draft::new(Code::FileMissing, format!("{path} is missing"));
+            draft.0.cause = why.map(|why| word_hidden(why).into());
+            draft
+        }
+        Fault::Added(why) => {
+            let mut draft = Draft::new(Code::FileAdded, format!("{path} is not part of the image"));
+            draft.0.cause = why.map(|why| word_exposed(why).into());
+            draft
+        }
+        Fault::Type(Change { expected, found }) => {
+            modified(&format!("is a {found}")).expected(expected).found(found)
+        }
+        Fault::Size(Change { expected, found }) => {
+            modified(if *found == 0 { "is empty" } else { "has the wrong size" })
+                .expected(text::count(*expected, "byte"))
+                .found(text::count(*found, "byte"))
+        }
+        Fault::Bytes { offset } => modified("has changed").expected("the layer's bytes").found(
+            format!("the same size, and other bytes from offset {}", text::grouped(*offset)),
+        ),
+        Fault::Hash => modified("has changed")
+            .expected("the layer's bytes")
+            .found("the same size, and other bytes"),
+        Fault::LinkTarget(change) => modified("points elsewhere")
+            .expected(change.expected.as_bstr())
+            .found(change.found.as_bstr()),
+        Fault::Device(Change { expected, found }) => {
+            modified("is another device").expected(device(*expected)).found(device(*found))
+        }
+        Fault::Metadata(change) => word_metadata(path, change),
+        Fault::Unreadable(failure) => unreadable::word(inventory, path, *failure),
+    }
+}
+
+fn word_hidden(why: Hidden) -> &'static str {
+    match why {
+        Hidden::DirectoryReplaced => "something else is in the place of its directory",
+        Hidden::Whiteout => "a whiteout that no layer has hides it",
+        Hidden::OpaqueMark => "an opaque mark that no layer has hides it",
+        Hidden::OlderVersion => "an older layer's version shows in its place",
+    }
+}
+
+fn word_exposed(why: Exposed) -> &'static str {
+    match why {
+        Exposed::WhiteoutLost => "its whiteout is gone, so a deleted file shows again",
+        Exposed::OpaqueMarkLost => {
+            "its directory has lost its opaque mark, so a deleted file shows again"
+        }
+    }
+}
+
+fn device(numbers: u64) -> String {
+    format!("device {}:{}", numbers >> 32, numbers as u32)
+}
+
+fn word_metadata(path: &str, change: &MetadataChange) -> Draft {
+    let (mut parts, mut expected, mut found) = (Vec::new(), Vec::new(), Vec::new());
+    if let Some(mode) = change.mode {
+        parts.push("mode");
+        expected.push(format!("mode {:04o}", mode.expected));
+        found.push(format!("mode {:04o}", mode.found));
+    }
+    if let Some(ids) = change.owner {
+        parts.push("owner");
+        expected.push(owner(ids.expected));
+        found.push(owner(ids.found));
+    }
+    if !change.xattrs.is_empty() {
+        parts.push("xattrs");
+    }
+    for (name, is_set) in &change.xattrs {
+        let (should, does) = match (is_set.expected, is_set.found) {
+            (true, true) => ("", "another "),
+            (true, false) => ("", "no "),
+            (false, _) => ("no ", ""),
+        };
+        expected.push(format!("{should}xattr {}", name.as_bstr()));
+        found.push(format!("{does}xattr {}", name.as_bstr()));
+    }
+    Draft::new(Code::FileMetadata, format!("{path} has the wrong {}", parts.join(" and ")))
+        .expected(expected.join(", "))
+        .found(found.join(", "))
+}
+
+fn owner((uid, gid): (u32, u32)) -> String {
+    let show = |id: u32| if id == UNKNOWN_ID { "unmapped".into() } else { id.to_string() };
+    format!("owner {}:{}", show(uid), show(gid))
+}

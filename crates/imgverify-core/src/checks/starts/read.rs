@@ -1,0 +1,442 @@
+//! Runs the start check on the tree that is on disk and, where that fails, on the tree that the
+//! layers give.
+
+use std::{cell::RefCell, collections::BTreeSet};
+
+use imgverify_engine::{
+    Code, Platform, Result,
+    layer::{Reread, Wanted, reread},
+    oci::image::Config,
+    report::Draft,
+    rootfs::{Tree, view::Stat},
+    run::parallel,
+};
+use imgverify_start::{
+    Budget, Capabilities, Identity, Machine, Outcome, Overrides, Workload, label,
+};
+
+use super::{
+    roots::{self, EmptyRoot, Root, RootCause, open_root},
+    volumes::{Unseen, Volumes},
+};
+use crate::{
+    checks::host::read::HostState,
+    containerd::{Containerd, container::Exit},
+    evidence::{
+        contents::{self, Contents},
+        context::Context,
+        layers,
+        rootfs::{ContainerOnDisk, Filesystems, OnDisk},
+    },
+    inventory::{Container, ContainerId, ImageId, Inventory, SnapshotId, SnapshotterId, Table},
+};
+
+/// Stands in for a user whose name cannot be looked up yet.
+const NOBODY: u32 = 65534;
+
+#[derive(Default)]
+pub(crate) struct Starts {
+    pub(crate) images: Vec<ImageStart>,
+    pub(crate) containers: Vec<ContainerStart>,
+    /// The images whose programs are for this machine, although their configs name another.
+    pub(crate) mislabelled: BTreeSet<ImageId>,
+}
+
+/// The start of an image's own command, in one snapshotter.
+pub(crate) struct ImageStart {
+    pub(crate) image: ImageId,
+    /// Absent if it is not unpacked.
+    pub(crate) top: Option<SnapshotId>,
+    pub(crate) dry_run: DryRun,
+    pub(crate) lockout: Option<Lockout>,
+}
+
+/// The start of a container's latest attempt.
+pub(crate) struct ContainerStart {
+    pub(crate) container: ContainerId,
+    /// Without what the container has written itself.
+    pub(crate) dry_run: DryRun,
+    /// The failure, if only what it has written keeps it from starting.
+    pub(crate) own_layer: Option<Draft>,
+    /// Why some of its volumes were not looked into.
+    pub(crate) unseen_volumes: BTreeSet<Unseen>,
+    pub(crate) lockout: Option<Lockout>,
+}
+
+pub(crate) enum DryRun {
+    /// `on_layers` is present if the start fails on disk, and the layers could be had.
+    OnDisk { outcome: Outcome, on_layers: Option<Box<Outcome>> },
+    /// There is no snapshot to read.
+    OnLayers(Outcome),
+    /// There is neither. At most the user is known.
+    Untried(Outcome),
+}
+
+/// A user who may not enter the container's `/`.
+#[derive(Clone, Debug)]
+pub(crate) struct Lockout {
+    pub(crate) root: Root,
+    /// What the runtime would print.
+    pub(crate) symptom: Option<String>,
+}
+
+impl DryRun {
+    pub(crate) fn outcome(&self) -> &Outcome {
+        match self {
+            Self::OnDisk { outcome, .. } | Self::OnLayers(outcome) | Self::Untried(outcome) => {
+                outcome
+            }
+        }
+    }
+
+    fn on_disk(mut outcome: Outcome, on_layers: impl FnOnce(&Outcome) -> Option<Outcome>) -> Self {
+        if outcome.fails() {
+            let on_layers = on_layers(&outcome).map(Box::new);
+            return Self::OnDisk { outcome, on_layers };
+        }
+        // They only serve to find the damage behind a failure.
+        outcome.touched = Vec::new();
+        Self::OnDisk { outcome, on_layers: None }
+    }
+}
+
+pub(crate) fn check(
+    context: &Context<'_>,
+    filesystems: &Filesystems<'_>,
+    contents: &Table<SnapshotId, Contents>,
+    next_roots: &Table<SnapshotterId, Option<Root>>,
+    host: &HostState,
+) -> Result<Starts> {
+    let inventory = context.inventory;
+    let images: Vec<_> = inventory.images.ids().collect();
+    let mut containers: Vec<_> = inventory.containers.ids().collect();
+    containers.retain(|id| inventory.containers[*id].is_current());
+    let usual_platform = usual_platform(inventory);
+    let budget = Budget::default();
+    let mislabelled: BTreeSet<_> =
+        inventory.images.ids().filter(|id| is_mislabelled(filesystems, *id, &budget)).collect();
+
+    let volumes = Volumes::new(context.containerd);
+    let check_all = |reread: &Reread| {
+        let checker = || Checker {
+            budget: &budget,
+            containerd: context.containerd,
+            volumes: &volumes,
+            filesystems,
+            contents,
+            next_roots,
+            host,
+            usual_platform,
+            mislabelled: &mislabelled,
+            reread,
+            wanted: RefCell::default(),
+        };
+        let of_images = parallel::map(context.run, &images, |id| {
+            let checker = checker();
+            Ok((checker.image(*id), checker.wanted.take()))
+        })?;
+        let of_containers = parallel::map(context.run, &containers, |id| {
+            let checker = checker();
+            Ok((checker.container(*id), checker.wanted.take()))
+        })?;
+
+        let (mut starts, mut wanted) = (Starts::default(), Wanted::default());
+        for (start, lacked) in of_images {
+            starts.images.extend(start);
+            wanted.merge(&lacked);
+        }
+        for (start, lacked) in of_containers {
+            starts.containers.extend(start);
+            wanted.merge(&lacked);
+        }
+        Ok((starts, wanted))
+    };
+    let read_again = |wanted: &Wanted| layers::read_again(context, filesystems.layers, wanted);
+    let starts = reread::until_complete(check_all, read_again)?;
+    Ok(Starts { mislabelled, ..starts })
+}
+
+fn is_mislabelled(filesystems: &Filesystems<'_>, id: ImageId, budget: &Budget) -> bool {
+    let image = &filesystems.inventory.images[id];
+    let wanted = &filesystems.inventory.scope.platforms;
+    if !image.content.foreign {
+        return false;
+    }
+    if let Some(disk) = image.tops().find_map(|top| filesystems.on_disk(top)) {
+        let view = disk.view(open_root());
+        return label::is_wrong(&image.content, wanted, |workload, machine| {
+            imgverify_start::check_view_within(
+                &view,
+                workload,
+                machine,
+                &budget.meter(Payer::image(image.tops().next(), id)),
+            )
+        });
+    }
+    let tree = match image.tops().next() {
+        Some(top) => filesystems.of_layers(top),
+        None => filesystems.trees.images.get(&id).and_then(|tree| tree.as_deref().ok()),
+    };
+    let Some(tree) = tree else { return false };
+    label::is_wrong(&image.content, wanted, |workload, machine| {
+        imgverify_start::check_within(
+            tree,
+            &Reread::default(),
+            workload,
+            machine,
+            &budget.meter(Payer::image(image.tops().next(), id)),
+        )
+    })
+}
+
+/// What a container whose image is gone is taken to be built for.
+fn usual_platform(inventory: &Inventory) -> &Platform {
+    for image in inventory.images.values() {
+        if let (Some(config), false) = (&image.content.config, image.content.foreign) {
+            return &config.platform;
+        }
+    }
+    &inventory.scope.platforms[0]
+}
+
+/// Whose steps a check takes. Costly containers leave their image's own command its own.
+#[derive(Clone, Copy, Hash)]
+enum Payer {
+    Unpacked(SnapshotId),
+    Packed(ImageId),
+    ContainersOn(Option<SnapshotId>),
+}
+
+impl Payer {
+    fn image(top: Option<SnapshotId>, id: ImageId) -> Self {
+        top.map_or(Self::Packed(id), Self::Unpacked)
+    }
+}
+
+/// Checks one image or container.
+struct Checker<'a> {
+    budget: &'a Budget,
+    containerd: &'a Containerd,
+    volumes: &'a Volumes<'a>,
+    filesystems: &'a Filesystems<'a>,
+    contents: &'a Table<SnapshotId, Contents>,
+    next_roots: &'a Table<SnapshotterId, Option<Root>>,
+    host: &'a HostState,
+    usual_platform: &'a Platform,
+    mislabelled: &'a BTreeSet<ImageId>,
+    reread: &'a Reread,
+    /// The bytes that the checks on layers lacked.
+    wanted: RefCell<Wanted>,
+}
+
+impl Checker<'_> {
+    fn machine(&self, image: Option<ImageId>) -> Machine {
+        let inventory = self.filesystems.inventory;
+        let config = image.and_then(|id| inventory.images[id].content.config.as_ref());
+        let mut platform = config.map_or(self.usual_platform, |config| &config.platform);
+        if image.is_some_and(|id| self.mislabelled.contains(&id)) {
+            platform = &inventory.scope.platforms[0];
+        }
+        let machine = Machine {
+            handlers: self.host.handlers.clone(),
+            ..Machine::for_image(&inventory.scope.platforms, platform)
+        };
+        if self.containerd.sees_host() { machine.on_this_host() } else { machine }
+    }
+
+    fn on_tree(
+        &self,
+        tree: &Tree,
+        workload: &Workload,
+        machine: &Machine,
+        payer: Payer,
+    ) -> Outcome {
+        let outcome = imgverify_start::check_within(
+            tree,
+            self.reread,
+            workload,
+            machine,
+            &self.budget.meter(payer),
+        );
+        self.wanted.borrow_mut().merge(&outcome.wanted);
+        outcome
+    }
+
+    /// Intact snapshots fail as their layers would. That spares reading layers that came from the cache.
+    fn dry_run(
+        &self,
+        on_disk: Outcome,
+        top: Option<SnapshotId>,
+        on_layers: impl FnOnce() -> Option<Outcome>,
+    ) -> DryRun {
+        let inventory = self.filesystems.inventory;
+        DryRun::on_disk(on_disk, |failed| match top {
+            Some(top) if contents::are_intact(inventory, self.contents, top) => {
+                Some(failed.clone())
+            }
+            _ => on_layers(),
+        })
+    }
+
+    fn image(&self, id: ImageId) -> Vec<ImageStart> {
+        let image = &self.filesystems.inventory.images[id];
+        let Some(config) = &image.content.config else { return Vec::new() };
+        if !image.is_unpacked() {
+            return vec![self.image_on(id, config, None)];
+        }
+        image.tops().map(|top| self.image_on(id, config, Some(top))).collect()
+    }
+
+    fn image_on(&self, id: ImageId, config: &Config, top: Option<SnapshotId>) -> ImageStart {
+        let machine = self.machine(Some(id));
+        let payer = Payer::image(top, id);
+        let meter = || self.budget.meter(payer);
+        let own = Workload::new(&config.process, &Overrides::default());
+        let disk = top.and_then(|top| self.filesystems.on_disk(top));
+        let tree = match top {
+            Some(top) => self.filesystems.of_layers(top),
+            None => self.filesystems.trees.images.get(&id).and_then(|tree| tree.as_deref().ok()),
+        };
+        let on_layers = |tree: &Tree| {
+            imgverify_start::judge_image(config, false, |workload| {
+                self.on_tree(tree, workload, &machine, payer)
+            })
+        };
+        let dry_run = match (&disk, tree) {
+            (Some(disk), _) => {
+                let view = disk.view(open_root());
+                let check = |workload: &Workload| {
+                    imgverify_start::check_view_within(&view, workload, &machine, &meter())
+                };
+                self.dry_run(imgverify_start::judge_image(config, false, check), top, || {
+                    tree.map(on_layers)
+                })
+            }
+            (None, Some(tree)) => DryRun::OnLayers(on_layers(tree)),
+            (None, None) => {
+                let identity = self.on_tree(&Tree::default(), &own, &machine, payer).identity;
+                DryRun::Untried(Outcome { identity, ..Outcome::default() })
+            }
+        };
+
+        let mut lockout = None;
+        if let Some(root) = roots::root_for_image(self.filesystems, self.next_roots, top)
+            && let Some(user) = user_of_image(config, dry_run.outcome())
+            && !user.may_enter(&root.stat)
+        {
+            let workload = own.with_capabilities(Capabilities::default());
+            let stat = root.stat.clone();
+            let outcome = match &disk {
+                Some(disk) => imgverify_start::check_view_within(
+                    &disk.view(stat),
+                    &workload,
+                    &machine,
+                    &meter(),
+                ),
+                None => imgverify_start::check_view_within(
+                    &EmptyRoot(stat),
+                    &workload,
+                    &machine,
+                    &meter(),
+                ),
+            };
+            lockout = Some(Lockout { root, symptom: symptom_of_lockout(outcome) });
+        }
+        ImageStart { image: id, top, dry_run, lockout }
+    }
+
+    fn container(&self, id: ContainerId) -> Option<ContainerStart> {
+        let container = &self.filesystems.inventory.containers[id];
+        let (workload, unseen_volumes) = self.workload_of(container)?;
+        let workload = &workload;
+        let snapshotter = container.snapshotter?;
+        let machine = self.machine(container.image);
+        let payer = Payer::ContainersOn(container.base);
+        let meter = || self.budget.meter(payer);
+        let on_layers = || {
+            let tree = self.filesystems.of_layers(container.base?)?;
+            Some(imgverify_start::judge_workload(self.on_tree(tree, workload, &machine, payer)))
+        };
+        let on_disk = |disk: &OnDisk<'_>, root: Stat| {
+            imgverify_start::judge_workload(imgverify_start::check_view_within(
+                &disk.view(root),
+                workload,
+                &machine,
+                &meter(),
+            ))
+        };
+
+        let ContainerOnDisk { current, unwritten } = self.filesystems.of_container(container);
+        let disk = current.as_ref().or(unwritten.as_ref());
+        let mut own_layer = None;
+        let dry_run = match disk {
+            Some(disk) => {
+                let mut outcome = on_disk(disk, open_root());
+                if let (Some(_), Some(unwritten), true) = (&current, &unwritten, outcome.fails()) {
+                    let written = std::mem::replace(&mut outcome, on_disk(unwritten, open_root()));
+                    if outcome.problem.is_none() {
+                        own_layer = written.problem;
+                    }
+                }
+                self.dry_run(outcome, container.base, on_layers)
+            }
+            None => {
+                on_layers().map_or_else(|| DryRun::Untried(Outcome::default()), DryRun::OnLayers)
+            }
+        };
+
+        let lockout = self.closed_root(container, dry_run.outcome()).map(|stat| {
+            let symptom = disk.and_then(|disk| symptom_of_lockout(on_disk(disk, stat.clone())));
+            // What every new container would get is the better thing to mend.
+            let next = self.next_roots[snapshotter].clone();
+            Lockout { root: next.unwrap_or(Root { stat, cause: RootCause::Past }), symptom }
+        });
+        Some(ContainerStart { container: id, dry_run, own_layer, unseen_volumes, lockout })
+    }
+
+    /// A container's process, with its volumes if they may show why it does not start.
+    fn workload_of(&self, container: &Container) -> Option<(Workload, BTreeSet<Unseen>)> {
+        let details = &container.details;
+        let mut workload = details.workload.clone()?;
+        let mut unseen = BTreeSet::new();
+        if !container.is_running
+            && !details.is_sandbox
+            && matches!(details.exit, Exit::NotYet | Exit::Failed)
+        {
+            unseen = self.volumes.attach(details, &mut workload);
+        }
+        workload.asks_for_change_time = details.start_error.is_some();
+        Some((workload, unseen))
+    }
+
+    /// The `/` that a container has, if its user may not enter it.
+    fn closed_root(&self, container: &Container, outcome: &Outcome) -> Option<Stat> {
+        if container.details.remapped || container.details.is_sandbox {
+            return None;
+        }
+        let root = match &self.next_roots[container.snapshotter?] {
+            Some(Root { stat, cause: RootCause::NoAcls(_) }) => stat.clone(),
+            _ => self.filesystems.root_of(container)?,
+        };
+        if outcome.identity.as_ref()?.may_enter(&root) { None } else { Some(root) }
+    }
+}
+
+/// A name that cannot be looked up, as the image is not unpacked, is taken for an ordinary user's.
+fn user_of_image(config: &Config, outcome: &Outcome) -> Option<Identity> {
+    if outcome.identity.is_some() {
+        return outcome.identity.clone();
+    }
+    if outcome.problem.is_some() || config.process.user.split(':').next() == Some("root") {
+        return None;
+    }
+    Some(Identity { uid: NOBODY, gid: NOBODY, groups: Vec::new() })
+}
+
+fn symptom_of_lockout(outcome: Outcome) -> Option<String> {
+    let Draft(finding) = outcome.problem?;
+    match finding.code {
+        Code::EntrypointNotFound | Code::EntrypointDenied | Code::LibraryMissing => finding.symptom,
+        _ => None,
+    }
+}
