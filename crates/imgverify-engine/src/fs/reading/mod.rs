@@ -275,20 +275,24 @@ mod tests {
         const SIZE: u64 = 20 << 20;
         let readings = [Reading::new(false), Reading::new(true)];
         let file = file_of(&random(SIZE as usize));
-        let is_as_prepared =
-            || Uncached::of(file.as_file(), 0..SIZE).ranges() == [2 << 20..4 << 20, 6 << 20..SIZE];
-        // A kernel with proactive reclaim drops pages by itself now and then, so one try must succeed.
-        let leaves_it = |read: &dyn Fn()| {
-            (0..20).any(|_| {
+        const COLD: [Range<u64>; 2] = [2 << 20..4 << 20, 6 << 20..SIZE];
+        let uncached = |range: Range<u64>| Uncached::of(file.as_file(), range).ranges().to_vec();
+        let check = |name: &str, read: &dyn Fn()| {
+            let mut lost_pages = 0;
+            for _ in 0..5 {
                 std::fs::read(file.path()).unwrap();
-                for (start, size) in [(2 << 20, 2 << 20), (6 << 20, 0)] {
-                    fs::fadvise(&file, start, std::num::NonZero::new(size), Advice::DontNeed)
-                        .unwrap();
+                for range in COLD {
+                    let size = std::num::NonZero::new(range.end - range.start);
+                    fs::fadvise(&file, range.start, size, Advice::DontNeed).unwrap();
                 }
-                let was_prepared = is_as_prepared();
                 read();
-                was_prepared && is_as_prepared()
-            })
+                for range in COLD {
+                    assert_eq!(uncached(range.clone()), [range], "{name} left pages behind");
+                }
+                lost_pages += u32::from(uncached(0..SIZE) != COLD);
+            }
+            // A kernel with proactive reclaim drops pages by itself now and then. It adds none.
+            assert!(lost_pages <= 1, "{name} dropped cached pages in {lost_pages} of 5 reads");
         };
 
         for method in 0..3 {
@@ -296,14 +300,14 @@ mod tests {
                 let mut stream = streams(&readings, &file, SIZE).nth(method).unwrap();
                 assert_eq!(io::copy(&mut stream, &mut io::sink()).unwrap(), SIZE);
             };
-            assert!(leaves_it(&read_all), "{method}");
+            check(&format!("method {method}"), &read_all);
         }
         for reading in &readings {
             let read_part = || {
                 let mut part = reading.part_of(file.reopen().unwrap(), 7 << 20..(7 << 20) + 9000);
                 part.read_exact(&mut [0; 9000]).unwrap();
             };
-            assert!(leaves_it(&read_part), "{reading:?}");
+            check(&format!("{reading:?}"), &read_part);
         }
     }
 }
