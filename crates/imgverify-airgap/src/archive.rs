@@ -6,9 +6,8 @@ use imgverify_bundle::Manifests;
 use imgverify_engine::{
     Digest, Options, Report, Result, Run,
     oci::list::Checksums,
-    report::Draft,
     run::{error, parallel},
-    source::{LayerSource, Request},
+    source::{Damage, LayerSource, Request, run_of},
 };
 
 use crate::{
@@ -146,12 +145,12 @@ impl LayerSource for Archive {
         source::fetch(&self.found, &self.indexes, request)
     }
 
-    fn diff_ids(&self, run: &Run) -> Result<Vec<Digest>> {
-        source::diff_ids(&self.found, &self.indexes, run)
+    fn diff_ids(&self, request: &Request<'_>) -> Result<Vec<Digest>> {
+        source::diff_ids(&self.found, &self.indexes, run_of(request))
     }
 
-    fn damage(&self, run: &Run) -> Result<Vec<Draft>> {
-        source::damage(&self.found, run)
+    fn damage(&self, request: &Request<'_>) -> Result<Vec<Damage>> {
+        source::damage(&self.found, run_of(request))
     }
 
     fn version(&self) -> Option<Vec<u8>> {

@@ -1,59 +1,67 @@
 //! Compares a file with a list of checksums.
 
-use imgverify_engine::{
-    Code, Digest,
-    oci::list::Checksums,
-    report::{Draft, text},
-};
+use std::path::PathBuf;
+
+use imgverify_engine::{Digest, oci::list::Checksums};
 
 use crate::input::Input;
 
-/// The finding, unless `list` vouches for `input`, whose checksum is `found`.
+/// Why a list does not vouch for a file.
+pub enum Problem {
+    Folder,
+    /// The list has only these other names.
+    Unlisted {
+        list: PathBuf,
+        names: Vec<String>,
+    },
+    Differs {
+        list: PathBuf,
+        found: Digest,
+        how: Mismatch,
+    },
+}
+
+pub enum Mismatch {
+    Expected(Digest),
+    /// The file has the checksum that is listed for the name `with`.
+    Swapped {
+        expected: Digest,
+        with: String,
+    },
+    /// A stream has no name, and no line has its checksum.
+    NoLine,
+}
+
+/// The problem, unless `list` vouches for `input`, whose checksum is `found`.
 /// A line with no name must be meant for a file that is the `only` one.
-pub fn finding(
+pub fn check(
     list: &Checksums,
     input: &Input,
     found: Option<Digest>,
     only: bool,
-) -> Option<Draft> {
-    let (name, list_name) = (input.name(), list.path().display());
-    let unverified = |why: String| {
-        Draft::new(Code::Unverified, format!("the checksum of {name} was not checked: {why}"))
-    };
-    let Some(found) = found else { return Some(unverified("it is a folder".into())) };
-    let mismatch = Draft::new(Code::ChecksumMismatch, format!("{name} does not match {list_name}"))
-        .found(found)
-        .fix("fetch the archive and the list again, from the same release");
-    let twin = list.entries().find(|(_, digest)| *digest == found).map(|(name, _)| name);
-
+) -> Option<Problem> {
+    let Some(found) = found else { return Some(Problem::Folder) };
     let by_name = listed_for(list, input);
     if by_name.contains(&found) {
         return None;
     }
-    if let Some(expected) = by_name.first() {
-        let mismatch = mismatch.expected(expected);
-        return Some(match twin {
-            Some(twin) if !twin.is_empty() => {
-                mismatch.cause(format!("it has the checksum of {twin}"))
-            }
-            _ => mismatch,
-        });
-    }
-    // It was renamed on the way, is read from a pipe, or has a bare hash.
-    if twin.is_some() {
-        return None;
-    }
+    let twin = list.entries().find(|(_, digest)| *digest == found).map(|(name, _)| name);
     let bare = list.entries().find(|(name, _)| name.is_empty());
-    if only && let Some((_, expected)) = bare {
-        return Some(mismatch.expected(expected));
-    }
-    if input.is_stream() {
-        return Some(mismatch.cause("no line of the list has its checksum"));
-    }
-    let names = list.entries().map(|(name, _)| if name.is_empty() { "a bare hash" } else { name });
-    let draft = unverified(format!("{list_name} has neither its name nor its checksum"))
-        .found(text::some_of(names, 6));
-    Some(draft.fix("give the list of the same release and architecture"))
+    let how = match (by_name.first().copied(), twin, bare) {
+        (Some(expected), Some(twin), _) if !twin.is_empty() => {
+            Mismatch::Swapped { expected, with: twin.into() }
+        }
+        (Some(expected), ..) => Mismatch::Expected(expected),
+        // It was renamed on the way, is read from a pipe, or has a bare hash.
+        (None, Some(_), _) => return None,
+        (None, None, Some((_, expected))) if only => Mismatch::Expected(expected),
+        _ if input.is_stream() => Mismatch::NoLine,
+        _ => {
+            let names = list.entries().map(|(name, _)| name.into()).collect();
+            return Some(Problem::Unlisted { list: list.path().into(), names });
+        }
+    };
+    Some(Problem::Differs { list: list.path().into(), found, how })
 }
 
 /// The checksums on the lines that have the file's name. Among those, the lines with the most

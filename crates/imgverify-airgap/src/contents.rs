@@ -14,13 +14,13 @@ use imgverify_bundle::Scans;
 use imgverify_engine::{
     Digest, Limit, Result, Run,
     fs::path,
-    layer::{Listing, Pass, Scan, Wanted},
+    layer::{Compression, Listing, Pass, Scan, Wanted},
     oci::image::{Blob, Problem, Store, json},
     run::{error, limit},
 };
 
 use crate::{
-    envelope::Envelope,
+    envelope::{Damage, Envelope},
     input::{Body, Input, Member, Place, Reading},
 };
 
@@ -108,6 +108,25 @@ impl Contents {
     /// What it cost to parse the documents that were handed out since the last call.
     pub fn take_json_cost(&self) -> u64 {
         self.json_cost.swap(0, Ordering::Relaxed)
+    }
+
+    /// Whether the uncompressed stream starts like a tar.
+    pub fn is_tar(&self) -> bool {
+        !self.members.is_empty() || crate::input::is_tar_header(&self.envelope.head)
+    }
+
+    /// Whether it ends early or breaks. A file that never was an archive is not called damaged.
+    pub fn is_damaged(&self) -> bool {
+        let Envelope { compression, damage, end_marker, .. } = &self.envelope;
+        match damage {
+            Some(Damage::Undecodable { .. } | Damage::Cut { .. })
+                if *compression != Compression::None =>
+            {
+                true
+            }
+            Some(_) => self.is_tar(),
+            None => !end_marker && self.is_tar(),
+        }
     }
 
     pub fn member(&self, name: &[u8]) -> Option<&Member<File>> {

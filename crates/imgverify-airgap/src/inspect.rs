@@ -4,31 +4,29 @@ use std::collections::HashSet;
 
 use imgverify_bundle::{Bundle, Listed, Manifests};
 use imgverify_engine::{
-    Code, Digest, Report, Result, Run, Severity,
-    layer::Compression,
+    Digest, Report, Result, Run,
     oci::{
-        image::{self, Blob, BlobType, Image, Problem},
+        image::{self, Blob, BlobType, Image},
         list::Checksums,
         name,
     },
-    report::{Draft, text},
+    report::text,
     run::{error, limit},
 };
 
 use crate::{
-    catalog::{Catalog, Entry, Format, zarf},
+    catalog::{self, Catalog, Entry, Format, zarf},
     checksum,
     contents::Contents,
-    envelope::{Damage, Envelope},
+    envelope::Envelope,
     folder::{Found, Item, Role},
-    identify,
     importer::{
-        self, Importer, ctr,
+        self, Importer, Refusal, ctr,
         k3s::{self, DefaultRegistry},
         rke2::RuntimeImages,
     },
     input::Input,
-    outcome::{Outcome, Part},
+    outcome::{Loss, Outcome, Part, Problem},
     platforms,
 };
 
@@ -64,25 +62,36 @@ pub fn verify(found: &Found, settings: &Settings, run: &Run) -> Result<Report> {
         bundle: Bundle::new(run, &settings.manifests, settings.subids),
         runtime_images: RuntimeImages::default(),
         formats: Vec::new(),
+        unindexed: HashSet::new(),
     };
     let mut read = Vec::new();
     for item in &found.items {
         read.push((&item.input, inspection.add_item(item)?));
     }
 
-    let Inspection { mut bundle, runtime_images, formats, .. } = inspection;
+    let Inspection { mut bundle, runtime_images, formats, unindexed, .. } = inspection;
     bundle.pullable = !formats.is_empty() && formats.iter().all(|format| format.goes_to_registry());
-    for draft in runtime_images.findings() {
-        bundle.ledger.add(draft);
+    for unread in runtime_images.unread() {
+        bundle.ledger.add(unread.word());
     }
     let present = bundle.check_names();
+    let absent = bundle.absent(&present);
+    // What is expected and absent may well have been in a damaged archive.
+    for (input, contents) in &read {
+        if unindexed.contains(&input.name()) {
+            bundle.ledger.add(Problem::Damaged(Loss::Index(absent.clone())).word(input, contents));
+        }
+    }
+    if unindexed.is_empty() {
+        bundle.check_expected(&present);
+    }
     if is_k3s && !bundle.pullable {
         for path in &found.pull_lists {
             if settings.importer.is_none() && importer::of_folder(path) == Some(Importer::K0s) {
                 continue;
             }
-            for draft in k3s::check_pull_list(path, &present)? {
-                bundle.ledger.add(draft.location(path.display()));
+            for problem in k3s::check_pull_list(path, &present)? {
+                bundle.ledger.add(problem.word(path));
             }
         }
     }
@@ -104,6 +113,8 @@ struct Inspection<'a> {
     runtime_images: RuntimeImages,
     /// The format of each archive that has images.
     formats: Vec<Format>,
+    /// The names of the damaged archives whose index was not reached.
+    unindexed: HashSet<String>,
 }
 
 /// An archive that has been read.
@@ -116,17 +127,14 @@ struct Archive<'a> {
 
 impl Inspection<'_> {
     fn add_item(&mut self, item: &Item) -> Result<Contents> {
-        let (input, name) = (&item.input, item.input.name());
+        let input = &item.input;
         let mut contents = Contents::read(input, self.run, self.settings.checksums.is_some())?;
         let chosen = self.settings.importer.or_else(|| importer::of_path(input.path()?));
         let for_import = chosen.is_some_and(|importer| importer != Importer::Any);
         let catalog = Catalog::read(item, &mut contents, self.bundle.platforms(), for_import)?;
-        let damage = damage_finding(&name, &contents);
         let is_archive = !catalog.entries.is_empty() || catalog.format.goes_to_registry();
-        if item.role == Role::Stray && !is_archive && damage.is_none() {
-            let message = format!("{name} is not an image archive, and importers pass over it");
-            let skipped = Draft::new(Code::ArchiveNotImage, message).severity(Severity::Note);
-            self.bundle.ledger.add(skipped.location(name));
+        if item.role == Role::Stray && !is_archive && !contents.is_damaged() {
+            self.bundle.ledger.add(Problem::PassedOver.word(input, &contents));
             return Ok(contents);
         }
 
@@ -139,25 +147,24 @@ impl Inspection<'_> {
             Importer::Any
         };
         let archive = Archive { item, contents: &contents, catalog: &catalog, importer };
-        for draft in self.check_archive(&archive, damage)?.into_findings(&contents) {
-            self.bundle.ledger.add(draft.location(&name));
+        for (problem, images) in self.check_archive(&archive)?.into_problems() {
+            self.bundle.ledger.add(problem.word(input, &contents).images(images));
         }
         Ok(contents)
     }
 
-    fn check_archive(&mut self, archive: &Archive<'_>, damage: Option<Draft>) -> Result<Outcome> {
+    fn check_archive(&mut self, archive: &Archive<'_>) -> Result<Outcome> {
         let &Archive { item, contents, catalog, importer } = archive;
         let (input, name, envelope) = (&item.input, item.input.name(), &contents.envelope);
-        let mut outcome = Outcome { of_file: catalog.problems.clone(), ..Outcome::default() };
+        let mut outcome = Outcome::default();
+        outcome.add_of_catalog(&catalog.problems);
         if let Some(list) = &self.settings.checksums {
-            outcome.of_file.extend(checksum::finding(
-                list,
-                input,
-                envelope.checksum,
-                self.is_one_file,
-            ));
+            let problem = checksum::check(list, input, envelope.checksum, self.is_one_file);
+            outcome.of_file.extend(problem.map(Problem::Checksum));
         }
-        outcome.of_file.extend(envelope.joined_finding(&name));
+        if envelope.joined {
+            outcome.of_file.push(Problem::Joined);
+        }
         for (position, entry) in catalog.entries.iter().enumerate() {
             self.run.proceed()?;
             self.add_entry(archive, position, entry, &mut outcome)?;
@@ -165,29 +172,36 @@ impl Inspection<'_> {
         self.check_platforms(archive, &mut outcome)?;
         outcome.add(unused_changed_blobs(contents, &outcome.checked), &Part::Unused, None);
         if catalog.format == Format::Zarf && envelope.is_harmless() {
-            outcome.others.extend(zarf::check(&name, contents, catalog, &outcome.checked)?);
+            for problem in zarf::check(&name, contents, catalog, &outcome.checked)? {
+                outcome.of_parts.push((Problem::Catalog(problem), Vec::new()));
+            }
         }
 
         if catalog.entries.is_empty() {
             let is_explained = catalog.format == Format::Zarf
-                || catalog.problems.iter().any(|draft| draft.0.code == Code::ManifestInvalid);
-            if let Some(damage) = damage {
-                self.bundle.unindexed.push(damage.location(&name));
+                || catalog
+                    .problems
+                    .iter()
+                    .any(|own| matches!(own, catalog::Problem::Invalid { .. }));
+            if contents.is_damaged() {
+                self.unindexed.insert(name.clone());
             } else if !is_explained {
-                outcome.of_file.push(identify::not_image(input, contents));
+                outcome.of_file.push(Problem::NotImage);
             }
             self.bundle.ledger.sources.push(name);
             return Ok(outcome);
         }
-        outcome.of_file.extend(importer::refusal(importer, item, catalog.format, envelope));
+        outcome.of_file.extend(
+            importer::refusal(importer, item, catalog.format, envelope).map(Problem::Refused),
+        );
         // With the end of an archive gone, its other faults of form are only consequences.
         if importer != Importer::Any && envelope.is_harmless() {
-            outcome.of_file.extend(catalog.refusals.iter().cloned());
+            outcome.add_of_catalog(&catalog.refusals);
         }
-        if let Some(damage) = damage {
-            outcome.add_damage(damage, envelope);
-        } else if !outcome.has_corrupt_blob() {
-            outcome.of_file.extend(envelope.divergence_finding(&name));
+        if contents.is_damaged() {
+            outcome.add_damage(envelope);
+        } else if envelope.diverged && !outcome.has_corrupt_blob() {
+            outcome.of_file.push(Problem::Diverged);
         }
         self.formats.push(catalog.format);
         self.bundle.ledger.sources.push(describe(
@@ -212,7 +226,8 @@ impl Inspection<'_> {
         }
         let held = platforms::held(&images, contents, &outcome.checked);
         if let Some(path) = item.input.path() {
-            outcome.of_file.extend(platforms::against_name(path, &held, self.bundle.platforms()));
+            let misnamed = platforms::against_name(path, &held, self.bundle.platforms());
+            outcome.of_file.extend(misnamed.map(Problem::Misnamed));
         }
         for named in held {
             let Some(config) = &named.image.config else { continue };
@@ -230,11 +245,11 @@ impl Inspection<'_> {
         entry: &Entry,
         outcome: &mut Outcome,
     ) -> Result<()> {
-        let &Archive { item, contents, catalog, importer } = archive;
+        let &Archive { contents, catalog, importer, .. } = archive;
         let listed = self.listed(archive, position, entry);
         let names_size: usize =
             listed.names.iter().map(|name| size_of_val(name) + name.len()).sum();
-        let (known_problems, known_others) = (outcome.of_images.len(), outcome.others.len());
+        let known_problems = outcome.of_parts.len();
         for image in image::resolve(contents, &entry.target, self.bundle.platforms())? {
             self.spend(archive, names_size as u64)?;
             outcome.checked.extend(image.blobs().chain(&image.documents).map(|blob| blob.digest));
@@ -246,21 +261,15 @@ impl Inspection<'_> {
                 self.add_image(archive, entry, image, &listed, outcome)?;
             }
         }
-        let is_sound = outcome.of_images[known_problems..].iter().all(|each| {
-            !matches!(each.problem, Problem::Missing(_)) && !each.problem.is_of_platform()
-        });
+        let is_sound = outcome
+            .of_images(known_problems)
+            .all(|own| !matches!(own, image::Problem::Missing(_)) && !own.is_of_platform());
         if importer == Importer::Ctr && catalog.format == Format::Oci && is_sound {
-            let wanted = self.bundle.platforms();
-            outcome.of_file.extend(ctr::sparse_index(
-                &item.input,
-                contents,
-                &entry.target,
-                wanted,
-            )?);
+            let refusal = ctr::sparse_index(contents, &entry.target, self.bundle.platforms())?;
+            outcome.of_file.extend(refusal.map(Problem::Refused));
         }
         check_other_platforms(archive, entry, outcome)?;
-        let problems =
-            outcome.of_images.len() - known_problems + outcome.others.len() - known_others;
+        let problems = outcome.of_parts.len() - known_problems;
         self.spend(archive, 2 * problems as u64 * limit::FINDING_SIZE)
     }
 
@@ -301,13 +310,18 @@ impl Inspection<'_> {
         };
         outcome.add(self.bundle.add_image(image, listed.clone(), contents)?, &part, Some(id));
         match (artifact, entry.names.first()) {
-            (Some(artifact), Some(name)) if importer == Importer::Ctr => {
-                outcome.others.push(ctr::artifact(&item.input, name, artifact).images([id]));
+            (Some(kind), Some(name)) if importer == Importer::Ctr => {
+                let refusal = Refusal::CtrArtifact { name: name.clone(), kind };
+                outcome.of_parts.push((Problem::Refused(refusal), vec![id]));
             }
-            (Some(_), _) => {}
-            (None, _) => outcome
-                .others
-                .extend(unreachable_name(catalog, &listed.names).map(|draft| draft.images([id]))),
+            (None, _)
+                if !catalog.format.goes_to_registry() && !name::is_reachable(&listed.names) =>
+            {
+                let ignores_tags = catalog.format == Format::Oci && !catalog.saved_tags.is_empty();
+                let problem = Problem::Unreachable { names: listed.names.clone(), ignores_tags };
+                outcome.of_parts.push((problem, vec![id]));
+            }
+            _ => {}
         }
         if importer.is_k3s() && !catalog.format.goes_to_registry() {
             self.runtime_images.add(item, catalog, &entry.names, id);
@@ -324,20 +338,8 @@ impl Inspection<'_> {
     }
 }
 
-/// The warning, if containerd would store an image under no name that a pod can ask for.
-fn unreachable_name(catalog: &Catalog, names: &[String]) -> Option<Draft> {
-    if catalog.format.goes_to_registry() {
-        return None;
-    }
-    let draft = name::unreachable(names)?;
-    if catalog.format == Format::Oci && !catalog.saved_tags.is_empty() {
-        return Some(draft.cause("oci-layout makes the importer ignore the tags in manifest.json"));
-    }
-    Some(draft)
-}
-
 /// What is wrong with the documents and blobs of `image`, whatever is inside its layers.
-fn hash_only(image: Image, contents: &Contents) -> Vec<Problem> {
+fn hash_only(image: Image, contents: &Contents) -> Vec<image::Problem> {
     let of_blobs: Vec<_> = image.blobs().filter_map(|blob| contents.blob(blob).1).collect();
     [image.problems, of_blobs].concat()
 }
@@ -364,9 +366,10 @@ fn check_other_platforms(
             }
             if is_pushed {
                 outcome.add(vec![problem], &Part::Pushed, None);
-            } else if problem.is_invalid_manifest() || matches!(problem, Problem::MisstatedSize(..))
+            } else if problem.is_invalid_manifest()
+                || matches!(problem, image::Problem::MisstatedSize(..))
             {
-                outcome.of_file.push(problem.word());
+                outcome.of_file.push(Problem::Image(problem, Part::Wanted));
             }
         }
         if is_pushed {
@@ -376,16 +379,8 @@ fn check_other_platforms(
     Ok(())
 }
 
-/// The finding for a damaged archive. A file that never was one is not called damaged.
-pub fn damage_finding(name: &str, contents: &Contents) -> Option<Draft> {
-    let envelope = &contents.envelope;
-    let undecodable = envelope.compression != Compression::None
-        && matches!(envelope.damage, Some(Damage::Undecodable { .. } | Damage::Cut { .. }));
-    if undecodable || identify::is_tar(contents) { envelope.damage_finding(name) } else { None }
-}
-
 /// A changed blob of another platform does not stop the import, but the file is not what was saved.
-pub fn unused_changed_blobs(contents: &Contents, checked: &HashSet<Digest>) -> Vec<Problem> {
+pub fn unused_changed_blobs(contents: &Contents, checked: &HashSet<Digest>) -> Vec<image::Problem> {
     let mut problems = Vec::new();
     for (digest, file) in contents.changed_files() {
         if checked.contains(&digest) || checked.contains(&file.scan.digest) {

@@ -8,7 +8,6 @@ mod contents;
 mod envelope;
 mod findings;
 mod folder;
-mod identify;
 mod importer;
 mod input;
 mod inspect;

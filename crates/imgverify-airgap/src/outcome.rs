@@ -1,14 +1,13 @@
-//! What one archive holds and what is wrong with it, with one finding for one cause.
+//! What one archive holds and what is wrong with it, with one problem for one cause.
 
 use std::collections::HashSet;
 
 use imgverify_engine::{
-    Digest, Platform, Severity,
-    oci::image::{LayerFault, Problem},
-    report::{Draft, text},
+    Digest, Platform,
+    oci::image::{self, LayerFault},
 };
 
-use crate::{contents::Contents, envelope::Envelope, findings};
+use crate::{catalog, checksum, envelope::Envelope, importer::Refusal, platforms::Misnamed};
 
 #[derive(Default)]
 pub struct Outcome {
@@ -18,19 +17,41 @@ pub struct Outcome {
     pub artifacts: usize,
     /// The blobs that were checked as part of some image or artifact.
     pub checked: HashSet<Digest>,
-    /// What is wrong with images and blobs.
-    pub of_images: Vec<ImageProblem>,
-    /// Findings that say what they affect.
-    pub others: Vec<Draft>,
-    /// Findings about the file as a whole, and so about every image in it.
-    pub of_file: Vec<Draft>,
+    /// The problems of single images and blobs, each with the images that it affects.
+    pub of_parts: Vec<(Problem, Vec<Digest>)>,
+    /// The problems of the file as a whole, and so of every image in it.
+    pub of_file: Vec<Problem>,
 }
 
-pub struct ImageProblem {
-    pub problem: Problem,
-    pub part: Part,
-    /// The image that it keeps from being used.
-    pub image: Option<Digest>,
+pub enum Problem {
+    Image(image::Problem, Part),
+    Catalog(catalog::Problem),
+    Refused(Refusal),
+    Checksum(checksum::Problem),
+    Misnamed(Misnamed),
+    /// No pod can ask for an image by these names. The importer may ignore better ones.
+    Unreachable {
+        names: Vec<String>,
+        ignores_tags: bool,
+    },
+    /// A file in a folder is no archive, and importers do not take it for one.
+    PassedOver,
+    NotImage,
+    Damaged(Loss),
+    /// The archive is right on the disk, and wrong in memory.
+    Diverged,
+    /// Another tar follows the end marker.
+    Joined,
+}
+
+/// What is lost with the damaged part of an archive.
+pub enum Loss {
+    /// All its images. These are the expected names that no other archive has.
+    Index(Vec<String>),
+    Images(Vec<String>),
+    OtherBlobs,
+    Import,
+    Nothing,
 }
 
 /// What an image or a blob is to the import.
@@ -51,55 +72,62 @@ pub enum Part {
 }
 
 impl Outcome {
-    pub fn add(&mut self, problems: Vec<Problem>, part: &Part, image: Option<Digest>) {
+    pub fn add(&mut self, problems: Vec<image::Problem>, part: &Part, image: Option<Digest>) {
         for problem in problems {
-            self.of_images.push(ImageProblem { problem, part: part.clone(), image });
+            self.of_parts.push((Problem::Image(problem, part.clone()), Vec::from_iter(image)));
         }
     }
 
-    pub fn has_corrupt_blob(&self) -> bool {
-        self.of_images.iter().any(|each| {
-            matches!(
-                each.problem,
-                Problem::Corrupt(..)
-                    | Problem::Layer(_, LayerFault::DiffId(_))
-                    | Problem::ErofsDiffId { .. }
-            )
+    pub fn add_of_catalog(&mut self, problems: &[catalog::Problem]) {
+        for problem in problems {
+            let own = Problem::Catalog(problem.clone());
+            match problem {
+                catalog::Problem::RenamedConfig { found, .. } => {
+                    self.of_parts.push((own, vec![*found]))
+                }
+                _ => self.of_file.push(own),
+            }
+        }
+    }
+
+    /// The problems of images and blobs, from the one at `start` on.
+    pub fn of_images(&self, start: usize) -> impl Iterator<Item = &image::Problem> {
+        self.of_parts[start..].iter().filter_map(|(problem, _)| match problem {
+            Problem::Image(problem, _) => Some(problem),
+            _ => None,
         })
     }
 
-    /// Reports damage to the file in place of the findings that only follow from it.
-    pub fn add_damage(&mut self, damage: Draft, envelope: &Envelope) {
-        let consequences: Vec<_> =
-            self.of_images.extract_if(.., |each| each.problem.is_of_bytes()).collect();
-        let lost: HashSet<Digest> = consequences.iter().filter_map(|each| each.image).collect();
-        let damage = if !lost.is_empty() {
-            let images = self.images.iter().filter(|(id, _)| lost.contains(id));
-            let labels = text::some_of(images.map(|(_, label)| label), 20);
-            return self.others.push(damage.cause(format!("lost: {labels}")).images(lost));
-        } else if !consequences.is_empty() {
-            damage.cause("every image is whole, but other blobs are lost")
-        } else if envelope.is_harmless() {
-            damage
-                .severity(Severity::Warning)
-                .cause("every image is whole, and importers do not notice")
-        } else {
-            damage.cause("every image is whole, but the import can fail")
-        };
-        self.of_file.push(damage);
+    pub fn has_corrupt_blob(&self) -> bool {
+        use image::Problem::{Corrupt, ErofsDiffId, Layer};
+        self.of_images(0).any(|own| {
+            matches!(own, Corrupt(..) | Layer(_, LayerFault::DiffId(_)) | ErofsDiffId { .. })
+        })
     }
 
-    /// The findings. One about the file is given all the file's images.
-    pub fn into_findings(self, contents: &Contents) -> impl Iterator<Item = Draft> {
-        let of_file = self.of_file.into_iter().map(move |draft| {
-            if !draft.0.images.is_empty() {
-                return draft;
-            }
-            draft.images(self.images.iter().map(|(id, _)| *id))
-        });
-        let of_images = self.of_images.into_iter();
-        let of_images = of_images
-            .map(|each| findings::of_image(&each.problem, &each.part, contents).images(each.image));
-        of_images.chain(self.others).chain(of_file)
+    /// Reports damage to the file in place of the problems that only follow from it.
+    pub fn add_damage(&mut self, envelope: &Envelope) {
+        let follows =
+            |(problem, _): &mut _| matches!(problem, Problem::Image(own, _) if own.is_of_bytes());
+        let consequences: Vec<_> = self.of_parts.extract_if(.., follows).collect();
+        let lost: HashSet<Digest> = consequences.iter().flat_map(|(_, ids)| ids).copied().collect();
+        if !lost.is_empty() {
+            let images = self.images.iter().filter(|(id, _)| lost.contains(id));
+            let loss = Loss::Images(images.map(|(_, name)| name.clone()).collect());
+            self.of_parts.push((Problem::Damaged(loss), Vec::from_iter(lost)));
+        } else if !consequences.is_empty() {
+            self.of_file.push(Problem::Damaged(Loss::OtherBlobs));
+        } else if envelope.is_harmless() {
+            self.of_file.push(Problem::Damaged(Loss::Nothing));
+        } else {
+            self.of_file.push(Problem::Damaged(Loss::Import));
+        }
+    }
+
+    /// Each problem, with the images that it affects.
+    pub fn into_problems(self) -> impl Iterator<Item = (Problem, Vec<Digest>)> {
+        let all: Vec<_> = self.images.iter().map(|(id, _)| *id).collect();
+        let of_file = self.of_file.into_iter().map(move |problem| (problem, all.clone()));
+        self.of_parts.into_iter().chain(of_file)
     }
 }

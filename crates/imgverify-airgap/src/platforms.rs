@@ -6,9 +6,8 @@ use std::{
 };
 
 use imgverify_engine::{
-    Code, Digest, Platform, Result,
+    Digest, Platform, Result,
     oci::image::{Image, Problem, Store},
-    report::{Draft, text},
 };
 
 use crate::contents::Contents;
@@ -67,8 +66,15 @@ pub fn check(
     Ok(problems)
 }
 
-/// The error, if the file's name promises an architecture that some of its images lack.
-pub fn against_name(path: &Path, held: &[&Named<'_>], wanted: &[Platform]) -> Option<Draft> {
+/// Images that lack every architecture that the file's name has.
+pub struct Misnamed {
+    pub promised: BTreeSet<&'static str>,
+    pub images: Vec<Option<String>>,
+    pub found: BTreeSet<Platform>,
+}
+
+/// The problem, if the file's name promises an architecture that some of its images lack.
+pub fn against_name(path: &Path, held: &[&Named<'_>], wanted: &[Platform]) -> Option<Misnamed> {
     let promised = architectures_in(&path.file_name()?.to_string_lossy());
     // Each image is held to the wanted platforms already.
     if promised.is_empty() || wanted.iter().any(|own| promised.contains(own.architecture())) {
@@ -87,19 +93,8 @@ pub fn against_name(path: &Path, held: &[&Named<'_>], wanted: &[Platform]) -> Op
     if by_name.is_empty() || (has_nameless && !by_name.contains_key(&None)) {
         return None;
     }
-    let found = text::some_of(by_name.values().flatten().collect::<BTreeSet<_>>(), 10);
-    let names =
-        text::some_of(by_name.keys().map(|name| name.unwrap_or("an image with no name")), 10);
-    let promised = text::some_of(promised, 10);
-    let message =
-        format!("{} is named for {promised}, and has {names} only for {found}", path.display());
-    let draft = Draft::new(Code::PlatformMissing, message)
-        .expected(&promised)
-        .found(found)
-        .symptom("exec format error");
-    Some(
-        draft.fix(format!("save the images for {promised}; if the name is wrong, rename the file")),
-    )
+    let images = by_name.keys().map(|name| name.map(String::from)).collect();
+    Some(Misnamed { promised, images, found: by_name.into_values().flatten().cloned().collect() })
 }
 
 /// The architectures that are words of a file's `name`, as Go names them.

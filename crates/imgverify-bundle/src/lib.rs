@@ -13,7 +13,7 @@ use imgverify_engine::{
     fs::idmap::IdMap,
     layer::{Listing, Scan, Wanted},
     oci::image::{Blob, Image, Problem},
-    report::{Draft, ledger::Ledger},
+    report::ledger::Ledger,
     rootfs::{Forest, Rules, Tree},
 };
 use imgverify_start::label;
@@ -69,8 +69,6 @@ pub struct Bundle<'a> {
     pub pullable: bool,
     /// Normalised names that the source could not look up. They are not reported as missing.
     pub unknown_names: Vec<String>,
-    /// Damage to an archive that took its index with it, so that its images are unknown.
-    pub unindexed: Vec<Draft>,
     run: &'a Run,
     manifests: &'a [Manifests],
     wanted: Vec<Platform>,
@@ -100,7 +98,6 @@ impl<'a> Bundle<'a> {
             ledger,
             pullable: false,
             unknown_names: Vec::new(),
-            unindexed: Vec::new(),
             run,
             manifests,
             wanted,
@@ -139,10 +136,11 @@ impl<'a> Bundle<'a> {
     /// Checks names, workloads and starts across all the images.
     pub fn finish(mut self, read_again: ReadAgain<'_>) -> Result<Report> {
         let present = self.check_names();
+        self.check_expected(&present);
         self.finish_with(&present, read_again)
     }
 
-    /// [`finish`](Self::finish), for a source that has called `check_names` itself.
+    /// [`finish`](Self::finish), for a source that has checked the names itself.
     pub fn finish_with(mut self, present: &Present, read_again: ReadAgain<'_>) -> Result<Report> {
         self.check_starts(present, read_again)?;
         self.run.finish_cache(&self.layers.keys().copied().collect());

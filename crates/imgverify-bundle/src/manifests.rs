@@ -27,7 +27,7 @@ type Absent = BTreeMap<Named, Askers>;
 impl<'a> Bundle<'a> {
     /// Returns, for each offer, the containers that would start from it.
     pub(crate) fn check_manifests(&mut self, present: &Present) -> Vec<Vec<&'a PodContainer>> {
-        let names: BTreeSet<_> = present.keys().chain(&self.unknown_names).cloned().collect();
+        let names = self.known_names(present);
         let repositories: BTreeSet<_> =
             names.iter().filter_map(|name| Some(Reference::parse(name)?.repository)).collect();
         let mut uses = vec![Vec::new(); self.offers.len()];

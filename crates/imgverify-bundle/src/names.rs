@@ -14,7 +14,7 @@ use crate::{Bundle, Offer};
 pub type Present = BTreeMap<String, Vec<usize>>;
 
 impl Bundle<'_> {
-    /// Reports the names that conflict or are missing, and gives those that are present.
+    /// Reports the names that conflict, and gives those that are present.
     pub fn check_names(&mut self) -> Present {
         let mut present = Present::new();
         for (position, offer) in self.offers.iter().enumerate() {
@@ -28,23 +28,23 @@ impl Bundle<'_> {
                 self.ledger.add(draft);
             }
         }
-
-        let names: BTreeSet<_> = present.keys().chain(&self.unknown_names).cloned().collect();
-        if self.unindexed.is_empty() {
-            self.ledger.check_expected(self.run, &names);
-            return present;
-        }
-        // What is expected and absent may well have been in a damaged archive.
-        let mut cause = String::from("its index was not reached, so all its images are lost");
-        let absent: Vec<_> =
-            self.run.expected().iter().filter(|name| !names.contains(*name)).collect();
-        if !absent.is_empty() {
-            cause = format!("{cause}: {}", text::some_of(absent, 20));
-        }
-        for damage in self.unindexed.drain(..) {
-            self.ledger.add(damage.cause(&cause));
-        }
         present
+    }
+
+    /// The names that are `present`, or that the source could not look up.
+    pub(crate) fn known_names(&self, present: &Present) -> BTreeSet<String> {
+        present.keys().chain(&self.unknown_names).cloned().collect()
+    }
+
+    /// The names that are expected, and not present.
+    pub fn absent(&self, present: &Present) -> Vec<String> {
+        let names = self.known_names(present);
+        self.run.expected().iter().filter(|name| !names.contains(*name)).cloned().collect()
+    }
+
+    /// Reports each of the [`absent`](Self::absent) names.
+    pub fn check_expected(&mut self, present: &Present) {
+        self.ledger.check_expected(self.run, &self.known_names(present));
     }
 }
 

@@ -24,7 +24,7 @@ use crate::{
 
 /// Offers the wanted blobs from the hosts that a node with the settings `node` would ask.
 pub fn fetch(config: &RegistryConfig, node: PullConfig, request: &Request<'_>) -> Result<()> {
-    let run = request.run();
+    let run = imgverify_engine::source::run_of(request);
     let mut wanted: Vec<_> = request.wanted().collect();
     let client = match config.client_for_node(run, node) {
         Ok(client) => client,

@@ -1,16 +1,18 @@
 //! The docker-save format, of which containerd makes a manifest for each image.
 
 use imgverify_engine::{
-    Code, Digest, Limit, Result,
+    Digest, Limit, Result,
     fs::path,
     layer::Compression,
-    oci::{image::Descriptor, name::Reference},
-    report::Draft,
+    oci::{
+        image::{BlobType, Descriptor},
+        name::Reference,
+    },
     run::{error, limit},
 };
 use serde::Deserialize;
 
-use super::{Catalog, Entry};
+use super::{Catalog, Entry, Problem};
 use crate::{
     contents::{self, Contents, File},
     input::Body,
@@ -36,7 +38,7 @@ pub fn add_images(
     contents: &mut Contents,
     saved: &[Saved],
 ) -> Result<()> {
-    let mut import = Import { name, contents, refusals: &mut catalog.refusals };
+    let mut import = Import { contents, refusals: &mut catalog.refusals };
     let mut total_size = 0;
     for image in saved {
         limit::check(Limit::Layers, image.layers.len() as u64)
@@ -57,24 +59,22 @@ pub fn add_images(
 }
 
 struct Import<'a> {
-    name: &'a str,
     contents: &'a mut Contents,
-    refusals: &'a mut Vec<Draft>,
+    refusals: &'a mut Vec<Problem>,
 }
 
 impl Import<'_> {
-    fn refuse(&mut self, why: String, symptom: String) {
+    fn refuse(&mut self, problem: Problem) {
         if self.refusals.len() < MOST_REFUSALS {
-            let draft = Draft::new(Code::ArchiveImportRefused, format!("{} {why}", self.name));
-            let fix = "save the images again, and do not repack the archive";
-            self.refusals.push(draft.symptom(symptom).fix(fix));
+            self.refusals.push(problem);
         }
     }
 
     /// Byte for byte what containerd writes, so that a node's damaged copy can be mended from it.
     fn manifest(&mut self, image: &Saved) -> String {
-        let config = self.descriptor(&image.config, true);
-        let layers: Vec<_> = image.layers.iter().map(|path| self.descriptor(path, false)).collect();
+        let config = self.descriptor(&image.config, BlobType::Config);
+        let layers: Vec<_> =
+            image.layers.iter().map(|path| self.descriptor(path, BlobType::Layer)).collect();
         let layers = layers.join(",");
         format!(
             r#"{{"schemaVersion":2,"mediaType":"{MANIFEST}","config":{config},"layers":[{layers}]}}"#
@@ -82,7 +82,7 @@ impl Import<'_> {
     }
 
     /// The JSON descriptor of the member that `manifest.json` calls `path`.
-    fn descriptor(&mut self, path: &str, is_config: bool) -> String {
+    fn descriptor(&mut self, path: &str, kind: BlobType) -> String {
         let (digest, size, compression, obstacle) = match find(self.contents, path) {
             Some((file, obstacle)) => {
                 // Where the name is a digest, that is what the bytes are held to.
@@ -96,15 +96,11 @@ impl Import<'_> {
                 (stand_in, 0, Compression::Gzip, None)
             }
         };
-        if let Some(why) = obstacle {
-            let noun = if is_config { "image config" } else { "layer" };
-            self.refuse(
-                format!("names {path} in manifest.json, {why}"),
-                format!("{noun} {path:?} not found"),
-            );
+        if let Some(obstacle) = obstacle {
+            self.refuse(Problem::NotFound { kind, path: path.into(), obstacle });
         }
         let media_type = match compression {
-            _ if is_config => "container.image.v1+json",
+            _ if kind == BlobType::Config => "container.image.v1+json",
             Compression::None => "image.rootfs.diff.tar",
             _ => "image.rootfs.diff.tar.gzip",
         };
@@ -118,10 +114,7 @@ impl Import<'_> {
         for tag in &image.repotags {
             match Reference::parse(tag) {
                 Some(reference) => names.push(reference.to_string()),
-                None => self.refuse(
-                    format!("has the invalid tag {tag:?}"),
-                    "invalid reference format".into(),
-                ),
+                None => self.refuse(Problem::InvalidTag(tag.clone())),
             }
         }
         names
@@ -139,37 +132,37 @@ impl Import<'_> {
             }
         }
         for (link, target) in dangling {
-            let symptom = format!("no target for symlink layer from {link:?} to {target:?}");
-            self.refuse(format!("has a link, {link}, that does not point to a file"), symptom);
+            self.refuse(Problem::DanglingLink { link, target });
         }
     }
 }
 
 /// docker save names a config after its digest. containerd ignores the name, and some tools edit
 /// the file and keep it, so other bytes are neither proven damage nor a pass.
-fn renamed_config(contents: &Contents, path: &str) -> Option<Draft> {
+fn renamed_config(contents: &Contents, path: &str) -> Option<Problem> {
     let named = Digest::from_hex(path.strip_suffix(".json")?)?;
     let found = contents.file(path)?.scan.digest;
-    if named == found {
-        return None;
-    }
-    let message = format!("the config {} no longer has the digest in its name", named.short());
-    let draft = Draft::new(Code::Unverified, message)
-        .cause("it was edited or damaged after it was saved; containerd imports it under a new id")
-        .fix("if nobody edited it, copy or save the archive again");
-    Some(draft.expected(named).found(found).images([found]))
+    (named != found).then_some(Problem::RenamedConfig { named, found })
 }
 
 fn link_target(name: &[u8], text: &[u8]) -> Vec<u8> {
     path::clean(&[name, b"/../", text].concat())
 }
 
+/// Why containerd does not find a file that is there.
+#[derive(Clone, Copy)]
+pub enum Obstacle {
+    Spelling,
+    LinkSpelling,
+    HardLink,
+}
+
 /// The file that `path` means, and why containerd would not find it, if it would not.
-fn find<'a>(contents: &'a Contents, path: &str) -> Option<(&'a File, Option<&'static str>)> {
+fn find<'a>(contents: &'a Contents, path: &str) -> Option<(&'a File, Option<Obstacle>)> {
     let mut name = path::clean(path.as_bytes());
     let mut obstacle = None;
     if name != path.as_bytes() {
-        obstacle = Some("which the importer matches letter for letter");
+        obstacle = Some(Obstacle::Spelling);
     }
     for _ in 0..8 {
         let member = contents.member(&name)?;
@@ -177,12 +170,12 @@ fn find<'a>(contents: &'a Contents, path: &str) -> Option<(&'a File, Option<&'st
             Body::File(file) => return Some((file, obstacle)),
             Body::Symlink(text) => {
                 if obstacle.is_none() && member.name != name {
-                    obstacle = Some("a link whose name is spelled another way in the tar");
+                    obstacle = Some(Obstacle::LinkSpelling);
                 }
                 link_target(&member.name, text)
             }
             Body::HardLink(target) => {
-                obstacle = Some("a hard link, which the importer ignores");
+                obstacle = Some(Obstacle::HardLink);
                 path::clean(target)
             }
             Body::Other => return None,

@@ -1,6 +1,7 @@
 //! Which images an archive offers, and under which names. Each format has its file.
 
 mod docker;
+mod findings;
 mod hauler;
 mod oci;
 mod skopeo;
@@ -9,9 +10,8 @@ pub(crate) mod zarf;
 use std::{collections::HashMap, fmt};
 
 use imgverify_engine::{
-    Code, Limit, Platform, Result,
-    oci::image::{Descriptor, json},
-    report::Draft,
+    Digest, Limit, Platform, Result,
+    oci::image::{BlobType, Descriptor, json},
     run::{error, limit},
 };
 
@@ -54,6 +54,41 @@ pub struct Entry {
     pub names: Vec<String>,
 }
 
+/// What is wrong with the files that list the images.
+#[derive(Clone)]
+pub enum Problem {
+    Invalid {
+        member: String,
+        why: String,
+    },
+    /// This index replaces an earlier one that differs.
+    Repeated(&'static str),
+    RenamedConfig {
+        named: Digest,
+        found: Digest,
+    },
+    /// `manifest.json` names a file that is there, and that the importer does not find.
+    NotFound {
+        kind: BlobType,
+        path: String,
+        obstacle: docker::Obstacle,
+    },
+    InvalidTag(String),
+    DanglingLink {
+        link: String,
+        target: String,
+    },
+    NoLayout,
+    EmptyIndex,
+    NoIndex,
+    LayoutVersion(String),
+    ZarfDefinition,
+    ZarfChecksums,
+    ZarfFiles(zarf::Difference, Vec<String>),
+    /// `zarf.yaml` names an image that is absent.
+    ZarfImage(String),
+}
+
 #[derive(Default)]
 pub struct Catalog {
     pub format: Format,
@@ -63,9 +98,9 @@ pub struct Catalog {
     /// The normalised tags in `manifest.json`, even where `index.json` displaces it.
     pub saved_tags: Vec<String>,
     /// Why containerd would refuse the archive, although its images can be read.
-    pub refusals: Vec<Draft>,
+    pub refusals: Vec<Problem>,
     /// What is wrong with the files that list the images.
-    pub problems: Vec<Draft>,
+    pub problems: Vec<Problem>,
 }
 
 impl Catalog {
@@ -87,7 +122,7 @@ impl Catalog {
         if !for_import && let Some(catalog) = hauler::read(&name, contents)? {
             return Ok(catalog);
         }
-        oci::read(&item.input, contents, wanted)
+        oci::read(&name, contents, wanted)
     }
 
     /// Decodes the file `member` of the archive `name`, if it is there and valid.
@@ -105,9 +140,7 @@ impl Catalog {
         match decode(file.json()) {
             Ok(value) => Ok(Some(value)),
             Err(why) => {
-                let message = format!("{member} in {name} is invalid");
-                let invalid = Draft::new(Code::ManifestInvalid, message).cause(why);
-                self.problems.push(invalid.fix("save the images again"));
+                self.problems.push(Problem::Invalid { member: member.into(), why });
                 Ok(None)
             }
         }

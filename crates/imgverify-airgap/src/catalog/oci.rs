@@ -1,22 +1,17 @@
 //! An archive as containerd's importer reads it: as an OCI layout if it says that it is one.
 
 use imgverify_engine::{
-    Code, Platform, Result, Severity,
+    Platform, Result,
     fs::path,
     oci::{
         image::{Descriptor, Document, json},
         name::Reference,
     },
-    report::Draft,
 };
 use serde::Deserialize;
 
-use super::{Catalog, Format, IMAGE_NAME, REF_NAME, Saved, annotation, docker};
-use crate::{
-    contents::Contents,
-    input::Input,
-    remedy::{self, Change},
-};
+use super::{Catalog, Format, IMAGE_NAME, Problem, REF_NAME, Saved, annotation, docker};
+use crate::contents::Contents;
 
 /// Marks a signature or an attestation of another entry.
 const SUBJECT: &str = "io.containerd.manifest.subject";
@@ -27,8 +22,7 @@ struct Layout {
     imagelayoutversion: String,
 }
 
-pub fn read(input: &Input, contents: &mut Contents, wanted: &[Platform]) -> Result<Catalog> {
-    let name = &input.name();
+pub fn read(name: &str, contents: &mut Contents, wanted: &[Platform]) -> Result<Catalog> {
     let mut catalog = Catalog::default();
     let layout: Option<Layout> = catalog.parse(name, contents, "oci-layout", json::decode_first)?;
     let version = layout.unwrap_or_default().imagelayoutversion;
@@ -44,14 +38,14 @@ pub fn read(input: &Input, contents: &mut Contents, wanted: &[Platform]) -> Resu
         let index: Option<Document> = catalog.parse(name, contents, "index.json", json::decode)?;
         targets = index.unwrap_or_default().manifests;
     }
-    catalog.refusals.extend(layout_refusal(input, contents, &version, &targets, &saved));
+    catalog.refusals.extend(layout_refusal(contents, &version, &targets, &saved));
 
     if targets.is_empty() {
-        catalog.problems.extend(repeated_index(name, contents, "manifest.json"));
+        catalog.problems.extend(repeated_index(contents, "manifest.json"));
         docker::add_images(&mut catalog, name, contents, &saved)?;
     } else {
         catalog.format = Format::Oci;
-        catalog.problems.extend(repeated_index(name, contents, "index.json"));
+        catalog.problems.extend(repeated_index(contents, "index.json"));
         add_targets(&mut catalog, targets, wanted);
     }
     Ok(catalog)
@@ -59,39 +53,18 @@ pub fn read(input: &Input, contents: &mut Contents, wanted: &[Platform]) -> Resu
 
 /// Why the `version` in `oci-layout` keeps containerd from the images. It is empty if there is none.
 fn layout_refusal(
-    input: &Input,
     contents: &Contents,
     version: &str,
     targets: &[Descriptor],
     saved: &[Saved],
-) -> Option<Draft> {
-    let refuse = |why: &str, symptom: &str, change| {
-        let draft = Draft::new(Code::ArchiveImportRefused, format!("{} {why}", input.name()));
-        Some(draft.symptom(symptom).fix(remedy::repack(input, change)))
-    };
+) -> Option<Problem> {
     match version {
         "" if targets.is_empty() => None,
-        "" => refuse(
-            "has an index.json but no oci-layout",
-            "unrecognized image format",
-            Change::WriteLayout,
-        ),
+        "" => Some(Problem::NoLayout),
         "1.0.0" if saved.is_empty() || !targets.is_empty() => None,
-        "1.0.0" if contents.file("index.json").is_some() => refuse(
-            "has an index.json with no images, which overrides its manifest.json",
-            "no image is imported",
-            Change::RemoveLayout,
-        ),
-        "1.0.0" => refuse(
-            "has an oci-layout but no index.json",
-            "missing index.json in OCI layout 1.0.0",
-            Change::RemoveLayout,
-        ),
-        other => refuse(
-            &format!("is an OCI layout of version {other:?}"),
-            &format!("unsupported OCI version {other}"),
-            Change::WriteLayout,
-        ),
+        "1.0.0" if contents.file("index.json").is_some() => Some(Problem::EmptyIndex),
+        "1.0.0" => Some(Problem::NoIndex),
+        other => Some(Problem::LayoutVersion(other.into())),
     }
 }
 
@@ -113,17 +86,13 @@ fn add_targets(catalog: &mut Catalog, targets: Vec<Descriptor>, wanted: &[Platfo
     catalog.add_targets(named);
 }
 
-/// The warning, if the member `index` replaces an earlier one that differs.
-fn repeated_index(name: &str, contents: &Contents, index: &str) -> Option<Draft> {
+/// The problem, if the member `index` replaces an earlier one that differs.
+fn repeated_index(contents: &Contents, index: &'static str) -> Option<Problem> {
     let last = contents.file(index)?.scan.digest;
     let copies =
         contents.members.iter().filter(|member| path::clean(&member.name) == index.as_bytes());
     if copies.filter_map(|member| member.file()).all(|file| file.scan.digest == last) {
         return None;
     }
-    let message = format!("{name} has more than one {index}, and importers use only the last");
-    let draft = Draft::new(Code::ArchiveImportRefused, message)
-        .severity(Severity::Warning)
-        .symptom("none: the images of the others are just not there");
-    Some(draft.fix("if archives were joined with tar -A, keep them as separate files"))
+    Some(Problem::Repeated(index))
 }

@@ -4,26 +4,24 @@
 use std::collections::{BTreeSet, HashSet};
 
 use imgverify_engine::{
-    Code, Digest, Limit, Result,
+    Digest, Limit, Result,
     fs::path,
     oci::{
         image::{Document, json},
         name,
     },
-    report::{Draft, text},
     run::{error, limit},
 };
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Catalog, Format, REF_NAME, annotation};
+use super::{Catalog, Format, Problem, REF_NAME, annotation};
 use crate::contents::{self, Contents};
 
 /// Older packages have only this name.
 const BASE_NAME: &str = "org.opencontainers.image.base.name";
 /// The files that `checksums.txt` cannot cover.
 const UNLISTED: [&str; 4] = ["zarf.yaml", "checksums.txt", "zarf.yaml.sig", "zarf.bundle.sig"];
-const FIX: &str = "copy the package again, or create it again with zarf package create";
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -69,26 +67,24 @@ pub fn check(
     contents: &Contents,
     catalog: &Catalog,
     checked: &HashSet<Digest>,
-) -> Result<Vec<Draft>> {
+) -> Result<Vec<Problem>> {
     let definition = text_of(archive, contents, "zarf.yaml")?;
     // The parser's message would quote the file, whose variables can hold secrets.
     let Ok(package) = serde_saphyr::from_str::<Package>(&definition) else {
-        let message = format!("zarf.yaml in {archive} is not a package's definition");
-        return Ok(vec![Draft::new(Code::ManifestInvalid, message).fix(FIX)]);
+        return Ok(vec![Problem::ZarfDefinition]);
     };
     let list = text_of(archive, contents, "checksums.txt")?;
     let stated = package.metadata.aggregate_checksum.as_ref();
     let stated = stated.or(package.build.aggregate_checksum.as_ref());
     let found = contents.file("checksums.txt").map(|file| file.scan.digest);
     if stated.and_then(Digest::from_hex) != found {
-        let message = format!("checksums.txt in {archive} does not match zarf.yaml");
-        return Ok(vec![Draft::new(Code::ChecksumMismatch, message).fix(FIX)]);
+        return Ok(vec![Problem::ZarfChecksums]);
     }
-    let mut findings = check_files(archive, contents, &list, &package, checked);
-    if findings.is_empty() && catalog.problems.is_empty() {
-        findings = check_images(&package, catalog);
+    let mut problems = check_files(contents, &list, &package, checked);
+    if problems.is_empty() && catalog.problems.is_empty() {
+        problems = check_images(&package, catalog);
     }
-    Ok(findings)
+    Ok(problems)
 }
 
 fn text_of(archive: &str, contents: &Contents, member: &str) -> Result<String> {
@@ -98,13 +94,20 @@ fn text_of(archive: &str, contents: &Contents, member: &str) -> Result<String> {
     Ok(String::from_utf8_lossy(file.json()).into_owned())
 }
 
+/// How files differ from `checksums.txt`.
+#[derive(Clone, Copy)]
+pub enum Difference {
+    Changed,
+    Missing,
+    Unlisted,
+}
+
 fn check_files(
-    archive: &str,
     contents: &Contents,
     list: &str,
     package: &Package,
     checked: &HashSet<Digest>,
-) -> Vec<Draft> {
+) -> Vec<Problem> {
     let files = contents.members.iter().filter(|member| member.file().is_some());
     let mut unlisted: BTreeSet<String> =
         files.map(|file| String::from_utf8_lossy(&path::clean(&file.name)).into_owned()).collect();
@@ -122,38 +125,29 @@ fn check_files(
             Some(file) if Digest::from_hex(hex) == Some(file.scan.digest) => {}
             // A changed blob is reported as such, whether or not an image needs it.
             Some(_) if blob.is_some() => {}
-            Some(_) => changed.push(name),
+            Some(_) => changed.push(name.to_owned()),
             None if blob.is_some_and(|blob| checked.contains(&blob)) => {}
-            None => missing.push(name),
+            None => missing.push(name.to_owned()),
         }
     }
-    let mut findings = Vec::new();
-    for (names, what) in [
-        (changed, "has files that do not match its checksums.txt"),
-        (missing, "lacks files that its checksums.txt lists"),
-        (
-            unlisted.iter().map(String::as_str).collect(),
-            "has files that its checksums.txt does not list",
-        ),
+    let mut problems = Vec::new();
+    for (difference, names) in [
+        (Difference::Changed, changed),
+        (Difference::Missing, missing),
+        (Difference::Unlisted, Vec::from_iter(unlisted)),
     ] {
         if !names.is_empty() {
-            let message = format!("{archive} {what}: {}", text::some_of(names, 10));
-            let draft = Draft::new(Code::ChecksumMismatch, message);
-            findings.push(draft.cause("Zarf refuses to deploy such a package").fix(FIX));
+            problems.push(Problem::ZarfFiles(difference, names));
         }
     }
-    findings
+    problems
 }
 
-fn check_images(package: &Package, catalog: &Catalog) -> Vec<Draft> {
+fn check_images(package: &Package, catalog: &Catalog) -> Vec<Problem> {
     let present: HashSet<&String> = catalog.entries.iter().flat_map(|entry| &entry.names).collect();
     let listed = package.components.iter().flat_map(|component| &component.images);
     let listed = listed.filter_map(|image| image.as_str().or(image["name"].as_str()));
     let absent: BTreeSet<String> =
         listed.map(name::normalise).filter(|name| !present.contains(name)).collect();
-    let finding = |name| {
-        let message = format!("{name} is named in zarf.yaml, and is not in the package");
-        Draft::new(Code::ImageMissing, message).expected(name).fix(FIX)
-    };
-    absent.iter().map(finding).collect()
+    absent.into_iter().map(Problem::ZarfImage).collect()
 }

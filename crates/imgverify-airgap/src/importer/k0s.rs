@@ -2,10 +2,10 @@
 
 use std::{os::unix::ffi::OsStrExt, path::Path};
 
-use imgverify_engine::{layer::Compression, report::Draft};
+use imgverify_engine::layer::Compression;
 
-use super::refused;
-use crate::{folder::Item, remedy};
+use super::Refusal;
+use crate::folder::Item;
 
 /// What k0s keeps beside `images`, wherever `--data-dir` has put them.
 const NEIGHBOUR: &str = "worker-profile.yaml";
@@ -28,20 +28,13 @@ pub fn is_release_bundle(path: &Path) -> bool {
     path.file_name().is_some_and(|name| name.as_bytes().starts_with(b"k0s-airgap-bundle-"))
 }
 
-pub fn refusal(item: &Item, compression: Compression) -> Option<Draft> {
-    let name = item.input.name();
+pub fn refusal(item: &Item, compression: Compression) -> Option<Refusal> {
     let depth = item.input.path().and_then(depth_in_images_folder);
     let depth = depth.unwrap_or(item.relative.components().count());
     if depth > 1 {
         let file = std::path::absolute(item.input.path()?).ok()?;
-        let draft = refused(format!("k0s skips {name}, because it is in a subfolder"))
-            .symptom("is a directory");
-        return Some(draft.fix(remedy::move_into(&file, file.ancestors().nth(depth)?)));
+        let top = file.ancestors().nth(depth)?.into();
+        return Some(Refusal::K0sSubfolder { file, top });
     }
-    if compression == Compression::None {
-        return None;
-    }
-    let draft = refused(format!("{name} is {compression}, and k0s imports only plain tar"))
-        .symptom("archive/tar: invalid tar header");
-    Some(draft.fix(remedy::decompress(&item.input, compression)))
+    (compression != Compression::None).then_some(Refusal::K0sCompression)
 }

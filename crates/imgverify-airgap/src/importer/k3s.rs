@@ -4,49 +4,23 @@ use std::path::Path;
 
 use imgverify_bundle::Present;
 use imgverify_engine::{
-    Code, Result, Severity,
-    layer::Compression,
+    Result,
     oci::{list, name::Reference},
-    report::{Draft, text},
     run::error,
 };
 
-use super::refused;
-use crate::{envelope::Envelope, input::Input, remedy, suffix};
+use super::Refusal;
+use crate::{envelope::Envelope, input::Input, suffix};
 
 /// The zstd window that k3s allows.
 const WINDOW: u64 = 32 << 20;
 
-pub fn refusal(input: &Input, envelope: &Envelope) -> Option<Draft> {
-    let (name, actual) = (input.name(), envelope.compression);
+pub fn refusal(input: &Input, envelope: &Envelope) -> Option<Refusal> {
     if envelope.largest_window > WINDOW {
-        let window = text::size(envelope.largest_window);
-        let draft = refused(format!("{name} has a zstd window of {window}, and k3s allows 32 MiB"));
-        return Some(draft.symptom("window size exceeded").fix(remedy::recompress(input, actual)));
+        return Some(Refusal::K3sWindow);
     }
-    let file = input.path()?;
-    let draft = match suffix::compression(name.as_bytes()) {
-        Some(expected) if expected == actual => return None,
-        Some(expected) => {
-            let symptom = match expected {
-                Compression::None => "archive/tar: invalid tar header",
-                Compression::Gzip => "gzip: invalid header",
-                Compression::Zstd => "invalid input: magic number mismatch",
-                _ => "bad magic number",
-            };
-            refused(format!(
-                "{name} is {actual}, and k3s reads it as {expected} because of its suffix"
-            ))
-            .symptom(symptom)
-        }
-        None => refused(format!("k3s skips {name}, because of its suffix"))
-            .expected(text::some_of(suffix::K3S.map(|(suffix, _)| suffix), 8))
-            .symptom("none: the images are just not there"),
-    };
-    Some(draft.fix(match suffix::usual(actual) {
-        Some(suffix) => remedy::rename(file, suffix),
-        None => remedy::recompress(input, actual),
-    }))
+    let expected = suffix::compression(input.path()?.as_os_str().as_encoded_bytes());
+    (expected != Some(envelope.compression)).then_some(Refusal::K3sSuffix(expected))
 }
 
 /// The value of `system-default-registry`, which may have a path after its host.
@@ -77,8 +51,14 @@ impl<'a> DefaultRegistry<'a> {
     }
 }
 
+/// What is wrong with a list of images to pull.
+pub enum ListProblem {
+    Absent(Vec<Reference>),
+    SkippedLines(Vec<usize>),
+}
+
 /// k3s pulls every image that a `.txt` file in its folder lists, unless it is present.
-pub fn check_pull_list(path: &Path, present: &Present) -> Result<Vec<Draft>> {
+pub fn check_pull_list(path: &Path, present: &Present) -> Result<Vec<ListProblem>> {
     let (mut absent, mut skipped_lines) = (Vec::new(), Vec::new());
     for (index, line) in list::read_text(path)?.lines().map(str::trim).enumerate() {
         match Reference::parse(line) {
@@ -88,17 +68,12 @@ pub fn check_pull_list(path: &Path, present: &Present) -> Result<Vec<Draft>> {
             None => skipped_lines.push(index + 1),
         }
     }
-    let (file, mut findings) = (path.display(), Vec::new());
+    let mut problems = Vec::new();
     if !absent.is_empty() {
-        let names = text::some_of(absent, 20);
-        let message = format!("k3s will try to pull {names}, which {file} lists");
-        let fix = "add those images, or move the list out of the folder";
-        findings.push(Draft::new(Code::PullForced, message).fix(fix));
+        problems.push(ListProblem::Absent(absent));
     }
     if !skipped_lines.is_empty() {
-        let numbers = text::some_of(skipped_lines, 10);
-        let message = format!("k3s reads {file} as a list of images, and skips line {numbers}");
-        findings.push(refused(message).severity(Severity::Note));
+        problems.push(ListProblem::SkippedLines(skipped_lines));
     }
-    Ok(findings)
+    Ok(problems)
 }

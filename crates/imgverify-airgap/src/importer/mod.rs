@@ -1,15 +1,24 @@
 //! What each importer makes of an archive, beyond the rules that all of containerd's share.
 
 pub(crate) mod ctr;
+mod findings;
 mod k0s;
 pub(crate) mod k3s;
 pub(crate) mod rke2;
 
-use std::{path::Path, str::FromStr};
+use std::{
+    path::{Path, PathBuf},
+    str::FromStr,
+};
 
-use imgverify_engine::{Code, Error, report::Draft, run::error};
+use imgverify_engine::{
+    Error, Platform,
+    layer::Compression,
+    oci::image::{Artifact, Descriptor},
+    run::error,
+};
 
-use crate::{catalog::Format, envelope::Envelope, folder::Item, input::Input, remedy};
+use crate::{catalog::Format, envelope::Envelope, folder::Item, input::Input};
 
 /// Whose import rules apply to an archive. Its contents are verified under all of them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -72,8 +81,30 @@ pub fn of_path(path: &Path) -> Option<Importer> {
     of_folder(path).or(k0s::is_release_bundle(path).then_some(Importer::K0s))
 }
 
-fn refused(why: String) -> Draft {
-    Draft::new(Code::ArchiveImportRefused, why)
+/// Why an importer rejects or skips an archive, or a part of it.
+pub enum Refusal {
+    /// Its own tool pushes it to a registry.
+    ForeignFormat(Format),
+    Unpacked(PathBuf),
+    K3sWindow,
+    /// The suffix stands for this other compression, or for no archive.
+    K3sSuffix(Option<Compression>),
+    K0sSubfolder {
+        file: PathBuf,
+        top: PathBuf,
+    },
+    K0sCompression,
+    CtrCompression,
+    /// An index lists a manifest that is `absent`. Asking for the platform `enough` gets round it.
+    CtrSparseIndex {
+        absent: Descriptor,
+        enough: Option<Platform>,
+    },
+    /// ctr stores everything, and then tries to unpack each name in turn.
+    CtrArtifact {
+        name: String,
+        kind: Artifact,
+    },
 }
 
 /// Why `importer` would reject or skip `item`, whatever images are in it.
@@ -82,27 +113,19 @@ pub fn refusal(
     item: &Item,
     format: Format,
     envelope: &Envelope,
-) -> Option<Draft> {
+) -> Option<Refusal> {
     match (importer, &item.input) {
         (Importer::Any, _) => None,
-        _ if format.goes_to_registry() => Some(foreign_format(&item.input, format)),
+        _ if format.goes_to_registry() => Some(Refusal::ForeignFormat(format)),
         (_, Input::Unpacked(folder)) => unpacked(importer, item, folder),
         (Importer::K3s | Importer::Rke2, input) => k3s::refusal(input, envelope),
-        (Importer::Ctr, input) => ctr::refusal(input, envelope.compression),
+        (Importer::Ctr, _) => ctr::refusal(envelope.compression),
         (Importer::K0s, _) => k0s::refusal(item, envelope.compression),
     }
 }
 
-fn foreign_format(input: &Input, format: Format) -> Draft {
-    let fix = match format {
-        Format::Zarf => "deploy it with zarf package deploy, and verify it with no --importer",
-        _ => "skopeo copy dir:FOLDER docker-archive:images.tar:NAME:TAG",
-    };
-    refused(format!("{} is a {format}, which no importer reads", input.name())).fix(fix)
-}
-
 /// An OCI layout is a fine thing to verify, unless it stands where an importer looks for archives.
-fn unpacked(importer: Importer, item: &Item, folder: &Path) -> Option<Draft> {
+fn unpacked(importer: Importer, item: &Item, folder: &Path) -> Option<Refusal> {
     let is_misplaced = match importer {
         Importer::K3s | Importer::Rke2 => of_folder(folder).is_some(),
         Importer::K0s => item.relative != Path::new("") || of_folder(folder).is_some(),
@@ -111,7 +134,5 @@ fn unpacked(importer: Importer, item: &Item, folder: &Path) -> Option<Draft> {
     if !is_misplaced && folder.join("oci-layout").exists() {
         return None;
     }
-    let name = folder.display();
-    let why = format!("{name} holds an unpacked archive, and an importer takes only packed ones");
-    Some(refused(why).fix(remedy::pack(folder)))
+    Some(Refusal::Unpacked(folder.into()))
 }

@@ -3,14 +3,28 @@
 
 use std::{collections::BTreeMap, os::unix::ffi::OsStrExt};
 
-use imgverify_engine::{Digest, oci::name::Reference, report::Draft};
+use imgverify_engine::{Digest, oci::name::Reference};
 
-use super::refused;
 use crate::{catalog::Catalog, folder::Item};
 
 /// The runtime images of a bundle, by repository and tag. One copy that rke2 can read is enough.
 #[derive(Default)]
-pub struct RuntimeImages(BTreeMap<String, Option<Draft>>);
+pub struct RuntimeImages(BTreeMap<String, Option<Unread>>);
+
+/// A runtime image that rke2 does not find in the archive that has it.
+pub struct Unread {
+    pub name: String,
+    pub id: Digest,
+    pub archive: String,
+    pub obstacle: Obstacle,
+}
+
+pub enum Obstacle {
+    /// `manifest.json` does not list it.
+    NotSaved,
+    DotFile,
+    BehindLink,
+}
 
 impl RuntimeImages {
     /// Notes that `item` has the image `id` under `names`.
@@ -20,36 +34,29 @@ impl RuntimeImages {
                 continue;
             }
             let name = reference.to_string();
-            let Some((cause, fix)) = obstacle(item, catalog, &name) else {
+            let Some(obstacle) = obstacle(item, catalog, &name) else {
                 self.0.insert(name, None);
                 continue;
             };
             let archive = item.input.name();
-            let draft = refused(format!(
-                "rke2 does not find its runtime image {name} in {archive}, and pulls it"
-            ))
-            .cause(cause)
-            .symptom("failed to get runtime image")
-            .fix(fix);
-            self.0.entry(name).or_insert(Some(draft.images([id]).location(archive)));
+            self.0.entry(name.clone()).or_insert(Some(Unread { name, id, archive, obstacle }));
         }
     }
 
-    pub fn findings(self) -> impl Iterator<Item = Draft> {
+    pub fn unread(self) -> impl Iterator<Item = Unread> {
         self.0.into_values().flatten()
     }
 }
 
-/// Why rke2 would not find `name` in `item`, and what to do.
-fn obstacle(item: &Item, catalog: &Catalog, name: &str) -> Option<(&'static str, &'static str)> {
+/// Why rke2 would not find `name` in `item`.
+fn obstacle(item: &Item, catalog: &Catalog, name: &str) -> Option<Obstacle> {
     let file_name = item.input.path().and_then(|path| path.file_name()).unwrap_or_default();
     if !catalog.saved_tags.iter().any(|tag| tag == name) {
-        let fix = "save it with docker save, ctr images export or skopeo copy to docker-archive:";
-        Some(("it reads only manifest.json, which does not list that image", fix))
+        Some(Obstacle::NotSaved)
     } else if file_name.as_bytes().starts_with(b".") {
-        Some(("it skips a file whose name starts with a dot", "rename the file"))
+        Some(Obstacle::DotFile)
     } else if item.behind_link {
-        Some(("it follows no link to a folder", "move the file into agent/images"))
+        Some(Obstacle::BehindLink)
     } else {
         None
     }

@@ -47,7 +47,7 @@ pub fn describe(found: &Found) -> String {
 }
 
 pub fn fetch(found: &Found, indexes: &Indexes, request: &Request<'_>) -> Result<()> {
-    let run = request.run();
+    let run = imgverify_engine::source::run_of(request);
     let mut indexes = lock(&indexes.0);
     let offers = Offers::new(request.wanted().collect());
     for depth in [Depth::Listed, Depth::Hashed] {
@@ -278,7 +278,7 @@ impl Search<'_> {
             return Ok(());
         }
         if !members.is_empty() && !envelope.is_harmless() {
-            index.damage = envelope.damage_finding(&name).map(|draft| draft.0.message);
+            index.damage = Some(crate::findings::where_it_breaks(&envelope, &name));
         }
         for (position, member) in members.into_iter().enumerate() {
             index.files.extend(member.into_file().map(|file| (position, file)));

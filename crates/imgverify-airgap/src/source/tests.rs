@@ -84,7 +84,8 @@ fn every_form_supplies_every_kind_of_blob_twice() {
             assert_eq!(ask(&source, &needs[..1]).0.len(), 0);
             assert_eq!(ask(&source, &needs).0.len(), 0);
             assert_eq!(ask(&source, &[by_diff_id(&layer("absent"))]).0, [[""; 0]]);
-            let diff_ids = source.diff_ids(&Run::new(&Options::default())).unwrap();
+            let diff_ids =
+                source.diff_ids(&source::empty_request(&Run::new(&Options::default()))).unwrap();
             assert!(diff_ids.contains(&Digest::of(&one.tar())));
         }
     }

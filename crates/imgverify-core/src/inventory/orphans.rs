@@ -63,7 +63,7 @@ pub(super) fn add(
         if orphans.is_empty() {
             break;
         }
-        layers.diff_ids.extend(source.diff_ids(run)?);
+        layers.diff_ids.extend(source.diff_ids(&imgverify_engine::source::empty_request(run))?);
         orphans = adopt(inventory, orphans, &layers, run)?;
     }
     Ok(())

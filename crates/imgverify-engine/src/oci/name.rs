@@ -130,13 +130,14 @@ pub fn image_missing(wanted: &str, present: &BTreeSet<String>) -> Draft {
     }
 }
 
-/// The warning, if no pod can ask for an image that is stored under `names`.
-pub fn unreachable(names: &[String]) -> Option<Draft> {
-    let reachable = |name: &String| {
-        Reference::parse(name).is_some_and(|reference| reference.to_string() == *name)
-    };
+/// Whether a pod can ask for an image that is stored under `names`.
+pub fn is_reachable(names: &[String]) -> bool {
+    names.iter().any(|name| Reference::parse(name).is_some_and(|own| own.to_string() == *name))
+}
+
+/// The warning for an image that is stored under `names`, of which none [`is_reachable`].
+pub fn unreachable(names: &[String]) -> Draft {
     let draft = match names.first() {
-        _ if names.iter().any(reachable) => return None,
         None => Draft::new(
             Code::ImageNameUnreachable,
             "the image has no name, so containerd does not keep it",
@@ -157,7 +158,7 @@ pub fn unreachable(names: &[String]) -> Option<Draft> {
             ))
         }
     };
-    Some(draft.symptom("ErrImagePull, on a node that reaches no registry"))
+    draft.symptom("ErrImagePull, on a node that reaches no registry")
 }
 
 #[cfg(test)]

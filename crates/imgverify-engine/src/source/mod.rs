@@ -3,16 +3,18 @@
 //! A source is never trusted. What it offers is hashed as it streams past, and counts only if it
 //! is what was asked for.
 
+mod damage;
 mod pulls;
 mod request;
 
 use std::{fmt, io::Read, sync::Arc};
 
 pub use self::{
+    damage::{Damage, DamageKind, word as word_damage},
     pulls::{ProviderPaths, PullConfig},
-    request::{BlobKind, Need, Reply, Request, Wanted},
+    request::{BlobKind, Need, Reply, Request, Wanted, run_of},
 };
-use crate::{Digest, Result, Run, report::Draft};
+use crate::{Digest, Result, Run};
 
 /// Supplies the blobs that a node has discarded or damaged. An `Archive` is one.
 ///
@@ -31,6 +33,7 @@ use crate::{Digest, Result, Run, report::Draft};
 ///
 ///     fn fetch(&self, request: &Request<'_>) -> Result<()> {
 ///         for wanted in request.wanted() {
+///             request.proceed()?;
 ///             let path = self.0.join(wanted.digest().to_string());
 ///             if let (Ok(mut file), Ok(metadata)) = (File::open(&path), path.metadata()) {
 ///                 wanted.offer(metadata.len(), &mut file)?;
@@ -53,23 +56,33 @@ pub trait LayerSource: fmt::Debug + Send + Sync {
     fn fetch(&self, request: &Request<'_>) -> Result<()>;
 
     /// The diff IDs of the layers that it holds, if it can list them. It is asked only on a node
-    /// that has a snapshot which no manifest there explains.
-    #[doc(hidden)]
-    fn diff_ids(&self, _: &Run) -> Result<Vec<Digest>> {
-        Ok(Vec::new())
+    /// that has a snapshot which no manifest there explains. `request` wants no blob.
+    ///
+    /// # Errors
+    /// An error ends the run.
+    fn diff_ids(&self, request: &Request<'_>) -> Result<Vec<Digest>> {
+        request.proceed().map(|()| Vec::new())
     }
 
-    /// Reads all that it holds, and says what is damaged.
-    #[doc(hidden)]
-    fn damage(&self, _: &Run) -> Result<Vec<Draft>> {
-        Ok(Vec::new())
+    /// Reads all that it holds, and says what is damaged. A full scan asks this of a source that
+    /// was given to `Node::own_archives`. `request` wants no blob.
+    ///
+    /// # Errors
+    /// An error ends the run. A file that cannot be read is none: it is [`DamageKind::Unread`].
+    fn damage(&self, request: &Request<'_>) -> Result<Vec<Damage>> {
+        request.proceed().map(|()| Vec::new())
     }
 
     /// Bytes that change whenever what it holds does, if it can tell that without reading.
-    #[doc(hidden)]
+    /// While they stay the same, cheaper scans repeat its last [`damage`](Self::damage) from the cache.
     fn version(&self) -> Option<Vec<u8>> {
         None
     }
+}
+
+/// A request for no blob.
+pub fn empty_request(run: &Run) -> Request<'_> {
+    Request::new(run, &[], &|_, _, _| Ok(Reply::Wrong))
 }
 
 /// What a receiver made of the bytes that it was offered.

@@ -90,15 +90,33 @@ impl<'a> Request<'a> {
         self.run.jobs
     }
 
-    /// The run, for progress and cancelling. Offered bytes do not count as progress by themselves.
-    #[doc(hidden)]
-    pub fn run(&self) -> &'a Run {
-        self.run
+    /// Adds `bytes` that the source is about to read to the total of the run's progress.
+    pub fn plan(&self, bytes: u64) {
+        self.run.plan(bytes);
+    }
+
+    /// Reports `bytes` as read, and waits if the run has a rate limit. Bytes that are offered do
+    /// not count as progress by themselves.
+    pub fn advance(&self, bytes: u64) {
+        self.run.advance(bytes);
+    }
+
+    /// Says whether to go on. Call it between long steps, and while waiting.
+    ///
+    /// # Errors
+    /// If the run must end, as when it is cancelled. Return the error.
+    pub fn proceed(&self) -> Result<()> {
+        self.run.proceed()
     }
 
     pub(super) fn into_reasons(self) -> Vec<Vec<String>> {
         self.states.iter().map(|state| std::mem::take(&mut lock(state).reasons)).collect()
     }
+}
+
+/// The run of `request`. It is not a method, so that it stays out of the public API.
+pub fn run_of<'a>(request: &Request<'a>) -> &'a Run {
+    request.run
 }
 
 impl fmt::Debug for Request<'_> {

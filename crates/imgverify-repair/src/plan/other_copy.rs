@@ -22,7 +22,7 @@ impl LayerSource for OtherCopy {
     }
 
     fn fetch(&self, request: &Request<'_>) -> Result<()> {
-        let reading = request.run().reading();
+        let reading = imgverify_engine::source::run_of(request).reading();
         for wanted in request.wanted() {
             if let Ok((file, size)) = content::open(&self.root, wanted.digest()) {
                 wanted.offer(size, &mut reading.stream_from_memory(file, size))?;

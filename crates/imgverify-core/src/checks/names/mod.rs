@@ -57,10 +57,8 @@ fn unreachable_names(inventory: &Inventory) -> Vec<Problem> {
         let mut tags: Vec<_> = images.iter().flat_map(|id| inventory.images[*id].names()).collect();
         // An image that has lost its tag to a newer one keeps only such names, and that is normal.
         tags.retain(|name| !name.contains("sha256:"));
-        if !tags.is_empty()
-            && let Some(finding) = name::unreachable(&tags)
-        {
-            problems.push(Problem::of_images(images, Kind::worded(finding)));
+        if !tags.is_empty() && !name::is_reachable(&tags) {
+            problems.push(Problem::of_images(images, Kind::worded(name::unreachable(&tags))));
         }
     }
     problems

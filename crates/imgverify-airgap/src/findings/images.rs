@@ -1,4 +1,4 @@
-//! The wording of what is wrong with an archive.
+//! The wording of what is wrong with an image or a blob in an archive.
 
 use imgverify_engine::{
     Code, Severity,
@@ -9,7 +9,7 @@ use imgverify_engine::{
 use crate::{contents::Contents, outcome::Part};
 
 /// The finding for a problem of one `part` of an archive.
-pub fn of_image(problem: &Problem, part: &Part, contents: &Contents) -> Draft {
+pub fn word(problem: &Problem, part: &Part, contents: &Contents) -> Draft {
     let mut message = message_of(problem, contents);
     if let Part::OtherPlatform(platform) = part {
         message = format!("{message}, in the image for {platform}");

@@ -9,7 +9,7 @@ use imgverify_engine::{
 
 use crate::{
     contents::Contents,
-    input::{self, Input},
+    input::Input,
     remedy::{self, Change},
     suffix,
 };
@@ -18,29 +18,33 @@ const DOWNLOAD_AGAIN: &str =
     "download it again with curl -fL, and check the address and any proxy or login";
 const SAVE_AGAIN: &str = "make the archive with docker save, ctr images export or skopeo copy";
 
-/// Whether the uncompressed stream starts like a tar.
-pub fn is_tar(contents: &Contents) -> bool {
-    !contents.members.is_empty() || input::is_tar_header(&contents.envelope.head)
+/// The finding for an archive that lists no image.
+pub fn word(input: &Input, contents: &Contents) -> Draft {
+    let (what, fix) = what_it_is(input, contents);
+    Draft::new(Code::ArchiveNotImage, message(input, contents))
+        .found(what)
+        .symptom(if contents.is_tar() {
+            "unrecognized image format"
+        } else {
+            "archive/tar: invalid tar header"
+        })
+        .fix(fix)
 }
 
-/// The finding for an archive that lists no image.
-pub fn not_image(input: &Input, contents: &Contents) -> Draft {
-    let name = input.name();
-    let (what, fix, symptom) = if is_tar(contents) {
-        let (what, fix) = wrong_tar(input, contents);
-        (what, fix, "unrecognized image format")
-    } else {
-        let (what, fix) = not_tar(&contents.envelope.head);
-        let what = match contents.envelope.compression {
-            Compression::None => what,
-            compression => format!("{compression} around {what}"),
-        };
-        (what, fix.into(), "archive/tar: invalid tar header")
-    };
-    Draft::new(Code::ArchiveNotImage, format!("{name} is not an image archive: it is {what}"))
-        .found(what)
-        .symptom(symptom)
-        .fix(fix)
+pub fn message(input: &Input, contents: &Contents) -> String {
+    format!("{} is not an image archive: it is {}", input.name(), what_it_is(input, contents).0)
+}
+
+/// What a file that lists no image is, and what to do about it.
+fn what_it_is(input: &Input, contents: &Contents) -> (String, String) {
+    if contents.is_tar() {
+        return wrong_tar(input, contents);
+    }
+    let (what, fix) = not_tar(&contents.envelope.head);
+    match contents.envelope.compression {
+        Compression::None => (what, fix.into()),
+        compression => (format!("{compression} around {what}"), fix.into()),
+    }
 }
 
 fn not_tar(head: &[u8]) -> (String, &'static str) {
