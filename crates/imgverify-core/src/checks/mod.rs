@@ -4,7 +4,6 @@ pub mod blobs;
 pub mod containers;
 pub mod coverage;
 pub mod databases;
-mod docker;
 mod fix;
 pub mod host;
 pub mod names;

@@ -1,17 +1,26 @@
-//! What the checks find, typed until the report is made. Each file holds one kind of problem and
-//! its wording.
+//! What the checks find, typed until the report is made.
 
 use std::sync::Arc;
 
-use imgverify_engine::{Severity, report::Draft};
+use imgverify_engine::{
+    Severity,
+    report::{Draft, repair::Advice},
+};
 
 use super::{
-    blobs::findings::BlobProblem, containers::findings::ContainerProblem, coverage::findings::Gap,
-    databases::findings::StoreProblem, docker, fix, snapshots::findings::SnapshotProblem,
+    blobs::findings::{BlobProblem, ImageProblem},
+    containers::findings::ContainerProblem,
+    coverage::findings::Gap,
+    databases::findings::StoreProblem,
+    fix,
+    host::findings::HostProblem,
+    names::findings::NameProblem,
+    snapshots::findings::{SnapshotProblem, word_unopened},
     starts::findings::StartProblem,
 };
 use crate::{
     diff::difference::Difference,
+    evidence::files::Unopened,
     inventory::{ContainerId, ImageId, Inventory, SnapshotId},
 };
 
@@ -32,15 +41,17 @@ pub(crate) enum Subject {
 
 #[derive(Debug)]
 pub enum Kind {
-    /// From a check that brings its own wording: one that archives get too, or one of the host's.
-    Worded(Box<Draft>),
+    Image(Box<ImageProblem>),
     Blob(BlobProblem),
     Snapshot(SnapshotId, SnapshotProblem),
     /// All the differences of one snapshot. Each becomes a finding.
     Differences(SnapshotId, Arc<Vec<Difference>>),
+    Unopened(SnapshotId, Unopened),
     Start(StartProblem),
     Container(ContainerId, ContainerProblem),
+    Name(NameProblem),
     Store(StoreProblem),
+    Host(HostProblem),
     Gap(Gap),
 }
 
@@ -103,17 +114,9 @@ impl Problem {
 }
 
 impl Kind {
-    pub(crate) fn worded(draft: Draft) -> Self {
-        Self::Worded(Box::new(draft))
-    }
-
     /// Whether it is only something to know, and says nothing against its subject.
     pub(crate) fn is_note(&self) -> bool {
-        match self {
-            Self::Worded(draft) => draft.0.severity == Severity::Note,
-            Self::Start(problem) => problem.is_note(),
-            _ => false,
-        }
+        matches!(self, Self::Start(problem) if problem.is_note())
     }
 
     /// Whether its own fix would remove a record, while the store has lost others. containerd would
@@ -132,34 +135,37 @@ impl Kind {
         removes_record && inventory.has_lost_records()
     }
 
-    /// Its finding, without the images and containers. [`Kind::Differences`] has many: see
-    /// [`word_difference`].
-    pub fn word(&self, inventory: &Inventory) -> Option<Draft> {
-        let draft = self.word_for_containerd(inventory)?;
+    /// Its finding, without the images and containers. [`Kind::Differences`] has one for each.
+    pub(crate) fn word(&self, inventory: &Inventory) -> Option<Draft> {
+        let draft = match self {
+            Self::Image(problem) => problem.word(),
+            Self::Blob(problem) => problem.word(inventory),
+            Self::Snapshot(id, problem) => problem.word(inventory, *id),
+            Self::Differences(..) => return None,
+            Self::Unopened(id, why) => word_unopened(inventory, *id, why),
+            Self::Start(problem) => problem.word(inventory)?,
+            Self::Container(id, problem) => problem.word(inventory, *id),
+            Self::Name(problem) => problem.word(inventory),
+            Self::Store(problem) => problem.word(inventory),
+            Self::Host(problem) => problem.word(inventory),
+            Self::Gap(gap) => gap.word(inventory),
+        };
         if self.follows_from_lost_records(inventory) {
             return Some(draft.fix(fix::Fix::Repair.word(inventory)));
         }
-        let for_docker = match self {
-            Self::Container(id, problem) => docker::for_container(inventory, *id, problem),
-            Self::Store(problem) => docker::for_store(inventory, problem),
-            _ => None,
-        };
-        Some(match for_docker {
-            Some(fix) => draft.fix(fix),
-            None => draft,
-        })
+        Some(draft)
     }
 
-    fn word_for_containerd(&self, inventory: &Inventory) -> Option<Draft> {
-        match self {
-            Self::Worded(draft) => Some(Draft::clone(draft)),
-            Self::Blob(problem) => Some(problem.word(inventory)),
-            Self::Snapshot(id, problem) => Some(problem.word(inventory, *id)),
-            Self::Differences(..) => None,
-            Self::Start(problem) => problem.word(inventory),
-            Self::Container(id, problem) => Some(problem.word(inventory, *id)),
-            Self::Store(problem) => Some(problem.word(inventory)),
-            Self::Gap(gap) => Some(gap.word(inventory)),
+    /// An error in the form in which a repair lists what it leaves to the user.
+    pub fn advice(&self, inventory: &Inventory) -> Option<Advice> {
+        let Draft(finding) = self.word(inventory)?;
+        if finding.severity != Severity::Error {
+            return None;
         }
+        let problem = match finding.cause {
+            Some(cause) => format!("{} ({cause})", finding.message),
+            None => finding.message,
+        };
+        Some(Advice::new(problem, Vec::from_iter(finding.fix)))
     }
 }

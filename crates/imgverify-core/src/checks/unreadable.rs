@@ -11,14 +11,18 @@ use imgverify_engine::{
 use super::fix::Fix;
 use crate::inventory::Inventory;
 
+pub(crate) fn code(failure: ReadFailure) -> Code {
+    if failure.is_damage() { Code::ReadError } else { Code::Unverified }
+}
+
 /// `what` is the subject of the sentence.
 pub(crate) fn word(inventory: &Inventory, what: &str, failure: ReadFailure) -> Draft {
     let gap = |errno, fix| {
         let message = format!("{what} cannot be read: {}", io::Error::from(errno));
-        Draft::new(Code::Unverified, message).fix(fix)
+        Draft::new(code(failure), message).fix(fix)
     };
     match failure {
-        ReadFailure::Disk(errno) => Draft::new(Code::ReadError, format!("{what} cannot be read"))
+        ReadFailure::Disk(errno) => Draft::new(code(failure), format!("{what} cannot be read"))
             .found(io::Error::from(errno))
             .fix(format!(
                 "read the kernel log and check the filesystem, and then: {}",
@@ -33,17 +37,17 @@ pub(crate) fn word(inventory: &Inventory, what: &str, failure: ReadFailure) -> D
         }
         ReadFailure::Other(Some(errno)) => gap(errno, "read the kernel log, and run it again"),
         ReadFailure::Other(None) => {
-            Draft::new(Code::Unverified, format!("{what} cannot be read")).fix("run it again")
+            Draft::new(code(failure), format!("{what} cannot be read")).fix("run it again")
         }
         ReadFailure::UserLink { user } => {
             let why = format!("root does not follow a symbolic link that user {user} controls");
             let message = format!("{what} cannot be read: {why}");
-            Draft::new(Code::Unverified, message).fix(UserLink::ADVICE)
+            Draft::new(code(failure), message).fix(UserLink::ADVICE)
         }
         ReadFailure::Changed => {
             let message =
                 format!("{what} was not checked: it or its layer changed during the scan");
-            Draft::new(Code::Unverified, message).fix("run it again")
+            Draft::new(code(failure), message).fix("run it again")
         }
     }
 }

@@ -14,7 +14,10 @@ use imgverify_start::Capabilities;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Map, Value, json};
 
-use super::records::{ContainerRecord, Namespace};
+use super::records::{ContainerRecord, Namespace, SnapshotRecord};
+use crate::inventory::{Inventory, SnapshotId};
+
+pub(super) const NAMESPACE: &str = "moby";
 
 /// The labels in which a record that is made here keeps the container's name, its image's id, and
 /// its state in the form of CRI's status file.
@@ -74,6 +77,33 @@ struct HostConfig {
     tmpfs: Option<Map<String, Value>>,
 }
 
+/// Whether dockerd manages the images and containers of `namespace`.
+pub(crate) fn owns(namespace: &str) -> bool {
+    namespace == NAMESPACE
+}
+
+/// The id of the container that a snapshot or a lease with this name belongs to.
+pub(super) fn container_of(name: &str) -> Option<&str> {
+    let id = name.strip_suffix("-init").unwrap_or(name);
+    Digest::from_hex(id.as_bytes()).map(|_| id)
+}
+
+/// `docker commit` and the legacy builder unpack a layer on the container's `ID-init` snapshot,
+/// which has the mount points that Docker adds, and lies on the layer below.
+pub(crate) fn init_snapshot_below(
+    inventory: &Inventory,
+    id: SnapshotId,
+) -> Option<&SnapshotRecord> {
+    let snapshot = &inventory.snapshots[id];
+    if !snapshot.record.parent.ends_with("-init") {
+        return None;
+    }
+    let namespace = inventory.namespace(&snapshot.namespace);
+    let init = namespace.snapshot(&inventory.snapshotter_of(id).name, &snapshot.record.parent)?;
+    let below = snapshot.parent.map(|parent| inventory.snapshots[parent].chain_id.to_string());
+    (init.parent == below.unwrap_or_default()).then_some(init)
+}
+
 /// The containers below Docker's root, as containerd would record them.
 pub(crate) fn containers(docker_root: &Path) -> Vec<ContainerRecord> {
     let Ok(entries) = docker_root.join("containers").read_dir() else { return Vec::new() };
@@ -101,7 +131,8 @@ pub(crate) fn add_containers(namespace: &mut Namespace, containers: Vec<Containe
 }
 
 /// A graph driver of Docker's own, in which containerd has no part.
-pub(crate) struct ClassicStore {
+#[derive(Clone, Debug)]
+pub struct ClassicStore {
     driver: String,
     pub(crate) folder: PathBuf,
 }

@@ -3,11 +3,11 @@
 
 pub(crate) mod api;
 pub(crate) mod bolt;
+pub mod commands;
 pub(crate) mod config;
 mod config_file;
 pub mod container;
 pub mod content;
-pub mod ctr;
 #[cfg_attr(not(feature = "grpc"), path = "no_daemon.rs")]
 pub(crate) mod daemon;
 pub mod discover;

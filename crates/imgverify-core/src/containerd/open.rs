@@ -16,12 +16,10 @@ use imgverify_engine::{
     run::error,
 };
 
-pub use super::discover::META_DB;
 use super::{
     api::Introspection,
     config::{Config, Release},
     content,
-    ctr::docker::NAMESPACE as DOCKER_NAMESPACE,
     daemon::Daemon,
     discover::{self, Discovery, Target},
     docker::{self, ClassicStore},
@@ -31,6 +29,8 @@ use crate::host::{
     layout::{DOCKER, Layout, STOCK_CONFIG},
     process::{self, Process},
 };
+
+pub use super::discover::META_DB;
 
 /// Where a containerd is to be found.
 #[derive(Clone, Debug)]
@@ -269,7 +269,7 @@ impl Containerd {
     }
 
     pub fn add_docker_containers(&self, records: &mut Records) {
-        if let Some(namespace) = records.namespaces.get_mut(DOCKER_NAMESPACE)
+        if let Some(namespace) = records.namespaces.get_mut(docker::NAMESPACE)
             && let Some(docker_root) = self.docker_root()
         {
             docker::add_containers(namespace, docker::containers(&docker_root));
@@ -292,7 +292,7 @@ impl Containerd {
 
     /// Where Docker has its images, if it has none in containerd.
     pub(crate) fn classic_docker_store(&self, records: &Records) -> Option<ClassicStore> {
-        let docker = records.namespaces.get(DOCKER_NAMESPACE);
+        let docker = records.namespaces.get(docker::NAMESPACE);
         if docker.is_some_and(|namespace| !namespace.images.is_empty()) {
             return None;
         }

@@ -3,7 +3,6 @@
 use std::path::{Path, PathBuf};
 
 use super::{
-    ctr::Ctr,
     discover::{self, Target},
     open::Containerd,
 };
@@ -14,19 +13,22 @@ use crate::host::{
 };
 
 impl Containerd {
-    /// How to run `ctr` against this containerd, on the host.
-    pub(crate) fn ctr(&self) -> Ctr {
-        let address = match &self.location.target {
+    /// Its socket, as the host names it.
+    pub(crate) fn socket(&self) -> PathBuf {
+        match &self.location.target {
             Target::Socket(address) => self.on_host(address),
             Target::Root(_) => {
                 let usual = self.host_layout().map(|layout| layout.socket);
                 // The usual socket of a mounted disk's daemon is that of this machine's too.
                 usual.map_or("SOCKET", |usual| self.config.address().unwrap_or(usual)).into()
             }
-        };
-        let own = self.host_layout().and_then(|layout| layout.ctr(&self.on_host(&self.root)));
-        let program = own.filter(|program| self.host.find(program).is_some());
-        Ctr { program, address: Some(address) }
+        }
+    }
+
+    /// The distribution's own `ctr`, if the host has it.
+    pub(crate) fn client(&self) -> Option<PathBuf> {
+        let program = self.host_layout()?.ctr(&self.on_host(&self.root))?;
+        self.host.find(&program).is_some().then_some(program)
     }
 
     /// The service of the host that runs this containerd.

@@ -10,7 +10,7 @@ use std::{
     sync::atomic::{AtomicU64, Ordering},
 };
 
-use imgverify_engine::{Code, Result, fs::disk::Folder, report::Draft, run::parallel};
+use imgverify_engine::{Result, fs::disk::Folder, run::parallel};
 
 use self::mounts::{Reach, mount_privately};
 use crate::containerd::daemon::Daemon;
@@ -35,9 +35,11 @@ impl Drop for Lease<'_> {
 /// Mounts a view of the snapshot `key`, or says why that fails. `reach` translates the daemon's paths.
 pub(crate) fn mount_view<'a>(
     daemon: &'a Daemon,
-    [namespace, snapshotter, key]: [&str; 3],
+    namespace: &str,
+    snapshotter: &str,
+    key: &str,
     reach: Reach<'_>,
-) -> Result<Result<(Folder, Lease<'a>), Box<Draft>>> {
+) -> Result<io::Result<(Folder, Lease<'a>)>> {
     static COUNT: AtomicU64 = AtomicU64::new(0);
     let now = jiff::Timestamp::now();
     let name =
@@ -53,26 +55,5 @@ pub(crate) fn mount_view<'a>(
         })?,
         Err(message) => Err(io::Error::other(message)),
     };
-    Ok(match mounted {
-        Ok(top) => Ok((Folder::Detached(top.into()), lease)),
-        Err(error) => Err(not_mounted(snapshotter, key, &error).into()),
-    })
-}
-
-/// A gap if this process lacks something, and otherwise damage.
-fn not_mounted(snapshotter: &str, key: &str, error: &io::Error) -> Draft {
-    let (code, fix) = match error.kind() {
-        io::ErrorKind::PermissionDenied | io::ErrorKind::NotFound => {
-            (Code::Unverified, "run as root on the host, in containerd's mount namespace")
-        }
-        io::ErrorKind::Unsupported => {
-            (Code::Unverified, "leave out --mount-views: blobs and starts are checked without it")
-        }
-        _ => (
-            Code::ReadError,
-            "save the images that use it with ctr images export; only if that works, remove them and import the file",
-        ),
-    };
-    let message = format!("the {snapshotter} snapshot {key} cannot be mounted");
-    Draft::new(code, message).found(error).fix(fix)
+    Ok(mounted.map(|top| (Folder::Detached(top.into()), lease)))
 }

@@ -3,14 +3,13 @@
 use std::{collections::BTreeSet, io, path::Path};
 
 use imgverify_engine::{
-    Code, Result,
+    Result,
     fs::disk::{self, Folder, ReadFailure},
-    report::Draft,
 };
 
 use super::context::Context;
 use crate::{
-    containerd::records::SnapshotRecord,
+    containerd::docker,
     diff::views::{self, Lease},
     inventory::{Inventory, SnapshotId, Table},
     snapshotter::Storage,
@@ -29,8 +28,7 @@ pub enum Files {
         location: String,
         failure: ReadFailure,
     },
-    /// It cannot be mounted or compared, and the finding says why.
-    Unverified(Box<Draft>),
+    Unopened(Unopened),
     OutOfReach(Obstacle),
 }
 
@@ -48,6 +46,17 @@ pub enum Loss {
     },
     Directory {
         location: String,
+    },
+}
+
+/// Why one snapshot is not read, although nothing of it is known to be lost.
+#[derive(Clone, Debug)]
+pub enum Unopened {
+    /// It is a full copy that also holds files of Docker's own.
+    MixedByDocker,
+    MountFails {
+        kind: io::ErrorKind,
+        error: String,
     },
 }
 
@@ -126,21 +135,15 @@ fn locate(inventory: &Inventory, id: SnapshotId, mounts_views: bool) -> Files {
         None if database.health.is_whole() => return Files::Lost(Loss::Record),
         None => return Files::Unrecorded,
     };
-    let init = init_snapshot_below(inventory, id);
+    let init = docker::init_snapshot_below(inventory, id);
     let parent = init.or(snapshot.parent.map(|parent| &inventory.snapshots[parent].record));
     if backend.parent != parent.map_or("", |record| &record.backend_key) {
         return Files::Lost(Loss::Parent);
     }
     if !snapshotter.format.is_layered()
-        && inventory.ancestry(id).any(|own| init_snapshot_below(inventory, own).is_some())
+        && inventory.ancestry(id).any(|own| docker::init_snapshot_below(inventory, own).is_some())
     {
-        let message = format!(
-            "the {} snapshot of layer {} is not compared, as Docker has mixed its own files into it",
-            snapshotter.name,
-            snapshot.diff_id.short()
-        );
-        let fix = "check the output of docker save with imgverify airgap";
-        return Files::Unverified(Box::new(Draft::new(Code::Unverified, message).fix(fix)));
+        return Files::Unopened(Unopened::MixedByDocker);
     }
 
     let Some(folder) = snapshotter.folder(backend) else { return through_view };
@@ -152,19 +155,6 @@ fn locate(inventory: &Inventory, id: SnapshotId, mounts_views: bool) -> Files {
         (Ok(false), Storage::ImageFile(name)) => Files::Lost(Loss::ImageFile { location, name }),
         (Ok(false), _) => Files::Lost(Loss::Directory { location }),
     }
-}
-
-/// `docker commit` and the legacy builder unpack a layer on the container's `ID-init` snapshot,
-/// which has the mount points that Docker adds, and lies on the layer below.
-fn init_snapshot_below(inventory: &Inventory, id: SnapshotId) -> Option<&SnapshotRecord> {
-    let snapshot = &inventory.snapshots[id];
-    if !snapshot.record.parent.ends_with("-init") {
-        return None;
-    }
-    let namespace = inventory.namespace(&snapshot.namespace);
-    let init = namespace.snapshot(&inventory.snapshotter_of(id).name, &snapshot.record.parent)?;
-    let below = snapshot.parent.map(|parent| inventory.snapshots[parent].chain_id.to_string());
-    (init.parent == below.unwrap_or_default()).then_some(init)
 }
 
 /// Whether the directory is there, with its filesystem image if it should have one.
@@ -198,12 +188,15 @@ fn mount_views<'a>(
         }
         let snapshot = &inventory.snapshots[top];
         let (name, key) = (&inventory.snapshotter_of(top).name, snapshot.chain_id.to_string());
-        match views::mount_view(daemon, [&snapshot.namespace, name, &key], &reach)? {
+        match views::mount_view(daemon, &snapshot.namespace, name, &key, &reach)? {
             Ok((folder, lease)) => {
                 files[top] = Files::Open(folder);
                 leases.push(lease);
             }
-            Err(finding) => files[top] = Files::Unverified(finding),
+            Err(error) => {
+                let (kind, error) = (error.kind(), error.to_string());
+                files[top] = Files::Unopened(Unopened::MountFails { kind, error });
+            }
         }
     }
     Ok(leases)

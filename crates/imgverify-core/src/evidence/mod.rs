@@ -142,7 +142,7 @@ fn gather_once(
     };
     files::unmount(&mut files, leases);
     let strays = databases::read::find(context, &layers)?;
-    host.findings.extend(host::archives::check(context)?);
+    host.add_archives(context)?;
     Ok(Evidence {
         files,
         history,

@@ -17,10 +17,7 @@ use crate::{
     containerd::{
         container::Details,
         content::BlobFault,
-        ctr::{Ctr, docker},
-        records::{
-            BackendRecord, CRI_NAMESPACE, ImageRecord, Namespace, Records, SnapshotRecord, Time,
-        },
+        records::{BackendRecord, ImageRecord, Namespace, Records, SnapshotRecord, Time},
     },
     diff::reader::Reader,
     host::service::Service,
@@ -78,7 +75,10 @@ pub struct Runtime {
     /// The root as containerd names it, wherever this process finds it.
     pub(crate) own_root: PathBuf,
     pub root: PathBuf,
-    pub ctr: Ctr,
+    /// Its socket, as the host names it.
+    pub(crate) socket: Option<PathBuf>,
+    /// The distribution's own command-line client, which is not in PATH.
+    pub(crate) client: Option<PathBuf>,
     pub invocation: Invocation,
     pub service: Service,
     pub is_running: bool,
@@ -208,12 +208,6 @@ impl Inventory {
             }
         }
         !self.has_whole_records()
-    }
-
-    /// Whether Docker, and not Kubernetes, runs the containers that are checked.
-    pub(crate) fn is_of_docker(&self) -> bool {
-        let namespaces = &self.scope.namespaces;
-        namespaces.contains(docker::NAMESPACE) && !namespaces.contains(CRI_NAMESPACE)
     }
 
     /// The records of a namespace that an image, snapshot or container of this inventory is in.

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use imgverify_core::{
-    checks::{problem::Kind, snapshots::findings::files::word_difference},
+    checks::problem::Kind,
     diff::difference::{Difference, Exposed, Fault, Hidden, Remedy},
     inventory::{ImageId, SnapshotId},
     scan::Scan,
@@ -40,14 +40,10 @@ impl<'a> Accepted<'a> {
         let (blobs, snapshots) = (HashSet::new(), HashSet::new());
         let mut accepted = Self { scan, run, blobs, snapshots, shared: BTreeSet::new() };
         for problem in &scan.problems {
-            let mut is_accepted = || {
-                let draft = problem.kind.word(&scan.inventory);
-                let images = problem.images(&scan.inventory);
-                draft.is_some_and(|draft| accepted.accepts(draft.0.code, &images))
-            };
+            let mut accepts = |code| accepted.accepts(code, &problem.images(&scan.inventory));
             match &problem.kind {
-                Kind::Blob(own) if is_accepted() => accepted.blobs.insert(own.blob.digest),
-                Kind::Snapshot(id, _) if is_accepted() => accepted.snapshots.insert(*id),
+                Kind::Blob(own) if accepts(own.code()) => accepted.blobs.insert(own.blob.digest),
+                Kind::Snapshot(id, own) if accepts(own.code()) => accepted.snapshots.insert(*id),
                 _ => continue,
             };
         }
@@ -73,8 +69,8 @@ impl<'a> Accepted<'a> {
         }
         let mut by_code = HashMap::new();
         for difference in differences.iter().filter(|own| own.is_damage()) {
-            let Some(draft) = word_difference(inventory, id, difference) else { continue };
-            let (code, images) = (draft.0.code, &inventory.snapshots[id].images);
+            let Some(fault) = &difference.fault else { continue };
+            let (code, images) = (fault.code(), &inventory.snapshots[id].images);
             if *by_code.entry(code).or_insert_with(|| self.accepts(code, images)) {
                 accepted.add(difference);
             }

@@ -1,7 +1,7 @@
 //! The steps for what a repair does not mend itself. A step that can lose data says so.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashSet},
+    collections::{BTreeSet, HashSet},
     path::PathBuf,
 };
 
@@ -10,7 +10,7 @@ use imgverify_core::{
         databases::findings::StoreProblem, problem::Kind, snapshots::findings::SnapshotProblem,
         starts::findings::StartProblem,
     },
-    containerd::{Containerd, ctr::docker},
+    containerd::{Containerd, commands},
     evidence::files::{Files, Loss},
     inventory::{ImageId, Inventory, SnapshotId},
     invocation::Invocation,
@@ -18,9 +18,9 @@ use imgverify_core::{
     settings::Settings,
 };
 use imgverify_engine::{
-    Digest, Severity,
+    Digest,
     oci::image::Blob,
-    report::{Container, Draft, command::Command, repair::Advice, text},
+    report::{Container, command::Command, repair::Advice, text},
 };
 
 use super::{by_hand, dependents::Dependents, work::SnapshotJob};
@@ -40,23 +40,10 @@ pub(crate) fn in_use(settings: &Settings, job: &SnapshotJob, running: &[Containe
         job.layer.short(),
         text::some_of(running, NAMED)
     );
-    if job.name.namespace != docker::NAMESPACE {
-        let step = format!(
-            "stop those containers first; or add --force, and create them again afterwards: {}",
-            Invocation::of(settings).apply()
-        );
-        return Advice::new(problem, vec![step]);
-    }
-    let names: Vec<_> =
-        running.iter().filter_map(|own| own.name.as_ref().or(own.id.as_ref())).collect();
-    let steps = vec![
-        format!(
-            "a container that was run with --rm loses its own files when it stops: {}",
-            Command::new("docker stop").args(&names)
-        ),
-        Invocation::of(settings).apply().to_string(),
-        Command::new("docker start").args(&names).to_string(),
-    ];
+    let apply = Invocation::of(settings).apply();
+    let steps = commands::while_stopped(&job.name.namespace, running, &apply).unwrap_or_else(|| {
+        vec![format!("stop those containers first; or add --force, and create them again afterwards: {apply}")]
+    });
     Advice::new(problem, steps)
 }
 
@@ -169,19 +156,12 @@ impl<'a> Advisor<'a> {
     /// Removes all that holds a snapshot, and brings its images back from a copy.
     fn replace_images(&self, id: SnapshotId) -> Vec<String> {
         let snapshot = &self.inventory.snapshots[id];
-        let is_of_docker = snapshot.namespace == docker::NAMESPACE;
-        let mut steps =
-            if is_of_docker { self.release_with_docker(id) } else { self.release_with_ctr(id) };
+        let (containers, leases) = (self.dependents.containers(id), self.dependents.leases(id));
+        let mut steps = commands::release(self.inventory, &snapshot.namespace, containers, leases);
         if snapshot.images.is_empty() {
             return steps;
         }
-        let remove = if is_of_docker {
-            let names = by_hand::docker_names(self.inventory, &snapshot.images);
-            Command::new("docker image rm").args(names)
-        } else {
-            let ctr = self.inventory.runtime.ctr.namespace(&snapshot.namespace);
-            ctr.literal("images rm --sync").args(self.names(&snapshot.images))
-        };
+        let remove = commands::remove_images(self.inventory, &snapshot.namespace, &snapshot.images);
         let label = format!("{}-{}", snapshot.namespace, &snapshot.chain_id.hex()[..12]);
         let saved = self.saved(&snapshot.images, &label);
         steps.push(saved.save.and(remove).and(saved.load).to_string());
@@ -198,67 +178,6 @@ impl<'a> Advisor<'a> {
         Advice::new(problem.into(), self.start_afresh())
     }
 
-    fn release_with_ctr(&self, id: SnapshotId) -> Vec<String> {
-        let snapshot = &self.inventory.snapshots[id];
-        let ctr = |verb| self.inventory.runtime.ctr.namespace(&snapshot.namespace).literal(verb);
-        let (pods, others): (Vec<_>, Vec<_>) = self
-            .dependents
-            .containers(id)
-            .into_iter()
-            .partition(|container| container.pod.is_some());
-        let mut steps = Vec::new();
-        if !pods.is_empty() {
-            steps.push(format!(
-                "keep these off the node until `{}` drops them, which deletes their emptyDir volumes and what they wrote outside volumes: {}",
-                ctr("containers ls"),
-                text::some_of(pods, usize::MAX)
-            ));
-        }
-        let others: BTreeSet<_> = others.into_iter().filter_map(|container| container.id).collect();
-        if !others.is_empty() {
-            steps.push(format!(
-                "stop these, and copy what you need from them, as this deletes what they wrote outside volumes: {}",
-                ctr("containers rm").args(others)
-            ));
-        }
-        let leases = BTreeSet::from_iter(self.dependents.leases(id));
-        if !leases.is_empty() {
-            steps.push(format!(
-                "this deletes whatever only these leases keep, such as a build's or a container's files: {}",
-                ctr("leases rm").args(leases)
-            ));
-        }
-        steps
-    }
-
-    /// A stopped container of Docker's has no record in containerd, only a lease with its id.
-    fn release_with_docker(&self, id: SnapshotId) -> Vec<String> {
-        // Each by its id, with the name that `docker ps` shows.
-        let mut containers = BTreeMap::new();
-        for container in self.dependents.containers(id) {
-            if let Some(id) = container.id {
-                containers.insert(id.clone(), container.name.unwrap_or(id));
-            }
-        }
-        let mut has_other_leases = false;
-        for lease in self.dependents.leases(id) {
-            match docker::container_of(lease) {
-                Some(container) => {
-                    containers.entry(container.into()).or_insert_with(|| container.into());
-                }
-                None => has_other_leases = true,
-            }
-        }
-        let mut steps = Vec::new();
-        if !containers.is_empty() {
-            steps.push(docker::removal(containers.values().map(String::as_str)));
-        }
-        if has_other_leases {
-            steps.push("this deletes the build cache: docker builder prune --all --force".into());
-        }
-        steps
-    }
-
     /// Advice for each error that is neither in a blob's file nor in an image's snapshot.
     pub(crate) fn for_the_rest(&self) -> Vec<Advice> {
         let mut advice = Vec::new();
@@ -266,25 +185,19 @@ impl<'a> Advisor<'a> {
             if self.is_planned(&problem.kind) {
                 continue;
             }
-            let Some(Draft(finding)) = problem.kind.word(self.inventory) else { continue };
             if problem.kind.follows_from_lost_records(self.inventory) {
                 if self.has_whole_databases() {
                     advice.push(self.lost_records());
                 }
                 continue;
             }
-            if finding.severity != Severity::Error {
-                continue;
-            }
-            let steps = match problem.kind {
-                Kind::Store(StoreProblem::Database(_)) => self.start_afresh(),
-                _ => finding.fix.into_iter().collect(),
-            };
-            let problem = match finding.cause {
-                Some(cause) => format!("{} ({cause})", finding.message),
-                None => finding.message,
-            };
-            advice.push(Advice::new(problem, steps));
+            let Some(own) = problem.kind.advice(self.inventory) else { continue };
+            advice.push(match problem.kind {
+                Kind::Store(StoreProblem::Database(_)) => {
+                    Advice::new(own.problem, self.start_afresh())
+                }
+                _ => own,
+            });
         }
         advice
     }
@@ -345,13 +258,10 @@ impl<'a> Advisor<'a> {
         ))
     }
 
-    fn names(&self, images: &[ImageId]) -> BTreeSet<String> {
-        images.iter().flat_map(|id| self.inventory.images[*id].names()).collect()
-    }
-
     /// The names by which a person knows `images`.
     fn tags(&self, images: &[ImageId]) -> String {
-        let mut names = self.names(images);
+        let mut names: BTreeSet<_> =
+            images.iter().flat_map(|id| self.inventory.images[*id].names()).collect();
         if names.is_empty() {
             return "the image whose import was cut off".into();
         }

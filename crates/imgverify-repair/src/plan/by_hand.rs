@@ -8,7 +8,7 @@ use std::{
 };
 
 use imgverify_core::{
-    containerd::ctr::docker,
+    containerd::commands,
     inventory::{ImageId, Inventory},
     scan::Scan,
 };
@@ -46,21 +46,8 @@ pub(crate) fn saved(inventory: &Inventory, images: &[ImageId], root: &Path, labe
         }
     }
     let is_new = Command::new("test ! -e").path(&file);
-    if namespace == docker::NAMESPACE {
-        let save = Command::new("docker save -o").path(&file).args(docker_names(inventory, images));
-        return Saved { save: is_new.and(save), load: Command::new("docker load -i").path(&file) };
-    }
-    let ctr = |verb| inventory.runtime.ctr.namespace(namespace).literal(verb);
-    let names: BTreeSet<_> = images.iter().flat_map(|id| inventory.images[*id].names()).collect();
-    let save = ctr("images export").path(&file).args(names);
-    // The snapshotter unpacks each image when a container first needs it.
-    Saved { save: is_new.and(save), load: ctr("images import --no-unpack").path(&file) }
-}
-
-pub(crate) fn docker_names<'a>(inventory: &'a Inventory, images: &[ImageId]) -> BTreeSet<&'a str> {
-    let records = images.iter().flat_map(|id| &inventory.images[*id].records);
-    // Docker's name for an image with no tag is not one that its commands take.
-    records.map(|record| record.name.trim_start_matches("moby-dangling@")).collect()
+    let save = is_new.and(commands::save_images(inventory, namespace, images, &file));
+    Saved { save, load: commands::load_images(inventory, namespace, &file) }
 }
 
 /// By namespace, the images that a running daemon can save whole.

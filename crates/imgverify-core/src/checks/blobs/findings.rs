@@ -1,7 +1,7 @@
-//! A blob that an image needs, and that the node cannot use.
+//! An image that is not valid here, and a blob that the node cannot use.
 
 use imgverify_engine::{
-    Code,
+    Code, Severity,
     oci::image::{Blob, Problem},
     report::Draft,
 };
@@ -12,6 +12,21 @@ use crate::{
     inventory::Inventory,
 };
 
+/// What the same image would be found to have in an archive.
+#[derive(Debug)]
+pub struct ImageProblem {
+    pub(super) problem: Problem,
+    /// An image for another machine may be meant, if it is unpacked and an emulator can run it.
+    pub(super) is_emulated: bool,
+}
+
+impl ImageProblem {
+    pub(crate) fn word(&self) -> Draft {
+        let draft = self.problem.word();
+        if self.is_emulated { draft.severity(Severity::Warning) } else { draft }
+    }
+}
+
 #[derive(Debug)]
 pub struct BlobProblem {
     pub blob: Blob,
@@ -21,6 +36,14 @@ pub struct BlobProblem {
 }
 
 impl BlobProblem {
+    pub fn code(&self) -> Code {
+        match self.fault {
+            BlobFault::Unrecorded | BlobFault::Gone => Code::BlobMissing,
+            BlobFault::NotAFile | BlobFault::Differs { .. } => Code::BlobCorrupt,
+            BlobFault::Unreadable(failure) => unreadable::code(failure),
+        }
+    }
+
     pub(crate) fn word(&self, inventory: &Inventory) -> Draft {
         let blob = &self.blob;
         let name = blob.to_string();
@@ -35,10 +58,10 @@ impl BlobProblem {
                 .fix(replace),
             BlobFault::NotAFile => {
                 let message = format!("{name} is not a regular file");
-                Draft::new(Code::BlobCorrupt, message).cause(stays).fix(replace)
+                Draft::new(self.code(), message).cause(stays).fix(replace)
             }
             BlobFault::Differs { size, digest } => {
-                let changed = || Draft::new(Code::BlobCorrupt, format!("{name} has changed"));
+                let changed = || Draft::new(self.code(), format!("{name} has changed"));
                 blob.mismatch(size, digest)
                     .map_or_else(changed, |problem| problem.word())
                     .cause(stays)

@@ -1,4 +1,4 @@
-//! The checks of names, images and blobs.
+//! The checks of images and blobs.
 
 use imgverify_engine::{Digest, fs::disk::ReadFailure, oci::image};
 use rustix::io::Errno;
@@ -6,57 +6,16 @@ use rustix::io::Errno;
 use super::images;
 use crate::{
     checks::{
-        blobs, names,
+        blobs,
         table::{assert_cases, assert_cases_on},
     },
     containerd::{bolt::Damage, content::BlobFault, records::CRI_NAMESPACE},
     evidence::{Evidence, layers::BadBlob},
     inventory::{
         Inventory,
-        fixture::{Fixture, diff_id, image_name},
+        fixture::{Fixture, diff_id},
     },
 };
-
-#[test]
-fn names() {
-    assert_cases(
-        names::check,
-        &[
-            (|inventory, _| inventory.scope.expected = vec![image_name("app")], &[]),
-            (
-                |inventory, _| inventory.scope.expected = vec![image_name("ghost")],
-                &["error image-missing node - -: example.test/ghost:v1"],
-            ),
-            (
-                |inventory, _| {
-                    let mut record = inventory.namespace(CRI_NAMESPACE).images[0].clone();
-                    record.name = image_name("ghost");
-                    inventory
-                        .records
-                        .namespaces
-                        .entry("default".into())
-                        .or_default()
-                        .images
-                        .push(record);
-                    inventory.scope.expected = vec![image_name("ghost")];
-                },
-                &["error image-missing node - -: default"],
-            ),
-            (|inventory, _| inventory.runtime.sandbox_image = Some(image_name("sibling")), &[]),
-            (
-                |inventory, _| inventory.runtime.sandbox_image = Some(image_name("pause")),
-                &["warning sandbox-image-missing node - -: example.test/pause:v1"],
-            ),
-            (
-                |inventory, _| {
-                    inventory.runtime.sandbox_image = Some(image_name("pause"));
-                    inventory.scope.some_images = true;
-                },
-                &[],
-            ),
-        ],
-    );
-}
 
 #[test]
 fn images() {

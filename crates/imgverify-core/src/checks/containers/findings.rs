@@ -7,7 +7,7 @@ use imgverify_engine::{
 
 use super::read::OwnSnapshot;
 use crate::{
-    containerd::records::Time,
+    containerd::{commands, docker, records::Time},
     inventory::{Container, ContainerId, Inventory},
 };
 
@@ -31,6 +31,8 @@ impl ContainerProblem {
     pub(crate) fn word(&self, inventory: &Inventory, id: ContainerId) -> Draft {
         let container = &inventory.containers[id];
         let (image, details) = (&container.image_name, &container.details);
+        let stale = |message| word_stale(container, message);
+        let skewed = |message| word_skewed(container, message);
         match self {
             Self::OwnSnapshot(fault) => word_own_snapshot(container, fault),
             Self::UnexpectedTag { expected } => {
@@ -59,8 +61,13 @@ impl ContainerProblem {
 fn word_own_snapshot(container: &Container, fault: &OwnSnapshot) -> Draft {
     let lost = |state: &str| {
         let message = format!("the snapshot of {} {state}", container.details.label);
-        Draft::new(Code::SnapshotMissing, message)
-            .fix("delete the pod or the container, so that it is created again")
+        let fix = if docker::owns(&container.namespace) {
+            let name = container.details.label.name.as_deref();
+            commands::remove_with_docker([name.unwrap_or(&container.id)])
+        } else {
+            "delete the pod or the container, so that it is created again".into()
+        };
+        Draft::new(Code::SnapshotMissing, message).fix(fix)
     };
     match fault {
         OwnSnapshot::Gone => lost("is gone"),
@@ -82,16 +89,25 @@ fn snapshots(ids: &[String]) -> String {
     format!("snapshots {}", text::some_of(ids, 20))
 }
 
-fn stale(message: String) -> Draft {
-    Draft::new(Code::ContainerImageStale, message)
-        .fix("delete the pod, or the Job that owns it, so that it is created again")
+fn word_stale(container: &Container, message: String) -> Draft {
+    let fix = if docker::owns(&container.namespace) {
+        commands::CREATE_AGAIN_WITH_DOCKER
+    } else {
+        "delete the pod, or the Job that owns it, so that it is created again"
+    };
+    Draft::new(Code::ContainerImageStale, message).fix(fix)
 }
 
-fn skewed(message: String) -> Draft {
+fn word_skewed(container: &Container, message: String) -> Draft {
+    let fix = if docker::owns(&container.namespace) {
+        "start Docker only after the clock is set"
+    } else {
+        "remove the pod's exited containers with crictl rm, and start kubelet only after the clock is set"
+    };
     Draft::new(Code::ContainerClockSkew, message)
         .cause("the node's clock has stepped back")
         .symptom("failed to reserve container name")
-        .fix("remove the pod's exited containers with crictl rm, and start kubelet only after the clock is set")
+        .fix(fix)
 }
 
 fn time(nanoseconds: Time) -> String {

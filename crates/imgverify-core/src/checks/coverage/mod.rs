@@ -1,6 +1,8 @@
 //! Whether the scan looked at all that it was asked to. A pass must have checked something.
 
 pub mod findings;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeSet;
 

@@ -1,4 +1,4 @@
-//! What is wrong with containerd's store as a whole: its databases, what it lacks and what it has left over.
+//! What is wrong with containerd's store as a whole: its databases, and what it has left over.
 
 use std::{
     collections::BTreeSet,
@@ -8,17 +8,13 @@ use std::{
 use imgverify_engine::{
     Code, Digest, Severity,
     fs::path,
-    oci::name::image_missing,
     report::{Draft, command::Command, text},
 };
 
 use super::read::Leftover;
 use crate::{
-    checks::fix::{Fix, with_daemon},
-    containerd::{
-        content,
-        records::{CRI_NAMESPACE, Health},
-    },
+    checks::fix::Fix,
+    containerd::{commands, content, records::Health},
     inventory::{Inventory, SnapshotterId},
 };
 
@@ -28,13 +24,6 @@ const WOULD_BE_REUSED: &str = "no image that was checked has it, but containerd 
 pub enum StoreProblem {
     /// meta.db, or a snapshotter's database, has damaged pages or is gone.
     Database(Health),
-    /// An expected image is absent. `present` has the names that a pod could use.
-    ImageMissing {
-        name: String,
-        present: BTreeSet<String>,
-        found_in: Option<String>,
-    },
-    SandboxImageMissing(String),
     /// A snapshot that no image has is in meta.db, and its directory or its backend record is gone.
     UnusedSnapshotLost {
         snapshotter: SnapshotterId,
@@ -69,14 +58,6 @@ impl StoreProblem {
     pub(crate) fn word(&self, inventory: &Inventory) -> Draft {
         match self {
             Self::Database(health) => word_database(inventory, health),
-            Self::ImageMissing { name, present, found_in } => {
-                let draft = image_missing(name, present);
-                match found_in {
-                    Some(namespace) => word_misplaced(draft, inventory, name, namespace),
-                    None => draft,
-                }
-            }
-            Self::SandboxImageMissing(name) => word_sandbox_image(inventory, name),
             Self::UnusedSnapshotLost { snapshotter, namespace, key } => {
                 let snapshotter = &inventory.snapshotters[*snapshotter].name;
                 let message = format!(
@@ -84,7 +65,7 @@ impl StoreProblem {
                 );
                 Draft::new(Code::SnapshotMissing, message)
                     .cause(WOULD_BE_REUSED)
-                    .fix(Fix::RemoveSnapshot { namespace, snapshotter, key }.word(inventory))
+                    .fix(commands::remove_snapshot(inventory, namespace, snapshotter, key))
             }
             Self::UnusedSnapshotEmptied { snapshotter, namespace, key, files } => {
                 let snapshotter = &inventory.snapshotters[*snapshotter].name;
@@ -92,7 +73,7 @@ impl StoreProblem {
                 let message = format!(
                     "the {snapshotter} snapshot {key} has lost bytes, and holds empty files: {files}"
                 );
-                let remove = Fix::RemoveSnapshot { namespace, snapshotter, key }.word(inventory);
+                let remove = commands::remove_snapshot(inventory, namespace, snapshotter, key);
                 Draft::new(Code::SnapshotShrunk, message)
                     .severity(Severity::Error)
                     .cause(WOULD_BE_REUSED)
@@ -109,7 +90,7 @@ impl StoreProblem {
                     .cause(
                         "no image that was checked needs it, but a pull would not fetch it again",
                     )
-                    .fix(Fix::RemoveBlob { namespace, digest: *digest }.word(inventory))
+                    .fix(commands::remove_blob(inventory, namespace, *digest))
             }
             // A snapshotter that cannot take the next id tries that same id again every time.
             Self::TakenIds { folder, ids } => Draft::new(
@@ -121,7 +102,7 @@ impl StoreProblem {
             .found(text::some_of(ids, 10))
             .cause("metadata.db was lost, or is older than its folder")
             .symptom("failed to rename: file exists")
-            .fix(Fix::MoveAside { folder, ids }.word(inventory)),
+            .fix(move_aside(folder, ids)),
             Self::Leftovers { kind, paths, bytes } => {
                 let (what, fix) = word_leftover(inventory, *kind, paths);
                 let message = format!("{what}: {}, which take {}", paths.len(), text::size(*bytes));
@@ -134,36 +115,12 @@ impl StoreProblem {
     }
 }
 
-/// Adds to the finding for an image that is only in the namespace `holder`.
-fn word_misplaced(draft: Draft, inventory: &Inventory, name: &str, holder: &str) -> Draft {
-    let namespaces = &inventory.scope.namespaces;
-    let wanted = match namespaces.first() {
-        Some(first) if !namespaces.contains(CRI_NAMESPACE) => first,
-        _ => CRI_NAMESPACE,
-    };
-    let ctr = &inventory.runtime.ctr;
-    let export = ctr.namespace(holder).literal("images export -").arg(name);
-    let import = ctr.namespace(wanted).literal("images import -");
-    draft
-        .cause(format!("it is in the containerd namespace {holder}, not in {wanted}"))
-        .fix(with_daemon(inventory, &export.pipe(import)))
-}
-
-fn word_sandbox_image(inventory: &Inventory, name: &str) -> Draft {
-    let message = format!("the sandbox image {name} is not present");
-    let mut draft = Draft::new(Code::SandboxImageMissing, message)
-        .expected(name)
-        .symptom(format!("failed to get sandbox image {name:?}"))
-        .fix("import it, and label it io.cri-containerd.pinned=pinned so that kubelet keeps it");
-    draft.0.found = image_missing(name, &inventory.image_names(CRI_NAMESPACE)).0.found;
-    let Some(ignored) = &inventory.runtime.ignored_sandbox_image else { return draft };
-    draft
-        .cause(format!(
-            "the config names {ignored}, which this containerd ignores: the key is of another config version, or an imported file overrides it"
-        ))
-        .fix(format!(
-            "import {name}, or change the config until containerd config dump shows {ignored}, and then: {}", inventory.runtime.service.restart()
-        ))
+/// Moves the directories with these ids out of a `snapshots` folder.
+fn move_aside(folder: &Path, ids: &BTreeSet<u64>) -> Command {
+    let moving = Command::new("mv")
+        .args(ids.iter().map(u64::to_string))
+        .literal(r#""$(mktemp -d ../unrecorded.XXXXXX)""#);
+    Command::new("(cd").path(folder).and(moving).suffix(")")
 }
 
 /// What they are, and what to do.

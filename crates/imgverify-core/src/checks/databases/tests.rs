@@ -1,13 +1,11 @@
-//! The checks of the databases, the host and strays.
-
-use imgverify_engine::{Code, report::Draft};
+//! The checks of the databases, and of where they differ from the files.
 
 use super::{
     mismatches,
     read::{Leftover, Stray},
 };
 use crate::{
-    checks::{databases, host, table::assert_cases},
+    checks::{databases, table::assert_cases},
     containerd::bolt::Damage,
     inventory::fixture::diff_id,
 };
@@ -38,20 +36,6 @@ fn databases() {
                     inventory.snapshots[app].backend = None;
                 },
                 &["error metadata-corrupt node app -: page 7"],
-            ),
-        ],
-    );
-}
-
-#[test]
-fn the_host() {
-    assert_cases(
-        host::check,
-        &[
-            (|_, _| {}, &[]),
-            (
-                |_, evidence| evidence.host.findings.push(Draft::new(Code::DiskLow, "it is full")),
-                &["warning disk-low node - -: it is full"],
             ),
         ],
     );
@@ -90,7 +74,7 @@ fn strays() {
             (
                 |inventory, evidence| {
                     inventory.runtime.is_running = true;
-                    inventory.runtime.ctr.address = Some("/run/k3s.sock".into());
+                    inventory.runtime.socket = Some("/run/k3s.sock".into());
                     evidence
                         .strays
                         .insert(Stray::Blob { namespace: "a b".into(), digest: diff_id("x") });

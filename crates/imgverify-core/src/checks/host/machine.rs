@@ -1,22 +1,19 @@
-//! Causes on the host that stop pods whose images are intact.
+//! Reads the kernel's settings and the store's filesystems.
 
 use std::{os::unix::fs::MetadataExt, path::Path};
 
-use imgverify_engine::{
-    Code,
-    fs::host::Host,
-    report::{Draft, text},
-};
+use imgverify_engine::fs::host::Host;
 use imgverify_start::Handler;
 use rustix::fs;
 
+use super::findings::{CgroupLevel, HostProblem, Shortage};
 use crate::host::process::Process;
 
 /// kubelet's default `imageGCHighThresholdPercent`.
 const FULL_PERCENT: u64 = 85;
 const CGROUPS: &str = "/sys/fs/cgroup";
 /// The cgroup v2 controllers without which kubelet or k3s does not start.
-const CONTROLLERS: [&str; 4] = ["cpu", "cpuset", "memory", "pids"];
+pub(super) const CONTROLLERS: [&str; 4] = ["cpu", "cpuset", "memory", "pids"];
 /// By `statfs` type, the filesystems that overlayfs refuses as an upper directory.
 const UNFIT: [(u32, &str); 9] = [
     (0x6969, "NFS"),
@@ -44,23 +41,20 @@ pub(crate) fn cgroup_controllers(
     host: &Host,
     daemon_is_running: bool,
     rootless_root: Option<&Path>,
-) -> Option<Draft> {
+) -> Option<HostProblem> {
     // Only cgroup v2 has this file.
     let available = format!("{CGROUPS}/cgroup.controllers");
     host.read(&available)?;
-    let fix =
-        "boot with those controllers enabled, as with cgroup_enable=cpuset cgroup_enable=memory";
-    if let Some(draft) = absent_controllers(host, &available) {
-        return Some(draft.fix(fix));
+    if let Some(problem) = absent_controllers(host, CgroupLevel::Kernel, available) {
+        return Some(problem);
     }
     // systemd enables a controller only once a unit that needs it has started.
     if !daemon_is_running {
         return None;
     }
-    let fix =
-        "set Delegate=cpu cpuset io memory pids on the unit that runs kubelet, and restart it";
-    if let Some(draft) = absent_controllers(host, &format!("{CGROUPS}/cgroup.subtree_control")) {
-        return Some(draft.fix(fix));
+    let enabled = format!("{CGROUPS}/cgroup.subtree_control");
+    if let Some(problem) = absent_controllers(host, CgroupLevel::Systemd, enabled) {
+        return Some(problem);
     }
 
     let owner = rootless_root?.metadata().ok()?.uid();
@@ -69,31 +63,22 @@ pub(crate) fn cgroup_controllers(
         Process::own().id_maps().and_then(|(users, _)| users.outward(owner)).unwrap_or(owner);
     let delegated =
         format!("{CGROUPS}/user.slice/user-{user}.slice/user@{user}.service/cgroup.controllers");
-    let fix =
-        "set Delegate=cpu cpuset io memory pids in a drop-in for user@.service, and log in again";
-    Some(absent_controllers(host, &delegated)?.fix(fix))
+    absent_controllers(host, CgroupLevel::User, delegated)
 }
 
-/// The finding, if the list in `file` lacks a controller.
-fn absent_controllers(host: &Host, file: &str) -> Option<Draft> {
-    let present = host.read(file)?;
+/// The problem, if the list in `file` lacks a controller.
+fn absent_controllers(host: &Host, level: CgroupLevel, file: String) -> Option<HostProblem> {
+    let present = host.read(&file)?;
     let mut absent = CONTROLLERS.to_vec();
     absent.retain(|needed| !present.split_whitespace().any(|own| own == *needed));
     if absent.is_empty() {
         return None;
     }
-    let message =
-        format!("kubelet needs cgroup controllers that it cannot use: {}", absent.join(", "));
-    let draft = Draft::new(Code::CgroupControllers, message)
-        .location(file)
-        .expected(CONTROLLERS.join(" "))
-        .found(present.trim())
-        .symptom("root container [kubepods] doesn't exist");
-    Some(draft)
+    Some(HostProblem::Controllers { level, file, present: present.trim().into(), absent })
 }
 
 /// For the folder of an overlayfs snapshotter.
-pub(crate) fn backing_filesystem(folder: &Path) -> Option<Draft> {
+pub(crate) fn backing_filesystem(folder: &Path) -> Option<HostProblem> {
     // The width of this field differs between architectures.
     #[allow(clippy::unnecessary_cast)]
     let kind = fs::statfs(folder).ok()?.f_type as u32;
@@ -102,12 +87,7 @@ pub(crate) fn backing_filesystem(folder: &Path) -> Option<Draft> {
         None if lacks_d_type(folder) => "a filesystem without d_type, such as xfs with ftype=0",
         None => return None,
     };
-    let draft =
-        Draft::new(Code::BackingFilesystem, format!("the overlayfs snapshots are on {name}"))
-            .location(folder.display())
-            .symptom("filesystem not supported as upperdir")
-            .fix("move the store to ext4, xfs or btrfs, or use the native snapshotter");
-    Some(draft)
+    Some(HostProblem::UnfitFilesystem { folder: folder.into(), name })
 }
 
 fn lacks_d_type(folder: &Path) -> bool {
@@ -116,37 +96,19 @@ fn lacks_d_type(folder: &Path) -> bool {
     entries.map_while(Result::ok).any(|entry| entry.file_type() == fs::FileType::Unknown)
 }
 
-pub(crate) fn disk_low(folder: &Path, runs_kubernetes: bool) -> Option<Draft> {
+pub(crate) fn disk_low(folder: &Path) -> Option<HostProblem> {
     let space = fs::statvfs(folder).ok()?;
-    let mut used = Vec::new();
-    let mut free = Vec::new();
     // As kubelet counts: blocks that are reserved for root are not free.
-    if let Some(percent @ FULL_PERCENT..) = percent_used(space.f_bavail, space.f_blocks) {
-        used.push(format!("{percent}% of its bytes"));
-        free.push(text::size(space.f_bavail.saturating_mul(space.f_frsize)));
-    }
-    if let Some(percent @ FULL_PERCENT..) = percent_used(space.f_favail, space.f_files) {
-        used.push(format!("{percent}% of its inodes"));
-        free.push(text::count(space.f_favail, "inode"));
-    }
-    if used.is_empty() {
-        return None;
-    }
-    let fix = if runs_kubernetes {
-        "free space: from 85% kubelet deletes unused images, which an air-gapped node cannot pull again"
-    } else {
-        "free space: a pull or a container fails when none is left"
-    };
-    let message = format!("the store's filesystem has used {}", used.join(" and "));
-    let draft = Draft::new(Code::DiskLow, message)
-        .location(folder.display())
-        .found(format!("{} free", text::some_of(free, 2)))
-        .fix(fix);
-    Some(draft)
+    let bytes = shortage(space.f_bavail, space.f_blocks, space.f_frsize);
+    let inodes = shortage(space.f_favail, space.f_files, 1);
+    bytes.or(inodes)?;
+    Some(HostProblem::DiskLow { folder: folder.into(), bytes, inodes })
 }
 
-/// Nothing for a filesystem that has no fixed number of them.
-fn percent_used(free: u64, all: u64) -> Option<u64> {
+/// `free` and `all` count units of the size `unit`. `all` is 0 if a filesystem has no fixed number.
+pub(super) fn shortage(free: u64, all: u64, unit: u64) -> Option<Shortage> {
     let percent_free = (u128::from(free) * 100).checked_div(all.into())?;
-    Some(100u64.saturating_sub(percent_free as u64))
+    let percent_used = 100u64.saturating_sub(percent_free as u64);
+    (percent_used >= FULL_PERCENT)
+        .then_some(Shortage { percent_used, free: free.saturating_mul(unit) })
 }

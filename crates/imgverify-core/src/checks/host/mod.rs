@@ -1,16 +1,19 @@
 //! Causes on the host that stop pods whose images are intact.
 
-pub(crate) mod archives;
+mod archives;
+pub mod findings;
 mod labels;
 mod machine;
 pub(crate) mod read;
 mod selinux;
 mod settings;
+#[cfg(test)]
+mod tests;
 
 use super::problem::{Kind, Problem};
 use crate::{evidence::Evidence, inventory::Inventory};
 
 pub(crate) fn check(_: &Inventory, evidence: &Evidence) -> Vec<Problem> {
-    let findings = evidence.host.findings.iter().cloned();
-    findings.map(|finding| Problem::of_node(Kind::worded(finding))).collect()
+    let problems = evidence.host.problems.iter().cloned();
+    problems.map(|problem| Problem::of_node(Kind::Host(problem))).collect()
 }

@@ -70,7 +70,8 @@ enum Rule {
 }
 
 /// The files of one snapshot that share a wrong type.
-pub(crate) struct Mislabelled {
+#[derive(Clone, Debug)]
+pub struct Mislabelled {
     pub(crate) selinux_type: String,
     pub(crate) first_path: Vec<u8>,
     pub(crate) count: u64,

@@ -1,13 +1,15 @@
 //! Whether the expected images and the sandbox image are present, under names that a pod can use.
 
+pub mod findings;
+#[cfg(test)]
+mod tests;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use imgverify_engine::oci::name;
 
-use super::{
-    databases::findings::StoreProblem,
-    problem::{Kind, Problem},
-};
+use self::findings::NameProblem;
+use super::problem::{Kind, Problem};
 use crate::{
     containerd::records::CRI_NAMESPACE,
     evidence::Evidence,
@@ -36,7 +38,7 @@ fn expected_images(inventory: &Inventory) -> Vec<Problem> {
     for name in scope.expected.iter().filter(|name| !present.contains(*name)) {
         let mut namespaces = inventory.records.namespaces.iter();
         let holder = namespaces.find(|(_, own)| own.images.iter().any(|image| image.name == *name));
-        problems.push(Problem::of_node(Kind::Store(StoreProblem::ImageMissing {
+        problems.push(Problem::of_node(Kind::Name(NameProblem::Missing {
             name: name.clone(),
             present: present.clone(),
             found_in: holder.map(|(namespace, _)| namespace.clone()),
@@ -58,7 +60,7 @@ fn unreachable_names(inventory: &Inventory) -> Vec<Problem> {
         // An image that has lost its tag to a newer one keeps only such names, and that is normal.
         tags.retain(|name| !name.contains("sha256:"));
         if !tags.is_empty() && !name::is_reachable(&tags) {
-            problems.push(Problem::of_images(images, Kind::worded(name::unreachable(&tags))));
+            problems.push(Problem::of_images(images, Kind::Name(NameProblem::Unreachable(tags))));
         }
     }
     problems
@@ -74,5 +76,5 @@ fn sandbox_image(inventory: &Inventory) -> Option<Problem> {
     if inventory.image_names(CRI_NAMESPACE).contains(name) {
         return None;
     }
-    Some(Problem::of_node(Kind::Store(StoreProblem::SandboxImageMissing(name.clone()))))
+    Some(Problem::of_node(Kind::Name(NameProblem::SandboxImageMissing(name.clone()))))
 }

@@ -2,6 +2,8 @@
 
 pub mod files;
 
+use std::io;
+
 use imgverify_engine::{
     Code, Severity,
     fs::{disk::ReadFailure, path},
@@ -14,7 +16,7 @@ use crate::{
         unreadable,
     },
     diff::usage::Usage,
-    evidence::files::Loss,
+    evidence::files::{Loss, Unopened},
     inventory::{Inventory, SnapshotId},
 };
 
@@ -54,26 +56,38 @@ impl SnapshotProblem {
         }
     }
 
+    pub fn code(&self) -> Code {
+        match self {
+            Self::Lost(_) => Code::SnapshotMissing,
+            Self::Unreadable { failure, .. } => unreadable::code(*failure),
+            Self::Shrunk { .. } | Self::Emptied { .. } => Code::SnapshotShrunk,
+            Self::Grown { has_more_files: true, .. } => Code::FileAdded,
+            Self::Grown { has_more_files: false, .. } => Code::FileModified,
+        }
+    }
+
     pub(crate) fn word(&self, inventory: &Inventory, id: SnapshotId) -> Draft {
         let layer = inventory.snapshots[id].diff_id;
-        let snapshotter = &inventory.snapshotter_of(id).name;
-        let name = format!("the {snapshotter} snapshot of layer {}", layer.short());
-        let draft = match self {
-            Self::Lost(loss) => word_loss(inventory, id, &name, loss),
+        let name = name_of(inventory, id);
+        let of_usage = |usage, location, state: &str| {
+            word_usage(inventory, id, self.code(), usage, state)
+                .layer(layer)
+                .location(location)
+                .fix(repair_uncompared(inventory))
+        };
+        match self {
+            Self::Lost(loss) => word_loss(inventory, id, &name, loss).layer(layer),
             Self::Unreadable { location, failure } => {
-                unreadable::word(inventory, &name, *failure).location(location)
+                let draft = unreadable::word(inventory, &name, *failure).location(location);
+                if failure.is_damage() { draft.layer(layer) } else { draft }
             }
-            Self::Grown { location, usage, has_more_files } => {
-                let mut draft =
-                    word_usage(inventory, id, usage, "is larger than when it was unpacked");
-                draft.0.code = if *has_more_files { Code::FileAdded } else { Code::FileModified };
-                draft.layer(layer).location(location).fix(repair_uncompared(inventory))
+            Self::Grown { location, usage, .. } => {
+                of_usage(usage, location, "is larger than when it was unpacked")
+                    .severity(Severity::Warning)
             }
             Self::Shrunk { location, usage, is_certain } => {
-                word_usage(inventory, id, usage, "is smaller than when it was unpacked")
+                of_usage(usage, location, "is smaller than when it was unpacked")
                     .severity(if *is_certain { Severity::Error } else { Severity::Warning })
-                    .location(location)
-                    .fix(repair_uncompared(inventory))
             }
             Self::Emptied { location, usage } => {
                 let files = text::count(usage.empty_files, "empty file");
@@ -84,20 +98,42 @@ impl SnapshotProblem {
                 if usage.empty_files > usage.suspect_files.len() as u64 {
                     named.push_str(" and others");
                 }
-                word_usage(
-                    inventory,
-                    id,
-                    usage,
-                    &format!("has lost bytes, and holds {files}: {named}"),
-                )
-                .severity(Severity::Error)
-                .cause("as a rule, a power cut soon after the layer was unpacked")
-                .location(location)
-                .fix(repair_uncompared(inventory))
+                of_usage(usage, location, &format!("has lost bytes, and holds {files}: {named}"))
+                    .severity(Severity::Error)
+                    .cause("as a rule, a power cut soon after the layer was unpacked")
             }
-        };
-        if self.is_damage() { draft.layer(layer) } else { draft }
+        }
     }
+}
+
+fn name_of(inventory: &Inventory, id: SnapshotId) -> String {
+    let layer = inventory.snapshots[id].diff_id.short();
+    format!("the {} snapshot of layer {layer}", inventory.snapshotter_of(id).name)
+}
+
+/// A gap, unless a mount fails for another reason than that this process lacks something.
+pub(crate) fn word_unopened(inventory: &Inventory, id: SnapshotId, why: &Unopened) -> Draft {
+    let Unopened::MountFails { kind, error } = why else {
+        let name = name_of(inventory, id);
+        let message = format!("{name} is not compared, as Docker has mixed its own files into it");
+        return Draft::new(Code::Unverified, message)
+            .fix("check the output of docker save with imgverify airgap");
+    };
+    let (code, fix) = match kind {
+        io::ErrorKind::PermissionDenied | io::ErrorKind::NotFound => {
+            (Code::Unverified, "run as root on the host, in containerd's mount namespace")
+        }
+        io::ErrorKind::Unsupported => {
+            (Code::Unverified, "leave out --mount-views: blobs and starts are checked without it")
+        }
+        _ => (
+            Code::ReadError,
+            "save the images that use it with ctr images export; only if that works, remove them and import the file",
+        ),
+    };
+    let (snapshotter, key) = (&inventory.snapshotter_of(id).name, inventory.snapshots[id].chain_id);
+    let message = format!("the {snapshotter} snapshot {key} cannot be mounted");
+    Draft::new(code, message).found(error).fix(fix)
 }
 
 fn word_loss(inventory: &Inventory, id: SnapshotId, name: &str, loss: &Loss) -> Draft {
@@ -117,13 +153,21 @@ fn word_loss(inventory: &Inventory, id: SnapshotId, name: &str, loss: &Loss) -> 
     draft.fix(Fix::Repair.word(inventory))
 }
 
-fn word_usage(inventory: &Inventory, id: SnapshotId, usage: &Usage, state: &str) -> Draft {
+fn word_usage(
+    inventory: &Inventory,
+    id: SnapshotId,
+    code: Code,
+    usage: &Usage,
+    state: &str,
+) -> Draft {
     let snapshot = &inventory.snapshots[id];
     let show = |bytes: u64, inodes: u64| {
         format!("{} in {}", text::count(bytes, "byte"), text::count(inodes, "inode"))
     };
     let message = format!("the snapshot of layer {} {state}", snapshot.diff_id.short());
-    let mut draft = Draft::new(Code::SnapshotShrunk, message);
-    draft.0.expected = snapshot.backend.as_ref().map(|record| show(record.bytes, record.inodes));
+    let mut draft = Draft::new(code, message);
+    if let Some(record) = &snapshot.backend {
+        draft = draft.expected(show(record.bytes, record.inodes));
+    }
     draft.found(show(usage.bytes, usage.inodes))
 }

@@ -27,7 +27,7 @@ fn snapshot(inventory: &Inventory, evidence: &Evidence, id: SnapshotId) -> Optio
         (Files::Unreadable { location, failure }, _) => {
             SnapshotProblem::Unreadable { location: location.clone(), failure: *failure }
         }
-        (Files::Unverified(finding), _) => return Some(Kind::Worded(finding.clone())),
+        (Files::Unopened(why), _) => return Some(Kind::Unopened(id, why.clone())),
         (_, Contents::Compared(differences)) => {
             let has_fault = differences.iter().any(|difference| difference.fault.is_some());
             return has_fault.then(|| Kind::Differences(id, differences.clone()));

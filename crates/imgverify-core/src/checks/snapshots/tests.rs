@@ -1,11 +1,10 @@
-//! The checks of snapshots, and of how much was looked at.
+//! What counts as damage to a snapshot, and whom it affects.
 
 use imgverify_engine::fs::disk::ReadFailure;
 use rustix::io::Errno;
 
 use crate::{
-    checks::{coverage, snapshots, table::assert_cases},
-    containerd::records::CRI_NAMESPACE,
+    checks::{snapshots, table::assert_cases},
     diff::{
         difference::{Change, Difference, Fault},
         usage::Usage,
@@ -13,9 +12,9 @@ use crate::{
     evidence::{
         Evidence,
         contents::Contents,
-        files::{Files, Loss, Obstacle},
+        files::{Files, Loss},
     },
-    inventory::{Inventory, fixture::diff_id},
+    inventory::Inventory,
 };
 
 /// Gives the snapshot of `layer` one difference.
@@ -134,63 +133,6 @@ fn with_no_layer_a_loss_that_the_counts_prove_is_an_error() {
                     });
                 },
                 EMPTIED,
-            ),
-        ],
-    );
-}
-
-fn discard(inventory: &mut Inventory, evidence: &mut Evidence) {
-    inventory.records.namespaces.get_mut(CRI_NAMESPACE).unwrap().content.clear();
-    evidence.contents[inventory.snapshot_of_layer("base")] = Contents::Uncompared(None);
-}
-
-#[test]
-fn what_was_not_looked_at_is_a_gap() {
-    assert_cases(
-        coverage::check,
-        &[
-            (|_, _| {}, &[]),
-            (discard, &["warning layer-discarded - app,sibling -: this node has discarded"]),
-            (
-                |inventory, evidence| {
-                    discard(inventory, evidence);
-                    inventory.scope.quick = true;
-                },
-                &[],
-            ),
-            (
-                |inventory, evidence| {
-                    discard(inventory, evidence);
-                    evidence
-                        .layers
-                        .unfetched
-                        .insert(diff_id("base"), vec!["mirror.test said 503".into()]);
-                },
-                &["warning unverified - app,sibling -: mirror.test said 503"],
-            ),
-            (
-                |inventory, evidence| {
-                    let app = inventory.snapshot_of_layer("app");
-                    evidence.files[app] = Files::OutOfReach(Obstacle::NeedsView);
-                },
-                &["warning unverified - app -: --mount-views"],
-            ),
-            (
-                |_, evidence| evidence.marks_hidden = true,
-                &["warning unverified - app -: CAP_SYS_ADMIN"],
-            ),
-            (
-                |inventory, _| inventory.scope.snapshotter = Some("native".into()),
-                &["warning unverified - app,sibling -: native holds none"],
-            ),
-            (|inventory, _| inventory.scope.pods = vec!["web".into()], &[]),
-            (
-                |inventory, _| {
-                    inventory.scope.pods = vec!["web".into()];
-                    let web = inventory.container_named("web-0");
-                    inventory.containers[web].details.is_sandbox = true;
-                },
-                &["warning unverified - - -: only the sandbox of the pod web"],
             ),
         ],
     );

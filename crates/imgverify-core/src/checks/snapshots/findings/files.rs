@@ -8,72 +8,86 @@ use imgverify_engine::{
 };
 
 use crate::{
-    checks::{
-        fix::{Fix, add_cause},
-        unreadable,
-    },
+    checks::{fix::Fix, unreadable},
     diff::difference::{Change, Difference, Exposed, Fault, Hidden, MetadataChange},
     inventory::{Inventory, SnapshotId},
 };
 
+impl Fault {
+    pub fn code(&self) -> Code {
+        match self {
+            Self::Missing(_) => Code::FileMissing,
+            Self::Added(_) => Code::FileAdded,
+            Self::Type(_)
+            | Self::Size(_)
+            | Self::Bytes { .. }
+            | Self::Hash
+            | Self::LinkTarget(_)
+            | Self::Device(_) => Code::FileModified,
+            Self::Metadata(_) => Code::FileMetadata,
+            Self::Unreadable(failure) => unreadable::code(*failure),
+        }
+    }
+}
+
 /// Absent for a difference that a container cannot tell.
-pub fn word_difference(
+pub(crate) fn word_difference(
     inventory: &Inventory,
     id: SnapshotId,
     difference: &Difference,
 ) -> Option<Draft> {
-    let mut draft =
-        word_fault(inventory, &path::show(&difference.path), difference.fault.as_ref()?);
-    if draft.0.fix.is_none() {
-        let snapshot = &inventory.snapshots[id];
+    let (snapshot, fault) = (&inventory.snapshots[id], difference.fault.as_ref()?);
+    let mut draft = word_fault(inventory, &path::show(&difference.path), fault);
+    if !matches!(fault, Fault::Unreadable(_)) {
         let content = &inventory.namespace(&snapshot.namespace).content;
         let is_discarded = snapshot.blob.is_some_and(|blob| !content.contains_key(&blob.digest));
         let fix = if is_discarded { Fix::RepairFromSource } else { Fix::Repair };
-        let stays = "this node's copy is at fault, and a new pull or import would keep it";
-        draft = add_cause(draft, stays).fix(fix.word(inventory));
+        draft = draft.cause(word_cause(fault)).fix(fix.word(inventory));
     }
     let snapshotter = inventory.snapshotter_of(id);
     if snapshotter.format.is_readable()
-        && let Some(backend) = &inventory.snapshots[id].backend
+        && let Some(top) = snapshot.backend.as_ref().and_then(|own| snapshotter.folder(own))
+        && let Some(location) = top.locate(&difference.path)
     {
-        draft.0.location = snapshotter.folder(backend).and_then(|top| top.locate(&difference.path));
+        draft = draft.location(location);
     }
     let layer = *inventory.diff_ids(id).get(usize::from(difference.layer))?;
     Some(draft.layer(layer).path(&difference.path))
 }
 
-fn word_fault(inventory: &Inventory, path: &str, fault: &Fault) -> Draft {
-    let modified = |how: &str| Draft::new(Code::FileModified, format!("{path} {how}"));
+fn word_cause(fault: &Fault) -> String {
+    let stays = "this node's copy is at fault, and a new pull or import would keep it";
     match fault {
-        Fault::Missing(why) => {
-            let mut draft = Draft::new(Code::FileMissing, format!("{path} is missing"));
-            draft.0.cause = why.map(|why| word_hidden(why).into());
-            draft
-        }
-        Fault::Added(why) => {
-            let mut draft = Draft::new(Code::FileAdded, format!("{path} is not part of the image"));
-            draft.0.cause = why.map(|why| word_exposed(why).into());
-            draft
-        }
+        Fault::Missing(Some(why)) => format!("{}; {stays}", word_hidden(*why)),
+        Fault::Added(Some(why)) => format!("{}; {stays}", word_exposed(*why)),
+        _ => stays.into(),
+    }
+}
+
+fn word_fault(inventory: &Inventory, path: &str, fault: &Fault) -> Draft {
+    let file = |how: &str| Draft::new(fault.code(), format!("{path} {how}"));
+    match fault {
+        Fault::Missing(_) => file("is missing"),
+        Fault::Added(_) => file("is not part of the image"),
         Fault::Type(Change { expected, found }) => {
-            modified(&format!("is a {found}")).expected(expected).found(found)
+            file(&format!("is a {found}")).expected(expected).found(found)
         }
         Fault::Size(Change { expected, found }) => {
-            modified(if *found == 0 { "is empty" } else { "has the wrong size" })
+            file(if *found == 0 { "is empty" } else { "has the wrong size" })
                 .expected(text::count(*expected, "byte"))
                 .found(text::count(*found, "byte"))
         }
-        Fault::Bytes { offset } => modified("has changed").expected("the layer's bytes").found(
+        Fault::Bytes { offset } => file("has changed").expected("the layer's bytes").found(
             format!("the same size, and other bytes from offset {}", text::grouped(*offset)),
         ),
-        Fault::Hash => modified("has changed")
+        Fault::Hash => file("has changed")
             .expected("the layer's bytes")
             .found("the same size, and other bytes"),
-        Fault::LinkTarget(change) => modified("points elsewhere")
+        Fault::LinkTarget(change) => file("points elsewhere")
             .expected(change.expected.as_bstr())
             .found(change.found.as_bstr()),
         Fault::Device(Change { expected, found }) => {
-            modified("is another device").expected(device(*expected)).found(device(*found))
+            file("is another device").expected(device(*expected)).found(device(*found))
         }
         Fault::Metadata(change) => word_metadata(path, change),
         Fault::Unreadable(failure) => unreadable::word(inventory, path, *failure),
