@@ -43,13 +43,16 @@ mod registry_source;
 
 pub use imgverify_airgap::{Archive, Importer};
 pub use imgverify_bundle::Manifests;
+#[cfg(feature = "schema")]
+pub use imgverify_engine::report::render::json_schema;
 pub use imgverify_engine::{
     Cancel, Digest, Error, ImageList, Limit, Options, Platform, Progress, Result,
     oci::{digest::ParseDigestError, list::Checksums},
     report::{
-        Code, Container, End, Explanation, Finding, Image, ImagePath, Mode, Origin, Reach, Report,
-        Scope, Severity, Totals, Verdict,
-        repair::{Action, Advice, Halt, Repair, Space, Step, Unfinished},
+        Code, Container, End, Explanation, FailedRun, Finding, Image, ImagePath, Mode, Origin,
+        Reach, Report, Scope, Severity, Totals, Verdict,
+        render::{Detail, Format, Text, codes_markdown, explain},
+        repair::{Action, Advice, Changes, Halt, Repair, Space, Step, Unfinished},
     },
     source::{BlobKind, LayerSource, Reply, Request, Wanted},
 };

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use imgverify::{Checksums, Manifests, Verdict};
 
-use crate::{Failure, args, inputs, output::Output, progress::Bar, render::Outcome};
+use crate::{Failure, args, inputs, output::Output, progress::Bar};
 
 pub fn run(args: &args::Airgap, output: &Output) -> Result<Verdict, Failure> {
     let options = inputs::options(&args.common)?;
@@ -29,7 +29,7 @@ pub fn run(args: &args::Airgap, output: &Output) -> Result<Verdict, Failure> {
         })?);
     }
     let report = Bar::show(output, options, |options| archive.verify(options))?;
-    output.write(Outcome::Report(&report))
+    output.write(&report)
 }
 
 /// The list in the file `argument`. If there is no such file, it may be a hash itself.

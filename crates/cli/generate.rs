@@ -7,7 +7,7 @@ use clap::CommandFactory;
 use crate::{
     Failure,
     args::{Cli, Generated},
-    output, render,
+    output,
 };
 
 pub fn run(what: Generated, folder: &Path) -> Result<(), Failure> {
@@ -16,8 +16,8 @@ pub fn run(what: Generated, folder: &Path) -> Result<(), Failure> {
     match what {
         Generated::Man => clap_mangen::generate_to(Cli::command(), folder).map_err(failed),
         Generated::Docs => {
-            output::replace(&folder.join("findings.md"), &render::explain::markdown())?;
-            output::replace(&folder.join("report.schema.json"), &render::json::schema())
+            output::replace(&folder.join("findings.md"), &imgverify::codes_markdown())?;
+            output::replace(&folder.join("report.schema.json"), &imgverify::json_schema())
         }
     }
 }

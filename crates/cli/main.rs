@@ -10,7 +10,6 @@ mod plugin;
 mod progress;
 #[cfg(feature = "registry")]
 mod registry;
-mod render;
 mod repair;
 #[cfg(target_env = "gnu")]
 mod resolver;
@@ -21,7 +20,7 @@ mod watch;
 use std::{io, panic, path::PathBuf, process::ExitCode};
 
 use clap::{CommandFactory, Parser};
-use imgverify::Verdict;
+use imgverify::{FailedRun, Verdict};
 
 use self::{
     args::{Cli, Command, Format},
@@ -91,7 +90,7 @@ fn main() -> ExitCode {
             let message = error.to_string();
             let first =
                 message.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
-            let _ = output::print(&render::json::error(first, None));
+            let _ = output::print(&FailedRun::new(first).render(imgverify::Format::Json));
         }
         error.exit()
     });
@@ -130,9 +129,7 @@ fn run(command: &Command, output: &Output) -> Result<Verdict, Failure> {
             None => watch::run(args),
         },
         Command::Summary(args) => return summary::run(args),
-        Command::Explain { code } => {
-            output::print(&code.map_or_else(render::explain::list, render::explain::one))
-        }
+        Command::Explain { code } => output::print(&imgverify::explain(*code, true)),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(*shell, &mut Cli::command(), "imgverify", &mut script);

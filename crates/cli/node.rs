@@ -12,7 +12,6 @@ use crate::{
     Failure, args, inputs,
     output::{self, Output},
     progress::Bar,
-    render::Outcome,
 };
 
 /// Finds the node, and enters a rootless daemon's namespace. No thread may have started yet.
@@ -128,5 +127,5 @@ fn absolute(path: &Path) -> OsString {
 pub fn run(args: &args::Node, output: &Output) -> Result<Verdict, Failure> {
     let (options, node) = (inputs::options(&args.common)?, open(args)?);
     let report = Bar::show(output, options, |options| node.verify(options))?;
-    output.write(Outcome::Report(&report))
+    output.write(&report)
 }

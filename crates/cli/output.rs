@@ -7,12 +7,11 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use imgverify::{Node, Unfinished, Verdict, text};
+use imgverify::{Detail, FailedRun, Node, Report, Text, Verdict, text};
 
 use crate::{
     COULD_NOT_RUN, Failure,
     args::{self, Format},
-    render::{self, Outcome, json::NodeName, prometheus::Metrics, text::Detail},
 };
 
 const PRIVATE: u32 = 0o600;
@@ -27,40 +26,47 @@ pub struct Output {
     pub quiet: bool,
     verbose: bool,
     /// A failed run names its node too, so that a summary can count it.
-    node: Option<NodeName>,
+    node: Option<String>,
+    machine: Option<String>,
 }
 
 impl Output {
     pub fn new(args: &args::Common, default: Format, node: Option<&args::Node>) -> Self {
-        let (format, file) = (Some(args.format.unwrap_or(default)), args.output.clone());
-        Self { format, file, quiet: args.quiet, verbose: args.verbose, node: node.map(identify) }
+        Self {
+            format: Some(args.format.unwrap_or(default)),
+            file: args.output.clone(),
+            quiet: args.quiet,
+            verbose: args.verbose,
+            node: node.map(node_name),
+            machine: node.and_then(|node| Node::machine(node.host_root.as_deref())),
+        }
     }
 
     /// One line of JSON on standard output, whatever the arguments say.
     pub fn json(node: &args::Node) -> Self {
-        Self {
-            format: Some(Format::Json),
-            quiet: true,
-            node: Some(identify(node)),
-            ..Self::default()
-        }
+        let chosen = Self::new(&node.common, Format::Json, Some(node));
+        Self { format: Some(Format::Json), file: None, quiet: true, ..chosen }
     }
 
-    pub fn write(&self, outcome: Outcome<'_>) -> Result<Verdict, Failure> {
+    fn rendering(&self) -> imgverify::Format {
         let detail = match (self.quiet, self.verbose) {
             (true, _) => Detail::Quiet,
             (_, true) => Detail::Verbose,
             _ if self.file.is_none() && io::stdout().is_terminal() => Detail::Terminal,
             _ => Detail::Plain,
         };
-        self.emit(&match self.format {
-            Some(Format::Json) => render::json::outcome(outcome),
-            Some(Format::Prometheus) => Metrics::of(outcome.report()).to_string(),
-            Some(Format::Junit) => render::junit::report(outcome.report()),
-            Some(Format::Sarif) => render::sarif::report(outcome.report()),
-            Some(Format::Text) | None => render::text::outcome(outcome, detail),
-        })?;
-        Ok(outcome.report().verdict())
+        match self.format.unwrap_or(Format::Text) {
+            Format::Text => imgverify::Format::Text(Text { detail, color: self.file.is_none() }),
+            Format::Json => imgverify::Format::Json,
+            Format::Prometheus => imgverify::Format::Prometheus,
+            Format::Junit => imgverify::Format::Junit,
+            Format::Sarif => imgverify::Format::Sarif,
+        }
+    }
+
+    pub fn write(&self, report: &Report) -> Result<Verdict, Failure> {
+        self.emit(&report.render(self.rendering()))?;
+        Ok(report.verdict())
     }
 
     /// Fails if the report has nowhere to go, for work that cannot be done a second time.
@@ -72,56 +78,35 @@ impl Output {
     }
 
     /// Replaces the last report with one that says that this run failed.
-    pub fn write_failure(&self, message: &str) -> Result<(), Failure> {
-        match self.format {
-            Some(Format::Json) => self.emit(&render::json::error(message, self.node.as_ref())),
-            Some(Format::Prometheus) => {
-                self.emit(&Metrics::default().failed(Default::default()).to_string())
-            }
-            Some(Format::Junit) => self.emit(&render::junit::error(message)),
-            Some(Format::Sarif) => self.emit(&render::sarif::error(message)),
-            Some(Format::Text) if self.file.is_some() => {
-                self.emit(&format!("imgverify: {}\n", text::printable(message)))
-            }
-            _ => Ok(()),
+    pub fn write_failure(&self, mut failed: FailedRun) -> Result<(), Failure> {
+        // Text would only repeat on standard output what standard error has.
+        let is_repeat = self.file.is_none() && failed.repair.is_none();
+        if self.format.is_none() || (self.format == Some(Format::Text) && is_repeat) {
+            return Ok(());
         }
+        failed.node.clone_from(&self.node);
+        failed.machine.clone_from(&self.machine);
+        self.emit(&failed.render(self.rendering()))
     }
 
     /// Reports `failure`, and gives the exit status.
     pub fn fail(&self, failure: &Failure) -> u8 {
         warn(failure);
         // The status says it too, so a report that cannot be written is no further loss.
-        let _ = match failure {
-            Failure::Engine(error) if let Some(unfinished) = error.unfinished() => {
-                self.write_unfinished(unfinished)
-            }
-            _ => self.write_failure(&failure.to_string()),
-        };
+        let _ = self.write_failure(match failure {
+            Failure::Engine(error) => error.into(),
+            _ => FailedRun::new(failure),
+        });
         COULD_NOT_RUN
     }
 
-    /// Says what a repair had done when it was stopped.
-    fn write_unfinished(&self, unfinished: &Unfinished) -> Result<(), Failure> {
-        let (message, done) = (unfinished.to_string(), &unfinished.done);
-        match self.format {
-            Some(Format::Json) => {
-                self.emit(&render::json::error_after(&message, self.node.as_ref(), Some(done)))
-            }
-            Some(Format::Text) => self.emit(&render::plan::unfinished(unfinished, self.verbose)),
-            _ => self.write_failure(&message),
-        }
-    }
-
-    fn emit(&self, report: &str) -> Result<(), Failure> {
+    /// Writes `text` to the file, or else to standard output.
+    pub fn emit(&self, text: &str) -> Result<(), Failure> {
         match &self.file {
-            Some(path) => replace(path, &anstream::adapter::strip_str(report).to_string()),
-            None => print(report),
+            Some(path) => replace(path, text),
+            None => print(text),
         }
     }
-}
-
-fn identify(args: &args::Node) -> NodeName {
-    NodeName { node: node_name(args), machine: Node::machine(args.host_root.as_deref()) }
 }
 
 fn node_name(args: &args::Node) -> String {

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use imgverify::{Manifests, Registry, Verdict};
 
-use crate::{Failure, args, inputs, output::Output, progress::Bar, render::Outcome};
+use crate::{Failure, args, inputs, output::Output, progress::Bar};
 
 pub fn run(args: &args::Registry, output: &Output) -> Result<Verdict, Failure> {
     let options = inputs::options(&args.common)?;
@@ -20,5 +20,5 @@ pub fn run(args: &args::Registry, output: &Output) -> Result<Verdict, Failure> {
         registry = registry.subids(count);
     }
     let report = Bar::show(output, options, |options| registry.verify(options))?;
-    output.write(Outcome::Report(&report))
+    output.write(&report)
 }

@@ -1,12 +1,11 @@
 //! `repair`: plans a repair, and carries it out.
 
-use imgverify::{Node, Options, Origin, Repair, Report, Severity, Unattended, Verdict};
+use imgverify::{Node, Options, Origin, Repair, Unattended, Verdict};
 
 use crate::{
     Failure, args, inputs, node,
     output::{self, Output},
     progress::Bar,
-    render::Outcome,
     stop,
 };
 
@@ -18,12 +17,12 @@ pub fn run(args: &args::Repair, output: &Output) -> Result<Verdict, Failure> {
     let node = configure(node::open(&args.node)?, args);
     if !args.apply {
         let plan = Bar::show(output, options, |options| node.plan_repair(options))?;
-        return output.write(Outcome::Plan(&plan));
+        return output.write(plan.report());
     }
     output.check_writable()?;
     let options = options.cancel_with(stop::cancel_on_signal()?);
     let repair = Bar::show(output, options, |options| apply(args, &node, options))?;
-    output.write(Outcome::Repair(&repair))
+    output.write(&repair.report)
 }
 
 fn configure(mut node: Node, args: &args::Repair) -> Node {
@@ -56,16 +55,15 @@ fn at_boot(args: &args::Repair, output: &Output, options: &Options) -> Result<Ve
             Err(imgverify::Error::Cancelled) => return Err(Failure::BootStopped),
             repair => repair?,
         };
-        output.write(Outcome::Repair(&repair))?;
-        Ok(verdict_on_node(&repair.report))
+        output.write(&repair.report)?;
+        // A faulty image or a pod's typo must not mark the machine as degraded.
+        Ok(repair.report.verdict_for(&[Origin::Node]))
     };
     let mut worst = Verdict::Ok;
     let mut last_failure = None;
     for node in nodes {
         match repair_one(node) {
-            Ok(Verdict::Ok) => {}
-            Ok(Verdict::Incomplete) if worst == Verdict::Failed => {}
-            Ok(verdict) => worst = verdict,
+            Ok(verdict) => worst = worst.max(verdict),
             Err(failure) => {
                 // The caller reports the last one.
                 if let Some(earlier) = last_failure.replace(failure) {
@@ -75,17 +73,4 @@ fn at_boot(args: &args::Repair, output: &Output, options: &Options) -> Result<Ve
         }
     }
     last_failure.map_or(Ok(worst), Err)
-}
-
-/// A faulty image or a pod's typo must not mark the machine as degraded.
-fn verdict_on_node(report: &Report) -> Verdict {
-    let mut incomplete = false;
-    for finding in report.findings() {
-        let is_of_others = matches!(finding.origin, Some(Origin::Image | Origin::Workload));
-        if finding.severity == Severity::Error && !is_of_others {
-            return Verdict::Failed;
-        }
-        incomplete |= finding.code.is_gap() && finding.severity == Severity::Warning;
-    }
-    if incomplete { Verdict::Incomplete } else { Verdict::Ok }
 }

@@ -7,9 +7,12 @@ use std::{
     thread,
 };
 
-use imgverify::text::{self, count};
-use imgverify::{Container, Origin, Report, Severity, Verdict};
-use serde::Deserialize;
+use clap::builder::styling::Style;
+use imgverify::{
+    Advice, Changes, Detail, Format, Origin, Report, Text, Verdict,
+    text::{self, count},
+};
+use serde::de::Error as _;
 use serde_json::{Map, Value, json};
 
 use super::{
@@ -21,47 +24,14 @@ use super::{
 };
 use crate::{
     Failure, args, output,
-    render::{
-        self, Outcome,
-        style::{BOLD, PLAIN, paint},
-        text::Detail,
-    },
     stop::{POLL, Stop},
 };
 
 /// Steps and pods that are listed, without `--verbose`.
 const LISTED: usize = 20;
 
-/// What the JSON of `repair` has beside the report: `plan`, or with `--apply`, `repair`.
-#[derive(Deserialize)]
-struct RepairLine {
-    #[serde(alias = "plan")]
-    repair: Changes,
-}
-
-#[derive(Deserialize)]
-struct Changes {
-    steps: Vec<Step>,
-    advice: Vec<Advice>,
-    quarantine: Option<String>,
-    #[serde(default)]
-    recreate: Vec<Container>,
-}
-
-#[derive(Deserialize)]
-struct Step {
-    action: String,
-    location: String,
-    path: Option<String>,
-    #[serde(default)]
-    containers: Vec<Container>,
-}
-
-#[derive(Deserialize)]
-struct Advice {
-    problem: String,
-    steps: Vec<String>,
-}
+const PLAIN: Style = Style::new();
+const BOLD: Style = Style::new().bold();
 
 pub fn run(kubectl: &Kubectl, args: &args::Plugin, typed: &str) -> Result<Verdict, Failure> {
     let (namespace, name) = match typed.split_once('/') {
@@ -107,14 +77,11 @@ pub fn run(kubectl: &Kubectl, args: &args::Plugin, typed: &str) -> Result<Verdic
     if args.repair {
         return repair(&remote, args);
     }
-    let report = print_report(&remote.run(&["node"])?, args)?;
-    let damaged = report
-        .findings()
-        .iter()
-        .any(|finding| finding.severity == Severity::Error && finding.origin == Some(Origin::Node));
+    let report = parse(&remote.run(&["node"])?)?;
+    print_report(&report, args)?;
     let discarded =
         report.findings().iter().any(|finding| finding.code == imgverify::Code::LayerDiscarded);
-    if damaged {
+    if report.verdict_for(&[Origin::Node]) == Verdict::Failed {
         let hint = "The node is at fault. Add --repair to see how it can be mended.";
         output::print(&line(BOLD, hint))?;
     } else if discarded && !fetches {
@@ -128,10 +95,10 @@ fn repair(remote: &Remote<'_>, args: &args::Plugin) -> Result<Verdict, Failure> 
     if args.force {
         command.push("--force");
     }
-    let planned = remote.run(&command)?;
-    let before = print_report(&planned, args)?;
-    let plan = changes(&planned)?;
-    output::print(&format!("\n{}", describe_plan(&plan, args)))?;
+    let before = parse(&remote.run(&command)?)?;
+    print_report(&before, args)?;
+    let plan = changes(before.plan())?;
+    output::print(&format!("\n{}", describe_plan(plan, args)))?;
     if plan.steps.is_empty() {
         return Ok(before.verdict());
     }
@@ -144,28 +111,32 @@ fn repair(remote: &Remote<'_>, args: &args::Plugin) -> Result<Verdict, Failure> 
     let applied = remote.run(&command).inspect_err(|_| {
         output::warn("the repair may be half done, which leaves the node no worse; run it again");
     })?;
-    let done = changes(&applied)?;
-    output::print(&describe_repair(&done, &plan))?;
-    let after = print_report(&applied, args)?;
+    let after = parse(&applied)?;
+    output::print(&describe_repair(changes(after.repair())?, plan))?;
+    print_report(&after, args)?;
     if after.verdict() != Verdict::Failed {
         output::print("A pod that crash-loops runs at its next restart, within five minutes.\n")?;
     }
     Ok(after.verdict())
 }
 
-fn changes(json: &str) -> Result<Changes, PluginError> {
-    Ok(serde_json::from_str::<RepairLine>(json)?.repair)
+fn parse(json: &str) -> Result<Report, PluginError> {
+    Ok(serde_json::from_str(json)?)
 }
 
-fn line(style: clap::builder::styling::Style, text: impl ToString) -> String {
-    paint(style, text) + "\n"
+fn changes(changes: Option<&Changes>) -> Result<&Changes, PluginError> {
+    Ok(changes.ok_or_else(|| serde_json::Error::missing_field("repair"))?)
 }
 
-fn print_report(json: &str, args: &args::Plugin) -> Result<Report, Failure> {
-    let report = serde_json::from_str(json).map_err(PluginError::Output)?;
+fn line(style: Style, text: impl ToString) -> String {
+    format!("{style}{}{style:#}\n", text::printable(&text.to_string()))
+}
+
+/// The plugin describes the changes itself, in fewer words.
+fn print_report(report: &Report, args: &args::Plugin) -> Result<(), Failure> {
     let detail = if args.verbose { Detail::Verbose } else { Detail::Plain };
-    output::print(&render::text::outcome(Outcome::Report(&report), detail))?;
-    Ok(report)
+    let format = Format::Text(Text { detail, color: true });
+    output::print(&report.clone().without_changes().render(format))
 }
 
 fn describe_plan(plan: &Changes, args: &args::Plugin) -> String {
@@ -175,7 +146,7 @@ fn describe_plan(plan: &Changes, args: &args::Plugin) -> String {
         steps => line(BOLD, format!("Plan: {}", count(steps, "step"))),
     };
     for step in plan.steps.iter().take(most) {
-        let subject = step.path.as_ref().unwrap_or(&step.location);
+        let subject = step.path.as_ref().map_or(step.location.clone(), ToString::to_string);
         out += &line(PLAIN, format!("  {:16} {subject}", step.action));
     }
     if plan.steps.len() > most {
@@ -196,7 +167,7 @@ fn describe_repair(done: &Changes, plan: &Changes) -> String {
     let steps = count(done.steps.len(), "step");
     let mut out = line(BOLD, format!("Carried out {steps}, and verified again."));
     if let Some(folder) = &done.quarantine {
-        out += &line(PLAIN, format!("What was displaced is in {folder}"));
+        out += &line(PLAIN, format!("What was displaced is in {}", folder.display()));
     }
     if !done.recreate.is_empty() {
         let running = text::some_of(&done.recreate, usize::MAX);
@@ -211,7 +182,7 @@ fn describe_repair(done: &Changes, plan: &Changes) -> String {
 }
 
 fn describe_advice(advice: &Advice) -> String {
-    let mut out = format!("{} {}", paint(BOLD, "By hand:"), line(PLAIN, &advice.problem));
+    let mut out = format!("{BOLD}By hand:{BOLD:#} {}", line(PLAIN, &advice.problem));
     for (number, step) in (1..).zip(&advice.steps) {
         out += &line(PLAIN, format!("  {number}. {step}"));
     }

@@ -10,13 +10,11 @@ use std::{cmp::Reverse, time::Duration};
 
 use imgverify::Verdict;
 use imgverify::text::{self, count};
+use imgverify_engine::report::render::style::{self, paint};
 
 pub use self::read::Reports;
 use self::row::Row;
-use crate::{
-    Failure, args, output,
-    render::style::{self, paint},
-};
+use crate::{Failure, args, output};
 
 /// What node-problem-detector keeps of a plugin's output. The newline counts too.
 const DETECTOR_LINE: usize = 80;

@@ -11,7 +11,7 @@ use imgverify::text;
 use imgverify::{Severity, Verdict};
 
 use super::row::Row;
-use crate::render::style::{self, PLAIN};
+use imgverify_engine::report::render::style::{self, PLAIN};
 
 /// `sha256:` and twelve digits.
 const SHORT_ID: usize = 19;

@@ -19,7 +19,6 @@ use crate::{
     args::{self, Task},
     inputs, node,
     output::Output,
-    render::Outcome,
     stop::{self, POLL, Stop},
 };
 
@@ -123,8 +122,8 @@ pub fn perform(task: Task, args: &args::Watch, output: &Output) -> Result<Verdic
         node = node.only_new(true);
     }
     match task {
-        Task::Scan | Task::Look => output.write(Outcome::Report(&node.verify(&options)?)),
-        Task::Repair => output.write(Outcome::Repair(&repair(node, options, args)?)),
+        Task::Scan | Task::Look => output.write(&node.verify(&options)?),
+        Task::Repair => output.write(&repair(node, options, args)?.report),
     }
 }
 

@@ -3,12 +3,12 @@
 use std::{path::PathBuf, time::Instant};
 
 use imgverify::{Mode, Report};
+use imgverify_engine::report::render::prometheus::Metrics;
 
 use super::{child::Answer, recap};
 use crate::{
     args::{self, Format},
     output::{self, Output},
-    render::{Outcome, prometheus::Metrics},
 };
 
 pub struct Log {
@@ -56,7 +56,7 @@ impl Log {
             Format::Json if self.file.is_some() => self.write(&line),
             Format::Json => {}
             _ => {
-                let written = self.chosen.write(Outcome::Report(&answer.report));
+                let written = self.chosen.write(&answer.report.clone().without_changes());
                 written.map(drop).unwrap_or_else(output::warn);
             }
         }
@@ -91,10 +91,14 @@ impl Log {
         if self.format == Format::Prometheus {
             self.write(&metrics.to_string());
         } else {
-            self.chosen.write_failure(message).unwrap_or_else(output::warn);
+            self.chosen
+                .write_failure(imgverify::FailedRun::new(message))
+                .unwrap_or_else(output::warn);
         }
         if self.file.is_some() {
-            self.json.write_failure(message).unwrap_or_else(output::warn);
+            self.json
+                .write_failure(imgverify::FailedRun::new(message))
+                .unwrap_or_else(output::warn);
         }
     }
 

@@ -17,6 +17,7 @@ use std::{
 };
 
 use imgverify::{Finding, Mode, Report};
+use imgverify_engine::report::render::prometheus::Metrics;
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 pub use self::{api_server::ApiError, child::perform};
@@ -25,7 +26,6 @@ use crate::{
     Failure,
     args::{self, Task},
     inputs, output,
-    render::prometheus::Metrics,
     stop::Stop,
 };
 
@@ -133,7 +133,7 @@ impl<'a> Watcher<'a> {
             Ok(answer) => answer,
             Err(failed) => {
                 match task {
-                    Task::Scan => self.metrics = self.metrics.clone().failed(started.elapsed()),
+                    Task::Scan => self.metrics.record_failed_scan(started.elapsed()),
                     _ => self.metrics.record_failed_look(),
                 }
                 self.serve_metrics();

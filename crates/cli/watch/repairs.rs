@@ -5,9 +5,10 @@ use std::time::{Duration, Instant};
 use imgverify::{
     Code, Container, Digest, Finding, ImagePath, Origin, Report, Severity, text::count,
 };
+use imgverify_engine::report::render::prometheus;
 use serde::Deserialize;
 
-use crate::{output, render::prometheus};
+use crate::output;
 
 /// The pause after a failed repair doubles with each further failure, at most this often.
 const MOST_DOUBLINGS: u32 = 6;

@@ -24,7 +24,7 @@ use tokio::{
     task::JoinHandle,
 };
 
-use crate::render::prometheus::Metrics;
+use imgverify_engine::report::render::prometheus::Metrics;
 
 /// The time for one request, from the connection to the last byte of the answer.
 const DEADLINE: Duration = Duration::from_secs(5);

@@ -17,9 +17,9 @@ use imgverify_core::{
 };
 use imgverify_engine::{
     Options, Report, Result, Run,
-    report::repair::{Advice, Repair, Space, Step},
+    report::repair::{self, Advice, Changes, Repair, Space, Step},
 };
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 
 use self::{
     apply::{lock::Lock, repairer::Repairer},
@@ -32,28 +32,21 @@ pub use self::{
 };
 
 /// What a repair would do. Making it has changed nothing.
-#[derive(Serialize)]
+///
+/// With serde it is its [report](Self::report), and reads back as that: [`Report::plan`] has the
+/// steps. What was read back cannot be applied.
 pub struct Plan {
-    #[serde(skip)]
     node: Node,
-    #[serde(skip)]
     options: Options,
     /// The node's, with the layer sources that `work` refers to.
-    #[serde(skip)]
     settings: Settings,
     /// When its scan began.
-    #[serde(skip)]
     began: SystemTime,
     /// Whether that scan has left snapshots for a later one.
-    #[serde(skip)]
     ended_early: bool,
-    #[serde(skip)]
     work: Work,
-    #[serde(skip)]
+    /// It carries the steps.
     report: Report,
-    steps: Vec<Step>,
-    advice: Vec<Advice>,
-    space: Vec<Space>,
 }
 
 impl Node {
@@ -117,45 +110,42 @@ impl Node {
         }
         let (mut work, mut advice) = plan::plan(containerd, &settings, run, &mut scan, unattended)?;
         advice.extend(work.halts.iter().map(|(_, advice)| advice.clone()));
+        let mut changes = Changes::default();
+        changes.steps = steps::planned(&work);
+        changes.advice = advice;
+        changes.space = std::mem::take(&mut work.space);
+        changes.command = Some(Invocation::of(&settings).apply().to_string());
         Ok(Plan {
             node: self.clone(),
             options: options.clone(),
             settings,
             began,
             ended_early: scan.evidence.ended_early,
-            report: scan.into_report(run),
-            steps: steps::planned(&work),
-            space: std::mem::take(&mut work.space),
+            report: repair::planned(scan.into_report(run), changes),
             work,
-            advice,
         })
     }
 }
 
 impl Plan {
-    /// The node as it was when the plan was made.
+    /// The node as it was when the plan was made, with the plan. Render this to show the plan.
     pub fn report(&self) -> &Report {
         &self.report
     }
 
     /// The changes that [`apply`](Self::apply) would make.
     pub fn steps(&self) -> &[Step] {
-        &self.steps
-    }
-
-    /// The command line that carries it out.
-    pub fn command(&self) -> String {
-        Invocation::of(&self.settings).apply().to_string()
+        self.report.plan().map_or(&[], |plan| &plan.steps)
     }
 
     /// What it would leave to be done by hand.
     pub fn advice(&self) -> &[Advice] {
-        &self.advice
+        self.report.plan().map_or(&[], |plan| &plan.advice)
     }
 
     /// The space that mending takes on each filesystem. Steps that do not fit are left out.
     pub fn space(&self) -> &[Space] {
-        &self.space
+        self.report.plan().map_or(&[], |plan| &plan.space)
     }
 
     /// Carries the plan out, and verifies the node again. If another repair has changed the node
@@ -174,7 +164,7 @@ impl Plan {
             let lock = Lock::take(&containerd.root)?;
             let repairer = Repairer::new(containerd, &lock, None);
             // An empty plan does not verify again, so its report must not be an old one.
-            if !lock.changed_since(self.began) && !self.steps.is_empty() {
+            if !lock.changed_since(self.began) && !self.steps().is_empty() {
                 return repairer.finish(self);
             }
             repairer.finish(node.plan(
@@ -188,11 +178,17 @@ impl Plan {
     }
 }
 
+impl Serialize for Plan {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.report.serialize(serializer)
+    }
+}
+
 impl fmt::Debug for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Plan")
-            .field("steps", &self.steps)
-            .field("advice", &self.advice)
+            .field("steps", &self.steps())
+            .field("advice", &self.advice())
             .finish_non_exhaustive()
     }
 }

@@ -2,27 +2,33 @@
 
 mod code;
 pub mod command;
+mod failed;
 mod finding;
 pub mod ledger;
 mod origin;
 mod reach;
+pub mod render;
 pub mod repair;
 mod scope;
 mod severity;
 pub mod text;
+pub mod verdict;
 
-use std::{fmt, time::Duration};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::code::Area;
+use self::repair::Changes;
 pub use self::{
     code::{Code, Explanation},
+    failed::FailedRun,
     finding::{Container, Draft, Finding, ImagePath},
     origin::Origin,
     reach::{End, Reach},
     scope::Scope,
     severity::Severity,
+    verdict::Verdict,
 };
 use crate::Digest;
 
@@ -55,6 +61,12 @@ pub struct Report {
     pub(crate) images: Vec<Image>,
     pub(crate) findings: Vec<Finding>,
     pub(crate) totals: Totals,
+    /// What `repair` would do.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) plan: Option<Changes>,
+    /// What `repair --apply` did. The rest of the report is the node after that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) repair: Option<Changes>,
 }
 
 impl Report {
@@ -125,16 +137,21 @@ impl Report {
     pub fn totals(&self) -> &Totals {
         &self.totals
     }
-}
 
-impl Finding {
-    /// The verdict on a run that had only this finding.
-    pub fn verdict(&self) -> Verdict {
-        match self.severity {
-            Severity::Error => Verdict::Failed,
-            Severity::Warning if self.code.is_gap() => Verdict::Incomplete,
-            Severity::Warning | Severity::Note => Verdict::Ok,
-        }
+    /// In the report of a plan, what the repair would do.
+    pub fn plan(&self) -> Option<&Changes> {
+        self.plan.as_ref()
+    }
+
+    /// In the report of a repair, what it did. The rest of the report is the node after that.
+    pub fn repair(&self) -> Option<&Changes> {
+        self.repair.as_ref()
+    }
+
+    /// The state of the node alone, with no plan or repair.
+    #[must_use]
+    pub fn without_changes(self) -> Self {
+        Self { plan: None, repair: None, ..self }
     }
 }
 
@@ -152,29 +169,6 @@ fn doubts_bytes(finding: &Finding) -> bool {
             Area::Archive | Area::Content | Area::Snapshot | Area::Coverage => true,
             Area::Names | Area::Start | Area::Container | Area::Host => false,
         },
-    }
-}
-
-/// The outcome for a run or for one image. Later variants are worse.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
-#[serde(rename_all = "lowercase")]
-pub enum Verdict {
-    /// Everything was checked, and there is no error.
-    Ok,
-    /// There is no error, but something could not be checked.
-    Incomplete,
-    /// There is at least one error.
-    Failed,
-}
-
-impl fmt::Display for Verdict {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Ok => "ok",
-            Self::Incomplete => "incomplete",
-            Self::Failed => "failed",
-        })
     }
 }
 

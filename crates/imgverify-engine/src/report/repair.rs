@@ -2,15 +2,16 @@
 
 use std::{fmt, path::PathBuf};
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize, Serializer};
 
 use crate::{
     Digest, Error, Report,
     report::{Container, ImagePath, text},
+    run::error,
 };
 
 /// One change to the node.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct Step {
@@ -23,18 +24,18 @@ pub struct Step {
     pub path: Option<ImagePath>,
     /// How many paths it stands for, if a very large plan has folded them. It then has no `path`,
     /// and `location` is the snapshot's directory.
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub paths: Option<u64>,
     /// The diff ID of the snapshot's layer.
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub layer: Option<Digest>,
     /// Where the bytes come from: a blob of the node, or the archive.
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub source: Option<String>,
     /// The ids of the images that it touches.
     pub images: Vec<Digest>,
     /// The containers that have it below them.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub containers: Vec<Container>,
 }
 
@@ -52,10 +53,15 @@ impl Step {
             containers: Vec::new(),
         }
     }
+
+    /// The number of `steps`, with each folded one counted for all its paths.
+    pub fn count(steps: &[Self]) -> u64 {
+        steps.iter().fold(0, |sum, step| sum.saturating_add(step.paths.unwrap_or(1)))
+    }
 }
 
 /// The kind of a [`Step`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
@@ -72,6 +78,10 @@ pub enum Action {
     SetMetadata,
     /// Puts back a whiteout, or sets or clears the mark of an opaque directory.
     SetWhiteout,
+    /// One of a later release, in a report that was loaded.
+    #[serde(other)]
+    #[cfg_attr(feature = "schema", schemars(skip))]
+    Unknown,
 }
 
 impl fmt::Display for Action {
@@ -83,12 +93,13 @@ impl fmt::Display for Action {
             Self::Remove => "remove",
             Self::SetMetadata => "set-metadata",
             Self::SetWhiteout => "set-whiteout",
+            Self::Unknown => "unknown",
         })
     }
 }
 
 /// Something that a repair does not mend, and what to do about it by hand.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct Advice {
@@ -106,7 +117,7 @@ impl Advice {
 }
 
 /// What a repair needs of one filesystem.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct Space {
@@ -115,7 +126,7 @@ pub struct Space {
     /// About what all the steps take, also those that are left out for lack of room.
     pub bytes_needed: u64,
     /// What this user may still write there. Absent if the filesystem has no bound.
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub bytes_free: Option<u64>,
 }
 
@@ -126,8 +137,52 @@ impl Space {
     }
 }
 
-/// What a repair did.
-#[derive(Clone, Debug, Serialize)]
+/// What a repair would do, or did: the `plan` or the `repair` of a [`Report`].
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[non_exhaustive]
+pub struct Changes {
+    /// The changes to the node.
+    pub steps: Vec<Step>,
+    /// What is left to do by hand.
+    pub advice: Vec<Advice>,
+    /// In a plan, what the steps need of each filesystem.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub space: Vec<Space>,
+    /// The folder that holds what was displaced.
+    #[serde(default, skip_serializing_if = "Option::is_none", serialize_with = "lossy")]
+    pub quarantine: Option<PathBuf>,
+    /// Running containers that keep the old bytes until they are created again.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub recreate: Vec<Container>,
+    /// Why the repair left damage that it could have mended.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub halted: Option<Halt>,
+    /// In a plan, the command line that carries it out. JSON does not keep it.
+    #[serde(skip)]
+    pub command: Option<String>,
+}
+
+/// serde refuses a path that is not UTF-8.
+fn lossy<S: Serializer>(path: &Option<PathBuf>, serializer: S) -> Result<S::Ok, S::Error> {
+    path.as_ref().map(|path| path.to_string_lossy()).serialize(serializer)
+}
+
+/// `report`, with the `plan` that was made from it.
+pub fn planned(report: Report, plan: Changes) -> Report {
+    Report { plan: Some(plan), ..report }
+}
+
+/// The repair that has `done` this, and left the node as `report` says.
+pub fn finished(report: Report, done: Changes) -> Repair {
+    let report = Report { plan: None, repair: Some(done.clone()), ..report };
+    let Changes { steps, advice, quarantine, recreate, halted, .. } = done;
+    Repair { steps, advice, quarantine, recreate, halted, report }
+}
+
+/// What a repair did. With serde it is its report, which carries the same as [`Report::repair`].
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(into = "Report", try_from = "Report")]
 #[non_exhaustive]
 pub struct Repair {
     /// The steps that were carried out.
@@ -135,41 +190,35 @@ pub struct Repair {
     /// What is left to do by hand.
     pub advice: Vec<Advice>,
     /// The folder that holds what was displaced, if anything was.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub quarantine: Option<PathBuf>,
     /// Running containers that keep the old bytes until they are created again.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub recreate: Vec<Container>,
     /// Why it left damage that it could have mended. If there are several reasons, the first.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub halted: Option<Halt>,
-    /// The node, verified again. In an [`Unfinished`] repair, it is the last scan, which
-    /// may have covered only a part of the node.
-    #[serde(skip)]
+    /// The node, verified again, with the changes. In an [`Unfinished`] repair, it is the last
+    /// scan, which may have covered only a part of the node.
     pub report: Report,
 }
 
-impl Repair {
-    /// A repair that has done nothing to the node that `report` describes.
-    pub fn new(report: Report) -> Self {
-        Self {
-            steps: Vec::new(),
-            advice: Vec::new(),
-            quarantine: None,
-            recreate: Vec::new(),
-            halted: None,
-            report,
-        }
+impl From<Repair> for Report {
+    fn from(repair: Repair) -> Self {
+        repair.report
     }
+}
 
-    /// The number of steps, with each folded one counted for all its paths.
-    fn change_count(&self) -> u64 {
-        self.steps.iter().map(|step| step.paths.unwrap_or(1)).sum()
+impl TryFrom<Report> for Repair {
+    type Error = Error;
+
+    fn try_from(mut report: Report) -> Result<Self, Error> {
+        match report.repair.take() {
+            Some(done) => Ok(finished(report, done)),
+            None => Err(error::input("the report", "it is not that of a repair")),
+        }
     }
 }
 
 /// Why a repair left damage that it could have mended. The other steps were carried out.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
@@ -180,6 +229,10 @@ pub enum Halt {
     QuarantineFull,
     /// A filesystem has no room for some steps.
     DiskFull,
+    /// One of a later release, in a report that was loaded.
+    #[serde(other)]
+    #[cfg_attr(feature = "schema", schemars(skip))]
+    Unknown,
 }
 
 /// A repair that failed, or was cancelled, after it had begun to change the node.
@@ -194,7 +247,7 @@ pub struct Unfinished {
 
 impl fmt::Display for Unfinished {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let steps = text::count(self.done.change_count(), "step");
+        let steps = text::count(Step::count(&self.done.steps), "step");
         write!(f, "{}; the repair had carried out {steps}", self.cause)?;
         if let Some(folder) = &self.done.quarantine {
             write!(f, ", and what it displaced is in {}", folder.display())?;

@@ -118,6 +118,16 @@ impl Options {
         self
     }
 
+    /// Whether a [cache](Self::cache) was given.
+    pub fn has_cache(&self) -> bool {
+        self.cache.is_some()
+    }
+
+    /// Whether the handle of [`cancel_with`](Self::cancel_with) was used.
+    pub fn is_cancelled(&self) -> bool {
+        self.cancel.is_cancelled()
+    }
+
     /// These options for one run, and a handle that stops only that run.
     pub(crate) fn abandonable(&self) -> (Self, Cancel) {
         let abandon = Cancel::default();
@@ -151,6 +161,13 @@ impl Cancel {
 
     fn is_cancelled(&self) -> bool {
         self.0.load(Ordering::Relaxed)
+    }
+}
+
+/// Setting the flag cancels, as a signal handler can do.
+impl From<Arc<AtomicBool>> for Cancel {
+    fn from(flag: Arc<AtomicBool>) -> Self {
+        Self(flag)
     }
 }
 

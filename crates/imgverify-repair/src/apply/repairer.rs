@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 
 use imgverify_core::{containerd::Containerd, evidence::batches::Batches};
 use imgverify_engine::{
-    Error, Options, Report, Result, Run,
+    Error, Options, Result, Run,
     report::{
         Container,
-        repair::{Advice, Halt, Repair, Step},
+        repair::{self, Advice, Changes, Halt, Repair, Step},
     },
     run::error,
 };
@@ -87,17 +87,18 @@ impl<'a> Repairer<'a> {
         let halts = std::mem::take(&mut plan.work).halts;
         let halted = halts.first().map(|(halt, _)| *halt);
         let after = match applied {
-            Ok(false) => return Ok(self.into_repair(plan.report, plan.advice, halted)),
+            Ok(false) => return Ok(self.into_repair(plan, Vec::new(), halted)),
             Ok(true) => self.plan_again(&plan),
             Err(cause) => Err(cause),
         };
         match after {
-            Ok(mut after) => {
+            Ok(after) => {
                 // What was left out may fit by now, and then only the first plan says why it is left.
+                let mut left = Vec::new();
                 if after.work.halts.is_empty() {
-                    after.advice.extend(halts.into_iter().map(|(_, advice)| advice));
+                    left.extend(halts.into_iter().map(|(_, advice)| advice));
                 }
-                Ok(self.into_repair(after.report, after.advice, halted))
+                Ok(self.into_repair(after, left, halted))
             }
             Err(cause) => {
                 plan.work.halts = halts;
@@ -119,7 +120,7 @@ impl<'a> Repairer<'a> {
             folders::require_daemon_owns(self.containerd, home)?;
             removed_leftovers |= Staging::remove_leftover(home)?;
         }
-        if plan.steps.is_empty() {
+        if plan.steps().is_empty() {
             return Ok(removed_leftovers);
         }
         let run = settings.run(options)?;
@@ -150,21 +151,21 @@ impl<'a> Repairer<'a> {
     /// The error for `cause`, with what has been done if that is anything.
     fn fail(self, cause: Error, plan: Plan) -> Error {
         let halted = plan.work.halts.first().map(|(halt, _)| *halt);
-        let done = self.into_repair(plan.report, plan.advice, halted);
+        let done = self.into_repair(plan, Vec::new(), halted);
         if done.steps.is_empty() && done.quarantine.is_none() {
             return cause;
         }
         error::unfinished(cause, done)
     }
 
-    fn into_repair(self, report: Report, mut advice: Vec<Advice>, halted: Option<Halt>) -> Repair {
-        advice.extend(self.advice);
-        let mut repair = Repair::new(report);
-        repair.steps = self.steps;
-        repair.advice = advice::without_repeats(advice);
-        repair.quarantine = self.keeping.and_then(|keeping| keeping.folder());
-        repair.recreate = self.recreate.into_iter().collect();
-        repair.halted = halted;
-        repair
+    /// The `last` plan says how the node is now. `more` adds to its advice.
+    fn into_repair(self, last: Plan, more: Vec<Advice>, halted: Option<Halt>) -> Repair {
+        let mut done = Changes::default();
+        done.steps = self.steps;
+        done.advice = advice::without_repeats([last.advice(), &more, &self.advice].concat());
+        done.quarantine = self.keeping.and_then(|keeping| keeping.folder());
+        done.recreate = self.recreate.into_iter().collect();
+        done.halted = halted;
+        repair::finished(last.report, done)
     }
 }

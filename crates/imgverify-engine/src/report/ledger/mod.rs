@@ -173,6 +173,8 @@ impl Ledger {
             images,
             findings,
             totals: self.totals,
+            plan: None,
+            repair: None,
         }
     }
 

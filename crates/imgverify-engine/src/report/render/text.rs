@@ -1,15 +1,14 @@
 //! The text report: what was checked, the images, the findings, and one line that sums them up.
 
-use imgverify::{
-    Mode, Report, Severity, Verdict,
-    text::{self, count},
-};
-
 use super::{
-    Outcome, findings, images,
+    Detail, findings, images,
     page::Page,
     plan,
     style::{self, PLAIN, paint},
+};
+use crate::report::{
+    Mode, Report, Severity, Verdict,
+    text::{self, count},
 };
 
 /// The longest report, unless it is verbose or has a repair's steps.
@@ -18,21 +17,11 @@ const MOST_LINES: usize = 100;
 const LEAST_FOR_FINDINGS: usize = 60;
 const MOST_SOURCES: usize = 10;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Detail {
-    Quiet,
-    Plain,
-    /// With a short table of images.
-    Terminal,
-    Verbose,
-}
-
-pub fn outcome(outcome: Outcome<'_>, detail: Detail) -> String {
-    let report = outcome.report();
+pub fn report(report: &Report, detail: Detail) -> String {
     let mut page = Page::new(report, detail == Detail::Verbose);
     if detail != Detail::Quiet {
         sources(&mut page, report.sources());
-        if let Outcome::Repair(repair) = outcome {
+        if let Some(repair) = report.repair() {
             plan::done(&mut page, repair);
         }
         if detail != Detail::Plain {
@@ -40,10 +29,10 @@ pub fn outcome(outcome: Outcome<'_>, detail: Detail) -> String {
         }
         let room = MOST_LINES.saturating_sub(page.line_count() + 1).max(LEAST_FOR_FINDINGS);
         findings::write(&mut page, report.findings(), room);
-        match outcome {
-            Outcome::Plan(planned) => plan::planned(&mut page, planned),
-            Outcome::Repair(repair) => plan::advice(&mut page, &repair.advice),
-            Outcome::Report(_) => {}
+        if let Some(planned) = report.plan() {
+            plan::planned(&mut page, planned);
+        } else if let Some(repair) = report.repair() {
+            plan::advice(&mut page, &repair.advice);
         }
     }
     let tally = paint(style::of_verdict(report.verdict()), tally(report));

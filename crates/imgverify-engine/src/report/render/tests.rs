@@ -1,10 +1,7 @@
-use imgverify::{Code, Report};
 use serde_json::{Value, json};
 
-use super::{
-    Outcome,
-    text::{self, Detail},
-};
+use super::{Detail, Format, Text};
+use crate::report::{Code, Report};
 
 fn digest(number: usize) -> String {
     format!("sha256:{number:064x}")
@@ -35,7 +32,7 @@ fn emptied(image: usize, layer: usize, path: &str) -> Value {
 }
 
 fn render(report: &Report, detail: Detail) -> String {
-    anstream::adapter::strip_str(&text::outcome(Outcome::Report(report), detail)).to_string()
+    report.render(Format::Text(Text { detail, color: false }))
 }
 
 #[test]

@@ -2,14 +2,14 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use imgverify::{
-    Code, Container, Digest, Finding, Origin, Severity,
-    text::{self, count},
-};
-
 use super::{
     page::Page,
     style::{self, BOLD, paint},
+};
+use crate::Digest;
+use crate::report::{
+    Code, Container, Finding, Origin, Severity,
+    text::{self, count},
 };
 
 /// How many findings of a folded group are listed. Each is tried in turn until the text fits.

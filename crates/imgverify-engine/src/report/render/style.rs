@@ -1,8 +1,8 @@
 //! Colour and columns. Text from an image passes through here, and comes out as plain text.
 
-use clap::builder::styling::{AnsiColor, Style};
-use imgverify::text::printable;
-use imgverify::{Severity, Verdict};
+use anstyle::{AnsiColor, Style};
+
+use crate::report::{Severity, Verdict, text::printable};
 
 pub const PLAIN: Style = Style::new();
 pub const BOLD: Style = Style::new().bold();
@@ -31,6 +31,11 @@ pub fn of_verdict(verdict: Verdict) -> Style {
 
 pub fn paint(style: Style, text: impl ToString) -> String {
     format!("{style}{}{style:#}", printable(&text.to_string()))
+}
+
+/// `painted`, with its colour or without.
+pub fn finish(painted: String, color: bool) -> String {
+    if color { painted } else { anstream::adapter::strip_str(&painted).to_string() }
 }
 
 /// Aligns `rows` under `headings`. The first cell of each row is painted in the row's style.

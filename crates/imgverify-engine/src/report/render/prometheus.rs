@@ -6,9 +6,9 @@ use std::{
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
-use imgverify::{Code, Mode, Origin, Report, Severity, Verdict};
+use crate::report::{Code, Mode, Origin, Report, Severity, Verdict};
 
-#[derive(Clone, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Metrics {
     images: HashMap<Verdict, u64>,
     findings: HashMap<(Code, Severity), u64>,
@@ -23,7 +23,7 @@ pub struct Metrics {
 }
 
 /// What `watch --repair` has done since it started.
-#[derive(Clone, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Repairs {
     /// Repairs that changed something.
     pub done: u64,
@@ -49,8 +49,9 @@ impl Metrics {
     }
 
     /// After a scan that could not run. The counts stay, so that an alert on damage does not clear.
-    pub fn failed(self, duration: Duration) -> Self {
-        Self { duration, success: false, ..self }
+    pub fn record_failed_scan(&mut self, duration: Duration) {
+        self.duration = duration;
+        self.success = false;
     }
 
     /// A scan that did not read every layer in its scope counts as a look.

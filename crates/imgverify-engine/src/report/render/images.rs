@@ -2,9 +2,9 @@
 
 use std::{cmp::Reverse, collections::HashMap};
 
-use imgverify::{Code, Digest, Image, Report, Severity, Verdict, text};
-
 use super::{page::Page, style};
+use crate::Digest;
+use crate::report::{Code, Image, Report, Severity, Verdict, text};
 
 /// A table of more images than this shows only those that are not fine.
 const ROWS: usize = 20;

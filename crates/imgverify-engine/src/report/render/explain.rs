@@ -1,8 +1,7 @@
 //! The descriptions of the finding codes, for `explain` and for docs/findings.md.
 
-use imgverify::Code;
-
 use super::style::{self, BOLD, paint};
+use crate::report::Code;
 
 const INTRODUCTION: &str = "\
 # Finding codes
@@ -17,7 +16,12 @@ finding into a note, which has no effect on the exit status. [The start check](s
 has its own rules for severity.
 ";
 
-pub fn one(code: Code) -> String {
+/// What `imgverify explain` prints: the meaning, causes and cure of `code`, or a table of all codes.
+pub fn explain(code: Option<Code>, color: bool) -> String {
+    style::finish(code.map_or_else(list, one), color)
+}
+
+fn one(code: Code) -> String {
     let about = code.explain();
     let heading = paint(style::of_severity(about.severity), format!("{}[{code}]", about.severity));
     format!(
@@ -30,7 +34,7 @@ pub fn one(code: Code) -> String {
     )
 }
 
-pub fn list() -> String {
+fn list() -> String {
     let row = |code: &Code| {
         let about = code.explain();
         let first_sentence =
@@ -43,7 +47,8 @@ pub fn list() -> String {
     style::table(["CODE", "SEVERITY", "MEANING"], Code::ALL.iter().map(row).collect())
 }
 
-pub fn markdown() -> String {
+/// The manual's page of finding codes.
+pub fn codes_markdown() -> String {
     let mut page = String::from(INTRODUCTION);
     for codes in Code::ALL.chunk_by(|one, other| one.explain().area == other.explain().area) {
         let (initial, rest) = codes[0].explain().area.split_at(1);

@@ -2,10 +2,11 @@
 
 use std::collections::{HashMap, HashSet};
 
-use imgverify::{Digest, Finding, Image, Report, Verdict, text};
 use quick_junit::{NonSuccessKind, TestCase, TestCaseStatus, TestSuite};
 
 use super::{findings, page::Page};
+use crate::Digest;
+use crate::report::{Finding, Image, Report, Verdict, text};
 
 /// How many findings an image's test case spells out.
 const MOST_FINDINGS: usize = 10;

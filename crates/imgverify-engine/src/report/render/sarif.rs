@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use imgverify::{Code, Digest, Finding, Image, Report, Severity, text};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_sarif::sarif::{
     self, ArtifactLocation, Invocation, Location, MultiformatMessageString, Notification,
@@ -10,6 +9,8 @@ use serde_sarif::sarif::{
 };
 
 use super::{findings, json, page::Page};
+use crate::Digest;
+use crate::report::{Code, Finding, Image, Report, Severity, text};
 
 /// How many further places a result names.
 const MOST_RELATED: usize = 20;

@@ -2,9 +2,9 @@
 
 use std::{collections::HashMap, fmt::Write, rc::Rc};
 
-use imgverify::{Container, Digest, Image, Report, text};
-
 use super::style::{DIM, PLAIN, paint};
+use crate::Digest;
+use crate::report::{Container, Image, Report, text};
 
 /// How many paths or images a list names before it counts the rest.
 const LISTED: usize = 5;
@@ -37,8 +37,9 @@ impl<'a> Page<'a> {
     }
 
     /// The text, without colour.
+    #[cfg(any(feature = "junit", feature = "sarif"))]
     pub fn into_plain_text(self) -> String {
-        anstream::adapter::strip_str(&self.out).to_string()
+        super::style::finish(self.out, false)
     }
 
     pub fn line_count(&self) -> usize {

@@ -2,29 +2,29 @@
 
 use std::collections::BTreeSet;
 
-use imgverify::{
-    Advice, Plan, Repair, Step, Unfinished,
-    text::{self, count},
-};
-
 use super::{
+    Detail,
     page::Page,
     style::{BOLD, PLAIN, paint},
+};
+use crate::report::{
+    repair::{Advice, Changes, Step},
+    text::{self, count},
 };
 
 /// How many steps are listed in all, unless the report is verbose.
 const LISTED: usize = 20;
 
-pub fn planned(page: &mut Page<'_>, plan: &Plan) {
-    let heading = match plan.steps() {
-        [] if !plan.space().is_empty() => "There is no room for any step of a repair.".into(),
+pub fn planned(page: &mut Page<'_>, plan: &Changes) {
+    let heading = match &plan.steps[..] {
+        [] if !plan.space.is_empty() => "There is no room for any step of a repair.".into(),
         [] => "There is nothing that a repair would change.".into(),
         steps => {
             format!("Plan: {}. Nothing has been changed.", counted(steps))
         }
     };
     page.line(paint(BOLD, heading));
-    for space in plan.space() {
+    for space in &plan.space {
         let mut line = format!("{} in {}", text::size(space.bytes_needed), space.location);
         if let Some(free) = space.bytes_free {
             line += &format!(", where {} is free", text::size(free));
@@ -32,15 +32,17 @@ pub fn planned(page: &mut Page<'_>, plan: &Plan) {
         page.field("needs", Some(line));
     }
     page.line("");
-    steps(page, plan.steps());
-    if !plan.steps().is_empty() {
-        page.line(format!("{} {}", paint(BOLD, "To carry it out:"), paint(PLAIN, plan.command())));
+    steps(page, &plan.steps);
+    if !plan.steps.is_empty()
+        && let Some(command) = &plan.command
+    {
+        page.line(format!("{} {}", paint(BOLD, "To carry it out:"), paint(PLAIN, command)));
         page.line("");
     }
-    advice(page, plan.advice());
+    advice(page, &plan.advice);
 }
 
-pub fn done(page: &mut Page<'_>, repair: &Repair) {
+pub fn done(page: &mut Page<'_>, repair: &Changes) {
     let heading = match &repair.steps[..] {
         [] => "Nothing was changed.".into(),
         steps => format!("Carried out {}, and verified again.", counted(steps)),
@@ -59,10 +61,10 @@ pub fn done(page: &mut Page<'_>, repair: &Repair) {
 }
 
 /// The error of a repair that was stopped, and the steps that it had carried out.
-pub fn unfinished(unfinished: &Unfinished, verbose: bool) -> String {
-    let steps = &unfinished.done.steps;
-    let shown = if verbose { steps.len() } else { steps.len().min(LISTED) };
-    let mut lines = vec![paint(BOLD, format!("The repair was stopped: {unfinished}"))];
+pub fn unfinished(error: &str, done: &Changes, detail: Detail) -> String {
+    let steps = &done.steps;
+    let shown = if detail == Detail::Verbose { steps.len() } else { steps.len().min(LISTED) };
+    let mut lines = vec![paint(BOLD, format!("The repair was stopped: {error}"))];
     lines.extend(steps[..shown].iter().map(step_line));
     if shown < steps.len() {
         lines.push(format!("and {}", counted(&steps[shown..])));
@@ -71,9 +73,8 @@ pub fn unfinished(unfinished: &Unfinished, verbose: bool) -> String {
     lines.join("\n")
 }
 
-/// A folded step counts for each of its paths.
 fn counted(steps: &[Step]) -> String {
-    count(steps.iter().map(|step| step.paths.unwrap_or(1)).sum::<u64>(), "step")
+    count(Step::count(steps), "step")
 }
 
 fn step_line(step: &Step) -> String {
