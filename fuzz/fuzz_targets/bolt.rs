@@ -2,5 +2,5 @@
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    imgverify_core::fuzz::bolt(bytes);
+    imgverify_core::containerd::fuzz::bolt(bytes);
 });

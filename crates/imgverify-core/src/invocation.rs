@@ -11,8 +11,8 @@ use crate::{containerd::discover::Target, settings::Settings};
 
 #[derive(Clone, Debug, Default)]
 pub struct Invocation {
-    /// Absent if discovery chooses this node by itself.
-    target: Option<Target>,
+    /// The option that names the node, unless discovery chooses this one by itself.
+    target: Option<(&'static str, PathBuf)>,
     /// The options that say how to read the node, and where its layers are.
     options: Vec<OsString>,
     /// The options that say what a repair may change.
@@ -50,22 +50,19 @@ impl Invocation {
         if settings.force {
             reach.push("--force".into());
         }
-        let target = if location.is_default { None } else { Some(location.target.clone()) };
+        let target = match &location.target {
+            _ if location.is_default => None,
+            Target::Socket(address) => Some(("--address", absolute(address))),
+            Target::Root(root) => Some(("--root", absolute(root))),
+        };
         Self { target, options, reach }
-    }
-
-    /// For the same node once its daemon is stopped. `root` is its store.
-    #[allow(dead_code)]
-    pub(crate) fn stopped(&self, root: &Path) -> Self {
-        Self { target: Some(Target::Root(root.into())), ..self.clone() }
     }
 
     /// Prints the plan for the whole node.
     pub fn plan(&self) -> Command {
         let repair = Command::new("imgverify repair");
         let repair = match &self.target {
-            Some(Target::Socket(address)) => repair.literal("--address").path(absolute(address)),
-            Some(Target::Root(root)) => repair.literal("--root").path(absolute(root)),
+            Some((option, path)) => repair.literal(option).path(path),
             None => repair,
         };
         repair.args(&self.options)

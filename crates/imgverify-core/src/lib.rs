@@ -8,7 +8,6 @@ pub mod checks;
 pub mod containerd;
 pub mod diff;
 pub mod evidence;
-pub mod fuzz;
 pub mod host;
 pub mod inventory;
 pub mod invocation;

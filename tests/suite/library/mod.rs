@@ -1,5 +1,6 @@
 //! What the manual and the examples show of the library and the program, and what users have stored.
 
+mod boundaries;
 mod shape;
 
 use std::{fs, io, path::Path};

@@ -287,13 +287,13 @@ fn the_databases_and_the_directories_are_checked_against_each_other() {
     }
     assert!(named > 3, "only {named} pages were in use");
     let mut random = fastrand::Rng::with_seed(2);
-    assert_eq!(imgverify_core::fuzz::bolt(&bytes), (3, 0));
+    assert_eq!(imgverify_core::containerd::fuzz::bolt(&bytes), (3, 0));
     for _ in 0..2000 {
         let mut changed = bytes.clone();
         (0..4).for_each(|_| {
             changed[random.usize(..bytes.len() / 4096) * 4096 + random.usize(..96)] = random.u8(..)
         });
-        assert!(imgverify_core::fuzz::bolt(&changed).0 <= 3);
+        assert!(imgverify_core::containerd::fuzz::bolt(&changed).0 <= 3);
     }
 }
 

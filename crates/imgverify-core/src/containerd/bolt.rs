@@ -12,6 +12,8 @@ use std::{
     time::Duration,
 };
 
+use crate::inventory::records::Damage;
+
 const MAGIC: u32 = 0xED0C_DAED;
 const PAGE_HEADER: usize = 16;
 const ELEMENT: usize = 16;
@@ -61,15 +63,6 @@ impl Bucket {
     pub(crate) fn signed(&self, key: &str) -> i64 {
         self.unsigned(key).map_or(0, |zigzag| (zigzag >> 1) as i64 ^ -((zigzag & 1) as i64))
     }
-}
-
-/// A page that is not what its parent says it is.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Damage {
-    pub(crate) page: u64,
-    pub(crate) why: &'static str,
-    /// bbolt falls back on the other meta page, so nothing is out of reach.
-    pub(crate) survivable: bool,
 }
 
 /// All that can be reached in a database, and what stands in the way of the rest.

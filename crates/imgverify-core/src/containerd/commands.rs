@@ -13,8 +13,8 @@ use imgverify_engine::{
     report::{Container, command::Command, text},
 };
 
-use super::{docker, records::CRI_NAMESPACE};
-use crate::inventory::{ImageId, Inventory};
+use super::docker;
+use crate::inventory::{ImageId, Inventory, records::CRI_NAMESPACE};
 
 pub(crate) const CREATE_AGAIN_WITH_DOCKER: &str = "keep what the containers wrote outside volumes with docker cp, as the next step deletes it; \
     then docker compose up --force-recreate, or docker rm --force and docker run";

@@ -6,49 +6,17 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use imgverify_engine::{Digest, fs::disk, oci::name, report::Container};
+use imgverify_engine::{fs::disk, oci::name, report::Container};
 use imgverify_start::{
     Capabilities, Environment, Identity, Mount, Source, Text, User, Volume, Workload,
 };
 use serde_json::Value;
 
-use super::{
-    docker,
+use super::docker;
+use crate::inventory::{
+    details::{Details, Exit, StartError},
     records::{ContainerRecord, Namespace, Time},
-    start_error::StartError,
 };
-
-/// How a container ended, as far as CRI has recorded it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Exit {
-    NotYet,
-    Succeeded,
-    Failed,
-    /// A signal or a reboot ended it.
-    Stopped,
-}
-
-/// A container, decoded. It holds arguments and variables, so there is no `Debug`.
-pub(crate) struct Details {
-    pub(crate) label: Container,
-    /// Absent if the spec has no process.
-    pub(crate) workload: Option<Workload>,
-    /// The source of each bind mount, with its place among the workload's mounts.
-    pub(crate) binds: Vec<(usize, PathBuf)>,
-    pub(crate) start_error: Option<StartError>,
-    pub(crate) exit: Exit,
-    /// The image id that CRI or Docker resolved when it created the container.
-    pub(crate) image_id: Option<Digest>,
-    pub(crate) is_sandbox: bool,
-    /// Whether it has a user namespace of its own, so that its snapshot has shifted owners.
-    pub(crate) remapped: bool,
-    /// The pod's uid and the container's name, which the attempts of one container share.
-    pub(crate) slot: Option<(String, String)>,
-    pub(crate) attempt: u64,
-    pub(crate) created: Time,
-    /// When it last ended, or 0. Docker starts one container many times.
-    pub(crate) finished: Time,
-}
 
 fn json(bytes: &[u8]) -> Value {
     serde_json::from_slice(bytes).unwrap_or_default()

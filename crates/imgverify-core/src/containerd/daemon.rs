@@ -20,10 +20,9 @@ use tonic::{Request, Response, Status, transport::Channel};
 
 use super::{
     api::{Introspection, Mount, Plugin},
-    records::{
-        BlobRecord, CRI_METADATA, ContainerRecord, ImageRecord, Namespace, Time, UNCOMPRESSED_LABEL,
-    },
+    records::{CRI_METADATA, UNCOMPRESSED_LABEL},
 };
+use crate::inventory::records::{BlobRecord, ContainerRecord, ImageRecord, Namespace, Time};
 
 /// A healthy daemon answers each of these calls in milliseconds.
 const TIMEOUT: Duration = Duration::from_secs(15);

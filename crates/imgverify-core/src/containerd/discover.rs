@@ -15,13 +15,12 @@ use imgverify_engine::{
 
 use super::{
     config::{Config, Release},
-    content,
-    records::{CRI_NAMESPACE, Records},
-};
-use crate::host::{
-    data_dirs,
+    content, data_dirs,
     layout::{LAYOUTS, Layout, STOCK, STOCK_CONFIG},
-    process::{self, Process},
+};
+use crate::{
+    host::process::{self, Process},
+    inventory::records::{CRI_NAMESPACE, Records},
 };
 
 pub const META_DB: &str = "io.containerd.metadata.v1.bolt/meta.db";

@@ -14,8 +14,10 @@ use imgverify_start::Capabilities;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Map, Value, json};
 
-use super::records::{ContainerRecord, Namespace, SnapshotRecord};
-use crate::inventory::{Inventory, SnapshotId};
+use crate::inventory::{
+    Inventory, SnapshotId,
+    records::{ContainerRecord, Namespace, SnapshotRecord},
+};
 
 pub(super) const NAMESPACE: &str = "moby";
 

@@ -2,7 +2,7 @@
 //! its content store.
 
 pub(crate) mod api;
-pub(crate) mod bolt;
+mod bolt;
 pub mod commands;
 pub(crate) mod config;
 mod config_file;
@@ -10,14 +10,19 @@ pub mod container;
 pub mod content;
 #[cfg_attr(not(feature = "grpc"), path = "no_daemon.rs")]
 pub(crate) mod daemon;
+pub(crate) mod data_dirs;
 pub mod discover;
 pub(crate) mod docker;
+pub mod fuzz;
+pub(crate) mod inventory;
+pub(crate) mod layout;
 mod open;
 pub mod pulls;
-pub mod records;
+mod records;
 mod release;
 mod service;
-pub(crate) mod start_error;
+mod start_error;
 pub mod tasks;
+pub mod transactions;
 
-pub use self::open::{Containerd, Location, META_DB};
+pub use self::open::{Containerd, Location};

@@ -4,10 +4,8 @@ use std::{collections::BTreeMap, io, path::Path};
 
 use imgverify_engine::{Result, run::error};
 
-use super::{
-    api::{Introspection, Mount},
-    records::Namespace,
-};
+use super::api::{Introspection, Mount};
+use crate::inventory::records::Namespace;
 
 pub(crate) enum Daemon {}
 

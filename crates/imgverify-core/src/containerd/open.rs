@@ -21,16 +21,14 @@ use super::{
     config::{Config, Release},
     content,
     daemon::Daemon,
-    discover::{self, Discovery, Target},
+    discover::{self, Discovery, META_DB, Target},
     docker::{self, ClassicStore},
-    records::Records,
-};
-use crate::host::{
     layout::{DOCKER, Layout, STOCK_CONFIG},
-    process::{self, Process},
 };
-
-pub use super::discover::META_DB;
+use crate::{
+    host::process::{self, Process},
+    inventory::records::Records,
+};
 
 /// Where a containerd is to be found.
 #[derive(Clone, Debug)]
@@ -268,7 +266,7 @@ impl Containerd {
         Ok(records)
     }
 
-    pub fn add_docker_containers(&self, records: &mut Records) {
+    pub(super) fn add_docker_containers(&self, records: &mut Records) {
         if let Some(namespace) = records.namespaces.get_mut(docker::NAMESPACE)
             && let Some(docker_root) = self.docker_root()
         {

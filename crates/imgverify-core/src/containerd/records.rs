@@ -1,165 +1,29 @@
-//! containerd's records, and how they are kept in its two kinds of database.
+//! Reads the records from containerd's two kinds of database.
 
 use std::{
     collections::{BTreeMap, HashMap},
     io,
-    path::{Path, PathBuf},
+    path::Path,
 };
 
 use imgverify_engine::{
-    Digest, Result,
+    Result,
     fs::disk::{self, ReadFailure},
     oci::image::Descriptor,
     run::error,
 };
 use prost::Message;
 
-use super::bolt::{Bucket, Damage, Database};
+use super::bolt::{Bucket, Database};
+use crate::inventory::records::{
+    Backend, BackendRecord, BlobRecord, ContainerRecord, Damage, Health, ImageRecord, Lease,
+    Namespace, Records, SnapshotRecord, Time,
+};
 
-pub(crate) const CRI_NAMESPACE: &str = "k8s.io";
 pub(crate) const CRI_METADATA: &str = "io.cri-containerd.container.metadata";
 pub(crate) const UNCOMPRESSED_LABEL: &str = "containerd.io/uncompressed";
 
 const KIND_COMMITTED: u8 = 3;
-
-/// Nanoseconds since 1970.
-pub type Time = i128;
-
-#[derive(Clone, Debug)]
-pub struct ImageRecord {
-    pub name: String,
-    pub(crate) target: Descriptor,
-    pub created: Time,
-}
-
-impl ImageRecord {
-    /// Whether `other` is this record, and not one that has taken its place.
-    pub(crate) fn is(&self, other: &Self) -> bool {
-        (&self.name, &self.target.digest, self.created)
-            == (&other.name, &other.target.digest, other.created)
-    }
-}
-
-/// It has no `Debug`, as its spec holds environment values.
-#[derive(Clone)]
-pub struct ContainerRecord {
-    pub(crate) id: String,
-    pub(crate) image: String,
-    pub(crate) snapshotter: String,
-    pub(crate) snapshot_key: String,
-    pub(crate) labels: HashMap<String, String>,
-    /// The name of its shim, such as `io.containerd.runc.v2`.
-    pub(crate) runtime: String,
-    /// The OCI runtime spec, as JSON.
-    pub(crate) spec: Vec<u8>,
-    /// CRI's own description, as JSON.
-    pub(crate) cri: Vec<u8>,
-    pub(crate) created: Time,
-}
-
-/// A snapshot as meta.db knows it.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct SnapshotRecord {
-    /// Its key in the snapshotter's own database.
-    pub backend_key: String,
-    pub(crate) parent: String,
-}
-
-/// A snapshot as its snapshotter knows it.
-#[derive(Clone, Debug)]
-pub struct BackendRecord {
-    /// The name of its directory.
-    pub id: u64,
-    pub(crate) committed: bool,
-    /// The parent's backend key.
-    pub(crate) parent: String,
-    /// Disk usage at commit.
-    pub(crate) bytes: u64,
-    pub(crate) inodes: u64,
-    /// When it was prepared, or if it is committed, when that was.
-    pub created: Time,
-}
-
-#[derive(Clone, Copy)]
-pub struct BlobRecord {
-    /// The size that it was committed with, which a descriptor may misstate.
-    pub(crate) size: u64,
-    /// Present if it has been unpacked.
-    pub(crate) diff_id: Option<Digest>,
-}
-
-#[derive(Clone, Default)]
-pub struct Namespace {
-    pub(crate) images: Vec<ImageRecord>,
-    pub containers: Vec<ContainerRecord>,
-    pub content: HashMap<Digest, BlobRecord>,
-    /// By snapshotter, then by key.
-    pub snapshots: BTreeMap<String, BTreeMap<String, SnapshotRecord>>,
-    /// Each lease that holds a snapshot, with the snapshotter and the key.
-    pub leases: Vec<[String; 3]>,
-}
-
-impl Namespace {
-    pub(crate) fn snapshot(&self, snapshotter: &str, key: &str) -> Option<&SnapshotRecord> {
-        self.snapshots.get(snapshotter)?.get(key)
-    }
-
-    /// The snapshotter and the key of a container's own snapshot. Docker's records name none: its
-    /// snapshots have the ids of their containers.
-    pub fn snapshot_of<'a>(&'a self, container: &'a ContainerRecord) -> Option<(&'a str, &'a str)> {
-        if !container.snapshot_key.is_empty() {
-            return Some((&container.snapshotter, &container.snapshot_key));
-        }
-        let mut snapshotters = self.snapshots.iter();
-        let (name, _) = snapshotters.find(|(_, records)| records.contains_key(&container.id))?;
-        Some((name, &container.id))
-    }
-
-    /// The snapshot `key`, then its parent, and so on.
-    pub fn ancestry<'a>(
-        &'a self,
-        snapshotter: &'a str,
-        key: &'a str,
-    ) -> impl Iterator<Item = (&'a str, &'a SnapshotRecord)> {
-        let find = move |key: &'a str| Some((key, self.snapshot(snapshotter, key)?));
-        // The bound is for a damaged database whose parents form a loop.
-        std::iter::successors(find(key), move |(_, record)| find(&record.parent))
-            .take(imgverify_engine::Limit::Layers.value() as usize + 8)
-    }
-}
-
-/// One database file, and what is wrong with it.
-#[derive(Clone, Debug, Default)]
-pub struct Health {
-    pub(crate) path: PathBuf,
-    pub(crate) absent: bool,
-    pub(crate) damage: Vec<Damage>,
-}
-
-impl Health {
-    /// Whether the absence of a record from it proves anything.
-    pub fn is_whole(&self) -> bool {
-        self.damage.iter().all(|damage| damage.survivable)
-    }
-}
-
-/// A snapshotter's database.
-#[derive(Clone, Debug, Default)]
-pub struct Backend {
-    pub health: Health,
-    pub(crate) snapshots: HashMap<String, BackendRecord>,
-    /// The id of the last snapshot that was made.
-    pub(crate) last_id: u64,
-}
-
-/// All of a node's records at about one moment.
-#[derive(Clone, Default)]
-pub struct Records {
-    pub(crate) health: Health,
-    pub namespaces: BTreeMap<String, Namespace>,
-    /// By snapshotter, for those whose database was found.
-    pub backends: BTreeMap<String, Backend>,
-}
 
 fn open(path: &Path) -> Result<(Bucket, Health)> {
     let mut health = Health { path: path.into(), ..Health::default() };
@@ -182,7 +46,7 @@ fn open(path: &Path) -> Result<(Bucket, Health)> {
 
 impl Records {
     /// Reads meta.db.
-    pub fn read(path: &Path) -> Result<Self> {
+    pub(super) fn read(path: &Path) -> Result<Self> {
         let (root, mut health) = open(path)?;
         if health.absent {
             health.damage.push(Damage {
@@ -192,15 +56,6 @@ impl Records {
             });
         }
         Ok(Self { health, namespaces: namespaces(&root), backends: BTreeMap::new() })
-    }
-
-    /// What the snapshotter knows of the snapshot that meta.db has as `record`.
-    pub(crate) fn backend(
-        &self,
-        snapshotter: &str,
-        record: &SnapshotRecord,
-    ) -> Option<&BackendRecord> {
-        self.backends.get(snapshotter)?.snapshots.get(&record.backend_key)
     }
 }
 
@@ -260,7 +115,8 @@ fn namespace(bucket: &Bucket) -> Namespace {
     for (lease, record) in bucket.bucket("leases").children() {
         for (snapshotter, keys) in record.bucket("snapshots").children() {
             for key in keys.values.keys() {
-                namespace.leases.push([lease.clone(), snapshotter.clone(), lossy(key)]);
+                let (id, snapshotter) = (lease.clone(), snapshotter.clone());
+                namespace.leases.push(Lease { id, snapshotter, key: lossy(key) });
             }
         }
     }

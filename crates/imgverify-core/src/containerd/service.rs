@@ -4,10 +4,10 @@ use std::path::{Path, PathBuf};
 
 use super::{
     discover::{self, Target},
+    layout::{Layout, STOCK},
     open::Containerd,
 };
 use crate::host::{
-    layout::{Layout, STOCK},
     process::{self, Process},
     service::{Owner, Service},
 };

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use serde_json::Value;
 
-use super::records::Time;
+use crate::inventory::details::StartError;
 
 /// A shorter value counts only where it is a word of its own.
 const SECRET_LENGTH: usize = 5;
@@ -28,17 +28,6 @@ const WRAPPINGS: [&str; 8] = [
     "unable to start container process: ",
     "error during container init: ",
 ];
-
-#[derive(Clone, Debug)]
-pub(crate) struct StartError {
-    /// The whole text, without the values of variables and later arguments.
-    pub(crate) text: String,
-    /// The runtime's own error, without what differs between two containers that fail alike.
-    pub(crate) gist: String,
-    /// Whether runc could not find or reach the command or the working directory.
-    pub(crate) is_of_lookup: bool,
-    pub(crate) recorded_at: Time,
-}
 
 impl StartError {
     /// Reads CRI's `status` file. `arguments` and `environment` are those of the container.

@@ -21,7 +21,7 @@ use super::{
     reader::Reader,
     usage,
 };
-use crate::{containerd::records::BackendRecord, snapshotter::Snapshotter};
+use crate::{inventory::records::BackendRecord, snapshotter::Snapshotter};
 
 const UNPACK: &str =
     "mkdir bin etc; printf program >bin/app; chmod 755 bin/app; ln bin/app bin/twin

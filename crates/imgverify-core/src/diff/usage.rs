@@ -15,7 +15,7 @@ use imgverify_engine::fs::{
 use rustix::fs::{self, AtFlags, FileType, StatxFlags};
 
 use super::directory_size::{self, Packing};
-use crate::containerd::records::{BackendRecord, Time};
+use crate::inventory::records::{BackendRecord, Time};
 
 /// How many empty files are named.
 const NAMED_FILES: usize = 10;

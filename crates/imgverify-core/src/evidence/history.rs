@@ -18,8 +18,8 @@ use imgverify_start::Failure;
 use super::{context::Context, files::Files, skipped::Skipped};
 use crate::{
     checks::starts::read::{DryRun, Starts},
-    containerd::{container::Exit, content},
-    inventory::{Container, Image, Inventory, SnapshotId, Table},
+    containerd::content,
+    inventory::{Container, Image, Inventory, SnapshotId, Table, details::Exit},
 };
 
 /// It is empty without a cache.

@@ -1,7 +1,5 @@
 //! The machine around containerd: its files, its processes and its settings.
 
-pub(crate) mod data_dirs;
-pub(crate) mod layout;
 pub(crate) mod mounts;
 pub mod process;
 pub(crate) mod service;

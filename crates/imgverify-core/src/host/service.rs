@@ -4,7 +4,8 @@ use std::path::Path;
 
 use imgverify_engine::{fs::host::Host, report::command::Command};
 
-use super::{layout::Layout, process::Process};
+use super::process::Process;
+use crate::containerd::layout::Layout;
 
 const SYSTEM_UNITS: [&str; 4] = [
     "/etc/systemd/system",

@@ -9,21 +9,17 @@ use imgverify_engine::{
 use serde_json::{Value, json};
 
 use super::{
-    ids::{ContainerId, ImageId, SnapshotId, Table},
+    Table,
+    details::Details,
+    ids::{ContainerId, ImageId, SnapshotId},
     link,
     model::{Image, Inventory},
-    read,
-};
-use crate::{
-    containerd::{
-        container::Details,
-        records::{
-            BackendRecord, BlobRecord, CRI_NAMESPACE, ContainerRecord, ImageRecord, Namespace,
-            SnapshotRecord,
-        },
+    records::{
+        BackendRecord, BlobRecord, CRI_NAMESPACE, ContainerRecord, ImageRecord, Namespace,
+        SnapshotRecord,
     },
-    snapshotter::Snapshotter,
 };
+use crate::{containerd::inventory::unlinked, snapshotter::Snapshotter};
 
 const SNAPSHOTTER: &str = "overlayfs";
 const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
@@ -171,7 +167,7 @@ impl Fixture {
         let mut containers = Vec::new();
         for record in &inventory.namespace(CRI_NAMESPACE).containers {
             let details = Details::read(Path::new("/nonexistent"), CRI_NAMESPACE, record);
-            containers.push(read::unlinked(&inventory, CRI_NAMESPACE, record, details));
+            containers.push(unlinked(&inventory, CRI_NAMESPACE, record, details));
         }
         link::add_containers(&mut inventory, containers, false);
         inventory

@@ -5,14 +5,15 @@ use std::collections::{BTreeMap, HashMap};
 use imgverify_engine::Digest;
 
 use super::{
-    ids::{ContainerId, ImageId, SnapshotId, SnapshotterId},
+    SnapshotterId,
+    ids::{ContainerId, ImageId, SnapshotId},
     model::{Container, Image, Inventory, Snapshot},
 };
 
 /// A snapshot's namespace, snapshotter and chain ID.
-pub(super) type SnapshotKey = (String, SnapshotterId, Digest);
+pub(crate) type SnapshotKey = (String, SnapshotterId, Digest);
 
-pub(super) fn snapshot_index(inventory: &Inventory) -> HashMap<SnapshotKey, SnapshotId> {
+pub(crate) fn snapshot_index(inventory: &Inventory) -> HashMap<SnapshotKey, SnapshotId> {
     let mut index = HashMap::new();
     for (id, snapshot) in inventory.snapshots.iter() {
         index.insert((snapshot.namespace.clone(), snapshot.snapshotter, snapshot.chain_id), id);
@@ -21,7 +22,7 @@ pub(super) fn snapshot_index(inventory: &Inventory) -> HashMap<SnapshotKey, Snap
 }
 
 /// Adds `images`, and the snapshots that their layers have.
-pub(super) fn add_images(inventory: &mut Inventory, images: Vec<Image>) {
+pub(crate) fn add_images(inventory: &mut Inventory, images: Vec<Image>) {
     let mut known = snapshot_index(inventory);
     for image in images {
         let id = inventory.images.push(image);
@@ -68,7 +69,7 @@ fn add_chain(
 
 /// Adds those of `containers` that are in the scope. `of_images` says that the user named images,
 /// which selects their containers too.
-pub(super) fn add_containers(
+pub(crate) fn add_containers(
     inventory: &mut Inventory,
     containers: Vec<Container>,
     of_images: bool,

@@ -1,22 +1,22 @@
 //! What a node has on record, as plain data: its images, snapshots and containers, linked both ways.
+//!
+//! `containerd/inventory/` makes it. Nothing here reads a file or asks a daemon.
 
+mod blob_fault;
+pub(crate) mod details;
 #[cfg(test)]
 pub(crate) mod fixture;
 mod ids;
-mod images;
-mod link;
-mod model;
-mod orphans;
-pub(crate) mod read;
-mod sandbox;
-mod select;
+pub(crate) mod link;
+pub(crate) mod model;
+pub mod records;
 
+pub use self::{
+    blob_fault::BlobFault,
+    ids::{ImageId, SnapshotId},
+    model::Inventory,
+};
 pub(crate) use self::{
     ids::{ContainerId, SnapshotterId, Table},
     model::{Container, Image},
-    read::{fresh_records, read},
-};
-pub use self::{
-    ids::{ImageId, SnapshotId},
-    model::Inventory,
 };

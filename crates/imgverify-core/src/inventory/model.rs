@@ -12,13 +12,13 @@ use imgverify_engine::{
     oci::image::{self, Blob},
 };
 
-use super::ids::{ContainerId, ImageId, SnapshotId, SnapshotterId, Table};
+use super::{
+    BlobFault, SnapshotterId, Table,
+    details::Details,
+    ids::{ContainerId, ImageId, SnapshotId},
+    records::{BackendRecord, ImageRecord, Namespace, Records, SnapshotRecord, Time},
+};
 use crate::{
-    containerd::{
-        container::Details,
-        content::BlobFault,
-        records::{BackendRecord, ImageRecord, Namespace, Records, SnapshotRecord, Time},
-    },
     diff::reader::Reader,
     host::service::Service,
     invocation::Invocation,
@@ -250,5 +250,24 @@ impl Inventory {
     pub fn reader<'a>(&self, snapshotter: SnapshotterId, idmap: &'a IdMap) -> Reader<'a> {
         let format = self.snapshotters[snapshotter].format;
         Reader { format, rootless: self.runtime.is_rootless, idmap }
+    }
+}
+
+impl Container {
+    /// Whether it belongs to the pod that was typed as `NAME` or `NAMESPACE/NAME`.
+    pub(crate) fn is_in_pod(&self, typed: &str) -> bool {
+        let label = &self.details.label;
+        match typed.split_once('/') {
+            Some((namespace, pod)) => {
+                label.namespace.as_deref() == Some(namespace) && label.pod.as_deref() == Some(pod)
+            }
+            None => label.pod.as_deref() == Some(typed),
+        }
+    }
+}
+
+impl Scope {
+    pub(crate) fn names_pod_of(&self, container: &Container) -> bool {
+        self.pods.iter().any(|typed| container.is_in_pod(typed))
     }
 }

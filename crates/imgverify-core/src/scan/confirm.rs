@@ -12,11 +12,11 @@ use crate::{
         databases::read::GRACE,
         problem::{Kind, Problem, Subject},
     },
-    containerd::{
-        Containerd,
+    containerd::{Containerd, inventory},
+    inventory::{
+        ContainerId, Image, ImageId, Inventory, SnapshotId,
         records::{ImageRecord, Records, SnapshotRecord},
     },
-    inventory::{self, ContainerId, Image, ImageId, Inventory, SnapshotId},
 };
 
 /// What has become of an inventory since it was read.
@@ -178,8 +178,8 @@ impl Changes {
 mod tests {
     use super::*;
     use crate::{
-        containerd::records::{CRI_NAMESPACE, Namespace},
         inventory::fixture::{Fixture, diff_id},
+        inventory::records::{CRI_NAMESPACE, Namespace},
     };
 
     /// The subjects that stand, of one problem each for the image `app`, the layers `base` and

@@ -5,7 +5,8 @@ use std::collections::BTreeSet;
 use imgverify_engine::report::text;
 
 use crate::{
-    containerd::{Containerd, discover::Target, records::CRI_NAMESPACE},
+    containerd::{Containerd, discover::Target},
+    inventory::records::CRI_NAMESPACE,
     settings::Settings,
     snapshotter::Snapshotter,
 };

@@ -16,9 +16,9 @@ use crate::{
         self,
         problem::{Kind, Problem},
     },
-    containerd::Containerd,
+    containerd::{Containerd, inventory},
     evidence::{self, Context, Evidence, batches::Batches},
-    inventory::{self, Inventory},
+    inventory::Inventory,
     settings::Settings,
 };
 

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use imgverify_engine::{fs::disk::Folder, rootfs::Rules};
 
 use super::format::{self, ContainerRoot, Format, Marks, Storage};
-use crate::containerd::records::BackendRecord;
+use crate::inventory::records::BackendRecord;
 
 pub(super) static FORMAT: Format = Format {
     is_named: |name| name == "erofs",

@@ -10,11 +10,9 @@ use imgverify_engine::{Result, run::error};
 
 use super::{format::Storage, kinds::Snapshotter};
 use crate::{
-    containerd::{
-        Containerd,
-        records::{Backend, CRI_NAMESPACE, Records},
-    },
+    containerd::Containerd,
     host::process::Process,
+    inventory::records::{Backend, CRI_NAMESPACE, Records},
 };
 
 const PLUGIN: &str = "io.containerd.snapshotter.v1";

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use imgverify_engine::{fs::disk::Folder, rootfs::Rules};
 
-use crate::containerd::records::BackendRecord;
+use crate::inventory::records::BackendRecord;
 
 pub const TRUSTED_OPAQUE: &[u8] = b"trusted.overlay.opaque";
 pub const USER_OPAQUE: &[u8] = b"user.overlay.opaque";

@@ -9,7 +9,7 @@ use super::{
     format::{Format, Storage},
     fuse_overlayfs, native, other, overlayfs, remote,
 };
-use crate::{containerd::records::BackendRecord, host::process::Process};
+use crate::{host::process::Process, inventory::records::BackendRecord};
 
 /// The first that knows a name serves it.
 static KINDS: [&Format; 6] = [

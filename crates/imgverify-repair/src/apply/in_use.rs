@@ -2,28 +2,24 @@
 
 use std::{
     collections::{BTreeSet, HashMap},
-    io,
-    os::unix::fs::FileExt,
-    path::Path,
     time::Duration,
 };
 
-use imgverify_core::containerd::{Containerd, META_DB, container, records::Records, tasks};
-use imgverify_engine::{Result, fs::disk, report::Container};
+use imgverify_core::{
+    containerd::{Containerd, container, tasks, transactions::LastTransaction},
+    inventory::records::Records,
+};
+use imgverify_engine::{Result, report::Container};
 
 use crate::plan::work::{SnapshotJob, SnapshotName};
 
 /// A crash-looping container has a process for a moment, and must not hold a repair up.
 pub(crate) const SECOND_LOOK: Duration = Duration::from_millis(1200);
-/// The part of a bolt meta page that ends with its transaction id and checksum.
-const META_SIZE: usize = 80;
-/// Where a meta page gives the page size.
-const PAGE_SIZE_AT: usize = 24;
 
 /// Follows the records of a node. They are read again only after a transaction.
 pub(crate) struct InUse<'a> {
     containerd: &'a Containerd,
-    meta_pages: Option<[[u8; META_SIZE]; 2]>,
+    seen: LastTransaction,
     /// Each snapshot's key in its snapshotter's database.
     backend_keys: HashMap<SnapshotName, String>,
     users: Users,
@@ -31,7 +27,12 @@ pub(crate) struct InUse<'a> {
 
 impl<'a> InUse<'a> {
     pub(crate) fn new(containerd: &'a Containerd) -> Self {
-        Self { containerd, meta_pages: None, backend_keys: HashMap::new(), users: Users::default() }
+        Self {
+            containerd,
+            seen: LastTransaction::default(),
+            backend_keys: HashMap::new(),
+            users: Users::default(),
+        }
     }
 
     /// Whether containerd still has the snapshot that `job` was planned for.
@@ -58,19 +59,7 @@ impl<'a> InUse<'a> {
     }
 
     fn refresh(&mut self) -> Result<()> {
-        let path = self.containerd.root.join(META_DB);
-        let pages = meta_pages(&path).ok();
-        if pages.is_some() && pages == self.meta_pages {
-            return Ok(());
-        }
-        let mut records = Records::read(&path)?;
-        self.containerd.add_docker_containers(&mut records);
-        self.meta_pages = pages;
-        self.index(&records);
-        Ok(())
-    }
-
-    fn index(&mut self, records: &Records) {
+        let Some(records) = self.seen.newer_records(self.containerd)? else { return Ok(()) };
         self.backend_keys.clear();
         for (namespace_name, namespace) in &records.namespaces {
             for (snapshotter, snapshots) in &namespace.snapshots {
@@ -80,7 +69,8 @@ impl<'a> InUse<'a> {
                 }
             }
         }
-        self.users = Users::of(records);
+        self.users = Users::of(&records);
+        Ok(())
     }
 }
 
@@ -115,15 +105,4 @@ impl Users {
         let positions = self.above.get(snapshot).into_iter().flatten();
         positions.map(|position| self.containers[*position].clone()).collect()
     }
-}
-
-/// The starts of a bolt file's two meta pages, one of which changes with every transaction.
-fn meta_pages(path: &Path) -> io::Result<[[u8; META_SIZE]; 2]> {
-    let file = disk::open_regular(path)?;
-    let mut pages = [[0; META_SIZE]; 2];
-    file.read_exact_at(&mut pages[0], 0)?;
-    let mut page_size = [0; 4];
-    page_size.copy_from_slice(&pages[0][PAGE_SIZE_AT..][..4]);
-    file.read_exact_at(&mut pages[1], u32::from_ne_bytes(page_size).into())?;
-    Ok(pages)
 }

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use imgverify_core::{
     checks::problem::Kind,
-    containerd::{content, records::Time},
+    containerd::content,
     evidence::blobs::{self, BlobCopy, Blobs},
-    inventory::ImageId,
+    inventory::{ImageId, records::Time},
     scan::Scan,
 };
 use imgverify_engine::{

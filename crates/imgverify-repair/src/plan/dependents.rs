@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use imgverify_core::inventory::{ImageId, Inventory, SnapshotId};
+use imgverify_core::inventory::{ImageId, Inventory, SnapshotId, records::Lease};
 use imgverify_engine::{Digest, report::Container};
 
 use super::work::SnapshotName;
@@ -24,7 +24,7 @@ impl<'a> Dependents<'a> {
         let mut dependents =
             Self { inventory, users: Users::of(&inventory.records), leases: HashMap::new() };
         for (name, namespace) in &inventory.records.namespaces {
-            for [lease, snapshotter, key] in &namespace.leases {
+            for Lease { id: lease, snapshotter, key } in &namespace.leases {
                 for (key, _) in namespace.ancestry(snapshotter, key) {
                     if let Ok(chain_id) = key.parse()
                         && let Some(id) = ids.get(&(&**name, &**snapshotter, chain_id))

@@ -3,8 +3,10 @@
 use std::{cmp::Ordering, collections::HashMap, path::PathBuf, sync::Arc};
 
 use imgverify_core::{
-    containerd::records::Time, diff::difference::Remedy, evidence::blobs::BlobCopy,
-    inventory::SnapshotId, snapshotter::Format,
+    diff::difference::Remedy,
+    evidence::blobs::BlobCopy,
+    inventory::{SnapshotId, records::Time},
+    snapshotter::Format,
 };
 use imgverify_engine::{
     Digest,

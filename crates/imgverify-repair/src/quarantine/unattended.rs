@@ -9,7 +9,7 @@ use std::{
     time::{SystemTime, UNIX_EPOCH},
 };
 
-use imgverify_core::{containerd::records::Time, invocation::Invocation, settings::Settings};
+use imgverify_core::{inventory::records::Time, invocation::Invocation, settings::Settings};
 use imgverify_engine::{
     Digest, Result,
     fs::disk::{self, links},

@@ -8,8 +8,8 @@ use imgverify_engine::{
 
 use crate::{
     checks::{fix::Fix, unreadable},
-    containerd::content::{self, BlobFault},
-    inventory::Inventory,
+    containerd::content,
+    inventory::{BlobFault, Inventory},
 };
 
 /// What the same image would be found to have in an archive.

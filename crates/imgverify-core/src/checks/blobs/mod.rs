@@ -10,9 +10,8 @@ use imgverify_engine::oci::image::Blob;
 use self::findings::BlobProblem;
 use super::problem::{Kind, Problem};
 use crate::{
-    containerd::{content::BlobFault, records::CRI_NAMESPACE},
     evidence::Evidence,
-    inventory::{Image, Inventory},
+    inventory::{BlobFault, Image, Inventory, records::CRI_NAMESPACE},
     snapshotter::Storage,
 };
 

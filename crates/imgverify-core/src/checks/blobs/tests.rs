@@ -9,11 +9,11 @@ use crate::{
         blobs,
         table::{assert_cases, assert_cases_on},
     },
-    containerd::{bolt::Damage, content::BlobFault, records::CRI_NAMESPACE},
     evidence::{Evidence, layers::BadBlob},
     inventory::{
-        Inventory,
+        BlobFault, Inventory,
         fixture::{Fixture, diff_id},
+        records::{CRI_NAMESPACE, Damage},
     },
 };
 

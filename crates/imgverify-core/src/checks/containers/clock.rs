@@ -3,9 +3,8 @@
 use super::findings::ContainerProblem;
 use crate::{
     checks::problem::{Kind, Problem, Subject},
-    containerd::records::Time,
     evidence::Evidence,
-    inventory::Inventory,
+    inventory::{Inventory, records::Time},
 };
 
 /// How far a clock may be off before a container counts as being from the future.

@@ -7,8 +7,8 @@ use imgverify_engine::{
 
 use super::read::OwnSnapshot;
 use crate::{
-    containerd::{commands, docker, records::Time},
-    inventory::{Container, ContainerId, Inventory},
+    containerd::{commands, docker},
+    inventory::{Container, ContainerId, Inventory, records::Time},
 };
 
 #[derive(Debug)]

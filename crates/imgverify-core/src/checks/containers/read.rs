@@ -3,15 +3,15 @@
 use imgverify_engine::Result;
 
 use crate::{
-    containerd::{
-        api::Mount,
-        records::{Backend, BackendRecord},
-    },
+    containerd::api::Mount,
     evidence::{
         context::Context,
         files::{self, Files},
     },
-    inventory::{Container, ContainerId, SnapshotId, Table},
+    inventory::{
+        Container, ContainerId, SnapshotId, Table,
+        records::{Backend, BackendRecord},
+    },
 };
 
 /// What is wrong with a container's own snapshot.

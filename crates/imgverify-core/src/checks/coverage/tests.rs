@@ -2,13 +2,12 @@
 
 use crate::{
     checks::{coverage, table::assert_cases},
-    containerd::records::CRI_NAMESPACE,
     evidence::{
         Evidence,
         contents::Contents,
         files::{Files, Obstacle},
     },
-    inventory::{Inventory, fixture::diff_id},
+    inventory::{Inventory, fixture::diff_id, records::CRI_NAMESPACE},
 };
 
 fn discard(inventory: &mut Inventory, evidence: &mut Evidence) {

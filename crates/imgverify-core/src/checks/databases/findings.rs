@@ -14,8 +14,8 @@ use imgverify_engine::{
 use super::read::Leftover;
 use crate::{
     checks::fix::Fix,
-    containerd::{commands, content, records::Health},
-    inventory::{Inventory, SnapshotterId},
+    containerd::{commands, content},
+    inventory::{Inventory, SnapshotterId, records::Health},
 };
 
 const WOULD_BE_REUSED: &str = "no image that was checked has it, but containerd would use it for the next one that has its layer";

@@ -11,13 +11,13 @@ use std::{
 use imgverify_engine::{Digest, Result, fs::disk::Folder};
 
 use crate::{
-    containerd::{
-        content,
-        records::{Backend, BackendRecord, Records},
-    },
+    containerd::{content, inventory},
     diff::usage,
     evidence::{context::Context, layers::Layers},
-    inventory::{self, Inventory, SnapshotterId},
+    inventory::{
+        Inventory, SnapshotterId,
+        records::{Backend, BackendRecord, Records},
+    },
     snapshotter::Snapshotter,
 };
 

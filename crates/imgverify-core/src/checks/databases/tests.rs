@@ -6,8 +6,7 @@ use super::{
 };
 use crate::{
     checks::{databases, table::assert_cases},
-    containerd::bolt::Damage,
-    inventory::fixture::diff_id,
+    inventory::{fixture::diff_id, records::Damage},
 };
 
 fn damage(survivable: bool) -> Damage {

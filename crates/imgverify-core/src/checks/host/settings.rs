@@ -4,9 +4,9 @@ use imgverify_engine::fs::host::Unread;
 
 use super::findings::HostProblem;
 use crate::{
-    containerd::{discover, docker},
+    containerd::{data_dirs, discover, docker},
     evidence::context::Context,
-    host::{data_dirs, process},
+    host::process,
 };
 
 pub(super) fn unread(context: &Context<'_>) -> Vec<HostProblem> {

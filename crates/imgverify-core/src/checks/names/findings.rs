@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use imgverify_engine::{Code, oci::name, report::Draft};
 
 use crate::{
-    containerd::{commands, records::CRI_NAMESPACE},
-    inventory::Inventory,
+    containerd::commands,
+    inventory::{Inventory, records::CRI_NAMESPACE},
 };
 
 #[derive(Debug)]

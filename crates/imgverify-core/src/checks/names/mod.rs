@@ -11,9 +11,8 @@ use imgverify_engine::oci::name;
 use self::findings::NameProblem;
 use super::problem::{Kind, Problem};
 use crate::{
-    containerd::records::CRI_NAMESPACE,
     evidence::Evidence,
-    inventory::{ImageId, Inventory},
+    inventory::{ImageId, Inventory, records::CRI_NAMESPACE},
 };
 
 pub(crate) fn check(inventory: &Inventory, _: &Evidence) -> Vec<Problem> {

@@ -2,8 +2,7 @@
 
 use crate::{
     checks::{names, table::assert_cases},
-    containerd::records::CRI_NAMESPACE,
-    inventory::fixture::image_name,
+    inventory::{fixture::image_name, records::CRI_NAMESPACE},
 };
 
 #[test]

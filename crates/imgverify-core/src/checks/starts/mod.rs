@@ -27,10 +27,12 @@ use super::{
     snapshots,
 };
 use crate::{
-    containerd::{container::Exit, start_error::StartError},
     diff::difference::Difference,
     evidence::Evidence,
-    inventory::{ImageId, Inventory, SnapshotId},
+    inventory::{
+        ImageId, Inventory, SnapshotId,
+        details::{Exit, StartError},
+    },
 };
 
 pub(crate) fn check(inventory: &Inventory, evidence: &Evidence) -> Vec<Problem> {

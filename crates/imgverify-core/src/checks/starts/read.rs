@@ -21,14 +21,16 @@ use super::{
 };
 use crate::{
     checks::host::read::HostState,
-    containerd::{Containerd, container::Exit},
+    containerd::Containerd,
     evidence::{
         contents::{self, Contents},
         context::Context,
         layers,
         rootfs::{ContainerOnDisk, Filesystems, OnDisk},
     },
-    inventory::{Container, ContainerId, ImageId, Inventory, SnapshotId, SnapshotterId, Table},
+    inventory::{
+        Container, ContainerId, ImageId, Inventory, SnapshotId, SnapshotterId, Table, details::Exit,
+    },
 };
 
 /// Stands in for a user whose name cannot be looked up yet.

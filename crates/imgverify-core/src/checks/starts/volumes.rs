@@ -27,11 +27,9 @@ use imgverify_start::{Purpose, Source, Volume, Workload};
 use rustix::fs::{self, AtFlags, Mode, OFlags, StatVfsMountFlags};
 
 use crate::{
-    containerd::{
-        Containerd,
-        container::{Details, Exit},
-    },
+    containerd::Containerd,
     host::{mounts::Mounts, process::Process},
+    inventory::details::{Details, Exit},
 };
 
 const TOKEN_PATH: &str = "/var/run/secrets/kubernetes.io/serviceaccount";

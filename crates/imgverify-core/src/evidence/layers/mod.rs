@@ -29,14 +29,18 @@ use imgverify_engine::{
 };
 
 use self::needed::Needed;
-pub(crate) use self::queue::LayerQueue;
-use super::{context::Context, files::Files, skipped::Skipped};
-use crate::{
-    containerd::content::BlobFault,
-    diff::bodies::{Compared, Comparer},
-    evidence::blobs::{self, BlobCopy, Unread},
-    inventory::{ImageId, Inventory, SnapshotId, Table},
+use super::{
+    blobs::{self, BlobCopy, Unread},
+    context::Context,
+    files::Files,
+    skipped::Skipped,
 };
+use crate::{
+    diff::bodies::{Compared, Comparer},
+    inventory::{BlobFault, ImageId, Inventory, SnapshotId, Table},
+};
+
+pub(crate) use self::queue::LayerQueue;
 
 #[derive(Default)]
 pub struct Layers {

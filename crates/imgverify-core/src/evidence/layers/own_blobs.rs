@@ -15,13 +15,13 @@ use imgverify_engine::{
 
 use super::{BadBlob, LayerReader, needed::Needed};
 use crate::{
-    containerd::content::{self, BlobFault},
+    containerd::content,
     evidence::{
         blobs::{BlobCopy, Unread},
         context::Context,
         skipped::Skipped,
     },
-    inventory::ImageId,
+    inventory::{BlobFault, ImageId},
 };
 
 /// A blob that containerd has a record of.

@@ -7,14 +7,13 @@ use imgverify_engine::fs::host::{Host, Unread};
 use serde::Deserialize;
 use serde_saphyr::options::DuplicateKeyPolicy;
 
-use super::process::flag;
-use crate::host::process::Process;
+use crate::host::process::{Process, flag};
 
 const UNIT_FOLDERS: [&str; 3] =
     ["/usr/lib/systemd/system", "/usr/local/lib/systemd/system", "/etc/systemd/system"];
 
 /// For `program` k3s or rke2. A flag wins over a variable, and that over the config files.
-pub(super) fn rancher(host: &Host, program: &str) -> Vec<PathBuf> {
+pub(crate) fn rancher(host: &Host, program: &str) -> Vec<PathBuf> {
     let configured =
         rancher_files(host, program).into_iter().filter_map(|read| read.ok()?).next_back();
     let variable = format!("{}_DATA_DIR", program.to_uppercase());
@@ -73,19 +72,19 @@ pub(crate) fn unread_of_docker(host: &Host) -> Option<Unread> {
     docker_data_root(host).err()
 }
 
-pub(super) fn k0s(host: &Host) -> Vec<PathBuf> {
+pub(crate) fn k0s(host: &Host) -> Vec<PathBuf> {
     let units = ["k0sworker", "k0scontroller"];
     absolute(units.iter().filter_map(|unit| flag(&command_of(host, unit), &["data-dir"])))
 }
 
 /// MicroK8s has no such setting, but gives containerd its `--root` from a file of arguments.
-pub(super) fn microk8s(host: &Host) -> Vec<PathBuf> {
+pub(crate) fn microk8s(host: &Host) -> Vec<PathBuf> {
     let text = host.read("/var/snap/microk8s/current/args/containerd").unwrap_or_default();
     let root = flag(&shlex::split(&text).unwrap_or_default(), &["root"]).unwrap_or_default();
     absolute(root.trim_end_matches('/').strip_suffix("/containerd").map(String::from))
 }
 
-pub(super) fn docker(host: &Host) -> Vec<PathBuf> {
+pub(crate) fn docker(host: &Host) -> Vec<PathBuf> {
     absolute(docker_data_root(host).unwrap_or_default())
 }
 

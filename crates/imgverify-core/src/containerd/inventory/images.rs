@@ -12,13 +12,14 @@ use imgverify_engine::{
     source::{self, BlobKind, Delivery, Need, Received},
 };
 
-use super::{
-    ids::Table,
-    model::{Container, FetchedDocument, Image, Inventory},
-    select,
-};
+use super::select;
 use crate::{
-    containerd::{Containerd, content::Content, records::ImageRecord},
+    containerd::{Containerd, content::Content},
+    inventory::{
+        Table,
+        model::{Container, FetchedDocument, Image, Inventory},
+        records::ImageRecord,
+    },
     settings::Settings,
 };
 

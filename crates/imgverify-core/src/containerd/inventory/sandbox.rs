@@ -2,9 +2,9 @@
 
 use imgverify_engine::oci::name;
 
-use crate::containerd::{
-    Containerd,
-    records::{CRI_NAMESPACE, ContainerRecord, Records},
+use crate::{
+    containerd::Containerd,
+    inventory::records::{CRI_NAMESPACE, ContainerRecord, Records},
 };
 
 /// The normalised name, if CRI is in use. Its plugin also runs on hosts that never see a pod.

@@ -4,30 +4,13 @@ use std::collections::{BTreeSet, HashSet};
 
 use imgverify_engine::{Error, Result, oci::name, run::error};
 
-use super::model::{Container, Inventory, Scope};
-use crate::containerd::records::ImageRecord;
+use crate::inventory::{
+    model::{Container, Inventory, Scope},
+    records::ImageRecord,
+};
 
 /// The shortest prefix of an image id that selects it.
 const SHORT_ID: usize = 12;
-
-impl Container {
-    /// Whether it belongs to the pod that was typed as `NAME` or `NAMESPACE/NAME`.
-    pub(crate) fn is_in_pod(&self, typed: &str) -> bool {
-        let label = &self.details.label;
-        match typed.split_once('/') {
-            Some((namespace, pod)) => {
-                label.namespace.as_deref() == Some(namespace) && label.pod.as_deref() == Some(pod)
-            }
-            None => label.pod.as_deref() == Some(typed),
-        }
-    }
-}
-
-impl Scope {
-    pub(super) fn names_pod_of(&self, container: &Container) -> bool {
-        self.pods.iter().any(|typed| container.is_in_pod(typed))
-    }
-}
 
 pub(super) fn check_pods_exist(inventory: &Inventory, containers: &[Container]) -> Result<()> {
     for typed in &inventory.scope.pods {

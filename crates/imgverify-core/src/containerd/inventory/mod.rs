@@ -1,34 +1,47 @@
-//! Reads the inventory of a node.
+//! Makes the inventory of a node from its records.
+
+mod images;
+mod orphans;
+mod sandbox;
+mod select;
 
 use std::collections::BTreeSet;
 
 use imgverify_engine::{Platform, Result, Run, run::error};
 
-use super::{
-    images, link,
-    model::{Container, Inventory, Runtime, Scope, SnapshotName},
-    orphans, sandbox, select,
-};
+use super::{Containerd, tasks};
 use crate::{
-    containerd::{
-        Containerd,
-        container::Details,
+    inventory::{
+        details::Details,
+        link,
+        model::{Container, Inventory, Runtime, Scope, SnapshotName},
         records::{CRI_NAMESPACE, ContainerRecord, Records},
-        tasks,
     },
     invocation::Invocation,
     settings::Settings,
     snapshotter::{self, Snapshotter},
 };
 
+/// The inventory that the databases and the daemon give.
 pub(crate) fn read(containerd: &Containerd, settings: &Settings, run: &Run) -> Result<Inventory> {
     let mut records = containerd.records()?;
     let namespaces = namespaces(settings, &records)?;
     let snapshotters = snapshotter::find(containerd, &settings.snapshotter, &records, &namespaces)?;
     snapshotter::read_databases(&mut records, &snapshotters)?;
+    from_records(containerd, settings, run, records, snapshotters)
+}
 
+/// The inventory that `records` give, wherever those came from. It reads the images' documents and
+/// the containers' states, and no database.
+fn from_records(
+    containerd: &Containerd,
+    settings: &Settings,
+    run: &Run,
+    records: Records,
+    snapshotters: Vec<Snapshotter>,
+) -> Result<Inventory> {
     let mut inventory = Inventory {
-        scope: scope(settings, run, namespaces),
+        scope: scope(settings, run, namespaces(settings, &records)?),
         runtime: runtime(containerd, settings, &records),
         read_at: jiff::Timestamp::now().as_nanosecond(),
         records,
@@ -134,7 +147,7 @@ fn containers(containerd: &Containerd, inventory: &Inventory) -> Vec<Container> 
     containers
 }
 
-pub(super) fn unlinked(
+pub(crate) fn unlinked(
     inventory: &Inventory,
     namespace: &str,
     record: &ContainerRecord,

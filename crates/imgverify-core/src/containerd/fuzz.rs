@@ -2,7 +2,7 @@
 
 use std::io;
 
-use crate::containerd::{
+use super::{
     bolt::{Database, Pages},
     records,
 };

@@ -19,14 +19,13 @@ use imgverify_engine::{
     source::LayerSource,
 };
 
-use super::{
-    ids::SnapshotterId,
-    link,
-    model::{Inventory, Snapshot},
-};
-use crate::containerd::{
-    content,
-    records::{BackendRecord, SnapshotRecord},
+use crate::{
+    containerd::content,
+    inventory::{
+        SnapshotterId, link,
+        model::{Inventory, Snapshot},
+        records::{BackendRecord, SnapshotRecord},
+    },
 };
 
 /// A sound snapshot that no image has, and whose layer is not known yet.
