@@ -56,6 +56,9 @@ pub use imgverify_engine::{
     },
     source::{BlobKind, LayerSource, Reply, Request, Wanted},
 };
+#[cfg(feature = "events")]
+pub use imgverify_fleet::{ApiError, Events};
+pub use imgverify_fleet::{Reports, Summary, Task, Trigger, Update, Watch};
 pub use imgverify_repair::{Node, Plan, Unattended};
 
 /// For programs that print reports. Text in a finding can come from an image, so pass it through

@@ -49,7 +49,7 @@ enum Failure {
     )]
     BootStopped,
     #[error("cannot use --events: {0}")]
-    Events(watch::ApiError),
+    Events(imgverify::ApiError),
     #[error(transparent)]
     Plugin(#[from] plugin::PluginError),
     #[error("cannot run a scan: {0}")]

@@ -35,6 +35,11 @@ impl Stop {
         self.0.load(Ordering::Relaxed)
     }
 
+    /// A handle that a signal cancels.
+    pub fn cancel(&self) -> Cancel {
+        self.0.clone().into()
+    }
+
     /// Sleeps for `duration`, or until a signal comes.
     pub fn sleep(&self, duration: Duration) {
         let started = Instant::now();
@@ -42,6 +47,17 @@ impl Stop {
             thread::sleep(duration.saturating_sub(started.elapsed()).min(POLL * 4));
         }
     }
+}
+
+/// Waits for `child` until `give_up` holds. Says whether it has ended.
+pub fn wait(child: &duct::Handle, give_up: impl Fn() -> bool) -> io::Result<bool> {
+    while child.try_wait()?.is_none() {
+        if give_up() {
+            return Ok(false);
+        }
+        thread::sleep(POLL);
+    }
+    Ok(true)
 }
 
 /// The first signal lets a repair stop and say what it has done. The second ends it at once.

@@ -27,7 +27,7 @@ pub use self::{
     plugin::Plugin,
     repair::Repair,
     summary::Summary,
-    watch::{Task, Watch},
+    watch::{Watch, task_name},
 };
 
 const OVERVIEW: &str = "\

@@ -6,7 +6,8 @@ use std::{
     time::Duration,
 };
 
-use clap::{Args, ValueEnum};
+use clap::Args;
+use imgverify::Task;
 
 use super::{common::duration, node::Node, size::size};
 
@@ -46,21 +47,24 @@ pub struct Watch {
     #[arg(long, requires = "host_root", conflicts_with = "repair")]
     pub read_only_host: bool,
     /// Be the child process that does this once
-    #[arg(long, hide = true)]
+    #[arg(long, hide = true, value_parser = task)]
     pub child: Option<Task>,
     #[command(flatten)]
     pub node: Node,
 }
 
-/// What a child process of `watch` does.
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-pub enum Task {
-    /// Verifies everything.
-    Scan,
-    /// Verifies what the cache does not record as intact.
-    Look,
-    /// Mends what a scan or a look has found.
-    Repair,
+/// The value of `--child` for `task`.
+pub fn task_name(task: Task) -> &'static str {
+    match task {
+        Task::Scan => "scan",
+        Task::Look => "look",
+        Task::Repair => "repair",
+    }
+}
+
+fn task(name: &str) -> Result<Task, &'static str> {
+    let mut tasks = [Task::Scan, Task::Look, Task::Repair].into_iter();
+    tasks.find(|task| task_name(*task) == name).ok_or("write scan, look or repair")
 }
 
 fn socket_address(text: &str) -> Result<SocketAddr, &'static str> {

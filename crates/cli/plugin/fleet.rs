@@ -2,8 +2,7 @@
 
 use std::{collections::HashMap, sync::mpsc, thread};
 
-use imgverify::Verdict;
-use imgverify::text::count;
+use imgverify::{Reports, Verdict, text::count};
 use serde_json::Value;
 
 use super::{
@@ -13,10 +12,7 @@ use super::{
     kubectl::{Kubectl, Right, TIMEOUT, list_at, text_at},
     remote::{self, Remote},
 };
-use crate::{
-    Failure, args, output,
-    summary::{self, Reports},
-};
+use crate::{Failure, args, output, summary};
 
 /// Nodes that are asked at once.
 const PARALLEL: usize = 16;
@@ -35,12 +31,10 @@ pub fn run(kubectl: &Kubectl, args: &args::Plugin) -> Result<Verdict, Failure> {
     let mut reports = Reports::default();
     let receive = |node: &Value, answer: Answer| {
         let name = text_at(node, "/metadata/name");
-        let why = match answer {
-            Ok(log) if reports.add(name, &log) > 0 => return,
-            Ok(_) => "its log has none; the first scan may be running".into(),
-            Err(why) => why,
-        };
-        reports.silent.insert(name.to_owned(), why);
+        match answer {
+            Ok(log) => reports.add_log(name, &log),
+            Err(why) => reports.add_silent(name, &why),
+        }
     };
     if let Some(first) = daemons.first() {
         let namespace = Some(text_at(first, "/metadata/namespace"));

@@ -1,20 +1,13 @@
 //! Calls to kubectl, which knows the user's clusters and every way of logging in to them.
 
-use std::{
-    ffi::OsString,
-    fmt,
-    io::{self, Read, Write},
-    os::unix::process::CommandExt,
-    process::{Child, Command, Stdio},
-    thread,
-};
+use std::{ffi::OsString, fmt, io, os::unix::process::CommandExt};
 
 use serde_json::Value;
 
 use super::error::PluginError;
 use crate::{
     args,
-    stop::{POLL, Stop},
+    stop::{self, Stop},
 };
 
 /// Keeps a call to a dead node or API server from hanging.
@@ -47,6 +40,12 @@ pub struct Reply {
 }
 
 impl Reply {
+    fn of(output: &std::process::Output) -> Self {
+        let [stdout, stderr] =
+            [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes).into());
+        Self { success: output.status.success(), stdout, stderr }
+    }
+
     /// The line that says why the call failed. Warnings and logs come before it.
     pub fn complaint(&self) -> String {
         let mut lines = self.stderr.lines().map(str::trim).filter(|line| !line.is_empty());
@@ -73,14 +72,11 @@ impl Kubectl {
         Self { flags, stop }
     }
 
-    fn command(&self, namespace: Option<&str>, words: &[&str]) -> Command {
-        let mut command = Command::new("kubectl");
-        command.args(&self.flags);
-        if let Some(namespace) = namespace {
-            command.arg(format!("--namespace={namespace}"));
-        }
-        command.args(words).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        command
+    fn command(&self, namespace: Option<&str>, words: &[&str], input: &str) -> duct::Expression {
+        let mut all = self.flags.clone();
+        all.extend(namespace.map(|namespace| format!("--namespace={namespace}").into()));
+        all.extend(words.iter().map(OsString::from));
+        duct::cmd("kubectl", all).stdin_bytes(input).stdout_capture().stderr_capture().unchecked()
     }
 
     /// A call that a signal ends.
@@ -90,9 +86,14 @@ impl Kubectl {
         words: &[&str],
         input: &str,
     ) -> Result<Reply, PluginError> {
-        let child = self.command(namespace, words).spawn()?;
-        let reply = communicate(child, input, || self.stop.requested())?;
-        if self.stop.requested() { Err(PluginError::Interrupted) } else { Ok(reply) }
+        let child = self.command(namespace, words, input).start()?;
+        stop::wait(&child, || self.stop.requested())?;
+        if self.stop.requested() {
+            // It is not waited for: a login helper that kubectl started may still hold the pipes.
+            child.kill()?;
+            return Err(PluginError::Interrupted);
+        }
+        Ok(Reply::of(child.wait()?))
     }
 
     /// A call that creates or deletes a pod. It has a process group of its own, so that Ctrl-C
@@ -103,8 +104,11 @@ impl Kubectl {
         words: &[&str],
         input: &str,
     ) -> io::Result<Reply> {
-        let child = self.command(Some(namespace), words).process_group(0).spawn()?;
-        communicate(child, input, || false)
+        let command = self.command(Some(namespace), words, input).before_spawn(|command| {
+            command.process_group(0);
+            Ok(())
+        });
+        Ok(Reply::of(&command.run()?))
     }
 
     /// The output of a call that must succeed.
@@ -134,43 +138,6 @@ impl Kubectl {
         }
         Ok(())
     }
-}
-
-/// Feeds `input` to `child` and collects its output. It is killed once `give_up` holds.
-fn communicate(mut child: Child, input: &str, give_up: impl Fn() -> bool) -> io::Result<Reply> {
-    let (stdin, input) = (child.stdin.take(), input.to_owned());
-    // If kubectl stops reading, its status says why.
-    thread::Builder::new().spawn(move || stdin.map(|mut pipe| pipe.write_all(input.as_bytes())))?;
-    let stdout = read_in_background(child.stdout.take())?;
-    let stderr = read_in_background(child.stderr.take())?;
-    let status = loop {
-        if let Some(status) = child.try_wait()? {
-            break status;
-        }
-        if give_up() {
-            child.kill()?;
-            child.wait()?;
-            // A login helper that kubectl started may still hold the pipes.
-            return Ok(Reply { success: false, stdout: String::new(), stderr: String::new() });
-        }
-        thread::sleep(POLL);
-    };
-    Ok(Reply {
-        success: status.success(),
-        stdout: stdout.join().map_err(|_| io::ErrorKind::BrokenPipe)??,
-        stderr: stderr.join().map_err(|_| io::ErrorKind::BrokenPipe)??,
-    })
-}
-
-fn read_in_background(
-    pipe: Option<impl Read + Send + 'static>,
-) -> io::Result<thread::JoinHandle<io::Result<String>>> {
-    let mut pipe = pipe.ok_or(io::ErrorKind::BrokenPipe)?;
-    thread::Builder::new().spawn(move || {
-        let mut bytes = Vec::new();
-        pipe.read_to_end(&mut bytes)?;
-        Ok(String::from_utf8_lossy(&bytes).into_owned())
-    })
 }
 
 /// The text at `pointer` in a Kubernetes object, or nothing.

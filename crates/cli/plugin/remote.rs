@@ -1,7 +1,6 @@
 //! Runs imgverify in a pod on a node, through `kubectl exec`.
 
-use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use super::{
     daemonset::{self, NAME},
@@ -20,12 +19,6 @@ pub struct Remote<'a> {
     pub arguments: Vec<String>,
     /// A Docker config.json. It travels on standard input, so that no object or log holds it.
     pub credentials: Option<String>,
-}
-
-/// What tells a report from the line of a run that could not take place.
-#[derive(Deserialize)]
-struct Line {
-    error: Option<String>,
 }
 
 /// The DaemonSet's arguments, as far as the user's do not replace them, and then the user's.
@@ -75,9 +68,11 @@ impl Remote<'_> {
         let namespace = Some(self.namespace);
         let input = self.credentials.as_deref().unwrap_or_default();
         let reply = self.kubectl.call(namespace, &words, input)?;
-        let message = match serde_json::from_str(&reply.stdout) {
-            Ok(Line { error: None }) => return Ok(reply.stdout),
-            Ok(Line { error: Some(message) }) => message,
+        let message = match serde_json::from_str::<Map<_, _>>(&reply.stdout) {
+            Ok(line) => match line.get("error").and_then(Value::as_str) {
+                Some(message) => message.into(),
+                None => return Ok(reply.stdout),
+            },
             Err(_) => {
                 self.kubectl.require(Right { verb: "create", resource: "pods/exec", namespace })?;
                 reply.complaint()

@@ -2,24 +2,21 @@
 //! namespace, which cannot be left again, and all its memory goes when it ends.
 
 use std::{
-    io::{self, Read},
+    ffi::OsString,
+    io,
     os::unix::process::CommandExt,
-    process::{Child, Command, ExitStatus, Stdio},
-    thread,
+    process::ExitStatus,
     time::{Duration, Instant},
 };
 
-use clap::ValueEnum;
-use imgverify::{Node, Options, Repair, Report, Unattended, Verdict};
-use rustix::process::{Pid, Signal};
-use serde::Deserialize;
+use duct::unix::HandleExt;
+use imgverify::{FailedRun, Node, Report, Task, Unattended, Verdict};
+use signal_hook::consts::SIGTERM;
 
 use crate::{
-    Failure,
-    args::{self, Task},
-    inputs, node,
+    Failure, args, inputs, node,
     output::Output,
-    stop::{self, POLL, Stop},
+    stop::{self, Stop},
 };
 
 /// A child that takes longer than this is stuck, perhaps on a dead mount.
@@ -27,116 +24,62 @@ const LONGEST_RUN: Duration = Duration::from_secs(6 * 3600);
 /// The time that a repair gets to stop and to say what it did. Kubernetes allows a pod 30 s.
 const GRACE: Duration = Duration::from_secs(20);
 
-/// What a child printed.
-pub struct Answer {
-    pub report: Report,
-    /// The report as JSON, with what a repair did.
-    pub line: String,
-}
-
-/// Why a child could not do its task.
-pub struct Failed {
-    pub message: String,
-    /// What it printed, if anything.
-    pub line: String,
-}
-
-/// What a child prints when it could not run.
-#[derive(Deserialize)]
-struct ErrorLine {
-    error: String,
-}
-
 /// Runs this program again, to do `task`.
-pub fn run(task: Task, stop: &Stop) -> Result<Answer, Failed> {
-    let (status, line) = collect(task, stop).map_err(|error| Failed {
-        message: Failure::Child(error).to_string(),
-        line: String::new(),
-    })?;
-    if let Ok(report) = serde_json::from_str(&line) {
-        return Ok(Answer { report, line });
+pub fn run(task: Task, stop: &Stop) -> Result<Report, Box<FailedRun>> {
+    let (status, line) =
+        collect(task, stop).map_err(|error| FailedRun::new(Failure::Child(error)))?;
+    if let Ok(report) = serde_json::from_slice(&line) {
+        return Ok(report);
     }
-    let message = match (serde_json::from_str::<ErrorLine>(&line), status) {
-        (Ok(line), _) => line.error,
-        (Err(_), Some(status)) => format!("the scan ended with {status}, and no report"),
-        (Err(_), None) if stop.requested() => "it was stopped".into(),
-        (Err(_), None) => "the scan took too long, and was ended".into(),
-    };
-    Err(Failed { message, line })
+    Err(Box::new(match (serde_json::from_slice(&line), status) {
+        (Ok(failed), _) => failed,
+        (Err(_), Some(status)) => {
+            FailedRun::new(format!("the scan ended with {status}, and no report"))
+        }
+        (Err(_), None) if stop.requested() => FailedRun::new("it was stopped"),
+        (Err(_), None) => FailedRun::new("the scan took too long, and was ended"),
+    }))
 }
 
 /// Gives the child's output, and its status unless it had to be ended.
-fn collect(task: Task, stop: &Stop) -> io::Result<(Option<ExitStatus>, String)> {
-    let name = task.to_possible_value().ok_or(io::ErrorKind::InvalidInput)?;
-    let mut words = std::env::args_os().skip(1);
+fn collect(task: Task, stop: &Stop) -> io::Result<(Option<ExitStatus>, Vec<u8>)> {
+    let mut words: Vec<OsString> = std::env::args_os().skip(1).collect();
+    words.splice(1..1, ["--child".into(), args::task_name(task).into()]);
     // This path outlives an upgrade that replaces the program's file.
-    let mut child = Command::new("/proc/self/exe")
-        .arg0("imgverify")
-        .args(words.next())
-        .args(["--child", name.get_name()])
-        .args(words)
-        .stdin(Stdio::null())
-        .stdout(Stdio::piped())
-        .spawn()?;
-    let mut pipe = child.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?;
-    let reader = thread::Builder::new().spawn(move || {
-        let mut line = Vec::new();
-        pipe.read_to_end(&mut line).map(|_| line)
-    })?;
+    let command = duct::cmd("/proc/self/exe", words).before_spawn(|command| {
+        command.arg0("imgverify");
+        Ok(())
+    });
+    let child = command.stdin_null().stdout_capture().unchecked().start()?;
 
-    let status = wait(&mut child, LONGEST_RUN, || stop.requested())?;
-    if status.is_none() {
+    let deadline = Instant::now() + LONGEST_RUN;
+    let has_ended = stop::wait(&child, || stop.requested() || Instant::now() > deadline)?;
+    if !has_ended {
         if task == Task::Repair {
-            rustix::process::kill_process(Pid::from_child(&child), Signal::TERM)?;
-            wait(&mut child, GRACE, || false)?;
+            child.send_signal(SIGTERM)?;
+            let deadline = Instant::now() + GRACE;
+            stop::wait(&child, || Instant::now() > deadline)?;
         }
         child.kill()?;
-        child.wait()?;
     }
-    let line = reader.join().map_err(|_| io::ErrorKind::BrokenPipe)??;
-    Ok((status, String::from_utf8_lossy(&line).into_owned()))
-}
-
-fn wait(
-    child: &mut Child,
-    longest: Duration,
-    give_up: impl Fn() -> bool,
-) -> io::Result<Option<ExitStatus>> {
-    let started = Instant::now();
-    while !give_up() && started.elapsed() < longest {
-        if let Some(status) = child.try_wait()? {
-            return Ok(Some(status));
-        }
-        thread::sleep(POLL);
-    }
-    Ok(None)
+    let output = child.into_output()?;
+    Ok((has_ended.then_some(output.status), output.stdout))
 }
 
 /// The child's side.
 pub fn perform(task: Task, args: &args::Watch, output: &Output) -> Result<Verdict, Failure> {
     lower_priority()?;
-    let options = inputs::options(&args.node.common)?;
+    let mut options = inputs::options(&args.node.common)?;
     let mut node = node::open(&args.node)?;
-    // A scan has just noted the damage in the cache, so a repair need not read the rest again.
-    if task != Task::Scan && args.node.common.cache().is_some() {
-        node = node.only_new(true);
-    }
-    match task {
-        Task::Scan | Task::Look => output.write(&node.verify(&options)?),
-        Task::Repair => output.write(&repair(node, options, args)?.report),
-    }
-}
-
-fn repair(mut node: Node, options: Options, args: &args::Watch) -> Result<Repair, Failure> {
-    if let Some(folder) = &args.quarantine {
-        node = node.quarantine(folder);
-    }
     let mut unattended = Unattended::default();
     if let Some(bytes) = args.quarantine_limit {
         unattended = unattended.quarantine_limit(bytes);
     }
-    let options = options.cancel_with(stop::cancel_on_signal()?);
-    Ok(node.repair_unattended(&options, &unattended)?)
+    if task == Task::Repair {
+        node = args.quarantine.iter().fold(node, Node::quarantine);
+        options = options.cancel_with(stop::cancel_on_signal()?);
+    }
+    output.write(&task.perform(&node, &options, &unattended)?)
 }
 
 /// Leaves the CPU and the disk to the workloads.

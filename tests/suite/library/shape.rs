@@ -5,11 +5,12 @@ use std::process::Command;
 use serde_json::Value;
 
 /// Each inner crate, with all those that lie below it.
-const BELOW: [(&str, &[&str]); 7] = [
+const BELOW: [(&str, &[&str]); 8] = [
     ("engine", &[]),
     ("start", &["engine"]),
     ("core", &["start", "engine"]),
     ("repair", &["core", "start", "engine"]),
+    ("fleet", &["repair", "core", "start", "engine"]),
     ("bundle", &["start", "engine"]),
     ("airgap", &["bundle", "start", "engine"]),
     ("registry", &["bundle", "start", "engine"]),

@@ -21,6 +21,7 @@ use hyper::{
 use hyper_util::rt::TokioIo;
 use tokio::{
     net::{TcpListener, TcpStream},
+    sync::oneshot,
     task::JoinHandle,
 };
 
@@ -35,13 +36,24 @@ const REQUEST_SIZE: usize = 16 << 10;
 /// The pause after `accept` fails, as it does while file descriptors are short.
 const ACCEPT_RETRY: Duration = Duration::from_millis(50);
 
+/// Dropping it closes the port.
+#[derive(Debug)]
+pub struct Server {
+    _running: oneshot::Sender<()>,
+}
+
 /// Serves in the background, and gives the address that it is bound to.
-pub fn start(address: SocketAddr, metrics: Arc<Mutex<Metrics>>) -> io::Result<SocketAddr> {
+pub fn start(
+    address: SocketAddr,
+    metrics: Arc<Mutex<Metrics>>,
+) -> io::Result<(Server, SocketAddr)> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let listener = runtime.block_on(TcpListener::bind(address))?;
     let bound = listener.local_addr()?;
-    thread::Builder::new().spawn(move || runtime.block_on(accept(listener, metrics)))?;
-    Ok(bound)
+    runtime.spawn(accept(listener, metrics));
+    let (running, dropped) = oneshot::channel();
+    thread::Builder::new().spawn(move || runtime.block_on(dropped))?;
+    Ok((Server { _running: running }, bound))
 }
 
 async fn accept(listener: TcpListener, metrics: Arc<Mutex<Metrics>>) {

@@ -3,7 +3,7 @@
 use super::report::NodeReport;
 
 /// What tells two nodes of one name apart. Any part may be unknown.
-#[derive(Default)]
+#[derive(Debug, Default)]
 pub struct Identity {
     pub machine: Option<String>,
     pub root: Option<String>,
@@ -33,7 +33,7 @@ impl Identity {
     }
 }
 
-#[derive(Default)]
+#[derive(Debug, Default)]
 pub struct Node {
     pub identity: Identity,
     /// Oldest first, and never empty once one was added.

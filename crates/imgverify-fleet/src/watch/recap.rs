@@ -6,8 +6,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use imgverify::text;
-use imgverify::{Report, Severity};
+use imgverify_engine::report::{Report, Severity, text};
 use serde_json::json;
 
 /// A report that is longer than this is stored in pieces, and gets its recap at once.

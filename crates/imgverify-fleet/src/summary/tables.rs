@@ -6,12 +6,14 @@ use std::{
     time::Duration,
 };
 
-use clap::builder::styling::Style;
-use imgverify::text;
-use imgverify::{Severity, Verdict};
+use anstyle::Style;
+use imgverify_engine::report::{
+    Severity, Verdict,
+    render::style::{self, PLAIN},
+    text,
+};
 
 use super::row::Row;
-use imgverify_engine::report::render::style::{self, PLAIN};
 
 /// `sha256:` and twelve digits.
 const SHORT_ID: usize = 19;

@@ -1,66 +1,25 @@
-//! What `watch --repair` keeps and says of its repairs. The safeguards are the library's.
+//! When a watch repairs, and what it says of that. The safeguards are the repair's own.
 
 use std::time::{Duration, Instant};
 
-use imgverify::{
-    Code, Container, Digest, Finding, ImagePath, Origin, Report, Severity, text::count,
+use imgverify_engine::{
+    Digest,
+    report::{
+        Code, Container, Finding, ImagePath, Origin, Report, Severity,
+        render::prometheus,
+        repair::{Changes, Halt, Step},
+        text::count,
+    },
 };
-use imgverify_engine::report::render::prometheus;
-use serde::Deserialize;
-
-use crate::output;
 
 /// The pause after a failed repair doubles with each further failure, at most this often.
 const MOST_DOUBLINGS: u32 = 6;
 
-/// The JSON of `repair --apply`. The line of a repair that failed midway has this member too.
-#[derive(Default, Deserialize)]
-struct Line {
-    repair: Changes,
-}
-
-#[derive(Default, Deserialize)]
-struct Changes {
-    steps: Vec<Step>,
-    advice: Vec<Advice>,
-    quarantine: Option<String>,
-    halted: Option<Halt>,
-}
-
-#[derive(Deserialize)]
-struct Step {
-    /// In a very large plan, one step stands for several paths.
-    paths: Option<u64>,
-}
-
-#[derive(PartialEq, Deserialize)]
-struct Advice {
-    problem: String,
-}
-
-#[derive(PartialEq, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-enum Halt {
-    DamagedAgain,
-    QuarantineFull,
-    DiskFull,
-}
-
-impl Changes {
-    fn parse(line: &str) -> Self {
-        serde_json::from_str::<Line>(line).unwrap_or_default().repair
-    }
-
-    fn paths(&self) -> u64 {
-        self.steps.iter().map(|step| step.paths.unwrap_or(1)).sum()
-    }
-}
-
-#[derive(Default)]
+#[derive(Debug, Default)]
 pub struct Repairs {
     pub metrics: prometheus::Repairs,
     /// What the last repair left undone, which is logged only when it changes.
-    advice: Vec<Advice>,
+    problems: Vec<String>,
     /// When the last repair failed. Trying again may fetch and stage whole layers.
     gave_up: Option<Instant>,
     /// How many repairs have failed in a row.
@@ -72,7 +31,7 @@ pub struct Repairs {
 }
 
 /// An error of the node, without its wording.
-#[derive(PartialEq)]
+#[derive(Debug, PartialEq)]
 struct Damage {
     code: Code,
     layer: Option<Digest>,
@@ -92,7 +51,7 @@ impl Repairs {
             }
         }
         if damage.is_empty() {
-            self.advice.clear();
+            self.problems.clear();
             (self.gave_up, self.failures, self.left_alone) = (None, 0, None);
             self.metrics.damaged_again = false;
             self.metrics.quarantine_full = false;
@@ -110,39 +69,39 @@ impl Repairs {
         true
     }
 
-    pub fn record_failure(&mut self, line: &str) {
+    pub fn record_failure(&mut self, done: Option<&Changes>) {
         self.metrics.failed += 1;
-        self.metrics.steps += Changes::parse(line).paths();
+        self.metrics.steps += done.map_or(0, |done| Step::count(&done.steps));
         self.gave_up = Some(Instant::now());
         self.failures = self.failures.saturating_add(1);
     }
 
-    /// Says whether the repair did or found anything that the log does not have yet.
-    pub fn record(&mut self, line: &str) -> bool {
-        let repair = Changes::parse(line);
+    /// Says whether the repair did or found anything new, and gives the messages about that.
+    pub fn record(&mut self, repair: Option<&Changes>) -> (bool, Vec<String>) {
+        let repair = repair.cloned().unwrap_or_default();
         (self.gave_up, self.failures) = (None, 0);
         self.metrics.damaged_again = repair.halted == Some(Halt::DamagedAgain);
         self.metrics.quarantine_full = repair.halted == Some(Halt::QuarantineFull);
         self.metrics.disk_full = repair.halted == Some(Halt::DiskFull);
         let steps = repair.steps.len();
         self.left_alone = (steps == 0).then(Instant::now);
+        let mut messages = Vec::new();
         if steps > 0 {
             self.metrics.done += 1;
-            self.metrics.steps += repair.paths();
+            self.metrics.steps += Step::count(&repair.steps);
             let mut line = format!("repaired the node in {}", count(steps, "step"));
             if let Some(folder) = &repair.quarantine {
-                line += &format!("; what was displaced is in {folder}");
+                line += &format!("; what was displaced is in {}", folder.display());
             }
-            output::warn(line);
+            messages.push(line);
         }
-        let new_advice = repair.advice != self.advice;
+        let problems: Vec<_> = repair.advice.into_iter().map(|advice| advice.problem).collect();
+        let new_advice = problems != self.problems;
         if new_advice {
-            for advice in &repair.advice {
-                output::warn(format!("not repaired: {}", advice.problem));
-            }
-            self.advice = repair.advice;
+            messages.extend(problems.iter().map(|problem| format!("not repaired: {problem}")));
+            self.problems = problems;
         }
-        steps > 0 || new_advice
+        (steps > 0 || new_advice, messages)
     }
 }
 
@@ -154,7 +113,7 @@ mod tests {
 
     fn report(path: &str) -> Report {
         let mut report: serde_json::Value =
-            serde_json::from_str(include_str!("../../../fixtures/report-v1.json")).unwrap();
+            serde_json::from_str(include_str!("../../../../fixtures/report-v1.json")).unwrap();
         report["findings"] = serde_json::json!([{
             "code": "file-modified", "severity": "error", "origin": "node", "message": "", "path": path,
         }]);
@@ -163,12 +122,12 @@ mod tests {
 
     #[test]
     fn a_repair_that_could_do_nothing_waits_for_other_damage() {
-        for halted in ["null", r#""damaged-again""#, r#""disk-full""#] {
+        for halted in [None, Some(Halt::DamagedAgain), Some(Halt::DiskFull)] {
             let mut repairs = Repairs::default();
             assert!(repairs.is_due(&report("/a"), HOUR));
-            repairs.record(&format!(
-                r#"{{"repair": {{"steps": [], "advice": [], "halted": {halted}}}}}"#
-            ));
+            let mut nothing = Changes::default();
+            nothing.halted = halted;
+            repairs.record(Some(&nothing));
             assert!(!repairs.is_due(&report("/a"), HOUR));
             assert!(repairs.is_due(&report("/a"), Duration::ZERO));
             assert!(repairs.is_due(&report("/b"), HOUR));
@@ -179,7 +138,7 @@ mod tests {
     fn each_failure_doubles_the_pause() {
         let (mut repairs, pause) = (Repairs::default(), Duration::from_secs(10));
         for is_due in [true, false] {
-            repairs.record_failure("");
+            repairs.record_failure(None);
             repairs.gave_up = Some(Instant::now() - pause);
             assert_eq!(repairs.is_due(&report("/a"), pause), is_due);
         }

@@ -1,23 +1,19 @@
 //! Finds the JSON reports in logs and files, and files them by node.
 
-use std::{
-    collections::BTreeMap,
-    io::{self, Read},
-    path::Path,
-};
+use std::collections::BTreeMap;
 
-use imgverify::text;
+use imgverify_engine::report::text::{self, NotText};
 
 use super::{
     node::{Identity, Node},
     report::NodeReport,
 };
-use crate::{Failure, output};
 
 /// How far a node's clock may be ahead of this one.
 const CLOCK_SLACK: jiff::SignedDuration = jiff::SignedDuration::from_mins(5);
 
 /// A line that holds part of a report.
+#[derive(Debug)]
 pub struct Fragment {
     /// The file and the line number.
     place: String,
@@ -34,48 +30,77 @@ impl std::fmt::Display for Fragment {
     }
 }
 
-#[derive(Default)]
+/// The JSON reports of many nodes, from files and logs. Give them to a [`Summary`](super::Summary).
+#[derive(Debug, Default)]
 pub struct Reports {
     /// By name, which several nodes can share.
-    pub nodes: BTreeMap<String, Vec<Node>>,
-    /// The inputs and pods that have no report, each with the reason.
-    pub silent: BTreeMap<String, String>,
+    pub(super) nodes: BTreeMap<String, Vec<Node>>,
+    /// The inputs and nodes that have no report, each with the reason.
+    silent: BTreeMap<String, String>,
     /// For each prefix of `kubectl logs`, whether it had a report.
-    pub pods: BTreeMap<String, bool>,
+    pods: BTreeMap<String, bool>,
     /// Reports that cannot be read, and that no later one makes up for. A node may be missing for that.
-    pub broken: Vec<Fragment>,
-    /// The places of other lines, such as those of standard error, which kubectl logs mixes in.
-    pub foreign: Vec<String>,
+    pub(super) broken: Vec<Fragment>,
+    foreign: Vec<String>,
 }
 
 impl Reports {
-    pub fn read(&mut self, path: &Path) -> Result<(), Failure> {
-        let (name, read) = if path == Path::new("-") {
-            let mut bytes = Vec::new();
-            ("the input".into(), io::stdin().read_to_end(&mut bytes).map(|_| bytes))
-        } else {
-            (path.display().to_string(), std::fs::read(path))
-        };
-        let bytes = read.map_err(|source| Failure::Read { path: path.into(), source })?;
-        let found = match text::decode(&bytes) {
-            Ok(text) => self.add(&name, &text),
-            // The other lines can still hold a failure.
+    /// Adds the reports in a file or a log, with or without the prefixes of `kubectl logs`.
+    /// Those that name no node are filed under their pod, or `source`.
+    /// If it is not all valid text, the rest is still read, and the fault is returned.
+    pub fn add(&mut self, source: &str, bytes: &[u8]) -> Option<NotText> {
+        let (found, invalid) = match text::decode(bytes) {
+            Ok(text) => (self.add_lines(source, &text, None), None),
             Err(invalid) => {
-                output::warn(format!("{name}: {invalid}"));
-                self.add_lines(&name, &invalid.lossy, Some(invalid.line))
+                (self.add_lines(source, &invalid.lossy, Some(invalid.line)), Some(invalid))
             }
         };
         if found == 0 {
-            let why = if bytes.is_empty() { "it is empty" } else { "it holds none" };
-            self.silent.insert(name, why.into());
+            self.add_silent(source, if bytes.is_empty() { "it is empty" } else { "it holds none" });
         }
-        Ok(())
+        invalid
     }
 
-    /// Adds the reports in `text`, and says how many it has. Those that name no node are filed
-    /// under their pod, or `source`.
-    pub fn add(&mut self, source: &str, text: &str) -> usize {
-        self.add_lines(source, text, None)
+    /// Adds the reports in the log of one known `node`.
+    pub fn add_log(&mut self, node: &str, log: &str) {
+        // The node stands for its pod, which must not be listed beside it.
+        let pods = std::mem::take(&mut self.pods);
+        if self.add_lines(node, log, None) == 0 {
+            self.add_silent(node, "its log has none; the first scan may be running");
+        }
+        self.pods = pods;
+    }
+
+    /// Adds a `node` that should have sent a report, and `why` it has not.
+    pub fn add_silent(&mut self, node: &str, why: &str) {
+        self.silent.insert(node.into(), why.into());
+    }
+
+    /// Whether no report was found.
+    pub fn is_empty(&self) -> bool {
+        self.nodes.is_empty()
+    }
+
+    /// The places of reports that cannot be read, as when a log was cut.
+    pub fn unreadable(&self) -> Vec<String> {
+        self.broken.iter().map(ToString::to_string).collect()
+    }
+
+    /// The places of other lines, such as those of standard error, which `kubectl logs` mixes in.
+    pub fn passed_over(&self) -> &[String] {
+        &self.foreign
+    }
+
+    /// The inputs, nodes and pods that have no report, each with the reason.
+    pub(super) fn without_report(&self) -> BTreeMap<&str, &str> {
+        let mut all: BTreeMap<_, _> =
+            self.silent.iter().map(|(name, why)| (&**name, &**why)).collect();
+        for (pod, has_report) in &self.pods {
+            if !has_report {
+                all.insert(pod, "its log has only other text");
+            }
+        }
+        all
     }
 
     fn add_lines(&mut self, source: &str, mut text: &str, invalid_line: Option<usize>) -> usize {

@@ -10,18 +10,30 @@ use serde_json::Value;
 const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 const TIMEOUT: Duration = Duration::from_secs(10);
 
+/// Why Events cannot be written.
 #[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
 pub enum ApiError {
+    /// The environment names no API server.
     #[error("KUBERNETES_SERVICE_HOST and KUBERNETES_SERVICE_PORT name no server; run it in a pod")]
     NotInPod,
+    /// This file of the service account cannot be read.
     #[error("cannot read {SERVICE_ACCOUNT}/{0}: {1}; give the pod its service account's token")]
     Account(&'static str, std::io::Error),
+    /// The request did not get through.
     #[error("{}", with_causes(.0))]
     Transport(#[from] reqwest::Error),
+    /// The server refused it.
     #[error("the API server answered {status}: {message}")]
-    Refused { status: StatusCode, message: String },
+    Refused {
+        /// The HTTP status.
+        status: StatusCode,
+        /// The reason that it gave.
+        message: String,
+    },
 }
 
+#[derive(Debug)]
 pub struct ApiServer {
     client: Client,
     url: Url,

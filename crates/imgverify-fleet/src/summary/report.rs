@@ -2,12 +2,12 @@
 
 use std::collections::HashSet;
 
-use imgverify::{Code, Origin, Scope, Severity, Verdict};
+use imgverify_engine::report::{Code, Origin, Scope, Severity, Verdict, verdict};
 use jiff::Timestamp;
 use serde::Deserialize;
 
 /// Codes and modes are text, since a node may run a later release.
-#[derive(Deserialize)]
+#[derive(Debug, Deserialize)]
 pub struct NodeReport {
     pub schema: u32,
     verdict: String,
@@ -34,12 +34,12 @@ pub struct NodeReport {
     totals: Option<Totals>,
 }
 
-#[derive(Deserialize)]
+#[derive(Debug, Deserialize)]
 struct Totals {
     images: Option<u64>,
 }
 
-#[derive(Deserialize)]
+#[derive(Debug, Deserialize)]
 pub struct Image {
     pub id: String,
     #[serde(default)]
@@ -48,7 +48,7 @@ pub struct Image {
     status: Option<String>,
 }
 
-#[derive(Deserialize)]
+#[derive(Debug, Deserialize)]
 pub struct Finding {
     pub code: String,
     pub severity: Severity,
@@ -144,16 +144,10 @@ impl NodeReport {
 }
 
 impl Finding {
-    /// Reports of release 0.1.0 have no origins, so there the code decides.
-    pub fn origin(&self) -> Option<Origin> {
-        match &self.origin {
-            Some(origin) => origin.parse().ok(),
-            None => self.code.parse::<Code>().ok()?.usual_origin(),
-        }
-    }
-
-    /// Whether it says that something was not checked.
-    pub fn is_gap(&self) -> bool {
-        self.code.parse().is_ok_and(Code::is_gap)
+    /// What it means for `origins`, if it concerns them.
+    pub fn verdict_for(&self, origins: &[Origin]) -> Option<Verdict> {
+        let origin = self.origin.as_ref().and_then(|origin| origin.parse().ok());
+        let code = self.code.parse().unwrap_or(Code::Unknown);
+        verdict::of_finding(code, self.severity, origin, origins)
     }
 }

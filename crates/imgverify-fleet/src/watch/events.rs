@@ -6,13 +6,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-use imgverify::text;
-use imgverify::{Container, Finding, Origin, Report, Severity};
+use imgverify_engine::{
+    Options,
+    report::{Container, Finding, Origin, Report, Severity, text},
+};
 use reqwest::StatusCode;
 use serde_json::json;
 
 use super::api_server::{ApiError, ApiServer};
-use crate::stop::Stop;
 
 /// A power cut can empty hundreds of files under one pod. The report lists first what breaks a start.
 const EVENTS_PER_POD: usize = 10;
@@ -49,11 +50,14 @@ struct Event {
     message: String,
 }
 
+#[derive(Debug)]
 struct Sent {
     when: Instant,
     count: u32,
 }
 
+/// Writes the findings of a [`Watch`](super::Watch) as Kubernetes Events.
+#[derive(Debug)]
 pub struct Events {
     server: ApiServer,
     /// By the Event's name.
@@ -61,24 +65,28 @@ pub struct Events {
 }
 
 impl Events {
+    /// Uses the API server and the service account of the pod that this runs in.
+    ///
+    /// # Errors
+    /// Outside a pod, or without the account's certificate.
     pub fn in_cluster() -> Result<Self, ApiError> {
         Ok(Self { server: ApiServer::in_cluster()?, sent: HashMap::new() })
     }
 
     /// Creates an Event for each new finding and pod, and renews those that are due.
-    pub fn publish(&mut self, report: &Report, stop: &Stop) -> Result<(), ApiError> {
+    pub(super) fn publish(&mut self, report: &Report, options: &Options) -> Result<(), ApiError> {
         let events = warnings(report.findings());
         let current: BTreeSet<_> = events.iter().map(|event| &event.name).collect();
         self.sent.retain(|name, _| current.contains(name));
-        self.send_all(&events, report, stop)
+        self.send_all(&events, report, options)
     }
 
     /// Tells the pods that had an error before a repair, and have none now.
-    pub fn publish_repair(
+    pub(super) fn publish_repair(
         &mut self,
         before: &Report,
         after: &Report,
-        stop: &Stop,
+        options: &Options,
     ) -> Result<(), ApiError> {
         let mut events = Vec::new();
         for pod in pods_with_errors(before).difference(&pods_with_errors(after)) {
@@ -90,11 +98,16 @@ impl Events {
                 message: "imgverify has repaired this node's copy of the image".into(),
             });
         }
-        self.send_all(&events, after, stop)
+        self.send_all(&events, after, options)
     }
 
     /// What fails is tried again after the next scan or look.
-    fn send_all(&mut self, events: &[Event], report: &Report, stop: &Stop) -> Result<(), ApiError> {
+    fn send_all(
+        &mut self,
+        events: &[Event],
+        report: &Report,
+        options: &Options,
+    ) -> Result<(), ApiError> {
         let mut first_error = None;
         for event in events {
             let count = match self.sent.get(&event.name) {
@@ -102,7 +115,7 @@ impl Events {
                 Some(sent) => sent.count.saturating_add(1),
                 None => 1,
             };
-            if stop.requested() {
+            if options.is_cancelled() {
                 break;
             }
             match self.send(event, count, report.node()) {
@@ -289,7 +302,7 @@ mod tests {
         let mut note = emptied("/app", json!([container("a", "1")]));
         let mut gap = note.clone();
         note.severity = Severity::Note;
-        gap.code = imgverify::Code::LayerDiscarded;
+        gap.code = imgverify_engine::Code::LayerDiscarded;
         assert!(warnings(&[note, gap]).is_empty());
     }
 }

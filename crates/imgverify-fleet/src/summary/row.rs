@@ -2,14 +2,14 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use imgverify::text;
-use imgverify::{Origin, Severity, Verdict};
+use imgverify_engine::report::{Origin, Severity, Verdict, text};
 
 use super::{
     node::Node,
     report::{Finding, NodeReport},
 };
 
+#[derive(Debug)]
 pub struct Row<'a> {
     pub node: String,
     /// The report that decides. Absent if the node sent none.
@@ -47,14 +47,21 @@ impl<'a> Row<'a> {
             jiff::Timestamp::now().duration_since(finished).try_into().unwrap_or_default()
         });
         let stale = age.is_none_or(|age| age > max_age);
-        let counted: Vec<_> =
-            report.findings.iter().filter(|finding| counts(finding, origins)).collect();
+        let counted: Vec<_> = report
+            .findings
+            .iter()
+            .filter(|finding| finding.verdict_for(origins).is_some())
+            .collect();
         let verdict = if stale {
             Verdict::Incomplete
         } else if origins.is_empty() || report.findings.is_empty() {
             report.verdict()
         } else {
-            counted.iter().map(|finding| verdict_of(finding)).max().unwrap_or(Verdict::Ok)
+            counted
+                .iter()
+                .filter_map(|finding| finding.verdict_for(origins))
+                .max()
+                .unwrap_or(Verdict::Ok)
         };
         let reason = reason(report, &counted, stale);
         Self { node: name.into(), report: Some(report), age, verdict, reason }
@@ -79,27 +86,6 @@ impl<'a> Row<'a> {
             }
         }
         sum
-    }
-}
-
-fn counts(finding: &Finding, origins: &[Origin]) -> bool {
-    if origins.is_empty() {
-        return true;
-    }
-    match finding.origin() {
-        Some(origin) => origins.contains(&origin),
-        // What was not checked could hide a fault of any origin.
-        None => finding.is_gap(),
-    }
-}
-
-/// A gap stays a gap even if `--deny` made it an error: it does not show who is at fault.
-fn verdict_of(finding: &Finding) -> Verdict {
-    match finding.severity {
-        Severity::Note => Verdict::Ok,
-        _ if finding.is_gap() => Verdict::Incomplete,
-        Severity::Warning => Verdict::Ok,
-        Severity::Error => Verdict::Failed,
     }
 }
 
