@@ -56,6 +56,21 @@ root_tests!(what_fits_is_mended_and_the_plan_says_what_does_not {
 
 #[test]
 #[ignore = "needs root: run scripts/test"]
+fn the_blocks_that_ext4_keeps_for_itself_are_not_free() {
+    let node = Setup { before: EXT4.into(), ..Setup::new("overlayfs") }.start();
+    let layer = Layer::new().file("small", "good").file("large", "x".repeat(300_000));
+    let image = Image::new("tight").layer(&tiny_base()).layer(&layer).command(&["true"]);
+    node.import(&Archive::oci(&[&image]), &[]);
+    let snapshot = node.snapshot_with("small");
+    node.sh(&format!("cd {snapshot:?}; printf e 1<>small; : >large")).success();
+
+    leave_free(&node, "260K");
+    let done = node.repair(&["--apply"]).finds(&["file-modified /large"]).json();
+    assert_eq!(done["repair"]["halted"], "disk-full");
+}
+
+#[test]
+#[ignore = "needs root: run scripts/test"]
 fn a_rebuild_that_does_not_fit_leaves_room_for_the_rest() {
     let fixture = Fixture::new(Setup { before: TMPFS.into(), ..Setup::new("overlayfs") });
     fixture.damage(&fixture.snapshots(), "rm -r ${MIDDLE%/fs}; : >$TOP/usr/bin/entry");

@@ -239,8 +239,9 @@ impl Filesystem {
         let block_size = stat.f_frsize.max(1);
         let mut blocks = stat.f_bavail;
         if links::is_host_root() {
-            // Root may use the reserved blocks, except those that ext4 keeps for itself: 2%, up to 4,096.
-            blocks = blocks.max(stat.f_bfree.saturating_sub((stat.f_blocks / 50).min(4096)));
+            // Root may use the reserved blocks, except those that ext4 keeps for itself.
+            let kept = kept_by_ext4(device).unwrap_or((stat.f_blocks / 32).min(4096));
+            blocks = blocks.max(stat.f_bfree.saturating_sub(kept));
         }
         Ok(Self {
             device,
@@ -282,6 +283,14 @@ impl Filesystem {
         };
         Advice::new(problem, vec![step, "then run the same repair again".into()])
     }
+}
+
+/// The blocks that not even root can have. They are 2% of the device, up to 4,096, which is more
+/// than 2% of the size that `statvfs` gives. Absent on another filesystem, or with no `/sys`.
+fn kept_by_ext4(device: u64) -> Option<u64> {
+    let link = format!("/sys/dev/block/{}:{}", fs::major(device), fs::minor(device));
+    let settings = Path::new("/sys/fs/ext4").join(std::fs::read_link(link).ok()?.file_name()?);
+    std::fs::read_to_string(settings.join("reserved_clusters")).ok()?.trim().parse().ok()
 }
 
 /// Opens `path` or, if that is still to be made, the nearest folder above it.
