@@ -1,6 +1,6 @@
 //! A repair leaves alone what `--allow` accepts.
 
-use testkit::Setup;
+use testkit::{Archive, Image, Setup, programs::tiny_base};
 
 use crate::{node::faults::Fixture, root_tests};
 
@@ -65,3 +65,19 @@ root_tests!(an_allowance_for_one_image_holds_for_its_layers {
     overlayfs: "overlayfs";
     native: "native";
 });
+
+#[test]
+#[ignore = "needs root: run scripts/test"]
+fn an_error_that_is_allowed_gets_no_advice() {
+    let node = Setup::new("overlayfs").start();
+    let image = Image::new("typo").layer(&tiny_base()).command(&["absent"]);
+    node.import(&Archive::oci(&[&image]), &[]);
+    let has_advice = |allowed: &str, status: i32| {
+        let address = node.socket.to_str().unwrap();
+        let plan = node.imgverify(&["repair", "--address", address, "--allow", allowed]);
+        plan.exits(status).stdout.contains("By hand")
+    };
+    assert!(has_advice("entrypoint-not-found=other", 1));
+    assert!(!has_advice("entrypoint-not-found", 0));
+    assert!(!has_advice(&format!("entrypoint-not-found={}", image.name), 0));
+}

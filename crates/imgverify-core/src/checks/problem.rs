@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use imgverify_engine::{
-    Severity,
+    Code, Severity,
     report::{Draft, repair::Advice},
 };
 
@@ -156,8 +156,8 @@ impl Kind {
         Some(draft)
     }
 
-    /// An error in the form in which a repair lists what it leaves to the user.
-    pub fn advice(&self, inventory: &Inventory) -> Option<Advice> {
+    /// An error's code, and the form in which a repair lists what it leaves to the user.
+    pub fn advice(&self, inventory: &Inventory) -> Option<(Code, Advice)> {
         let Draft(finding) = self.word(inventory)?;
         if finding.severity != Severity::Error {
             return None;
@@ -166,6 +166,6 @@ impl Kind {
             Some(cause) => format!("{} ({cause})", finding.message),
             None => finding.message,
         };
-        Some(Advice::new(problem, Vec::from_iter(finding.fix)))
+        Some((finding.code, Advice::new(problem, Vec::from_iter(finding.fix))))
     }
 }

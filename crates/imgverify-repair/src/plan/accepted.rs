@@ -79,17 +79,28 @@ impl<'a> Accepted<'a> {
         (differences, accepted)
     }
 
-    /// Images share their snapshots and blobs, so it is enough that one of them accepts `code`.
-    fn accepts(&mut self, code: Code, images: &[ImageId]) -> bool {
-        let mut typed_names = Vec::new();
-        for (_, typed) in self.run.allowed().iter().filter(|(allowed, _)| *allowed == code) {
-            let Some(typed) = typed else { return true };
-            typed_names.push(typed);
-        }
-        let is_named = |image: &ImageId| typed_names.iter().any(|own| self.selects(own, *image));
-        if !images.is_empty() && images.iter().all(is_named) {
+    /// Whether `code` is accepted everywhere, or for each of `images`.
+    pub(super) fn for_all(&self, code: Code, images: &[ImageId]) -> bool {
+        if self.run.allowed().contains(&(code, None)) {
             return true;
         }
+        let typed_names = self.typed_names(code);
+        let is_named = |image: &ImageId| typed_names.iter().any(|own| self.selects(own, *image));
+        !images.is_empty() && images.iter().all(is_named)
+    }
+
+    /// The images for which `code` is allowed, as the user typed them.
+    fn typed_names(&self, code: Code) -> Vec<&'a str> {
+        let allowed = self.run.allowed().iter().filter(|(allowed, _)| *allowed == code);
+        allowed.filter_map(|(_, typed)| typed.as_deref()).collect()
+    }
+
+    /// Images share their snapshots and blobs, so it is enough that one of them accepts `code`.
+    fn accepts(&mut self, code: Code, images: &[ImageId]) -> bool {
+        if self.for_all(code, images) {
+            return true;
+        }
+        let mut typed_names = self.typed_names(code);
         typed_names.retain(|typed| {
             images.iter().any(|image| self.selects(typed, *image)) || self.is_out_of_scope(typed)
         });

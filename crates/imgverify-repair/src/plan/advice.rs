@@ -23,7 +23,7 @@ use imgverify_engine::{
     report::{Container, command::Command, repair::Advice, text},
 };
 
-use super::{by_hand, dependents::Dependents, work::SnapshotJob};
+use super::{accepted::Accepted, by_hand, dependents::Dependents, work::SnapshotJob};
 
 /// How many images or containers a sentence names. A command names them all.
 const NAMED: usize = 20;
@@ -179,7 +179,7 @@ impl<'a> Advisor<'a> {
     }
 
     /// Advice for each error that is neither in a blob's file nor in an image's snapshot.
-    pub(crate) fn for_the_rest(&self) -> Vec<Advice> {
+    pub(super) fn for_the_rest(&self, accepted: &Accepted<'_>) -> Vec<Advice> {
         let mut advice = Vec::new();
         for problem in &self.scan.problems {
             if self.is_planned(&problem.kind) {
@@ -191,7 +191,10 @@ impl<'a> Advisor<'a> {
                 }
                 continue;
             }
-            let Some(own) = problem.kind.advice(self.inventory) else { continue };
+            let Some((code, own)) = problem.kind.advice(self.inventory) else { continue };
+            if accepted.for_all(code, &problem.images(self.inventory)) {
+                continue;
+            }
             advice.push(match problem.kind {
                 Kind::Store(StoreProblem::Database(_)) => {
                     Advice::new(own.problem, self.start_afresh())

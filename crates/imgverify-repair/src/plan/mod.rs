@@ -103,10 +103,10 @@ fn survey(containerd: &Containerd, run: &Run, scan: &Scan) -> Result<(Wanted, Lo
     let inventory = &scan.inventory;
     let dependents = Dependents::new(inventory);
     let advisor = Advisor::new(containerd, scan, &dependents);
-    // These come first, because an import that other advice asks for depends on them.
-    let mut advice = advisor.for_the_rest();
-
     let mut accepted = Accepted::new(scan, run);
+    // These come first, because an import that other advice asks for depends on them.
+    let mut advice = advisor.for_the_rest(&accepted);
+
     let mut wanted = Wanted { blobs: blobs::damaged(scan, &accepted), snapshots: Vec::new() };
     let mut lost = Lost::default();
     let mut unpacked_again = HashSet::new();
