@@ -8,6 +8,9 @@ use imgverify_engine::report::{Draft, command::Command};
 
 use crate::{containerd::commands, host::service::Service, inventory::Inventory};
 
+/// What goes with a pod or a container. A fix that deletes one says this.
+pub(crate) const LOST_WITH_POD: &str = "first copy what you need from its emptyDir volumes and from what it wrote outside volumes, as that deletes them";
+
 pub(crate) enum Fix<'a> {
     Repair,
     /// With the words for a container that is not Docker's.
@@ -41,7 +44,7 @@ impl Fix<'_> {
             Self::StartAgain if commands::checks_only_docker(inventory) => {
                 "start it again with docker start".into()
             }
-            Self::StartAgain => "wait for the next attempt, or delete the pod".into(),
+            Self::StartAgain => "wait for the next attempt".into(),
             Self::RepairFromSource if !inventory.scope.sources.is_empty() => repair().to_string(),
             Self::RepairFromSource | Self::RepairFromNewSource => {
                 runtime.invocation.with_source(&repair())

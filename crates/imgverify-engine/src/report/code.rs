@@ -272,7 +272,7 @@ codes! {
     ContainerImageStale "container-image-stale" Container Warning [Workload]
         "A container was made from another image than its tag now names, or than `--expect` lists."
         "An upgrade that replaced the image and left the pod, or a tag that moved."
-        "Delete the pod, or the Job that owns it, so that it is created again.";
+        "Delete the pod, or the Job that owns it, so that it is created again. That deletes its emptyDir volumes and what it wrote outside volumes.";
     ContainerClockSkew "container-clock-skew" Container Warning [Node]
         "A container was created in the future, or a later attempt looks older than an earlier one."
         "The node booted with a wrong clock, which then stepped back. kubelet then loops on `failed to reserve container name`."

@@ -122,6 +122,7 @@ fn containers_are_checked_with_their_own_spec() {
     let live = node
         .verify(&[])
         .finds(&[&skews[..], &["warning:container-image-stale"]].concat())
+        .says("emptyDir")
         .findings();
     fixture.node.stop();
     assert_eq!(fixture.node.verify(&[]).findings(), live);
@@ -133,7 +134,7 @@ fn a_container_without_its_snapshot_is_named() {
     let Fixture { node, other, .. } = &Fixture::new(Setup::new("overlayfs"));
     node.container(CREATE, &[], other, "hollow", &[]).success();
     node.ctr(&["snapshots", "rm", "hollow"]).success();
-    node.verify(&[]).finds(&["snapshot-missing"]).says("container k8s.io/hollow");
+    node.verify(&[]).finds(&["snapshot-missing"]).says("container k8s.io/hollow").says("emptyDir");
     // The view of a single layer is a bind mount, with no lowerdir.
     node.ctr(&["snapshots", "view", "hollow", &other.chain_id(0)]).success();
     node.verify(&[]).finds(&[]);

@@ -7,6 +7,7 @@ use imgverify_engine::{
 
 use super::read::OwnSnapshot;
 use crate::{
+    checks::fix::LOST_WITH_POD,
     containerd::{commands, docker},
     inventory::{Container, ContainerId, Inventory, records::Time},
 };
@@ -65,7 +66,7 @@ fn word_own_snapshot(container: &Container, fault: &OwnSnapshot) -> Draft {
             let name = container.details.label.name.as_deref();
             commands::remove_with_docker([name.unwrap_or(&container.id)])
         } else {
-            "delete the pod or the container, so that it is created again".into()
+            format!("delete the pod or the container, so that it is created again; {LOST_WITH_POD}")
         };
         Draft::new(Code::SnapshotMissing, message).fix(fix)
     };
@@ -91,9 +92,11 @@ fn snapshots(ids: &[String]) -> String {
 
 fn word_stale(container: &Container, message: String) -> Draft {
     let fix = if docker::owns(&container.namespace) {
-        commands::CREATE_AGAIN_WITH_DOCKER
+        commands::CREATE_AGAIN_WITH_DOCKER.into()
     } else {
-        "delete the pod, or the Job that owns it, so that it is created again"
+        format!(
+            "delete the pod, or the Job that owns it, so that it is created again; {LOST_WITH_POD}"
+        )
     };
     Draft::new(Code::ContainerImageStale, message).fix(fix)
 }

@@ -8,7 +8,7 @@ use imgverify_engine::{
 use super::roots::{Root, RootCause};
 use crate::{
     checks::{
-        fix::{Fix, add_cause, repair_uncompared},
+        fix::{Fix, LOST_WITH_POD, add_cause, repair_uncompared},
         snapshots::findings::files::word_difference,
     },
     diff::difference::Difference,
@@ -170,7 +170,7 @@ fn word_lock(inventory: &Inventory, root: &Root) -> Draft {
             .cause(format!(
                 "the container's own root was made {mode:04o}, by a umask or a default ACL that no longer applies"
             ))
-            .fix(Fix::CreateAgain("delete the pod or the container, so that it is created again; no re-import is needed").word(inventory)),
+            .fix(Fix::CreateAgain(&format!("no re-import is needed: delete the pod or the container, so that it is created again; {LOST_WITH_POD}")).word(inventory)),
     }
 }
 
