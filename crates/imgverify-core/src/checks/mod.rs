@@ -32,7 +32,7 @@ const CHECKS: [Check; 13] = [
     starts::check,
     starts::locks::check,
     host::check,
-    databases::mismatches::check,
+    databases::inconsistencies::check,
 ];
 
 pub(crate) fn run(inventory: &Inventory, evidence: &Evidence) -> Vec<Problem> {

@@ -10,7 +10,7 @@ use super::Check;
 use crate::{
     evidence::{Evidence, contents::Contents, files::Files, trees::Trees},
     inventory::{Inventory, fixture::Fixture},
-    scan::{confirm::Changes, report},
+    scan::{confirm::RecordChanges, report},
 };
 
 /// What is done to the usual node, and the findings that it must give. Each is written as
@@ -29,9 +29,9 @@ pub(crate) fn assert_cases_on(fixture: fn() -> Fixture, check: Check, cases: &[C
 
         let mut ledger = Ledger::default();
         ledger.node = Some("test".into());
-        report::add_images(&mut ledger, &inventory, &Changes::default());
+        report::add_images(&mut ledger, &inventory, &RecordChanges::default());
         for problem in check(&inventory, &evidence) {
-            report::add_problem(&mut ledger, &inventory, &Changes::default(), &problem);
+            report::add_problem(&mut ledger, &inventory, &RecordChanges::default(), &problem);
         }
         let report = ledger.finish(&Run::new(&Options::default()));
 
@@ -78,6 +78,6 @@ fn sound_evidence(inventory: &Inventory) -> Evidence {
         next_roots: inventory.snapshotters.map(|_, _| None),
         starts: Default::default(),
         host: Default::default(),
-        strays: Default::default(),
+        inconsistencies: Default::default(),
     }
 }

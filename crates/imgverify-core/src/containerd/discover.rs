@@ -106,23 +106,23 @@ impl Candidate {
 /// The one containerd of `host`. Of several, it is the one that serves Kubernetes and is not inside
 /// a container; without Kubernetes, the one that runs.
 pub(crate) fn choose(host: &Host) -> Result<Discovery> {
-    let mut search = Search::run(host);
-    if search.candidates.is_empty() {
-        return Err(search.refusal.or_else(|| hidden_store(host)).unwrap_or(Error::NoNode));
+    let mut finder = StoreFinder::run(host);
+    if finder.candidates.is_empty() {
+        return Err(finder.refusal.or_else(|| hidden_store(host)).unwrap_or(Error::NoNode));
     }
-    if search.candidates.len() == 1 {
-        return Ok(Discovery { target: search.candidates.remove(0).target, others: Vec::new() });
+    if finder.candidates.len() == 1 {
+        return Ok(Discovery { target: finder.candidates.remove(0).target, others: Vec::new() });
     }
     // Any user can start a daemon, and that must not turn a scan away from the caller's own.
     let rank = |candidate: &Candidate| {
         let rank = candidate.rank();
         (rank >= Rank::Running && candidate.is_own(), rank)
     };
-    let ranks: Vec<_> = search.candidates.iter().map(rank).collect();
+    let ranks: Vec<_> = finder.candidates.iter().map(rank).collect();
     let best = ranks.iter().max();
     let mut chosen = Vec::new();
     let mut others = Vec::new();
-    for (candidate, rank) in search.candidates.into_iter().zip(&ranks) {
+    for (candidate, rank) in finder.candidates.into_iter().zip(&ranks) {
         if Some(rank) == best {
             chosen.push(candidate.target);
         } else {
@@ -139,7 +139,7 @@ pub(crate) fn choose(host: &Host) -> Result<Discovery> {
 /// Every daemon of `host` that is not inside a container, and every store that no daemon serves,
 /// as far as they belong to this user.
 pub fn all(host: &Host) -> Result<Vec<Target>> {
-    let Search { mut candidates, refusal, .. } = Search::run(host);
+    let StoreFinder { mut candidates, refusal, .. } = StoreFinder::run(host);
     candidates.retain(|candidate| !candidate.in_container && candidate.is_own());
     // A user is refused other users' stores, but root only by a security policy.
     if let Some(refusal) = refusal.or_else(|| hidden_store(host))
@@ -167,36 +167,36 @@ fn hidden_store(host: &Host) -> Option<Error> {
     Some(error::input(path.display(), problem))
 }
 
-struct Search<'a> {
+struct StoreFinder<'a> {
     host: &'a Host,
     candidates: Vec<Candidate>,
     /// The first socket or store that this user may not use.
     refusal: Option<Error>,
 }
 
-impl<'a> Search<'a> {
+impl<'a> StoreFinder<'a> {
     fn run(host: &'a Host) -> Self {
-        let mut search = Self { host, candidates: Vec::new(), refusal: None };
+        let mut finder = Self { host, candidates: Vec::new(), refusal: None };
         for daemon in daemons(host) {
-            let socket = sockets(&daemon, host).into_iter().find(|socket| search.answers(socket));
+            let socket = sockets(&daemon, host).into_iter().find(|socket| finder.answers(socket));
             if let Some(socket) = socket {
-                search.add_daemon(socket, Some(&daemon));
+                finder.add_daemon(socket, Some(&daemon));
             }
         }
         for layout in &LAYOUTS {
             if let Some(socket) = host.find(layout.socket)
-                && search.answers(&socket)
+                && finder.answers(&socket)
             {
-                search.add_daemon(socket, None);
+                finder.add_daemon(socket, None);
             }
         }
         // A daemon whose root is not known may be serving any store.
-        if search.candidates.iter().all(|daemon| daemon.root.is_some() || daemon.in_container) {
+        if finder.candidates.iter().all(|daemon| daemon.root.is_some() || daemon.in_container) {
             for root in usual_roots(host) {
-                search.add_store(&root);
+                finder.add_store(&root);
             }
         }
-        search
+        finder
     }
 
     fn answers(&mut self, socket: &Path) -> bool {

@@ -27,7 +27,7 @@ use super::{
     difference::{Change, Difference, Exposed, Fault, Hidden, Remedy},
     hashes::FileHasher,
     metadata::{self, Pairing},
-    reader::{Found, Reader, Slot},
+    reader::{DiskFile, Reader, Slot},
 };
 
 /// How an owner looks from a user namespace that does not map it.
@@ -363,7 +363,7 @@ impl<'a> Walk<'a, '_> {
     }
 
     /// An entry that is on disk with the right type.
-    fn present(&mut self, level: &Level<'a>, entry: &Entry<'a>, inode: &Inode, found: &Found) {
+    fn present(&mut self, level: &Level<'a>, entry: &Entry<'a>, inode: &Inode, found: &DiskFile) {
         // A file that is replaced gets its metadata back too, so one path is one finding.
         if let Some(fault) = self.content_fault(entry, inode, found) {
             self.report_entry(entry, fault, Some(entry.replacement()));
@@ -391,7 +391,12 @@ impl<'a> Walk<'a, '_> {
     }
 
     /// Queues a file whose bytes have not been compared.
-    fn content_fault(&mut self, entry: &Entry<'a>, inode: &Inode, found: &Found) -> Option<Fault> {
+    fn content_fault(
+        &mut self,
+        entry: &Entry<'a>,
+        inode: &Inode,
+        found: &DiskFile,
+    ) -> Option<Fault> {
         let comparison = self.comparison;
         let Node::Leaf { inode: id, .. } = *entry.expected else { return None };
         let in_layer = comparison.tree.entry(id);
@@ -437,7 +442,7 @@ impl<'a> Walk<'a, '_> {
         &mut self,
         parent: &Level<'a>,
         entry: Entry<'a>,
-        found: Option<&Found>,
+        found: Option<&DiskFile>,
         mut hidden: Option<Hidden>,
     ) {
         let Some(directory) = entry.expected.as_directory() else { return };

@@ -18,7 +18,7 @@ use imgverify_engine::{
 
 use super::{
     difference::{Change, MetadataChange},
-    reader::{Found, Reader},
+    reader::{DiskFile, Reader},
 };
 
 /// One file on disk, and the place in the tree that it should match.
@@ -30,7 +30,7 @@ pub(super) struct Pairing<'a> {
     pub(super) inherits_acl: bool,
     pub(super) path: &'a [u8],
     pub(super) expected: &'a Node,
-    pub(super) found: &'a Found,
+    pub(super) found: &'a DiskFile,
 }
 
 impl Pairing<'_> {

@@ -26,7 +26,7 @@ pub(crate) enum Slot {
 }
 
 /// A file that is on disk.
-pub(crate) struct Found {
+pub(crate) struct DiskFile {
     pub(crate) stat: Stat,
     /// Open, if it is a regular file or a directory.
     pub(crate) file: Option<File>,
@@ -72,7 +72,7 @@ impl Reader<'_> {
         directory: impl AsFd,
         name: &[u8],
         inode: &Inode,
-    ) -> io::Result<Found> {
+    ) -> io::Result<DiskFile> {
         let opened = matches!(inode.kind, Kind::File | Kind::Directory)
             .then(|| disk::open_seen(&directory, name, inode));
         let file = opened.transpose()?;
@@ -86,7 +86,7 @@ impl Reader<'_> {
             Some(file) if inode.kind == Kind::Directory => self.is_opaque(file, &xattrs)?,
             _ => false,
         };
-        Ok(Found {
+        Ok(DiskFile {
             stat: Stat { kind: inode.kind, meta: self.idmap.inward(inode, &xattrs), link },
             file,
             opaque,
@@ -140,7 +140,7 @@ impl Reader<'_> {
                     add(Entry { action: Action::Whiteout, name, ..marker })?;
                     continue;
                 };
-                let Found { stat, opaque, .. } = self.inspect(&directory, name, &inode)?;
+                let DiskFile { stat, opaque, .. } = self.inspect(&directory, name, &inode)?;
                 add(Entry {
                     action: Action::Create(stat.kind),
                     name,

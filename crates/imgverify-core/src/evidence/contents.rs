@@ -68,7 +68,7 @@ pub(crate) fn are_intact(
 }
 
 /// A snapshot whose comparison may still have files pending.
-enum FirstLook {
+enum FirstPass {
     Compared(Outcome),
     Done(Contents),
 }
@@ -109,28 +109,28 @@ pub(crate) fn compare(
     }
     // The largest start first, so that no thread is left with one at the end.
     queue.sort_by_key(|(_, bytes)| Reverse(*bytes));
-    let mut looks = parallel::map(run, &queue, |&(id, bytes)| {
-        let look = first_look(context, filesystems, bodies, marks_hidden, id)?;
+    let mut first_passes = parallel::map(run, &queue, |&(id, bytes)| {
+        let first = first_pass(context, filesystems, bodies, marks_hidden, id)?;
         if bytes > 0 {
             run.add_progress(bytes);
         }
-        Ok((id, look))
+        Ok((id, first))
     })?;
     let done: HashSet<_> = ids.iter().collect();
     bodies.retain(|(id, _), _| !done.contains(id));
 
     let mut pending = Vec::new();
-    for (id, look) in &mut looks {
-        if let FirstLook::Compared(outcome) = look {
+    for (id, first) in &mut first_passes {
+        if let FirstPass::Compared(outcome) = first {
             pending.extend(outcome.pending.drain(..).map(|file| (*id, file)));
         }
     }
     let mut late = second_passes(context, filesystems, pending)?;
 
-    for (id, look) in looks {
-        contents[id] = match look {
-            FirstLook::Done(contents) => contents,
-            FirstLook::Compared(Outcome { mut differences, .. }) => {
+    for (id, first) in first_passes {
+        contents[id] = match first {
+            FirstPass::Done(contents) => contents,
+            FirstPass::Compared(Outcome { mut differences, .. }) => {
                 if let Some(by_path) = late.remove(&id) {
                     // Wrong bytes take the place of wrong metadata, so that one path is one finding.
                     differences.retain(|difference| !by_path.contains_key(&difference.path));
@@ -151,16 +151,16 @@ pub(crate) fn bytes_to_hash(inventory: &Inventory, layers: &Layers, id: Snapshot
     }
 }
 
-fn first_look(
+fn first_pass(
     context: &Context<'_>,
     filesystems: &Filesystems<'_>,
     bodies: &Bodies,
     marks_hidden: bool,
     id: SnapshotId,
-) -> Result<FirstLook> {
+) -> Result<FirstPass> {
     let snapshot = &context.inventory.snapshots[id];
     let Some(folder) = filesystems.files[id].folder() else {
-        return Ok(FirstLook::Done(Contents::Unread));
+        return Ok(FirstPass::Done(Contents::Unread));
     };
     if filesystems.layers.good.contains_key(&snapshot.diff_id)
         && let Some(tree) = &filesystems.trees.snapshots[id]
@@ -178,7 +178,7 @@ fn first_look(
             },
             marks_hidden: marks_hidden && reader.format.marks.need_sys_admin(reader.rootless),
         };
-        return Ok(FirstLook::Compared(comparison.run(context.run)?));
+        return Ok(FirstPass::Compared(comparison.run(context.run)?));
     }
     let usage = match (folder, &snapshot.backend) {
         (Folder::Detached(_), _) | (_, None) => None,
@@ -186,7 +186,7 @@ fn first_look(
             Some(usage::measure(folder, record).map_err(|error| ReadFailure::of(&error)))
         }
     };
-    Ok(FirstLook::Done(Contents::Uncompared(usage)))
+    Ok(FirstPass::Done(Contents::Uncompared(usage)))
 }
 
 /// Reads layers again for the files that were not compared as they first streamed past. Returns

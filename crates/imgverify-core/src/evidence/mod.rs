@@ -29,7 +29,7 @@ use self::{
 use crate::{
     checks::{
         containers::{self, read::OwnSnapshot},
-        databases::{self, read::Stray},
+        databases::{self, read::Inconsistency},
         host::{self, read::HostState},
         starts::{self, read::Starts, roots::Root},
     },
@@ -58,7 +58,7 @@ pub struct Evidence {
     pub(crate) next_roots: Table<SnapshotterId, Option<Root>>,
     pub(crate) starts: Starts,
     pub(crate) host: HostState,
-    pub(crate) strays: BTreeSet<Stray>,
+    pub(crate) inconsistencies: BTreeSet<Inconsistency>,
     /// Whether the scan has ended at a batch with damage. What it did not reach counts as skipped.
     pub ended_early: bool,
 }
@@ -84,12 +84,6 @@ pub(crate) fn gather(
     }
     drop(evidence);
     gather_once(context, &suspects, batches, record)
-}
-
-/// Finds where the [wanted](Layers::wanted) layers can be read, if that is not known yet.
-pub(crate) fn find_copies(context: &Context<'_>, evidence: &mut Evidence) -> Result<()> {
-    let diff_ids = std::mem::take(&mut evidence.layers.wanted);
-    layers::find_copies(context, &mut evidence.layers, diff_ids)
 }
 
 /// `suspects` are compared even if an earlier scan found them intact.
@@ -141,7 +135,7 @@ fn gather_once(
         starts::read::check(context, &filesystems, &contents, &next_roots, &host)?
     };
     files::unmount(&mut files, leases);
-    let strays = databases::read::find(context, &layers)?;
+    let inconsistencies = databases::read::find(context, &layers)?;
     host.add_archives(context)?;
     Ok(Evidence {
         files,
@@ -156,7 +150,7 @@ fn gather_once(
         next_roots,
         starts,
         host,
-        strays,
+        inconsistencies,
         ended_early,
     })
 }

@@ -22,7 +22,7 @@ pub(crate) struct Synced {
     pub(crate) failures: Vec<io::Error>,
 }
 
-/// A filesystem on which everything is skipped is left alone, since a look comes every minute.
+/// A filesystem on which everything is skipped is left alone, since a scan with `--new` may come every minute.
 pub(crate) fn sync(
     inventory: &Inventory,
     files: &Table<SnapshotId, Files>,

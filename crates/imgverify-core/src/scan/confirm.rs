@@ -21,7 +21,7 @@ use crate::{
 
 /// What has become of an inventory since it was read.
 #[derive(Debug, Default)]
-pub struct Changes {
+pub struct RecordChanges {
     pub(crate) removed_images: HashSet<ImageId>,
     pub(crate) removed_containers: HashSet<ContainerId>,
     /// Those that are gone, or that only removed or changed images had.
@@ -35,9 +35,9 @@ pub(crate) fn changes(
     containerd: &Containerd,
     inventory: &Inventory,
     problems: &[Problem],
-) -> Result<Changes> {
+) -> Result<RecordChanges> {
     if !problems.iter().any(needs_confirming) {
-        return Ok(Changes::default());
+        return Ok(RecordChanges::default());
     }
     // A container's snapshot is removed just before its record.
     let is_of_own_snapshot = |problem: &Problem| {
@@ -58,7 +58,7 @@ fn needs_confirming(problem: &Problem) -> bool {
     }
 }
 
-fn compare(inventory: &Inventory, problems: &[Problem], now: &Records) -> Changes {
+fn compare(inventory: &Inventory, problems: &[Problem], now: &Records) -> RecordChanges {
     let mut images: HashMap<(&str, &str), &ImageRecord> = HashMap::new();
     let mut containers = HashSet::new();
     for (name, namespace) in &now.namespaces {
@@ -66,7 +66,7 @@ fn compare(inventory: &Inventory, problems: &[Problem], now: &Records) -> Change
         containers.extend(namespace.containers.iter().map(|own| (name, &own.id, own.created)));
     }
 
-    let mut changes = Changes::default();
+    let mut changes = RecordChanges::default();
     for (id, image) in inventory.images.iter() {
         let remains = |record: &ImageRecord| {
             images.get(&(&*image.namespace, &*record.name)).is_some_and(|own| own.is(record))
@@ -137,7 +137,7 @@ fn snapshot_state<'a>(
     Some((record, records.backend(snapshotter, record).is_some()))
 }
 
-impl Changes {
+impl RecordChanges {
     /// Whether the image is still there, as it was when it was checked.
     pub(crate) fn is_steady(&self, image: ImageId) -> bool {
         !self.removed_images.contains(&image) && !self.changed_images.contains(&image)

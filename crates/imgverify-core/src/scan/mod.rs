@@ -5,10 +5,12 @@ mod header;
 mod remember;
 pub(crate) mod report;
 
-use imgverify_engine::{Report, Result, Run, report::ledger::Ledger};
+use std::collections::BTreeSet;
+
+use imgverify_engine::{Digest, Report, Result, Run, report::ledger::Ledger};
 
 use self::{
-    confirm::Changes,
+    confirm::RecordChanges,
     remember::{remember, remember_so_far},
 };
 use crate::{
@@ -17,7 +19,7 @@ use crate::{
         problem::{Kind, Problem},
     },
     containerd::{Containerd, inventory},
-    evidence::{self, Context, Evidence, batches::Batches},
+    evidence::{self, Context, Evidence, batches::Batches, layers},
     inventory::Inventory,
     settings::Settings,
 };
@@ -31,7 +33,7 @@ pub struct Scan {
     pub evidence: Evidence,
     /// Those that still stood when the records were read again.
     pub problems: Vec<Problem>,
-    pub changes: Changes,
+    pub changes: RecordChanges,
     /// It has the head of the report, and the time at which the scan began.
     ledger: Ledger,
 }
@@ -71,16 +73,17 @@ impl Scan {
         self.problems.iter().any(|problem| matches!(problem.kind, Kind::Blob(_)))
     }
 
-    /// Looks for the bytes of the damaged layers that were only compared with the cache. A repair
+    /// Looks for the bytes of those of `diff_ids` that were only compared with the cache. A repair
     /// needs them.
     pub fn find_copies(
         &mut self,
         containerd: &Containerd,
         settings: &Settings,
         run: &Run,
+        diff_ids: BTreeSet<Digest>,
     ) -> Result<()> {
         let context = Context { containerd, settings, run, inventory: &self.inventory };
-        evidence::find_copies(&context, &mut self.evidence)
+        layers::find_copies(&context, &mut self.evidence.layers, diff_ids)
     }
 
     pub fn into_report(self, run: &Run) -> Report {

@@ -24,7 +24,7 @@ use crate::{
     inventory::{ImageId, Inventory, SnapshotId},
 };
 
-type Found = Vec<(Identity, State)>;
+type Entries = Vec<(Identity, State)>;
 
 /// Enters what the batches so far have shown, in case the scan is stopped.
 pub(crate) fn remember_so_far(context: &Context<'_>, so_far: &SoFar<'_>) {
@@ -54,14 +54,14 @@ pub(crate) fn remember(context: &Context<'_>, evidence: &Evidence, problems: &[P
     cache.sync();
 }
 
-fn snapshots(inventory: &Inventory, evidence: &SoFar<'_>, problems: &[Problem]) -> Found {
+fn snapshots(inventory: &Inventory, evidence: &SoFar<'_>, problems: &[Problem]) -> Entries {
     let mut damaged = HashSet::new();
     for problem in problems {
         if let Kind::Differences(id, _) | Kind::Snapshot(id, _) = problem.kind {
             damaged.insert(id);
         }
     }
-    let mut found = Found::new();
+    let mut found = Entries::new();
     for (&id, &identity) in &evidence.history.snapshots {
         let state = if damaged.contains(&id) || evidence.contents[id].has_fault() {
             State::Damaged
@@ -93,8 +93,8 @@ fn is_fully_compared(inventory: &Inventory, evidence: &SoFar<'_>, id: SnapshotId
         || inventory.diff_ids(id).iter().all(|diff_id| evidence.layers.good.contains_key(diff_id))
 }
 
-fn blobs(evidence: &SoFar<'_>) -> Found {
-    let mut found = Found::new();
+fn blobs(evidence: &SoFar<'_>) -> Entries {
+    let mut found = Entries::new();
     for (digest, &identity) in &evidence.history.blobs {
         let is_news = evidence.layers.sound_blobs.contains(digest)
             && !evidence.history.record.contains(&identity);
@@ -110,14 +110,14 @@ fn blobs(evidence: &SoFar<'_>) -> Found {
     found
 }
 
-fn packed_images(inventory: &Inventory, evidence: &Evidence, problems: &[Problem]) -> Found {
+fn packed_images(inventory: &Inventory, evidence: &Evidence, problems: &[Problem]) -> Entries {
     let mut faulty: HashSet<&ImageId> = HashSet::new();
     for problem in problems {
         if let Subject::Images(images) = &problem.subject {
             faulty.extend(images);
         }
     }
-    let mut found = Found::new();
+    let mut found = Entries::new();
     for start in evidence.starts.images.iter().filter(|start| start.top.is_none()) {
         let state = match start.dry_run {
             _ if faulty.contains(&start.image) => State::Damaged,
@@ -129,8 +129,8 @@ fn packed_images(inventory: &Inventory, evidence: &Evidence, problems: &[Problem
     found
 }
 
-fn stopped_containers(inventory: &Inventory, evidence: &Evidence) -> Found {
-    let mut found = Found::new();
+fn stopped_containers(inventory: &Inventory, evidence: &Evidence) -> Entries {
+    let mut found = Entries::new();
     for container in inventory.containers.values() {
         if let (Some(base), false) = (container.base, container.is_running) {
             let is_skipped = evidence.history.skips_any(inventory, base);
@@ -142,8 +142,8 @@ fn stopped_containers(inventory: &Inventory, evidence: &Evidence) -> Found {
 }
 
 /// The starts that fail on intact snapshots. They give `--new` no reason to compare those again.
-fn own_failures(inventory: &Inventory, evidence: &Evidence) -> Found {
-    let mut found = Found::new();
+fn own_failures(inventory: &Inventory, evidence: &Evidence) -> Entries {
+    let mut found = Entries::new();
     for (top, failure) in history::failures_on_disk(inventory, &evidence.starts) {
         let Some(identity) = evidence.history.of_failure(top, failure) else { continue };
         let is_intact = contents::are_intact(inventory, &evidence.contents, top);

@@ -7,7 +7,7 @@ use imgverify_engine::report::{
     ledger::{Affected, Ledger},
 };
 
-use super::confirm::Changes;
+use super::confirm::RecordChanges;
 use crate::{
     checks::{
         problem::{Kind, Problem},
@@ -18,7 +18,7 @@ use crate::{
     snapshotter,
 };
 
-pub(crate) fn add_images(ledger: &mut Ledger, inventory: &Inventory, changes: &Changes) {
+pub(crate) fn add_images(ledger: &mut Ledger, inventory: &Inventory, changes: &RecordChanges) {
     for (id, image) in inventory.images.iter() {
         if changes.removed_images.contains(&id) {
             continue;
@@ -37,7 +37,7 @@ pub(crate) fn add_starts(
     ledger: &mut Ledger,
     inventory: &Inventory,
     evidence: &Evidence,
-    changes: &Changes,
+    changes: &RecordChanges,
 ) {
     for start in &evidence.starts.images {
         if let (Some(reach), false) =
@@ -72,7 +72,7 @@ pub(crate) fn add_totals(
     ledger: &mut Ledger,
     inventory: &Inventory,
     evidence: &Evidence,
-    changes: &Changes,
+    changes: &RecordChanges,
 ) {
     ledger.machine.clone_from(&inventory.runtime.machine);
     ledger.scope = scope(inventory);
@@ -120,7 +120,7 @@ pub(crate) fn add_totals(
 pub(crate) fn add_problem(
     ledger: &mut Ledger,
     inventory: &Inventory,
-    changes: &Changes,
+    changes: &RecordChanges,
     problem: &Problem,
 ) {
     let mut affected = Affected::default();

@@ -14,7 +14,7 @@ use imgverify_engine::{Result, report::Container};
 use crate::plan::work::{SnapshotJob, SnapshotName};
 
 /// A crash-looping container has a process for a moment, and must not hold a repair up.
-pub(crate) const SECOND_LOOK: Duration = Duration::from_millis(1200);
+pub(crate) const CRASH_GRACE: Duration = Duration::from_millis(1200);
 
 /// Follows the records of a node. They are read again only after a transaction.
 pub(crate) struct InUse<'a> {
@@ -54,7 +54,7 @@ impl<'a> InUse<'a> {
 
     /// Like [`running_on`](Self::running_on), after those that only crash have had a moment to end.
     pub(crate) fn still_running_on(&mut self, snapshot: &SnapshotName) -> Result<Vec<Container>> {
-        std::thread::sleep(SECOND_LOOK);
+        std::thread::sleep(CRASH_GRACE);
         self.running_on(snapshot)
     }
 

@@ -19,7 +19,7 @@ use rustix::fs::{self, AtFlags, StatxAttributes, StatxFlags};
 
 use super::Wanted;
 use crate::{
-    apply::in_use::SECOND_LOOK,
+    apply::in_use::CRASH_GRACE,
     plan::{
         advice,
         work::{Change, SnapshotJob},
@@ -127,7 +127,7 @@ fn lasting_tasks(containerd: &Containerd, jobs: &[SnapshotJob]) -> Result<Tasks>
         }
     }
     if jobs.iter().any(|job| !running_on(job, &running).is_empty()) {
-        std::thread::sleep(SECOND_LOOK);
+        std::thread::sleep(CRASH_GRACE);
         for (namespace, ids) in &mut running {
             let later = tasks::running(containerd, namespace)?;
             ids.retain(|id| later.contains(id));

@@ -34,7 +34,7 @@ use self::{
     dependents::Dependents,
     room::Room,
     snapshots::Verdict,
-    sources::Search,
+    sources::SourceFinder,
     work::{SnapshotJob, Work},
 };
 use crate::quarantine::{
@@ -85,7 +85,7 @@ pub(crate) fn plan(
             limit = Some(unattended.room(&containerd.root, &quarantine)?);
         }
         let room = Room::measure(&containerd.root, &wanted, &quarantine, limit)?;
-        let mut search = Search::new(containerd, settings, run);
+        let mut search = SourceFinder::new(containerd, settings, run);
         // What proves to have no source leaves its room to the rest.
         let chosen = loop {
             let chosen = fit::choose(&containerd.root, &wanted, room.clone());

@@ -11,7 +11,7 @@ use imgverify_engine::{Digest, Result, Run};
 use super::{Lost, Wanted, blobs, fit::Chosen};
 use crate::plan::work::SnapshotJob;
 
-pub(super) struct Search<'a> {
+pub(super) struct SourceFinder<'a> {
     containerd: &'a Containerd,
     settings: &'a Settings,
     run: &'a Run,
@@ -19,7 +19,7 @@ pub(super) struct Search<'a> {
     searched: BTreeSet<Digest>,
 }
 
-impl<'a> Search<'a> {
+impl<'a> SourceFinder<'a> {
     pub(super) fn new(containerd: &'a Containerd, settings: &'a Settings, run: &'a Run) -> Self {
         Self { containerd, settings, run, searched: BTreeSet::new() }
     }
@@ -40,8 +40,7 @@ impl<'a> Search<'a> {
             diff_ids.extend(wanted.blobs[*position].diff_id(scan));
         }
         diff_ids.retain(|diff_id| self.searched.insert(*diff_id));
-        scan.evidence.layers.wanted = diff_ids;
-        scan.find_copies(containerd, settings, run)?;
+        scan.find_copies(containerd, settings, run, diff_ids)?;
 
         let sources = Blobs { root: &containerd.root, sources: &settings.against, run };
         let mut blobs = Vec::new();

@@ -1,7 +1,7 @@
 //! Whether meta.db and the snapshotters' databases are whole.
 
 pub mod findings;
-pub(super) mod mismatches;
+pub(super) mod inconsistencies;
 pub mod read;
 #[cfg(test)]
 mod tests;

@@ -32,7 +32,7 @@ const RECENT: Duration = Duration::from_secs(3600);
 
 /// Something that is in one place and not in another.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Stray {
+pub(crate) enum Inconsistency {
     /// Files that nothing uses. `written` tells them from later ones of the same name.
     Leftover { kind: Leftover, path: PathBuf, written: Option<SystemTime>, bytes: u64 },
     /// A snapshot that meta.db has, and whose directory or backend record is gone.
@@ -57,41 +57,45 @@ pub enum Leftover {
     Staging,
 }
 
-/// The strays that last. A busy node has many for a moment.
-pub(crate) fn find(context: &Context<'_>, layers: &Layers) -> Result<BTreeSet<Stray>> {
+/// The inconsistencies that last. A busy node has many for a moment.
+pub(crate) fn find(context: &Context<'_>, layers: &Layers) -> Result<BTreeSet<Inconsistency>> {
     let inventory = context.inventory;
-    let look = |records: &Records| {
-        let mut search = Search { inventory, layers, records, strays: BTreeSet::new() };
-        search.run();
-        search.strays
+    let find_in = |records: &Records| {
+        let mut check = CrossCheck { inventory, layers, records, inconsistencies: BTreeSet::new() };
+        check.run();
+        check.inconsistencies
     };
-    let look_again = |strays: &BTreeSet<Stray>, pause| -> Result<BTreeSet<Stray>> {
+    let still_there = |inconsistencies: &BTreeSet<Inconsistency>,
+                       pause|
+     -> Result<BTreeSet<Inconsistency>> {
         thread::sleep(pause);
         let now = inventory::fresh_records(context.containerd, inventory.snapshotters.values())?;
-        Ok(strays & &look(&now))
+        Ok(inconsistencies & &find_in(&now))
     };
 
-    let mut strays = look(&inventory.records);
+    let mut inconsistencies = find_in(&inventory.records);
     // Discovery reads a store only if it has no daemon. One that the user named may have one.
     let may_be_live = inventory.runtime.is_running || !context.containerd.location.discovered;
-    if may_be_live && !strays.is_empty() {
-        strays = look_again(&strays, GRACE)?;
+    if may_be_live && !inconsistencies.is_empty() {
+        inconsistencies = still_there(&inconsistencies, GRACE)?;
     }
-    let has_taken_ids = strays.iter().any(|stray| matches!(stray, Stray::TakenIds { .. }));
+    let has_taken_ids = inconsistencies
+        .iter()
+        .any(|inconsistency| matches!(inconsistency, Inconsistency::TakenIds { .. }));
     if has_taken_ids && inventory.runtime.is_running {
-        strays = look_again(&strays, SLOW_COMMIT)?;
+        inconsistencies = still_there(&inconsistencies, SLOW_COMMIT)?;
     }
-    Ok(strays)
+    Ok(inconsistencies)
 }
 
-struct Search<'a> {
+struct CrossCheck<'a> {
     inventory: &'a Inventory,
     layers: &'a Layers,
     records: &'a Records,
-    strays: BTreeSet<Stray>,
+    inconsistencies: BTreeSet<Inconsistency>,
 }
 
-impl Search<'_> {
+impl CrossCheck<'_> {
     fn run(&mut self) {
         if self.inventory.scope.some_images || !self.records.health.is_whole() {
             return;
@@ -130,7 +134,12 @@ impl Search<'_> {
             let folder = Folder::Below(parent.into(), [b"/", name.as_encoded_bytes()].concat());
             bytes = usage::bytes(&folder).unwrap_or(bytes);
         }
-        self.strays.insert(Stray::Leftover { kind, path, written: found.modified().ok(), bytes });
+        self.inconsistencies.insert(Inconsistency::Leftover {
+            kind,
+            path,
+            written: found.modified().ok(),
+            bytes,
+        });
     }
 
     fn blobs(&mut self) {
@@ -160,7 +169,8 @@ impl Search<'_> {
                 }
                 // The listing is also empty if it could not be read.
                 if matches!(content::blob_path(root, digest).try_exists(), Ok(false)) {
-                    self.strays.insert(Stray::Blob { namespace: name.clone(), digest });
+                    self.inconsistencies
+                        .insert(Inconsistency::Blob { namespace: name.clone(), digest });
                 }
             }
         }
@@ -190,7 +200,7 @@ impl Search<'_> {
                     None => true,
                 };
                 if is_lost {
-                    self.strays.insert(Stray::Snapshot {
+                    self.inconsistencies.insert(Inconsistency::Snapshot {
                         snapshotter: id,
                         namespace: name.clone(),
                         key: key.clone(),
@@ -200,7 +210,12 @@ impl Search<'_> {
                     && let Some(files) = backend.and_then(|own| emptied_files(snapshotter, own))
                 {
                     let (namespace, key) = (name.clone(), key.clone());
-                    self.strays.insert(Stray::Emptied { snapshotter: id, namespace, key, files });
+                    self.inconsistencies.insert(Inconsistency::Emptied {
+                        snapshotter: id,
+                        namespace,
+                        key,
+                        files,
+                    });
                 }
             }
         }
@@ -245,7 +260,7 @@ impl Search<'_> {
             }
         }
         if !ahead.is_empty() {
-            self.strays.insert(Stray::TakenIds { folder, ids: ahead });
+            self.inconsistencies.insert(Inconsistency::TakenIds { folder, ids: ahead });
         }
     }
 }

@@ -1,8 +1,8 @@
 //! The checks of the databases, and of where they differ from the files.
 
 use super::{
-    mismatches,
-    read::{Leftover, Stray},
+    inconsistencies,
+    read::{Inconsistency, Leftover},
 };
 use crate::{
     checks::{databases, table::assert_cases},
@@ -40,22 +40,22 @@ fn databases() {
     );
 }
 
-fn leftover(kind: Leftover, path: &str) -> Stray {
-    Stray::Leftover { kind, path: path.into(), written: None, bytes: 1024 }
+fn leftover(kind: Leftover, path: &str) -> Inconsistency {
+    Inconsistency::Leftover { kind, path: path.into(), written: None, bytes: 1024 }
 }
 
 #[test]
-fn strays() {
+fn inconsistencies() {
     assert_cases(
-        mismatches::check,
+        inconsistencies::check,
         &[
             (|_, _| {}, &[]),
             (
                 |_, evidence| {
                     evidence
-                        .strays
+                        .inconsistencies
                         .extend(["/a", "/b"].map(|path| leftover(Leftover::Download, path)));
-                    evidence.strays.insert(leftover(Leftover::Staging, "/c"));
+                    evidence.inconsistencies.insert(leftover(Leftover::Staging, "/c"));
                 },
                 &[
                     "note leftover node - -: staging folders of a repair",
@@ -64,9 +64,10 @@ fn strays() {
             ),
             (
                 |_, evidence| {
-                    evidence
-                        .strays
-                        .insert(Stray::TakenIds { folder: "/my store".into(), ids: [4, 5].into() });
+                    evidence.inconsistencies.insert(Inconsistency::TakenIds {
+                        folder: "/my store".into(),
+                        ids: [4, 5].into(),
+                    });
                 },
                 &["error leftover node - -: (cd '/my store' && mv 4 5 "],
             ),
@@ -74,9 +75,10 @@ fn strays() {
                 |inventory, evidence| {
                     inventory.runtime.is_running = true;
                     inventory.runtime.socket = Some("/run/k3s.sock".into());
-                    evidence
-                        .strays
-                        .insert(Stray::Blob { namespace: "a b".into(), digest: diff_id("x") });
+                    evidence.inconsistencies.insert(Inconsistency::Blob {
+                        namespace: "a b".into(),
+                        digest: diff_id("x"),
+                    });
                 },
                 &[
                     "warning blob-missing node - -: ctr -a /run/k3s.sock -n 'a b' content rm sha256:2d71",

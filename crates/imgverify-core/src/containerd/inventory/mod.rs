@@ -33,7 +33,7 @@ pub(crate) fn read(containerd: &Containerd, settings: &Settings, run: &Run) -> R
 
 /// The inventory that `records` give, wherever those came from. It reads the images' documents and
 /// the containers' states, and no database.
-fn from_records(
+pub(crate) fn from_records(
     containerd: &Containerd,
     settings: &Settings,
     run: &Run,

@@ -86,7 +86,7 @@ fn find(inventory: &Inventory) -> Vec<Orphan> {
                 if !backend.committed || known.contains_key(&(name.clone(), id, chain_id)) {
                     continue;
                 }
-                // One that has lost its directory is reported with the other strays.
+                // One that has lost its directory is reported with the other inconsistencies.
                 if snapshotter.folder(backend).is_some_and(|folder| !folder.is_absent()) {
                     orphans.push(Orphan {
                         namespace: name.clone(),

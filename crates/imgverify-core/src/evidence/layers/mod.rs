@@ -46,8 +46,6 @@ pub(crate) use self::queue::LayerQueue;
 pub struct Layers {
     /// By diff ID, the layers whose bytes have proved good.
     pub good: HashMap<Digest, GoodLayer>,
-    /// By diff ID, those whose bytes a repair is about to look for.
-    pub wanted: BTreeSet<Digest>,
     /// Blobs other than documents that containerd has a record of, and that are of no use.
     pub bad_blobs: BTreeMap<Digest, BadBlob>,
     /// The blobs that have their digests, and unpack to their layers.
@@ -132,7 +130,7 @@ pub(crate) fn read_again(
             diff_ids.push(diff_id);
             copies.push(copy.clone());
         } else if layers.good.contains_key(&diff_id) && !context.inventory.scope.only_new {
-            // A look comes every minute, and must not fetch a damaged image's layers each time.
+            // A scan with `--new` may come every minute, and must not fetch a damaged image's layers each time.
             only_cached.insert(diff_id);
         }
     }

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, path::PathBuf};
 
-use super::{findings::StoreProblem, read::Stray};
+use super::{findings::StoreProblem, read::Inconsistency};
 use crate::{
     checks::problem::{Kind, Problem},
     evidence::Evidence,
@@ -12,17 +12,17 @@ use crate::{
 pub(crate) fn check(_: &Inventory, evidence: &Evidence) -> Vec<Problem> {
     let mut problems = Vec::new();
     let mut leftovers: BTreeMap<_, (Vec<PathBuf>, u64)> = BTreeMap::new();
-    for stray in evidence.strays.iter().cloned() {
-        match stray {
-            Stray::Leftover { kind, path, bytes, .. } => {
+    for inconsistency in evidence.inconsistencies.iter().cloned() {
+        match inconsistency {
+            Inconsistency::Leftover { kind, path, bytes, .. } => {
                 let (paths, total) = leftovers.entry(kind).or_default();
                 paths.push(path);
                 *total = total.saturating_add(bytes);
             }
-            Stray::Snapshot { snapshotter, namespace, key, .. } => {
+            Inconsistency::Snapshot { snapshotter, namespace, key, .. } => {
                 problems.push(StoreProblem::UnusedSnapshotLost { snapshotter, namespace, key });
             }
-            Stray::Emptied { snapshotter, namespace, key, files } => {
+            Inconsistency::Emptied { snapshotter, namespace, key, files } => {
                 problems.push(StoreProblem::UnusedSnapshotEmptied {
                     snapshotter,
                     namespace,
@@ -30,10 +30,10 @@ pub(crate) fn check(_: &Inventory, evidence: &Evidence) -> Vec<Problem> {
                     files,
                 });
             }
-            Stray::TakenIds { folder, ids } => {
+            Inconsistency::TakenIds { folder, ids } => {
                 problems.push(StoreProblem::TakenIds { folder, ids })
             }
-            Stray::Blob { namespace, digest } => {
+            Inconsistency::Blob { namespace, digest } => {
                 problems.push(StoreProblem::UnusedBlobGone { namespace, digest });
             }
         }
