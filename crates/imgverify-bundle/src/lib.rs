@@ -1,5 +1,6 @@
 //! The checks on a set of images, whatever their source: layers, names, workloads and starts.
 
+mod findings;
 mod kubernetes;
 mod manifests;
 mod names;
@@ -16,7 +17,6 @@ use imgverify_engine::{
     report::ledger::Ledger,
     rootfs::{Forest, Rules, Tree},
 };
-use imgverify_start::label;
 
 pub use self::{kubernetes::Manifests, names::Present};
 
@@ -124,7 +124,7 @@ impl<'a> Bundle<'a> {
         let mut of_layers = Vec::new();
         let tree = self.check_layers(&image, scans, &mut of_layers)?;
         if let Some(tree) = &tree {
-            label::correct(self.run, &mut image, tree, &self.wanted);
+            imgverify_start::platform::correct(self.run, &mut image, tree, &self.wanted);
         }
         let problems = [std::mem::take(&mut image.problems), of_layers].concat();
         self.ledger.image(&image, &listed.names);

@@ -3,14 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use imgverify_engine::{
-    Code, Severity,
     oci::name::{self, Reference},
-    report::{Container, Draft, Origin},
+    report::Container,
 };
 
 use crate::{
     Bundle, Offer,
-    kubernetes::{self, ForcedPull, ImageUse, Manifests, Named, PodContainer},
+    kubernetes::{self, ForcedPull, Gap, ImageUse, Manifests, Named, PodContainer},
     names::Present,
 };
 
@@ -20,6 +19,19 @@ struct Askers {
     labels: Vec<Container>,
     /// Whether one of them is a pod, which is certain to fail.
     has_pod: bool,
+}
+
+/// What it means that an image is absent.
+#[derive(Clone, Copy)]
+pub(crate) enum Absence {
+    Unnamed,
+    Needed,
+    /// Only a controller names it, which may never use it.
+    Referenced,
+    /// The same, for a repository with no tag.
+    NoTag,
+    /// A registry is asked for names, so it has not told whether it has some tag.
+    NotLookedUp,
 }
 
 type Absent = BTreeMap<Named, Askers>;
@@ -35,7 +47,7 @@ impl<'a> Bundle<'a> {
         for manifests in self.manifests {
             self.ledger.sources.push(manifests.describe(&self.wanted));
             for gap in manifests.gaps() {
-                self.ledger.add(gap.clone());
+                self.ledger.add(gap.word());
             }
 
             let containers = manifests.containers(&self.wanted);
@@ -69,11 +81,11 @@ impl<'a> Bundle<'a> {
         }
         let has_pods = self.manifests.iter().any(Manifests::has_containers);
         if has_pods && self.ledger.totals.containers == Some(0) {
-            self.ledger.add(kubernetes::no_pod_for(&self.wanted));
+            self.ledger.add(Gap::NoPodFor(self.wanted.clone()).word());
         }
         for (image, askers) in absent {
-            let draft = self.absence(&image, askers.has_pod, &names);
-            self.ledger.add(draft.containers(askers.labels));
+            let absence = self.absence(&image, askers.has_pod);
+            self.ledger.add(absence.word(image.as_str(), &names).containers(askers.labels));
         }
         uses
     }
@@ -88,7 +100,7 @@ impl<'a> Bundle<'a> {
         positions.retain(|position| !self.is_ruled_out(container, &self.offers[*position]));
         let policy = container.spec["imagePullPolicy"].as_str();
         if let Some(pull) = ForcedPull::of(&container.image, "imagePullPolicy", policy) {
-            self.warn_of_pull(pull.warning(&container.image), &container.label, &positions);
+            self.warn_of_pull(pull, &container.image, &container.label, &positions);
         }
         positions
     }
@@ -105,50 +117,31 @@ impl<'a> Bundle<'a> {
         let name = other.image.as_str();
         if let (Some(pull), Some(positions)) = (other.forced_pull, present.get(name)) {
             let positions = positions.iter().copied().collect();
-            self.warn_of_pull(pull.warning(name), &other.label, &positions);
+            self.warn_of_pull(pull, name, &other.label, &positions);
         }
     }
 
-    fn warn_of_pull(&mut self, warning: Draft, user: &Container, positions: &BTreeSet<usize>) {
+    fn warn_of_pull(
+        &mut self,
+        pull: ForcedPull,
+        image: &str,
+        user: &Container,
+        positions: &BTreeSet<usize>,
+    ) {
         if self.pullable || positions.is_empty() {
             return;
         }
         let images = positions.iter().map(|position| self.offers[*position].image.id);
-        self.ledger.add(warning.containers([user.clone()]).images(images));
+        self.ledger.add(pull.word(image).containers([user.clone()]).images(images));
     }
 
-    /// The finding for an image that is not among `names`.
-    fn absence(&self, image: &Named, has_pod: bool, names: &BTreeSet<String>) -> Draft {
+    fn absence(&self, image: &Named, has_pod: bool) -> Absence {
         match image {
-            Named::Exact(name) if name.is_empty() => {
-                Draft::new(Code::ImageMissing, "a container names no image")
-                    .origin(Origin::Workload)
-                    .fix("set its image; if a template made it, a value is missing")
-            }
-            // This joins the finding of --expect.
-            Named::Exact(name) if has_pod || self.run.expected().contains(name) => {
-                name::image_missing(name, names)
-            }
-            Named::Exact(name) => referenced(name, format!("{name} is not present"), names),
-            // A registry is asked for names, so it has not told whether it has another tag.
-            Named::AnyTag(name) if self.pullable => {
-                Draft::new(Code::Unverified, format!("{name} has no tag, so it was not looked up"))
-                    .severity(Severity::Note)
-                    .origin(Origin::Workload)
-                    .fix("list the tag that the operator uses with --expect")
-            }
-            Named::AnyTag(name) => referenced(name, format!("no tag of {name} is present"), names),
+            Named::Exact(name) if name.is_empty() => Absence::Unnamed,
+            Named::Exact(name) if has_pod || self.run.expected().contains(name) => Absence::Needed,
+            Named::Exact(_) => Absence::Referenced,
+            Named::AnyTag(_) if self.pullable => Absence::NotLookedUp,
+            Named::AnyTag(_) => Absence::NoTag,
         }
-    }
-}
-
-fn referenced(name: &str, message: String, names: &BTreeSet<String>) -> Draft {
-    let draft = Draft::new(Code::ImageReferenced, message)
-        .expected(name)
-        .symptom("ErrImagePull, once a controller starts a pod from it")
-        .fix("add the image; if that part is never used, add --allow image-referenced=IMAGE");
-    match name::near_miss(name, names.iter().map(String::as_str)) {
-        Some(near) => draft.found(near),
-        None => draft,
     }
 }

@@ -2,11 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use imgverify_engine::{
-    Code,
-    oci::name::Reference,
-    report::{Draft, text},
-};
+use imgverify_engine::{Digest, oci::name::Reference};
 
 use crate::{Bundle, Offer};
 
@@ -24,8 +20,8 @@ impl Bundle<'_> {
         }
         for (name, positions) in &present {
             let offers: Vec<_> = positions.iter().map(|position| &self.offers[*position]).collect();
-            if let Some(draft) = conflict(name, &offers) {
-                self.ledger.add(draft);
+            if let Some(conflict) = conflict(&offers) {
+                self.ledger.add(conflict.word(name));
             }
         }
         present
@@ -60,25 +56,18 @@ fn all_names(offer: &Offer) -> Vec<String> {
     names
 }
 
-/// The finding, if the entries that have `name` do not all hold the same images.
-fn conflict(name: &str, offers: &[&Offer]) -> Option<Draft> {
+/// The ids of the images that one name stands for, by the entry that has them.
+pub(crate) struct Conflict(pub BTreeMap<(String, usize), BTreeSet<Digest>>);
+
+/// The problem, if the entries that have one name do not all hold the same images.
+fn conflict(offers: &[&Offer]) -> Option<Conflict> {
     let mut entries: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
     for offer in offers {
         // A signature that has its image's name displaces the image.
         if offer.image.config.is_some() || offer.image.artifact.is_some() {
-            entries.entry(&offer.origin).or_default().insert(offer.image.id);
+            entries.entry(offer.origin.clone()).or_default().insert(offer.image.id);
         }
     }
     let first = entries.values().next()?;
-    if entries.values().all(|ids| ids == first) {
-        return None;
-    }
-    let each = entries.iter().map(|((archive, _), ids)| {
-        format!("{} in {archive}", text::some_of(ids.iter().map(|id| id.short()), 2))
-    });
-    let message = format!("{name} names different images, and the last one imported wins");
-    let draft = Draft::new(Code::ImageNameConflict, message)
-        .images(entries.values().flatten().copied())
-        .found(text::some_of(each, 10));
-    Some(draft.fix("remove the older archive, or give the images different tags"))
+    entries.values().any(|ids| ids != first).then_some(Conflict(entries))
 }

@@ -3,25 +3,39 @@
 use std::collections::HashMap;
 
 use imgverify_engine::{
-    Code, Result, Severity,
-    fs::path,
+    Result,
+    fs::idmap::Unmapped,
     layer::{Reread, Wanted, reread},
-    report::{Draft, Origin, Reach},
-    rootfs::Tree,
+    report::{Container, Reach},
+    rootfs::tree::TreeView,
     run::parallel,
 };
-use imgverify_start::{Budget, Machine, Outcome, Workload};
+use imgverify_start::{Budget, Machine, Outcome, Starter};
 
 use crate::{
     Bundle, Offer, ReadAgain,
-    kubernetes::{Objects, PodContainer},
+    kubernetes::{Objects, PodContainer, Unstarted},
     names::Present,
 };
+
+pub(crate) enum Problem {
+    Start(Box<imgverify_start::Problem>),
+    Unstarted(Unstarted),
+    /// A rootless daemon has no id for the user.
+    UnmappedUser(Unmapped),
+    /// The pod's own user namespace has no id for the owner of `path`.
+    UnmappedOwner {
+        path: Vec<u8>,
+        id: u32,
+        highest: u32,
+    },
+}
 
 /// What came of checking one image and its containers.
 #[derive(Default)]
 struct Checked {
-    findings: Vec<Draft>,
+    /// Each with its container, unless it is the image's own.
+    problems: Vec<(Problem, Option<Container>)>,
     /// How far the image's own command was followed.
     reach: Option<Reach>,
     /// The bytes that the check lacked.
@@ -52,8 +66,8 @@ impl Bundle<'_> {
             if checked.reach.is_some() {
                 self.ledger.image(&offer.image, &[]).start = checked.reach;
             }
-            for draft in checked.findings {
-                self.ledger.add(draft.images([offer.image.id]));
+            for (problem, container) in checked.problems {
+                self.ledger.add(problem.word().images([offer.image.id]).containers(container));
             }
         }
         Ok(())
@@ -71,84 +85,71 @@ impl Bundle<'_> {
             return Checked::default();
         };
         let machine = Machine::for_image(&self.wanted, &config.platform);
-        let mut wanted = Wanted::default();
+        let view = TreeView { tree, reread };
+        let mut checked = Checked::default();
 
-        let containers = if config.platform.is_linux() { containers } else { &[] };
         // Images that differ only in their configs share their steps.
         let layers: Vec<_> = offer.image.layers.iter().map(|layer| layer.diff_id).collect();
-        let mut owners = HashMap::new();
-        let mut outcomes = Vec::new();
-        for container in containers {
-            let meter = budget.meter(&layers);
-            let mut outcome = Outcome::default();
-            match container.workload(&config.process, objects, &meter) {
-                Ok(workload) => {
-                    // The user's own manifests do not count against the limits on images.
-                    outcome = imgverify_start::judge_workload(imgverify_start::check_within(
-                        tree, reread, &workload, &machine, &meter,
-                    ));
-                    wanted.merge(&outcome.wanted);
-                    if let Some(highest) = workload.highest_id {
-                        let owner =
-                            owners.entry(highest).or_insert_with(|| unmapped_owner(tree, highest));
-                        outcome.others.extend(owner.clone());
-                    }
-                }
-                Err(draft) => outcome.problem = Some(*draft),
-            }
-            if meter.is_spent() && !outcome.fails() {
-                outcome.problem =
-                    Outcome::out_of_budget().problem.map(|draft| draft.origin(Origin::Workload));
-            }
-            outcomes.push(outcome);
-        }
-        let in_use = outcomes
-            .iter()
-            .any(|outcome| outcome.problem.is_none() && self.unmapped_user(outcome).is_none());
-        let own = imgverify_start::judge_image(config, in_use, |workload: &Workload| {
+        let own = imgverify_start::check_image(config, |workload| {
             // Costly pods must not take the check away from the image's own command.
             let meter = budget.meter((&layers, "own"));
-            let outcome = imgverify_start::check_within(tree, reread, workload, &machine, &meter);
+            let outcome = imgverify_start::check_within(&view, workload, &machine, &meter);
             imgverify_start::count_as_unpacked(self.run, &meter);
-            wanted.merge(&outcome.wanted);
+            checked.wanted.merge(&outcome.wanted);
             outcome
         });
+        let starter = Starter::Container { own: &Vec::from_iter(&own.failure) };
 
-        let mut findings = Vec::new();
-        for (container, mut outcome) in containers.iter().zip(outcomes) {
-            outcome.blame_workload_unless(&own);
-            for draft in self
-                .unmapped_user(&outcome)
-                .into_iter()
-                .chain(outcome.problem)
-                .chain(outcome.others)
-            {
-                findings.push(draft.containers([container.label.clone()]));
+        let containers = if config.platform.is_linux() { containers } else { &[] };
+        let (mut owners, mut in_use) = (HashMap::new(), false);
+        for container in containers {
+            let mut add = |problem| checked.problems.push((problem, Some(container.label.clone())));
+            // The user's own manifests do not count against the limits on images.
+            let meter = budget.meter(&layers);
+            let workload = match container.workload(&config.process, objects, &meter) {
+                Ok(workload) => workload,
+                Err(why) => {
+                    add(Problem::Unstarted(if meter.is_spent() {
+                        Unstarted::OutOfBudget
+                    } else {
+                        why
+                    }));
+                    continue;
+                }
+            };
+            let mut outcome = imgverify_start::check_within(&view, &workload, &machine, &meter);
+            if meter.is_spent() && !outcome.fails() {
+                outcome.problem = None;
+                add(Problem::Unstarted(Unstarted::OutOfBudget));
+            } else if outcome.problem.is_none() && self.unmapped_user(&outcome).is_none() {
+                in_use = true;
             }
+            self.problems_of(&outcome, starter).for_each(&mut add);
+            if let Some(highest) = workload.highest_id
+                && let Some((path, id)) =
+                    owners.entry(highest).or_insert_with(|| tree.owned_above(highest))
+            {
+                add(Problem::UnmappedOwner { path: path.clone(), id: *id, highest });
+            }
+            checked.wanted.merge(&outcome.wanted);
         }
-        findings.extend(self.unmapped_user(&own));
-        findings.extend(own.problem);
-        Checked { findings, reach: own.reach, wanted }
+        checked.problems.extend(
+            self.problems_of(&own, Starter::Image { in_use }).map(|problem| (problem, None)),
+        );
+        Checked { reach: own.reach, ..checked }
     }
 
-    fn unmapped_user(&self, outcome: &Outcome) -> Option<Draft> {
+    fn problems_of(
+        &self,
+        outcome: &Outcome,
+        starter: Starter<'_>,
+    ) -> impl Iterator<Item = Problem> {
+        let of_start = outcome.blame(starter).into_iter().chain(outcome.others.iter().cloned());
+        let of_user = self.unmapped_user(outcome).map(Problem::UnmappedUser);
+        of_user.into_iter().chain(of_start.map(|problem| Problem::Start(problem.into())))
+    }
+
+    fn unmapped_user(&self, outcome: &Outcome) -> Option<Unmapped> {
         outcome.unmapped_user(self.idmap.as_ref()?)
     }
-}
-
-/// The finding, if a pod whose user namespace ends at `highest` cannot hold an owner in `tree`.
-fn unmapped_owner(tree: &Tree, highest: u32) -> Option<Draft> {
-    let (owned, id) = tree.owned_above(highest)?;
-    let message = format!(
-        "{} has the owner {id}, and with hostUsers: false the ids end at {highest}",
-        path::show(&owned)
-    );
-    let draft = Draft::new(Code::IdmapTooSmall, message)
-        .severity(Severity::Warning)
-        .origin(Origin::Workload)
-        .path(&owned)
-        .cause("with id-mapped mounts the file belongs to nobody; without them the container cannot be created")
-        .symptom(format!("container ID {id} cannot be mapped to a host ID"))
-        .fix(format!("use ids up to {highest} in the image, or remove hostUsers: false"));
-    Some(draft)
 }

@@ -1,13 +1,11 @@
-//! Why a start fails, as data that can be compared, and the way that led there.
+//! Why a start fails, as data that can be compared, and the steps that led there.
 
 use std::fmt;
 
 use bstr::ByteSlice;
-use imgverify_engine::{
-    fs::path,
-    report::{Draft, End},
-    rootfs::view::Unreadable,
-};
+use imgverify_engine::{fs::path, report::End, rootfs::view::Unreadable};
+
+use crate::{Problem, problem::Hint};
 
 /// What identifies a failure, apart from its wording. Two trees fail alike if these are equal.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -62,7 +60,7 @@ impl Reason {
     }
 }
 
-/// One step on the way from the command to the program.
+/// One step of the call chain from the command to the program.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Step {
     /// A command as it is written, or a file that it resolves to.
@@ -112,12 +110,11 @@ impl fmt::Display for Step {
     }
 }
 
-/// A failure with the way to it and its wording.
+/// A failure with all that is known of it.
 #[derive(Clone, Debug)]
 pub(crate) struct Failed {
     pub(crate) failure: Failure,
-    pub(crate) way: Vec<Step>,
-    pub(crate) draft: Draft,
+    pub(crate) problem: Problem,
     /// False if the script gets here only after a program that may run for ever.
     pub(crate) certain: bool,
 }
@@ -133,32 +130,18 @@ pub(crate) enum Halt {
 
 impl Halt {
     /// A failure that comes before the command is looked up.
-    pub(crate) fn early(failure: Failure, draft: Draft) -> Self {
-        Self::Fails(Box::new(Failed { failure, way: Vec::new(), draft, certain: true }))
+    pub(crate) fn early(failure: Failure, problem: Problem) -> Self {
+        Self::Fails(Box::new(Failed { failure, problem, certain: true }))
     }
 
-    /// Rewords a failure. Any other halt stays as it is.
-    pub(crate) fn reword(mut self, change: impl FnOnce(Draft) -> Draft) -> Self {
-        if let Self::Fails(failed) = &mut self {
-            failed.draft = change(failed.draft.clone());
+    /// Gives a failure that has no hint yet the one that `find` finds. Any other halt stays as it is.
+    pub(crate) fn or_hint(mut self, find: impl FnOnce() -> Option<Hint>) -> Self {
+        if let Self::Fails(failed) = &mut self
+            && failed.problem.hint.is_none()
+        {
+            failed.problem.hint = find();
         }
         self
-    }
-
-    /// Gives a failure that has no cause yet the one that `cause` finds.
-    pub(crate) fn or_cause(self, cause: impl FnOnce() -> Option<String>) -> Self {
-        self.reword(|mut draft| {
-            draft.0.cause = draft.0.cause.or_else(cause);
-            draft
-        })
-    }
-
-    /// Gives a failure that has no cause yet this cause, and the fix for it.
-    pub(crate) fn or_explain(self, cause: impl ToString, fix: impl ToString) -> Self {
-        self.reword(|draft| match draft.0.cause {
-            Some(_) => draft,
-            None => draft.cause(cause).fix(fix),
-        })
     }
 
     /// Takes out the path that was looked for, unless `name` shows all of `word` anyway.
@@ -166,7 +149,7 @@ impl Halt {
         match self {
             _ if word == name => self,
             Self::Fails(mut failed) if failed.failure.reason == Reason::Absent => {
-                failed.draft.0.path = None;
+                failed.problem.path = None;
                 Self::Fails(failed)
             }
             Self::Unreadable(unreadable) => Self::Unreadable(Unreadable {
@@ -178,21 +161,16 @@ impl Halt {
     }
 
     /// Says that the script has CRLF line ends.
-    pub(crate) fn because_of_crlf(self) -> Self {
-        self.reword(|draft| {
-            draft.cause("the script has CRLF line ends").fix("save the script with LF line ends")
-        })
+    pub(crate) fn because_of_crlf(mut self) -> Self {
+        if let Self::Fails(failed) = &mut self {
+            failed.problem.hint = Some(Hint::Crlf);
+        }
+        self
     }
 
     /// Explains the failure of a `command` that has a space in it.
     pub(crate) fn or_unsplit(self, command: &str) -> Self {
-        if !command.contains(' ') {
-            return self;
-        }
-        self.or_explain(
-            "the command and its arguments are one string, which nothing splits",
-            "write each word as its own item of the list",
-        )
+        self.or_hint(|| command.contains(' ').then_some(Hint::Unsplit))
     }
 }
 

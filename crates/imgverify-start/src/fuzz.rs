@@ -5,7 +5,7 @@ use imgverify_engine::{
     layer::{Pass, Reread, program::Program},
     oci::image::Config,
     report::End,
-    rootfs::{Rules, Tree},
+    rootfs::{Rules, Tree, tree::TreeView},
 };
 
 use crate::{Machine, Overrides, Volume, VolumeFile, Workload, loader::ldcache};
@@ -37,8 +37,12 @@ pub fn layer(bytes: &[u8]) -> usize {
         let lower = Tree::apply(None, listing.clone(), *rules).ok().map(Into::into);
         let tree = Tree::apply(lower, listing.clone(), *rules);
         tree.is_ok_and(|tree| {
-            crate::judge_image(&config, false, |workload| {
-                crate::check(&tree, &Reread::default(), workload, &machine)
+            crate::check_image(&config, |workload| {
+                crate::check(
+                    &TreeView { tree: &tree, reread: &Reread::default() },
+                    workload,
+                    &machine,
+                )
             })
             .problem
             .is_none()
@@ -47,17 +51,22 @@ pub fn layer(bytes: &[u8]) -> usize {
     [Rules::Direct, Rules::Mounted, Rules::Rootless].into_iter().filter(starts).count()
 }
 
-/// Follows `text` as a script of bash and of dash, in an image that has nothing but those two.
-/// Returns how far each check got.
-pub fn script(text: &[u8]) -> Vec<End> {
-    // A 64-bit program for x86-64 with one empty segment.
-    let mut shell = b"\x7fELF\x02\x01\x01".to_vec();
-    shell.resize(120, 0);
+/// A 64-bit program for x86-64 with one empty segment.
+pub(crate) fn static_program() -> Vec<u8> {
+    let mut program = b"\x7fELF\x02\x01\x01".to_vec();
+    program.resize(120, 0);
     for (offset, value) in
         [(16, 2), (18, 62), (20, 1), (32, 64), (52, 64), (54, 56), (56, 1), (64, 1)]
     {
-        shell[offset] = value;
+        program[offset] = value;
     }
+    program
+}
+
+/// Follows `text` as a script of bash and of dash, in an image that has nothing but those two.
+/// Returns how far each check got.
+pub fn script(text: &[u8]) -> Vec<End> {
+    let shell = static_program();
     let file = |bytes: &[u8]| VolumeFile {
         mode: 0o755,
         gid: 0,
@@ -71,7 +80,7 @@ pub fn script(text: &[u8]) -> Vec<End> {
         let command = vec![shell.into(), "/script".into(), "-a".into()];
         let workload =
             Workload::new(&Default::default(), &Overrides { command, ..Overrides::default() });
-        Some(crate::check_view(root.view(), &workload, &machine).reach?.end)
+        Some(crate::check(root.view(), &workload, &machine).reach?.end)
     };
     ["bash", "dash"].into_iter().filter_map(follow).collect()
 }

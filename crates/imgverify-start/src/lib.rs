@@ -3,42 +3,51 @@
 //! The check takes the steps of containerd and `runc`, of the `kernel` and of the `loader`, for one
 //! `workload` in one `container`. `follow` then goes on through wrappers, interpreters and `shell`
 //! scripts, until it comes to a program whose behaviour is not known.
+//!
+//! [`check`] gives an [`Outcome`], [`Outcome::blame`] says whose fault its problem is, and
+//! [`Problem::word`] makes the finding.
 
 #![allow(missing_docs, reason = "`imgverify` exports nothing of this crate")]
 
+mod blame;
 mod budget;
 mod container;
 mod failure;
+mod findings;
 mod follow;
 pub mod fuzz;
 mod kernel;
-pub mod label;
 mod loader;
 mod memo;
+pub mod platform;
+mod problem;
 mod runc;
 mod shell;
+#[cfg(test)]
+mod tests;
 mod workload;
 
 use std::{collections::BTreeSet, rc::Rc};
 
 use imgverify_engine::{
-    Code, Run, Severity,
-    fs::idmap::IdMap,
-    layer::{Reread, Wanted},
+    Run, Severity,
+    fs::idmap::{IdMap, Unmapped},
+    layer::Wanted,
     oci::image::Config,
-    report::{Draft, End, Origin, Reach},
-    rootfs::{Tree, tree::TreeView, view::View},
+    report::{End, Reach},
+    rootfs::view::View,
     run::limit,
 };
 
-pub(crate) use self::failure::Step;
 pub use self::{
+    blame::Starter,
     budget::{Budget, Meter},
-    failure::{Failure, Reason},
+    failure::{Failure, Reason, Step},
     kernel::{
         capabilities::Capabilities,
         machine::{Handler, Machine},
     },
+    problem::Problem,
     workload::{
         Identity, Occasion, Overrides, Probe, User, Workload,
         arguments::visible_command,
@@ -52,6 +61,7 @@ use self::{
     failure::Halt,
     kernel::access::Credentials,
     memo::Inputs,
+    problem::{Condition, Fault},
     runc::{lookup::Caller, user},
     workload::arguments,
 };
@@ -60,9 +70,9 @@ use self::{
 #[derive(Clone, Debug, Default)]
 pub struct Outcome {
     /// Why it does not start, or could not be checked. `None` if it starts.
-    pub problem: Option<Draft>,
+    pub problem: Option<Problem>,
     /// What else is wrong with a pod: its probes and hooks, and volumes that may be in the way.
-    pub others: Vec<Draft>,
+    pub others: Vec<Problem>,
     /// How far the check got, if it began.
     pub reach: Option<Reach>,
     /// Who would run it, if that could be worked out.
@@ -71,8 +81,6 @@ pub struct Outcome {
     pub touched: Vec<Vec<u8>>,
     /// Present if it is known not to start.
     pub failure: Option<Failure>,
-    /// The way from the command to the failure.
-    pub way: Vec<Step>,
     /// When a file that the start depends on last changed on disk, if the workload asks for that.
     pub last_change: Option<i128>,
     /// Whether a script may exit with an error by its own decision.
@@ -88,17 +96,9 @@ const UNPACKED_STEP: u64 = 1024;
 
 impl Outcome {
     /// That of a check that has spent its budget.
-    pub fn out_of_budget() -> Self {
-        let draft = Draft::new(
-            Code::Unverified,
-            "the start could not be checked: it is past the work limit",
-        )
-        .cause("its scripts, arguments, variables or libraries take too many steps to follow")
-        .fix(
-            "start the container once to see that it runs, and accept this with --allow unverified",
-        );
+    fn out_of_budget() -> Self {
         Self {
-            problem: Some(draft),
+            problem: Some(Problem::out_of_budget()),
             reach: Some(Reach::new(End::Limit)),
             ran_out: true,
             ..Self::default()
@@ -110,57 +110,29 @@ impl Outcome {
         self.failure.is_some()
     }
 
-    /// The finding, if the process has a user that `idmap` cannot hold.
-    pub fn unmapped_user(&self, idmap: &IdMap) -> Option<Draft> {
+    /// The problem, if the process has a user that `idmap` cannot hold.
+    pub fn unmapped_user(&self, idmap: &IdMap) -> Option<Unmapped> {
         let user = self.identity.as_ref()?;
-        Some(idmap.check_user(user.uid, user.gid)?.word())
-    }
-
-    /// Blames the pod's spec for a failure that the image's own command, with `own`, does not have.
-    pub fn blame_workload_unless(&mut self, own: &Outcome) {
-        if self.fails()
-            && self.failure != own.failure
-            && let Some(Draft(problem)) = &mut self.problem
-        {
-            problem.origin = Some(Origin::Workload);
-        }
+        idmap.check_user(user.uid, user.gid)
     }
 
     fn add_halt(&mut self, halt: Halt) {
         match halt {
             Halt::Fails(failed) if failed.certain => {
-                self.problem = Some(failed.draft);
+                self.problem = Some(failed.problem);
                 self.failure = Some(failed.failure);
-                self.way = failed.way;
             }
             Halt::Fails(failed) => {
-                let mut draft = failed.draft.severity(Severity::Warning);
-                draft.0.message.insert_str(0, "if the program before it ends, ");
-                self.problem = Some(draft);
+                let condition = Some(Condition::AfterProgram);
+                self.problem =
+                    Some(Problem { condition, severity: Severity::Warning, ..failed.problem });
             }
             Halt::Undecided(_) => {}
             Halt::Unreadable(unreadable) => {
-                let message = format!("the start could not be checked: {}", unreadable.why);
-                self.problem = Some(Draft::new(Code::Unverified, message));
+                self.problem = Some(Fault::Unreadable(unreadable.why).into_problem())
             }
         }
     }
-}
-
-/// Checks `workload` on the tree that an image's layers give, with a budget of its own.
-pub fn check(tree: &Tree, reread: &Reread, workload: &Workload, machine: &Machine) -> Outcome {
-    check_view(&TreeView { tree, reread }, workload, machine)
-}
-
-/// [`check`], as one of the checks of a run.
-pub fn check_within(
-    tree: &Tree,
-    reread: &Reread,
-    workload: &Workload,
-    machine: &Machine,
-    meter: &Meter<'_>,
-) -> Outcome {
-    check_view_within(&TreeView { tree, reread }, workload, machine, meter)
 }
 
 /// Counts what `meter` has measured against the expansion limit of `run`, which bounds the work
@@ -170,12 +142,13 @@ pub fn count_as_unpacked(run: &Run, meter: &Meter<'_>) {
         .unpack(UNPACKED_STEP * meter.spent() as u64 + limit::KEPT_BYTE * meter.read.get() as u64);
 }
 
-/// Checks `workload` on `view`, with a budget of its own.
-pub(crate) fn check_view(view: &dyn View, workload: &Workload, machine: &Machine) -> Outcome {
-    check_view_within(view, workload, machine, &Budget::default().meter(()))
+/// Checks whether `workload` starts on `machine`, with the files of `view`.
+pub fn check(view: &dyn View, workload: &Workload, machine: &Machine) -> Outcome {
+    check_within(view, workload, machine, &Budget::default().meter(()))
 }
 
-pub fn check_view_within(
+/// [`check`], as one of many that share a [`Budget`].
+pub fn check_within(
     view: &dyn View,
     workload: &Workload,
     machine: &Machine,
@@ -245,13 +218,8 @@ fn work_out(inputs: &Inputs<'_>) -> (Outcome, BTreeSet<String>) {
 fn prepare(container: &mut Container<'_>, identity: Identity) -> Result<(), Halt> {
     let workload = container.workload;
     if workload.arguments.is_empty() {
-        let draft = Draft::new(
-            Code::CommandUnset,
-            "the image has no command, so its start was not checked",
-        )
-        .symptom("no command specified")
-        .fix("give a command in each pod or container that uses it");
-        return Err(Halt::early(Reason::CommandUnset.of(""), draft));
+        let problem = Fault::NoCommand.into_problem().printing("no command specified");
+        return Err(Halt::early(Reason::CommandUnset.of(""), problem));
     }
     if workload.runs_webassembly() {
         return Err(Halt::Undecided(End::Runtime));
@@ -293,19 +261,11 @@ fn start(container: &mut Container<'_>, outcome: &mut Outcome) {
     }
 }
 
-/// Checks an image's own command through `check`, and gives the problem its severity.
-/// `in_use` says that some known workload starts from this image.
-pub fn judge_image(
-    config: &Config,
-    in_use: bool,
-    mut check: impl FnMut(&Workload) -> Outcome,
-) -> Outcome {
+/// Checks an image's own command through `check`: as it is, and then with no capabilities.
+pub fn check_image(config: &Config, mut check: impl FnMut(&Workload) -> Outcome) -> Outcome {
     if !config.platform.is_linux() {
-        let message = format!("the start of a {} image cannot be checked", config.platform.os());
-        return Outcome {
-            problem: Some(Draft::new(Code::Unverified, message)),
-            ..Outcome::default()
-        };
+        let problem = Fault::OtherOs(config.platform.os().into()).into_problem();
+        return Outcome { problem: Some(problem), ..Outcome::default() };
     }
     let mut wanted = Wanted::default();
     let mut check = |workload: &Workload| {
@@ -321,11 +281,10 @@ pub fn judge_image(
         workload.environment.unlisted = Unlisted::Unknown;
         outcome = check(&workload);
     }
-    let reason = |outcome: &Outcome| outcome.failure.as_ref().map(|failure| failure.reason);
-    let needs_runtime_class = reason(&outcome) == Some(Reason::WebAssembly);
-    if let Some(Draft(problem)) = &mut outcome.problem {
-        if in_use || needs_runtime_class {
-            problem.severity = problem.severity.min(Severity::Warning);
+    if let Some(problem) = &mut outcome.problem {
+        // A pod with the right runtime class starts.
+        if problem.fault == Fault::Format(problem::Format::WebAssembly) {
+            problem.severity = Severity::Warning;
         }
         return outcome;
     }
@@ -335,25 +294,14 @@ pub fn judge_image(
         return dropped;
     }
     // An image that asks for a capability in these ways does so on purpose.
-    let severity = match reason(&dropped) {
+    let severity = match dropped.failure.as_ref().map(|failure| failure.reason) {
         Some(Reason::SwitchDenied) | None => return Outcome { wanted: dropped.wanted, ..outcome },
         Some(Reason::FileCapability) => Severity::Note,
         Some(_) => Severity::Warning,
     };
-    if let Some(Draft(problem)) = &mut dropped.problem {
+    if let Some(problem) = &mut dropped.problem {
         problem.severity = severity;
-        problem.message.insert_str(0, "with all capabilities dropped, ");
+        problem.condition = Some(Condition::NoCapabilities);
     }
     Outcome { reach: outcome.reach, ..dropped }
-}
-
-/// Gives the problem of a known workload its severity: any failure is an error.
-pub fn judge_workload(mut outcome: Outcome) -> Outcome {
-    if let Some(Draft(problem)) = &mut outcome.problem
-        && problem.code == Code::CommandUnset
-    {
-        problem.severity = Severity::Error;
-        problem.message = "neither the container nor its image has a command".into();
-    }
-    outcome
 }

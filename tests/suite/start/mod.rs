@@ -1,5 +1,6 @@
 //! The start check, with the real containerd and runc as the judge.
 
+mod blame;
 mod following;
 
 use std::{path::Path, process::Command};

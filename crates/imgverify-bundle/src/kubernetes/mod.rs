@@ -3,7 +3,7 @@
 //! `yaml` parses a file and `repeats` resolves its repeated keys. `search` then walks the objects,
 //! and asks `references` about each value that is not a container's image.
 
-mod gaps;
+mod findings;
 mod kinds;
 mod objects;
 mod placement;
@@ -28,7 +28,7 @@ use imgverify_engine::{
     Limit, Platform, Result,
     oci::{list, name},
     report::{
-        Draft,
+        Container,
         text::{count, some_of},
     },
     run::{error, limit},
@@ -36,8 +36,12 @@ use imgverify_engine::{
 use serde_json::Value;
 
 pub use self::{
-    gaps::no_pod_for, objects::Objects, placement::admits, pod::PodContainer, pull::ForcedPull,
-    references::Named, search::ImageUse,
+    objects::Objects,
+    placement::admits,
+    pod::{PodContainer, Unstarted},
+    pull::ForcedPull,
+    references::Named,
+    search::ImageUse,
 };
 use self::{
     repeats::Loss,
@@ -59,6 +63,22 @@ impl fmt::Debug for Manifests {
         // The containers hold environment values.
         f.debug_struct("Manifests").field("source", &self.source).finish_non_exhaustive()
     }
+}
+
+/// What could not be looked into. A string and a number are a file and a line.
+#[derive(Clone)]
+pub(crate) enum Gap {
+    NoContainer(String),
+    NoPodFor(Vec<Platform>),
+    NoPodTemplate(Container),
+    Template(String, u64),
+    MisleadingSpace(String, u64, &'static str),
+    Kustomization(String, u64),
+    Placeholder(Container),
+    /// An object that installs others, such as a Helm chart.
+    Installer(Container),
+    JoinedObjects(String, repeats::Repeat),
+    DroppedImage(String, repeats::Repeat),
 }
 
 impl Manifests {
@@ -95,7 +115,7 @@ impl Manifests {
         let names_no_image = found.containers.is_empty() && found.other_uses.is_empty();
         let is_explained = found.helm_tests > 0 || !found.gaps.is_empty();
         if names_no_image && !is_explained {
-            found.gaps.push(gaps::no_container(&source));
+            found.gaps.push(Gap::NoContainer(source.clone()));
         }
         Self { source, objects: std::mem::take(&mut found.objects), found }
     }
@@ -132,7 +152,7 @@ impl Manifests {
     }
 
     /// The findings for what could not be looked into.
-    pub(crate) fn gaps(&self) -> &[Draft] {
+    pub(crate) fn gaps(&self) -> &[Gap] {
         &self.found.gaps
     }
 
@@ -201,7 +221,7 @@ fn add_text(file: &str, text: &str, found: &mut Found) -> Result<()> {
                 }
                 return Err(not_yaml(file, text, &error));
             };
-            found.gaps.push(gaps::template(file, line));
+            found.gaps.push(Gap::Template(file.into(), line));
             return Ok(());
         }
     };
@@ -211,8 +231,8 @@ fn add_text(file: &str, text: &str, found: &mut Found) -> Result<()> {
     }
     for repeat in &repeated {
         match repeat.loss {
-            Loss::Object => found.gaps.push(gaps::joined_objects(file, repeat)),
-            Loss::Image => found.gaps.push(gaps::dropped_image(file, repeat)),
+            Loss::Object => found.gaps.push(Gap::JoinedObjects(file.into(), repeat.clone())),
+            Loss::Image => found.gaps.push(Gap::DroppedImage(file.into(), repeat.clone())),
             Loss::Setting => found.repeated_keys.push(format!("{file}:{}", repeat.line)),
         }
     }
@@ -224,7 +244,7 @@ fn add_text(file: &str, text: &str, found: &mut Found) -> Result<()> {
     if let Some((line, cause)) = misleading_space {
         // The file's other gaps may only follow from this one.
         found.gaps.truncate(earlier_gaps);
-        found.gaps.push(gaps::misleading_space(file, line, cause));
+        found.gaps.push(Gap::MisleadingSpace(file.into(), line, cause));
     }
     Ok(())
 }

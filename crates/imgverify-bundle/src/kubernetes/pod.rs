@@ -2,11 +2,7 @@
 
 use std::{collections::HashSet, sync::Arc};
 
-use imgverify_engine::{
-    Code, Result,
-    oci::image::Process,
-    report::{Container, Draft, Origin},
-};
+use imgverify_engine::{Result, oci::image::Process, report::Container};
 use imgverify_start::{Capabilities, Meter, Occasion, Overrides, Probe, Text, User, Workload};
 use serde_json::Value;
 
@@ -33,6 +29,20 @@ pub struct PodContainer {
     pub complete: bool,
 }
 
+/// Why kubelet would not start a container, or why its process cannot be told.
+pub enum Unstarted {
+    Mistyped {
+        field: &'static str,
+        kind: &'static str,
+    },
+    OnlyInCluster(String),
+    OutOfBudget,
+    /// This and the next two go against `runAsNonRoot`.
+    RootInPod,
+    RootInImage,
+    NamedUser(String),
+}
+
 impl PodContainer {
     pub fn new(label: Container, pod: Arc<Value>, spec: &Value, complete: bool) -> Self {
         let image = scalar(&spec["image"]).unwrap_or_default().trim().into();
@@ -48,19 +58,18 @@ impl PodContainer {
         if own.is_null() && !is_of_container { &self.pod["securityContext"][field] } else { own }
     }
 
-    /// The process that CRI would start from `image`, or why kubelet would not let it, or why that cannot be told.
+    /// The process that CRI would start from `image`.
     pub fn workload(
         &self,
         image: &Process,
         objects: &Objects<'_>,
         meter: &Meter<'_>,
-    ) -> Result<Workload, Box<Draft>> {
+    ) -> Result<Workload, Unstarted> {
         if let Some((field, kind)) = self.mistyped_field() {
-            let draft = unverified(&format!("{field} is not {kind}"));
-            return Err(draft.fix("correct it; Kubernetes refuses it too").into());
+            return Err(Unstarted::Mistyped { field, kind });
         }
         if let Some(subject) = self.depends_on_cluster(image) {
-            return Err(unverified(&format!("{subject} is only known in the cluster")).into());
+            return Err(Unstarted::OnlyInCluster(subject));
         }
         // CRI reports only the user half of the image's USER to kubelet, so the group half is lost.
         let image_user =
@@ -69,14 +78,18 @@ impl PodContainer {
         if flag(self.security("runAsNonRoot")) == Some(true)
             && !user.parse::<i64>().is_ok_and(|uid| uid != 0)
         {
-            return Err(self.runs_as_root(&user).into());
+            return Err(match (id(self.security("runAsUser")), user.parse::<i64>()) {
+                (Some(_), _) => Unstarted::RootInPod,
+                (None, Ok(_)) => Unstarted::RootInImage,
+                (None, Err(_)) => Unstarted::NamedUser(user),
+            });
         }
 
         let namespace = self.label.namespace.as_deref();
         let volumes = Volumes { pod: &self.pod, objects, namespace, complete: self.complete };
 
         if !meter.spend_bytes(Workload::cost_of_new(image)) || !volumes.afford(&self.spec, meter) {
-            return Err(unverified("it is past the work limit").into());
+            return Err(Unstarted::OutOfBudget);
         }
         let variables = Variables::of(&self.spec, objects, namespace, meter);
         let expand = |words: &Value| {
@@ -163,27 +176,6 @@ impl PodContainer {
         words.first()?.contains("$(").then(|| "a command with $(VARIABLE)".into())
     }
 
-    fn runs_as_root(&self, user: &str) -> Draft {
-        let (message, symptom): (String, String) = if id(self.security("runAsUser")).is_some() {
-            ("runAsUser is 0".into(), "container's runAsUser breaks non-root policy".into())
-        } else if user.parse::<i64>().is_ok() {
-            (
-                "the image runs as root".into(),
-                "container has runAsNonRoot and image will run as root".into(),
-            )
-        } else {
-            (
-                format!("the image's user {user:?} is not a number"),
-                format!(
-                    "container has runAsNonRoot and image has non-numeric user ({user}), cannot verify user is non-root"
-                ),
-            )
-        };
-        Draft::new(Code::RunAsRoot, format!("runAsNonRoot is set, and {message}"))
-            .symptom(symptom)
-            .fix("set runAsUser to a number other than 0")
-    }
-
     fn probes(&self, variables: &Variables, meter: &Meter<'_>) -> Vec<Probe> {
         let lifecycle = &self.spec["lifecycle"];
         let handlers = [
@@ -223,9 +215,4 @@ impl PodContainer {
         };
         Capabilities((base.0 | Capabilities::named(add).0) & !Capabilities::named(drop).0)
     }
-}
-
-fn unverified(reason: &str) -> Draft {
-    Draft::new(Code::Unverified, format!("the start could not be checked: {reason}"))
-        .origin(Origin::Workload)
 }

@@ -1,14 +1,12 @@
 //! When kubelet pulls an image although the node has it.
 
-use imgverify_engine::{Code, report::Draft};
-
 /// The policy that makes kubelet ask the registry.
 #[derive(Clone, Copy)]
 pub struct ForcedPull {
     /// The field that holds the policy.
-    field: &'static str,
+    pub(super) field: &'static str,
     /// Whether the field is unset, so that the tag decides.
-    by_default: bool,
+    pub(super) by_default: bool,
 }
 
 impl ForcedPull {
@@ -19,19 +17,6 @@ impl ForcedPull {
             "" if has_tag_latest(image) => Some(Self { field, by_default: true }),
             _ => None,
         }
-    }
-
-    pub fn warning(self, image: &str) -> Draft {
-        let field = self.field;
-        let cause = if self.by_default {
-            format!("{field} defaults to Always for the tag latest")
-        } else {
-            format!("{field} is Always")
-        };
-        Draft::new(Code::PullForced, format!("kubelet will pull {image} although it is present"))
-            .cause(cause)
-            .symptom("ErrImagePull, on a node that reaches no registry")
-            .fix(format!("set {field}: IfNotPresent"))
     }
 }
 

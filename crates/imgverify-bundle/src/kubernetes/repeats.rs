@@ -9,6 +9,7 @@ use std::{
 use super::yaml::{Content, Field, Node};
 
 /// A key that a map has again.
+#[derive(Clone)]
 pub struct Repeat {
     pub key: String,
     /// The line whose value kubectl drops.

@@ -2,14 +2,11 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use imgverify_engine::{
-    oci::name,
-    report::{Container, Draft},
-};
+use imgverify_engine::{oci::name, report::Container};
 use serde_json::Value;
 
 use super::{
-    gaps,
+    Gap,
     kinds::{self, Role},
     objects, placement,
     pod::PodContainer,
@@ -43,7 +40,7 @@ pub struct Found {
     /// The ConfigMaps and Secrets.
     pub objects: Vec<Value>,
     /// What could not be looked into.
-    pub gaps: Vec<Draft>,
+    pub gaps: Vec<Gap>,
     /// As `FILE:LINE`, each repeated key that drops a setting and no image.
     pub repeated_keys: Vec<String>,
     /// The objects that only `helm test` creates.
@@ -91,7 +88,7 @@ impl<'a> Search<'a> {
             }
         } else if kinds::is_kustomization(self.file, document) {
             if kinds::changes_images(document) {
-                self.found.gaps.push(gaps::kustomization(self.file, document.line));
+                self.found.gaps.push(Gap::Kustomization(self.file.into(), document.line));
             }
         } else if document.get("kind").as_str().is_some() {
             self.object(document, &scope);
@@ -115,7 +112,7 @@ impl<'a> Search<'a> {
         match scope.role {
             Role::Ignored => return,
             Role::Installer => {
-                self.found.gaps.push(gaps::installer(self.label(&scope, object.get("kind").line)));
+                self.found.gaps.push(Gap::Installer(self.label(&scope, object.get("kind").line)));
             }
             Role::Workload | Role::Other | Role::PodsOnly => {}
         }
@@ -127,7 +124,7 @@ impl<'a> Search<'a> {
         let stands_alone = outer.label.kind.as_ref().is_none_or(|kind| kind.ends_with("List"));
         if scope.role == Role::Workload && stands_alone && self.pods == pods_before {
             let label = self.label(&scope, object.get("kind").line);
-            self.found.gaps.push(gaps::no_pod_template(label));
+            self.found.gaps.push(Gap::NoPodTemplate(label));
         }
     }
 
@@ -211,7 +208,7 @@ impl<'a> Search<'a> {
         // Istio's injector replaces the image "auto".
         let is_injected = text == "auto" && label.name.as_deref() == Some("istio-proxy");
         if template::has_placeholder(&text) || is_injected {
-            self.found.gaps.push(gaps::placeholder(label));
+            self.found.gaps.push(Gap::Placeholder(label));
             return;
         }
         let is_complete = scope.role == Role::Workload;
@@ -224,7 +221,7 @@ impl<'a> Search<'a> {
         let Some(text) = reference.scalar() else { return };
         let label = self.label(scope, reference.line);
         if template::has_placeholder(&text) {
-            self.found.gaps.push(gaps::placeholder(label));
+            self.found.gaps.push(Gap::Placeholder(label));
             return;
         }
         self.found.other_uses.push(ImageUse {
@@ -288,7 +285,7 @@ impl<'a> Search<'a> {
 
         let text = template::expand(text.trim(), &scope.variables);
         if scope.embeddings == 0 && references::is_placeholder_for_image(hint, &text) {
-            self.found.gaps.push(gaps::placeholder(self.label(scope, line)));
+            self.found.gaps.push(Gap::Placeholder(self.label(scope, line)));
         } else if text.contains(|c: char| c.is_whitespace() || c == ',') {
             for (offset, image) in references::in_text(hint, &text) {
                 self.reference(image, line_of(offset), None, scope);

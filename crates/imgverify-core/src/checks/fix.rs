@@ -4,7 +4,7 @@
 
 use std::path::Path;
 
-use imgverify_engine::report::{Draft, command::Command};
+use imgverify_engine::report::command::Command;
 
 use crate::{containerd::commands, host::service::Service, inventory::Inventory};
 
@@ -77,11 +77,4 @@ impl Fix<'_> {
 pub(crate) fn repair_uncompared(inventory: &Inventory) -> String {
     let has_source = inventory.scope.quick && !inventory.scope.sources.is_empty();
     if has_source { Fix::Repair } else { Fix::RepairFromNewSource }.word(inventory)
-}
-
-pub(crate) fn add_cause(mut draft: Draft, more: &str) -> Draft {
-    match draft.0.cause.take() {
-        Some(cause) => draft.cause(format!("{cause}; {more}")),
-        None => draft.cause(more),
-    }
 }

@@ -214,6 +214,20 @@ impl Draft {
 
     text_setters!(cause, location, expected, found, symptom, fix);
 
+    /// Sets `value` through `set`, if there is one.
+    pub fn with<T>(self, value: Option<T>, set: impl FnOnce(Self, T) -> Self) -> Self {
+        match value {
+            Some(value) => set(self, value),
+            None => self,
+        }
+    }
+
+    /// Sets the steps from the command to the point of failure.
+    pub fn way(mut self, steps: Vec<String>) -> Self {
+        self.0.way = steps;
+        self
+    }
+
     /// Sets the line in the location.
     pub fn line(mut self, line: u64) -> Self {
         self.0.line = Some(line);
@@ -226,9 +240,9 @@ impl Draft {
         self
     }
 
-    /// Says who is at fault.
-    pub fn origin(mut self, origin: Origin) -> Self {
-        self.0.origin = Some(origin);
+    /// Says who is at fault, or that it is not known.
+    pub fn origin(mut self, origin: impl Into<Option<Origin>>) -> Self {
+        self.0.origin = origin.into();
         self
     }
 

@@ -4,7 +4,7 @@
 pub(crate) mod changes;
 pub(crate) mod files;
 pub(crate) mod process;
-pub(crate) mod refusal;
+mod refusal;
 
 use std::{
     cell::RefCell,
@@ -19,7 +19,7 @@ use imgverify_engine::{
         meta::{IMPLICIT_DIRECTORY, Kind},
         program::{Program, busybox::Applets},
     },
-    report::{Draft, End, Origin, Reach},
+    report::{End, Origin, Reach},
     rootfs::view::{self, Stat, Stop, Unreadable, View, Walker},
 };
 
@@ -29,6 +29,7 @@ use self::{
     process::Process,
 };
 use crate::{
+    Problem,
     budget::Meter,
     failure::{Failed, Failure, Halt, Step},
     kernel::{
@@ -62,8 +63,8 @@ pub(crate) struct Container<'a> {
     in_unknown_volume: bool,
     /// Every path that was looked at, in order.
     pub(crate) touched: Vec<Vec<u8>>,
-    /// The way from the command to where the check is now.
-    pub(crate) way: Vec<Step>,
+    /// The steps from the command to where the check is now.
+    pub(crate) call_chain: Vec<Step>,
     pub(crate) budget: &'a Meter<'a>,
     /// The variables whose values a script has used.
     pub(crate) variables_read: RefCell<BTreeSet<String>>,
@@ -78,7 +79,7 @@ pub(crate) struct Container<'a> {
     /// Why the container's first program could not be checked.
     pub(crate) unreadable: Option<Unreadable>,
     /// Warnings that do not end the check.
-    pub(crate) warnings: Vec<Draft>,
+    pub(crate) warnings: Vec<Problem>,
 }
 
 /// A file's resolved path and its metadata, or why a process cannot have it.
@@ -157,7 +158,7 @@ impl<'a> Container<'a> {
             mounts: Vec::new(),
             in_unknown_volume: false,
             touched: Vec::new(),
-            way: Vec::new(),
+            call_chain: Vec::new(),
             budget: meter,
             variables_read: RefCell::default(),
             parsed: Parsed::default(),
@@ -375,31 +376,29 @@ impl<'a> Container<'a> {
     }
 
     pub(crate) fn step(&mut self, step: Step) {
-        if self.way.last() != Some(&step) {
-            self.way.push(step);
+        if self.call_chain.last() != Some(&step) {
+            self.call_chain.push(step);
         }
     }
 
-    /// Ends the check with `draft`, whose way ends in `end`.
-    pub(crate) fn fail(&self, failure: Failure, mut draft: Draft, end: &str) -> Halt {
+    /// Ends the check with `problem`, at the end of the current call chain.
+    pub(crate) fn fail(&self, failure: Failure, mut problem: Problem) -> Halt {
         let in_volume = |path: &[u8]| path.starts_with(b"/") && self.mount_at(path).is_some();
         let leads_into_volume = |step: &Step| matches!(step, Step::Program(path) | Step::Line(path, _) if in_volume(path));
-        if in_volume(&failure.subject) || self.way.iter().any(leads_into_volume) {
-            draft.0.origin = Some(Origin::Workload);
+        if in_volume(&failure.subject) || self.call_chain.iter().any(leads_into_volume) {
+            problem.origin = Some(Origin::Workload);
         }
-        draft.0.way = self.way.iter().map(Step::to_string).collect();
-        self.budget
-            .spend_bytes(512 + draft.0.way.iter().map(|step| 64 + step.len()).sum::<usize>());
-        if !end.is_empty() {
-            draft.0.way.push(end.into());
-        }
-        Halt::Fails(Box::new(Failed { failure, way: self.way.clone(), draft, certain: true }))
+        problem.call_chain = self.call_chain.clone();
+        self.budget.spend_bytes(
+            512 + self.call_chain.iter().map(|step| 64 + step.name().len()).sum::<usize>(),
+        );
+        Halt::Fails(Box::new(Failed { failure, problem, certain: true }))
     }
 
     /// The current line of the innermost script, or else the last program on the way.
     pub(crate) fn reach(&self, end: End) -> Reach {
         let mut reach = Reach::new(end);
-        for step in &self.way {
+        for step in &self.call_chain {
             self.budget.spend_bytes(16 + step.name().len() / 4);
             match step {
                 Step::Line(script, line) => {

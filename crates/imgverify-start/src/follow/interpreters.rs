@@ -4,9 +4,10 @@ use imgverify_engine::fs::path;
 
 use super::options::Syntax;
 use crate::{
-    container::{Container, Refusal, process::Ending, refusal::Need},
+    container::{Container, Refusal, process::Ending},
     failure::{Halt, Step},
     kernel::access::READ,
+    problem::Need,
     workload::{
         arguments::Shown,
         text::{Text, Traced},
@@ -125,7 +126,7 @@ impl Container<'_> {
         if file.ends_with('\r') {
             return Err(halt.because_of_crlf());
         }
-        Err(halt.or_cause(|| self.elsewhere(path::split(file.as_bytes()).1)).or_unsplit(file))
+        Err(halt.or_hint(|| self.elsewhere(path::split(file.as_bytes()).1)).or_unsplit(file))
     }
 }
 

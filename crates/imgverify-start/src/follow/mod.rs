@@ -10,9 +10,8 @@ use std::rc::Rc;
 
 use bstr::ByteSlice;
 use imgverify_engine::{
-    Code,
     fs::path,
-    report::{Draft, End, Reach},
+    report::{End, Reach},
 };
 
 use crate::{
@@ -23,6 +22,7 @@ use crate::{
     },
     failure::{Failed, Halt, Reason},
     kernel::{access::Credentials, exec::Loaded},
+    problem::Fault,
     runc::lookup::Caller,
     workload::{arguments::Shown, text::Text},
 };
@@ -46,9 +46,9 @@ impl Container<'_> {
         if !self.budget.enter() {
             return self.undecided(End::Limit);
         }
-        let depth = self.way.len();
+        let depth = self.call_chain.len();
         let ending = self.look_up_and_run(arguments, caller);
-        self.way.truncate(depth);
+        self.call_chain.truncate(depth);
         self.budget.leave();
         ending
     }
@@ -112,14 +112,14 @@ impl Container<'_> {
         }
         let called = file_name(arguments[0].prefix());
         let operands = &arguments[1..];
-        let depth = self.way.len();
+        let depth = self.call_chain.len();
         for name in [called, &own_name] {
             let ending = self
                 .run_shell(name, loaded, operands)
                 .or_else(|| self.run_wrapper(name, loaded, operands))
                 .or_else(|| self.run_interpreter(name, &loaded.real, operands))
                 .or_else(|| self.run_utility(name, &loaded.real, operands));
-            self.way.truncate(depth);
+            self.call_chain.truncate(depth);
             if let Some(ending) = ending {
                 return ending;
             }
@@ -131,15 +131,10 @@ impl Container<'_> {
         if self.applets(busybox).is_none_or(|applets| applets.contains(name.as_bytes())) {
             return Ok(());
         }
-
-        let draft = Draft::new(
-            Code::EntrypointNotFound,
-            format!("{} has no applet {}", path::show(busybox), shown.quoted()),
-        )
-        .path(busybox)
-        .symptom(format!("{}: applet not found", shown.name))
-        .fix("install the program itself, or a busybox that was built with it");
-        Err(self.fail(Reason::Applet.of(name), draft, "no such applet"))
+        let problem = Fault::NoApplet(shown.quoted())
+            .at(busybox)
+            .printing(format!("{}: applet not found", shown.name));
+        Err(self.fail(Reason::Applet.of(name), problem))
     }
 
     /// The ending of a command that stopped at `halt`, after it looked at the paths from `mark` on.
@@ -158,15 +153,15 @@ impl Container<'_> {
 
     /// Whether an earlier command may have removed the cause of a failure.
     fn may_be_mended(&mut self, failed: &Failed, mark: usize) -> bool {
-        match (failed.failure.reason, failed.draft.0.code) {
-            (Reason::SwitchDenied, _) => false,
+        match failed.failure.reason {
+            Reason::SwitchDenied => false,
             // A file that is only written to is not executable.
-            (Reason::NotFound, Code::EntrypointNotFound | Code::InterpreterMissing) => {
+            _ if matches!(failed.problem.fault, Fault::NotInPath { .. }) => {
                 self.may_have_changed(mark, &[Effect::Anything])
                     || (self.may_have_changed(mark, &[Effect::Data])
                         && self.may_have_changed(mark, &[Effect::Mode]))
             }
-            (Reason::Absent | Reason::NotFound | Reason::UnknownUser, _) => {
+            Reason::Absent | Reason::NotFound | Reason::UnknownUser => {
                 self.may_have_changed(mark, &Effect::ON_CONTENTS)
             }
             // Once the file is removed, a search may find another.

@@ -1,12 +1,11 @@
 //! A switch of user by gosu, su-exec, setpriv or chroot.
 
-use imgverify_engine::{Code, report::Draft};
-
 use super::options::Given;
 use crate::{
     container::{Container, Refusal, changes::Effect},
     failure::{Halt, Reason},
     kernel::{access::Credentials, capabilities::Capabilities},
+    problem::{Account, Fault},
     runc::user::{self, Database},
     workload::{Identity, environment::Environment, text::Text},
 };
@@ -153,7 +152,7 @@ impl Container<'_> {
                 (Some(account), _) => user::number(account, 2),
                 (None, Ok(uid)) => uid,
                 (None, Err(_)) => {
-                    return Err(self.no_account(wrapper, "user", user, "/etc/passwd"));
+                    return Err(self.no_account(wrapper, Account::User, user));
                 }
             };
         }
@@ -163,7 +162,7 @@ impl Container<'_> {
                 (_, Ok(gid)) => gid,
                 (Some(row), _) => user::number(row, 2),
                 (None, Err(_)) => {
-                    return Err(self.no_account(wrapper, "group", name, "/etc/group"));
+                    return Err(self.no_account(wrapper, Account::Group, name));
                 }
             };
         } else if switch.own_group
@@ -181,39 +180,20 @@ impl Container<'_> {
         Ok(Some(identity))
     }
 
-    /// The name is an argument, so the finding does not show it.
-    fn no_account(&self, wrapper: &str, noun: &str, name: &str, path: &str) -> Halt {
-        let draft = Draft::new(
-            Code::UserUnknown,
-            format!("{wrapper} switches to a {noun} that is not in {path}"),
-        )
-        .path(path.as_bytes())
-        .symptom(format!("{wrapper}: unable to find {noun}"))
-        .fix(format!("use a numeric id, or add the {noun} to {path}"));
-        self.fail(Reason::UnknownUser.of(name), draft, &format!("no such {noun}"))
+    fn no_account(&self, wrapper: &str, account: Account, name: &str) -> Halt {
+        let problem = Fault::SwitchToUnknown { wrapper: wrapper.into(), account }
+            .at(account.file().as_bytes())
+            .printing(format!("{wrapper}: unable to find {account}"));
+        self.fail(Reason::UnknownUser.of(name), problem)
     }
 
     fn switch_denied(&self, wrapper: &str, lacking: Capabilities) -> Halt {
         let uid = self.process.credentials.identity.uid;
-        let draft = Draft::new(Code::EntrypointDenied, format!("{wrapper} may not switch users"));
-        let draft = if uid == 0 {
-            let names = lacking.names().collect::<Vec<_>>().join(" and ");
-            draft
-                .cause(format!("the container lacks the capability {names}"))
-                .fix(format!("add {names} to securityContext.capabilities"))
-        } else {
-            draft
-                .cause(format!("it runs as user {uid}, and only root may"))
-                .fix("let the container start as root, or give a command that does not switch")
-        };
         let symptom = match wrapper {
             "gosu" => "error: failed switching to user: operation not permitted".into(),
             _ => format!("{wrapper}: Operation not permitted"),
         };
-        self.fail(
-            Reason::SwitchDenied.of(wrapper),
-            draft.symptom(symptom),
-            "operation not permitted",
-        )
+        let problem = Fault::SwitchDenied { wrapper: wrapper.into(), uid, lacking }.into_problem();
+        self.fail(Reason::SwitchDenied.of(wrapper), problem.printing(symptom))
     }
 }

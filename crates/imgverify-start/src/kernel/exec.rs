@@ -2,13 +2,12 @@
 
 use bstr::ByteSlice;
 use imgverify_engine::{
-    Code,
     fs::path,
     layer::{
         meta::{CAPABILITY, FileCapabilities},
         program::{Elf, Program},
     },
-    report::{Draft, End},
+    report::End,
     rootfs::view::Stat,
 };
 
@@ -18,14 +17,15 @@ use super::{
     machine,
 };
 use crate::{
-    container::{Container, Refusal, refusal::Need},
+    container::{Container, Refusal},
     failure::{Halt, Reason, Step},
+    problem::{Fault, Format, Hint, Need},
     runc::lookup::Caller,
     workload::text::Text,
 };
 
 /// The kernel runs a chain of this many scripts.
-const SCRIPTS: usize = 5;
+pub(crate) const SCRIPTS: usize = 5;
 /// The size of the kernel's buffer for a `#!` line.
 const LINE: usize = 256;
 
@@ -119,12 +119,10 @@ impl Container<'_> {
             arguments.splice(..1, inserted);
             script = Some(std::mem::replace(&mut next, interpreter.to_vec()));
         }
-        let message =
-            format!("{} starts a chain of more than {SCRIPTS} scripts", program.as_bstr());
-        let draft = Draft::new(Code::EntrypointFormat, message)
-            .symptom(call.symptom("too many levels of symbolic links"))
-            .fix("name a binary in the #! line");
-        Err(self.fail(Reason::Format.of(program), draft, "too deep"))
+        let problem = Fault::TooManyScripts(program.into())
+            .into_problem()
+            .printing(call.symptom("too many levels of symbolic links"));
+        Err(self.fail(Reason::Format.of(program), problem))
     }
 
     fn no_interpreter(&self, interpreter: &[u8], refusal: &Refusal, call: Call<'_>) -> Halt {
@@ -136,79 +134,54 @@ impl Container<'_> {
         } else if interpreter.ends_with(b"\r") {
             halt.because_of_crlf()
         } else if !interpreter.starts_with(b"/") {
-            halt.or_cause(|| Some("the kernel does not search PATH for a #! name".into()))
+            halt.or_hint(|| Some(Hint::BareInterpreter))
         } else {
-            halt.or_cause(|| self.elsewhere(path::split(interpreter).1))
+            halt.or_hint(|| self.elsewhere(path::split(interpreter).1))
         }
     }
 
     fn bad_format(&self, real: &[u8], file: &Program, call: Call<'_>) -> Halt {
-        let platform = &self.machine.platform;
-        let mut reason = Reason::Format;
-        let (state, fix): (String, String) = match (&file.head[..], &file.elf) {
-            ([], _) => ("is empty".into(), "build the image again".into()),
+        let format = match (&file.head[..], &file.elf) {
+            ([], _) => Format::Empty,
             ([0, b'a', b's', b'm', ..], _) if self.workload.runtime.is_some() => {
                 return Halt::Undecided(End::Runtime);
             }
-            ([0, b'a', b's', b'm', ..], _) => {
-                reason = Reason::WebAssembly;
-                (
-                    "is a WebAssembly module".into(),
-                    "run it with the runtimeClassName of a WebAssembly shim".into(),
-                )
-            }
-            ([0xef, 0xbb, 0xbf, ..] | [0xff, 0xfe, ..], _) => (
-                "starts with a byte-order mark".into(),
-                "save the script as UTF-8 with no byte-order mark".into(),
-            ),
-            ([b'#', b'!', ..], _) => (
-                "has a #! line with no name, or too long a one".into(),
-                "correct its first line".into(),
-            ),
-            (_, Some(elf)) if elf.loadable => (
-                format!("is built for {}, not {platform}", machine::architecture(elf.target)),
-                format!("build the program for {platform}"),
-            ),
-            ([0x7f, b'E', b'L', b'F', ..], _) => (
-                "is cut off, or is not an executable ELF file".into(),
-                "build the image again".into(),
-            ),
-            _ => (
-                "has no #! line and is not a Linux program".into(),
-                "make #!/bin/sh or the like its first line".into(),
-            ),
+            ([0, b'a', b's', b'm', ..], _) => Format::WebAssembly,
+            ([0xef, 0xbb, 0xbf, ..] | [0xff, 0xfe, ..], _) => Format::ByteOrderMark,
+            ([b'#', b'!', ..], _) => Format::BadShebang,
+            (_, Some(elf)) if elf.loadable => Format::Foreign {
+                architecture: machine::architecture(elf.target),
+                machine: self.machine.platform.clone(),
+            },
+            ([0x7f, b'E', b'L', b'F', ..], _) => Format::BadElf,
+            _ => Format::Unknown,
         };
-        let draft = Draft::new(Code::EntrypointFormat, format!("{} {state}", path::show(real)))
-            .path(real)
-            .symptom(call.symptom("exec format error"))
-            .fix(fix);
-        self.fail(reason.of(real), draft, &state)
+        let reason =
+            if format == Format::WebAssembly { Reason::WebAssembly } else { Reason::Format };
+        let problem = Fault::Format(format).at(real).printing(call.symptom("exec format error"));
+        self.fail(reason.of(real), problem)
     }
 
     /// Starts an ELF program: its loader, its new credentials, then its libraries.
     fn load(&mut self, real: &[u8], stat: &Stat, elf: &Elf, call: Call<'_>) -> Result<(), Halt> {
-        let depth = self.way.len();
+        let depth = self.call_chain.len();
         let loader = match &elf.interpreter {
             Some(name) => Some((name, self.open_loader(name, elf, call)?)),
             None => None,
         };
-        self.way.truncate(depth);
+        self.call_chain.truncate(depth);
         let secure = self.change_credentials(real, stat, call)?;
         if elf.cut {
-            let draft =
-                Draft::new(Code::EntrypointFormat, format!("{} is cut off", path::show(real)))
-                    .cause("its segments reach past the end of the file")
-                    .symptom("the process dies at once with SIGSEGV or SIGBUS")
-                    .path(real)
-                    .fix("build the image again");
-            return Err(self.fail(Reason::Format.of(real), draft, "cut off"));
+            let problem =
+                Fault::CutOff.at(real).printing("the process dies at once with SIGSEGV or SIGBUS");
+            return Err(self.fail(Reason::Format.of(real), problem));
         }
         self.check_page_size(real, elf)?;
         match loader {
             Some((name, loader)) => self.link(real, elf, name, &loader, secure)?,
             None => self.check_cpu_level(real, elf)?,
         }
-        self.way.truncate(depth);
+        self.call_chain.truncate(depth);
         Ok(())
     }
 
@@ -219,13 +192,10 @@ impl Container<'_> {
             Ok((real, _)) => real,
             Err(refusal) => {
                 let symptom = call.symptom(refusal.errno());
-                let libc = if name.contains_str("ld-musl") { "musl" } else { "glibc" };
-                return Err(self
-                    .refuse(&subject, name, &refusal, Need::Interpreter, symptom)
-                    .or_explain(
-                        format!("the program is linked against {libc}, which the image lacks"),
-                        format!("use a base image with {libc}, or link the program statically"),
-                    ));
+                let halt = self.refuse(&subject, name, &refusal, Need::Interpreter, symptom);
+                return Err(
+                    halt.or_hint(|| Some(Hint::NoLibc { is_musl: name.contains_str("ld-musl") }))
+                );
             }
         };
         let file = self.program(&real)?;
@@ -241,14 +211,8 @@ impl Container<'_> {
         } else {
             "accessing a corrupted shared library"
         };
-        let draft = Draft::new(
-            Code::EntrypointFormat,
-            format!("{subject} is empty, cut off or for another CPU"),
-        )
-        .path(&real)
-        .symptom(call.symptom(errno))
-        .fix("build the image again");
-        Err(self.fail(Reason::Format.of(&real), draft, "unusable"))
+        let problem = Fault::BadLoader(name.into()).at(&real).printing(call.symptom(errno));
+        Err(self.fail(Reason::Format.of(&real), problem))
     }
 
     /// Applies setuid, setgid and file capabilities. Says whether the loader is in secure mode.
@@ -270,16 +234,10 @@ impl Container<'_> {
         };
         let outside = Capabilities(effective.unwrap_or_default().0 & !bounding.0);
         if outside.0 != 0 {
-            let names = imgverify_engine::report::text::some_of(outside.names(), 8);
-            let message = format!(
-                "{} has the file capability {names}, which the container lacks",
-                path::show(real)
-            );
-            let draft = Draft::new(Code::EntrypointDenied, message)
-                .path(real)
-                .symptom(call.symptom("operation not permitted"))
-                .fix(format!("add {names} to securityContext.capabilities, or remove it from the file with setcap -r"));
-            return Err(self.fail(Reason::FileCapability.of(real), draft, ""));
+            let problem = Fault::FileCapability(outside)
+                .at(real)
+                .printing(call.symptom("operation not permitted"));
+            return Err(self.fail(Reason::FileCapability.of(real), problem));
         }
         let credentials = &mut self.process.credentials;
         if !credentials.is_known() {
@@ -309,10 +267,10 @@ impl Container<'_> {
         let (interpreter, script) = (interpreter.as_bstr(), script.as_bstr());
         let option = arguments.get(1).map_or("", Text::prefix);
         if interpreter.ends_with(b"sh") && option.starts_with('-') && option.ends_with('\r') {
-            let message = format!("the #! line of {script} ends in a carriage return");
-            let draft = Draft::new(Code::EntrypointFormat, message)
-                .symptom(format!("{interpreter}: illegal option -"));
-            return Err(self.fail(Reason::Format.of(script), draft, "CRLF").because_of_crlf());
+            let problem = Fault::CarriageReturn(script.to_vec())
+                .into_problem()
+                .printing(format!("{interpreter}: illegal option -"));
+            return Err(self.fail(Reason::Format.of(script), problem).because_of_crlf());
         }
         let Err(refusal) = self.open(script, READ)? else { return Ok(()) };
         let symptom = format!("{interpreter}: can't open '{script}': Permission denied");

@@ -1,10 +1,12 @@
 //! What an ELF file needs of the machine, besides its architecture.
 
-use imgverify_engine::{Code, fs::path, layer::program::Elf, report::Draft};
+use imgverify_engine::layer::program::Elf;
 
 use crate::{
     container::Container,
     failure::{Halt, Reason},
+    findings::cpu_level,
+    problem::Fault,
 };
 
 impl Container<'_> {
@@ -15,20 +17,12 @@ impl Container<'_> {
         if needed <= level {
             return Ok(());
         }
-        let name = |level| if level == 1 { "x86-64".into() } else { format!("x86-64-v{level}") };
-        let draft = Draft::new(
-            Code::CpuUnsupported,
-            format!("{} needs an {} CPU", path::show(real), name(needed)),
-        )
-        .path(real)
-        .expected(name(needed))
-        .found(name(level))
-        .symptom(format!(
+        let symptom = format!(
             "CPU ISA level is lower than required, or: CPU does not support {}",
-            name(needed)
-        ))
-        .fix("use an image for a lower level, or give the virtual machine the host's CPU model");
-        Err(self.fail(Reason::Machine.of(real), draft, "CPU too old"))
+            cpu_level(needed)
+        );
+        let problem = Fault::CpuLevel { needed, found: level }.at(real).printing(symptom);
+        Err(self.fail(Reason::Machine.of(real), problem))
     }
 
     /// A segment can be mapped only if its address and its offset agree within a page.
@@ -38,12 +32,9 @@ impl Container<'_> {
         if elf.largest_page >= page || !self.machine.runs(elf.target) {
             return Ok(());
         }
-        let message = format!("{} is not aligned for pages of {page} bytes", path::show(real));
-        let draft = Draft::new(Code::EntrypointFormat, message)
-            .path(real)
-            .cause(format!("its segments allow pages of at most {} bytes", elf.largest_page))
-            .symptom("SIGSEGV at once, or: ELF load command address/offset not page-aligned")
-            .fix("link it with -z max-page-size=65536, or use a kernel with smaller pages");
-        Err(self.fail(Reason::Machine.of(real), draft, "misaligned"))
+        let problem = Fault::PageSize { page, largest: elf.largest_page }
+            .at(real)
+            .printing("SIGSEGV at once, or: ELF load command address/offset not page-aligned");
+        Err(self.fail(Reason::Machine.of(real), problem))
     }
 }

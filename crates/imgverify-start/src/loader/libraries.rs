@@ -3,20 +3,15 @@
 use std::sync::Arc;
 
 use bstr::ByteSlice;
-use imgverify_engine::{
-    Code,
-    fs::path,
-    layer::program::Elf,
-    report::{Draft, End},
-    rootfs::view::Stop,
-};
+use imgverify_engine::{fs::path, layer::program::Elf, report::End, rootfs::view::Stop};
 
 use super::{Loader, Object, ldcache};
 use crate::{
-    container::{Container, Refusal, refusal::Need},
+    container::{Container, Refusal},
     failure::{Halt, Reason, Step},
     kernel::{access::READ, machine},
     loader,
+    problem::{Fault, Hint, LibraryFault, Need},
     workload::text::Text,
 };
 
@@ -107,7 +102,7 @@ impl Container<'_> {
                 if loader.has(&name) {
                     continue;
                 }
-                let depth = self.way.len();
+                let depth = self.call_chain.len();
                 let is_driver = NVIDIA_LIBRARIES.iter().any(|start| name.starts_with_str(start));
                 let (path, elf) = match self.find_library(loader, index, &name) {
                     Ok(found) => found,
@@ -116,7 +111,7 @@ impl Container<'_> {
                         continue;
                     }
                     Err(Halt::Fails(_)) if is_driver => {
-                        self.way.truncate(depth);
+                        self.call_chain.truncate(depth);
                         complete = false;
                         continue;
                     }
@@ -204,24 +199,22 @@ impl Container<'_> {
                 }
             };
             let file = self.program(&real)?;
-            let (state, of_glibc) = match &file.elf {
+            let (fault, of_glibc) = match &file.elf {
                 Some(elf) if elf.target != requester.elf.target && !loader.musl => {
                     let architecture = machine::architecture(elf.target);
-                    near_miss = Some(format!("{} is for {architecture}", path::show(&real)));
+                    near_miss = Some(Hint::ForeignLibrary { path: real, architecture });
                     continue;
                 }
-                Some(elf) if elf.target != requester.elf.target => ("is for another CPU", ""),
+                Some(elf) if elf.target != requester.elf.target => (LibraryFault::OtherCpu, ""),
                 Some(elf) if elf.loadable && !elf.cut => return Ok((candidate, elf.clone())),
-                Some(_) => ("is cut off", "cannot map the file, or SIGBUS"),
-                None if file.head.is_empty() => ("is empty", "file too short"),
-                None => ("is not an ELF file", "invalid ELF header"),
+                Some(_) => (LibraryFault::CutOff, "cannot map the file, or SIGBUS"),
+                None if file.head.is_empty() => (LibraryFault::Empty, "file too short"),
+                None => (LibraryFault::NotElf, "invalid ELF header"),
             };
             self.retrace(loader, index, Some(name));
-            let draft = Draft::new(Code::LibraryMissing, format!("{subject} {state}"))
-                .path(&real)
-                .symptom(symptom(loader, requester, name, of_glibc, "Exec format error"))
-                .fix("build the image again");
-            return Err(self.fail(Reason::Format.of(&real), draft, state));
+            let symptom = symptom(loader, requester, name, of_glibc, "Exec format error");
+            let problem = Fault::BadLibrary(name.into(), fault).at(&real).printing(symptom);
+            return Err(self.fail(Reason::Format.of(&real), problem));
         }
         if let Some(end) = undecided {
             return Err(Halt::Undecided(end));
@@ -246,25 +239,20 @@ impl Container<'_> {
                 unopened("Permission denied"),
             ));
         }
-        let draft = Draft::new(Code::LibraryMissing, format!("{subject} is not found"))
-            .symptom(unopened("No such file or directory"))
-            .fix("add the library to the image; if it is there, add its folder to LD_LIBRARY_PATH or run ldconfig in the build");
+        let problem = Fault::NoLibrary(name.into())
+            .into_problem()
+            .printing(unopened("No such file or directory"));
         let deleted = || {
             absent.iter().find_map(|(candidate, at)| self.near_miss(&path::rooted(candidate), at))
         };
-        let outside = || {
-            Some(format!(
-                "{} exists, outside the loader's search path",
-                self.find_anywhere(name)?.as_bstr()
-            ))
-        };
-        let halt = self.fail(Reason::NotFound.of(name), draft, "not found");
-        Err(halt.or_cause(|| near_miss.or_else(deleted).or_else(outside)))
+        let outside = || self.find_anywhere(name).map(Hint::OutsideLibraryPath);
+        let halt = self.fail(Reason::NotFound.of(name), problem);
+        Err(halt.or_hint(|| near_miss.or_else(deleted).or_else(outside)))
     }
 
     /// Checks each loaded object against the machine and, with glibc, against its libraries' versions.
     fn check_objects(&mut self, loader: &Loader) -> Result<(), Halt> {
-        let depth = self.way.len();
+        let depth = self.call_chain.len();
         for (index, object) in loader.objects.iter().enumerate() {
             if self.budget.is_spent() {
                 return Err(Halt::Undecided(End::Limit));
@@ -280,7 +268,7 @@ impl Container<'_> {
                 }
                 self.check_versions(loader, object)?;
             }
-            self.way.truncate(depth);
+            self.call_chain.truncate(depth);
         }
         Ok(())
     }

@@ -3,17 +3,13 @@
 use std::collections::HashSet;
 
 use bstr::ByteSlice;
-use imgverify_engine::{
-    Code,
-    fs::path,
-    layer::program::Symbols,
-    report::{Draft, End},
-};
+use imgverify_engine::{fs::path, layer::program::Symbols, report::End};
 
 use super::{HWCAPS, Loader, Object};
 use crate::{
     container::Container,
     failure::{Halt, Reason, Step},
+    problem::Fault,
 };
 
 /// The cost, in bytes, of looking for the symbol `name` in this many `tables`.
@@ -36,18 +32,16 @@ impl Container<'_> {
                 continue;
             }
             self.step(Step::Library(name.clone()));
-            let (found, version) = (path::rooted(&library.path), version.as_bstr());
-            let message = format!("the library {} lacks the version {version}", name.as_bstr());
-            let draft = Draft::new(Code::LibraryMissing, message)
-                .path(&found)
-                .cause("the program was built against a newer library than the image has")
-                .symptom(format!(
-                    "{}: version `{version}' not found (required by {})",
-                    found.as_bstr(),
-                    object.path.as_bstr()
-                ))
-                .fix("build on the same distribution release as the image's base");
-            return Err(self.fail(Reason::Version.of(&found), draft, "too old"));
+            let found = path::rooted(&library.path);
+            let symptom = format!(
+                "{}: version `{}' not found (required by {})",
+                found.as_bstr(),
+                version.as_bstr(),
+                object.path.as_bstr()
+            );
+            let problem =
+                Fault::NoVersion { library: name.clone(), version: version.clone() }.at(&found);
+            return Err(self.fail(Reason::Version.of(&found), problem.printing(symptom)));
         }
         Ok(())
     }
@@ -110,25 +104,14 @@ impl Container<'_> {
         let object = &loader.objects[index];
         let (real, name) = (path::rooted(&object.path), name.as_bstr());
         let shown = path::show(&real);
-        let draft = Draft::new(
-            Code::LibraryMissing,
-            format!("no library defines the symbol {name}, which {shown} needs"),
-        );
-        let for_glibc = object.elf.needed.iter().any(|needed| needed == b"libc.so.6");
-        let draft = if loader.musl && for_glibc {
-            draft
-                .cause("it was built for glibc, and the image has musl")
-                .fix("use a base image with glibc, or build the program for musl")
-        } else {
-            draft
-                .cause("it was built against another version of a library than the image has")
-                .fix("build on the same distribution release as the image's base")
-        };
+        let is_glibc_on_musl =
+            loader.musl && object.elf.needed.iter().any(|needed| needed == b"libc.so.6");
         let symptom = if loader.musl {
             format!("Error relocating {shown}: {name}: symbol not found")
         } else {
             format!("symbol lookup error: {shown}: undefined symbol: {name}")
         };
-        self.fail(Reason::Symbol.of(name), draft.path(&real).symptom(symptom), "symbol not found")
+        let problem = Fault::NoSymbol { name: name.to_vec(), is_glibc_on_musl }.at(&real);
+        self.fail(Reason::Symbol.of(name), problem.printing(symptom))
     }
 }

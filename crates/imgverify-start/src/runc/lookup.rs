@@ -1,18 +1,12 @@
 //! What comes before `execve`: the working directory, and the search of PATH.
 
-use bstr::ByteSlice;
-use imgverify_engine::{
-    Code,
-    fs::path,
-    layer::meta::Kind,
-    report::{Draft, End},
-    rootfs::view::Stop,
-};
+use imgverify_engine::{fs::path, layer::meta::Kind, report::End, rootfs::view::Stop};
 
 use crate::{
-    container::{Container, Refusal, refusal::Need},
+    container::{Container, Refusal},
     failure::{Halt, Reason, Step},
     kernel::access::EXECUTE,
+    problem::{Fault, Hint, Need},
     workload::{
         arguments::Shown,
         text::{Text, Traced},
@@ -75,21 +69,18 @@ pub(crate) enum Search {
     /// The candidate that came nearest, and what is wrong with it.
     Refused(Vec<u8>, Refusal),
     /// Nothing, with the near miss if there is one.
-    Nothing(Option<String>),
+    Nothing(Option<Hint>),
 }
 
 impl Container<'_> {
     /// Creates and enters the working directory. runc does it as root, so no mode matters.
     pub(crate) fn enter_working_dir(&mut self) -> Result<(), Halt> {
         let wanted = &self.workload.working_dir;
-        let invalid = |why: &str, symptom: &str| {
-            Draft::new(Code::WorkdirInvalid, format!("the working directory {wanted:?} {why}"))
-                .symptom(symptom)
-                .fix("give an absolute path that is a directory or does not exist")
-        };
         if !wanted.starts_with('/') {
-            let draft = invalid("is not absolute", "Cwd must be an absolute path");
-            return Err(Halt::early(Reason::WorkingDirectory.of(wanted), draft));
+            let problem = Fault::RelativeWorkingDir(wanted.clone())
+                .into_problem()
+                .printing("Cwd must be an absolute path");
+            return Err(Halt::early(Reason::WorkingDirectory.of(wanted), problem));
         }
         for name in path::names(wanted.as_bytes()) {
             let own = path::rooted(&path::join(&self.working_dir, name));
@@ -98,14 +89,12 @@ impl Container<'_> {
                 Err(Refusal::Undecided(_)) => own,
                 Err(Refusal::Unresolved(Stop::Absent(at))) if at == own => own,
                 blocked => {
-                    let (kind, errno) = match blocked {
-                        Ok((_, stat)) => (stat.kind.to_string(), "not a directory"),
-                        Err(_) => ("link that leads nowhere".into(), "file exists"),
-                    };
-                    let at = path::show(&own);
-                    let why = format!("cannot be created: {at} is a {kind}");
-                    let draft = invalid(&why, &format!("mkdir {at}: {errno}"));
-                    return Err(Halt::early(Reason::WorkingDirectory.of(&own), draft.path(&own)));
+                    let kind = blocked.ok().map(|(_, stat)| stat.kind);
+                    let errno = if kind.is_some() { "not a directory" } else { "file exists" };
+                    let problem = Fault::BlockedWorkingDir(wanted.clone(), kind)
+                        .at(&own)
+                        .printing(format!("mkdir {}: {errno}", path::show(&own)));
+                    return Err(Halt::early(Reason::WorkingDirectory.of(&own), problem));
                 }
             };
             self.process.cwd = Some(self.working_dir.clone());
@@ -129,10 +118,9 @@ impl Container<'_> {
                 Halt::Undecided(End::Runtime)
             }
             halt if command.ends_with('\r') => halt.because_of_crlf(),
-            halt if caller == Caller::Env && command.contains(' ') => halt.or_explain(
-                "env gets the rest of the #! line as one name; use env -S",
-                "correct the #! line",
-            ),
+            halt if caller == Caller::Env && command.contains(' ') => {
+                halt.or_hint(|| Some(Hint::UnsplitForEnv))
+            }
             halt => halt.or_unsplit(command),
         })
     }
@@ -144,11 +132,11 @@ impl Container<'_> {
         mut shown: Shown,
         caller: Caller<'_>,
     ) -> Result<Vec<u8>, Halt> {
-        let (need, noun, step): (_, _, fn(Vec<u8>) -> Step) = match caller {
+        let (need, what, step): (_, _, fn(Vec<u8>) -> Step) = match caller {
             Caller::Env => (Need::Interpreter, "interpreter", Step::Env),
             _ => (Need::Command, "command", Step::Program),
         };
-        let depth = self.way.len();
+        let depth = self.call_chain.len();
         self.step(step(shown.name.as_str().into()));
         let search = if command.contains('/') {
             match self.open(command.as_bytes(), EXECUTE)? {
@@ -165,10 +153,10 @@ impl Container<'_> {
         };
         if names_a_file {
             shown = Shown::whole(command);
-            self.way.truncate(depth);
+            self.call_chain.truncate(depth);
             self.step(step(command.into()));
         }
-        let (name, subject) = (&shown.name, format!("the {noun} {}", shown.quoted()));
+        let (name, subject) = (&shown.name, format!("the {what} {}", shown.quoted()));
         let symptom = |of_runc: &str, errno: &str| match caller {
             Caller::Runc => format!("exec: {name:?}: {of_runc}"),
             _ => caller.symptom(name, errno),
@@ -191,20 +179,17 @@ impl Container<'_> {
                 need,
                 symptom(&of_runc, refusal.errno()),
             );
-            return Err(halt.or_cause(|| self.elsewhere(path::split(command.as_bytes()).1)));
+            return Err(halt.or_hint(|| self.elsewhere(path::split(command.as_bytes()).1)));
         }
 
         let not_in_path = "executable file not found in $PATH";
         match search {
             Search::Found(found) if caller == Caller::Runc && !found.starts_with(b"/") => {
-                let message = format!("{subject} is found only through a relative entry of PATH");
-                let draft = Draft::new(Code::EntrypointNotFound, message)
-                    .symptom(symptom(
-                        "cannot run executable found relative to current directory",
-                        "",
-                    ))
-                    .fix(format!("write the command as ./{command}"));
-                Err(self.fail(Reason::RelativePath.of(command), draft, "relative"))
+                let symptom =
+                    symptom("cannot run executable found relative to current directory", "");
+                let problem =
+                    Fault::RelativePath { subject, command: command.into() }.into_problem();
+                Err(self.fail(Reason::RelativePath.of(command), problem.printing(symptom)))
             }
             Search::Found(found) => Ok(found),
             Search::Refused(candidate, refusal) => {
@@ -218,24 +203,20 @@ impl Container<'_> {
                 ))
             }
             Search::Nothing(near_miss) => {
-                let fix = match need {
-                    Need::Interpreter => "add it to the image, or correct the #! line",
-                    _ => "add it to the image, give its full path, or add its folder to PATH",
-                };
-                let draft = Draft::new(need.code_if_absent(), format!("{subject} is not in PATH"))
-                    .symptom(symptom(not_in_path, "no such file or directory"))
-                    .fix(fix);
+                let problem = Fault::NotInPath { subject, need }
+                    .into_problem()
+                    .printing(symptom(not_in_path, "no such file or directory"));
                 let outside = || {
-                    let found = self.find_anywhere(command.as_bytes())?;
-                    Some(match self.mount_at(&found) {
+                    let path = self.find_anywhere(command.as_bytes())?;
+                    Some(match self.mount_at(&path) {
                         Some((mount, _)) => {
-                            format!("the volume at {} hides {}", mount.destination, found.as_bstr())
+                            Hint::HiddenElsewhere { volume: mount.destination.clone(), path }
                         }
-                        None => format!("{} exists, outside PATH", found.as_bstr()),
+                        None => Hint::OutsidePath(path),
                     })
                 };
-                let halt = self.fail(Reason::NotFound.of(command), draft, "not in PATH");
-                Err(halt.or_cause(|| near_miss.or_else(outside)))
+                let halt = self.fail(Reason::NotFound.of(command), problem);
+                Err(halt.or_hint(|| near_miss.or_else(outside)))
             }
         }
     }

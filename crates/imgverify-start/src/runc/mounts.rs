@@ -1,28 +1,31 @@
 //! What runc does with mounts: it finds or creates each mount point, in order.
 
 use imgverify_engine::{
-    Code, Severity,
+    Severity,
     fs::path,
     layer::meta::Kind,
-    report::{Draft, End, Origin},
+    report::End,
     rootfs::view::{self, Stop, View},
 };
 
 use crate::{
+    Problem,
     container::{Container, Refusal},
     failure::{Halt, Reason},
     kernel::access::EXECUTE,
+    problem::Fault,
     workload::volume::{Mount, Purpose, Source},
 };
 
 /// Why a mount point cannot be used.
-enum Obstacle<'a> {
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Obstacle {
     FolderOnFile,
     FileOnFolder,
     /// This file is on the way to it.
     BelowFile(Vec<u8>),
-    /// It would have to be created in this mount.
-    ReadOnly(&'a Mount),
+    /// It would have to be created in the mount at this destination.
+    ReadOnly(String),
 }
 
 /// Whether a folder is mounted, if that is known.
@@ -35,7 +38,7 @@ fn is_folder(mount: &Mount, files: &dyn View) -> Option<bool> {
     }
 }
 
-impl<'a> Container<'a> {
+impl Container<'_> {
     pub(crate) fn mount_all(&mut self) -> Result<(), Halt> {
         for mount in &self.workload.mounts {
             if self.budget.is_spent() {
@@ -44,18 +47,26 @@ impl<'a> Container<'a> {
             let wanted = path::rooted(mount.destination.as_bytes());
             let point = self.resolve_partly(path::absolute(&wanted)).unwrap_or(wanted);
             if let Some(obstacle) = self.obstacle(mount, &point)? {
-                let draft = describe(mount, &obstacle).path(&point);
+                let errno = match obstacle {
+                    Obstacle::ReadOnly(_) => "read-only file system",
+                    _ => "not a directory",
+                };
+                let destination = mount.destination.clone();
+                let symptom = format!("error mounting to rootfs at {destination:?}: {errno}");
+                let problem = Fault::Mount { destination, purpose: mount.purpose, obstacle }
+                    .at(&point)
+                    .printing(symptom);
                 if mount.purpose != Purpose::LikelyToken {
-                    return Err(Halt::early(Reason::Mount.of(&point), draft));
+                    return Err(Halt::early(Reason::Mount.of(&point), problem));
                 }
-                self.warnings.push(draft.severity(Severity::Warning));
+                self.warnings.push(Problem { severity: Severity::Warning, ..problem });
             }
             self.mounts.push((point, mount));
         }
         Ok(())
     }
 
-    fn obstacle(&mut self, mount: &Mount, point: &[u8]) -> Result<Option<Obstacle<'a>>, Halt> {
+    fn obstacle(&mut self, mount: &Mount, point: &[u8]) -> Result<Option<Obstacle>, Halt> {
         let folder = is_folder(mount, &self.volumes[self.mounts.len()]);
         // Where an unknown mount is all that there is, the image's own start is being checked.
         if folder.is_none() && mount.purpose == Purpose::Runtime {
@@ -72,11 +83,13 @@ impl<'a> Container<'a> {
                 _ => None,
             },
             Err(Refusal::Unresolved(Stop::NotADirectory(file))) => Some(Obstacle::BelowFile(file)),
-            Err(Refusal::Unresolved(Stop::Absent(_))) => read_only.map(Obstacle::ReadOnly),
+            Err(Refusal::Unresolved(Stop::Absent(_))) => {
+                read_only.map(|outer| Obstacle::ReadOnly(outer.destination.clone()))
+            }
             // Whatever the keys of a ConfigMap or Secret are, none of them is a folder.
             Err(Refusal::Undecided(End::Volume)) if folder == Some(true) => match read_only {
                 Some(outer @ Mount { source: Source::Known(volume), .. }) if !volume.shared => {
-                    Some(Obstacle::ReadOnly(outer))
+                    Some(Obstacle::ReadOnly(outer.destination.clone()))
                 }
                 _ => None,
             },
@@ -96,58 +109,9 @@ impl<'a> Container<'a> {
         if inside.is_empty() || mount.purpose != Purpose::Volume {
             return;
         }
-        let message = format!("the volume at {} may hide {}", mount.destination, path::show(&real));
-        let draft = Draft::new(Code::EntrypointNotFound, message)
-            .severity(Severity::Warning)
-            .origin(Origin::Workload)
-            .path(&real)
-            .cause("the image has the command there, and what the volume holds is not known")
-            .fix("if the volume does not supply the command, mount it elsewhere");
-        if !self.warnings.contains(&draft) {
-            self.warnings.push(draft);
+        let problem = Fault::MayBeHidden(mount.destination.clone()).at(&real);
+        if !self.warnings.contains(&problem) {
+            self.warnings.push(problem);
         }
     }
-}
-
-fn describe(mount: &Mount, obstacle: &Obstacle<'_>) -> Draft {
-    let at = &mount.destination;
-    let is_token = matches!(mount.purpose, Purpose::Token | Purpose::LikelyToken);
-    let (cause, errno, fix) = match obstacle {
-        Obstacle::FolderOnFile => (
-            "a folder is mounted on a file".to_owned(),
-            "not a directory",
-            "mount one key with subPath, and check that the key exists",
-        ),
-        Obstacle::FileOnFolder => (
-            "a file is mounted on a folder".to_owned(),
-            "not a directory",
-            "end mountPath in the file's own name, outside any ConfigMap or Secret volume",
-        ),
-        Obstacle::BelowFile(file) => (
-            format!("{} is not a directory", path::show(file)),
-            "not a directory",
-            "choose another mountPath",
-        ),
-        Obstacle::ReadOnly(outer) => (
-            format!(
-                "its mount point would have to be made in the read-only mount at {}",
-                outer.destination
-            ),
-            "read-only file system",
-            if is_token {
-                "mount that volume on a folder of its own, or set automountServiceAccountToken: false"
-            } else {
-                "mount the outer volume on a folder of its own"
-            },
-        ),
-    };
-    let subject = match mount.purpose {
-        Purpose::Volume => "a volume",
-        Purpose::Runtime => "the runtime's own file",
-        Purpose::Token | Purpose::LikelyToken => "the service account token",
-    };
-    Draft::new(Code::MountInvalid, format!("{subject} cannot be mounted at {at}"))
-        .cause(cause)
-        .symptom(format!("error mounting to rootfs at {at:?}: {errno}"))
-        .fix(fix)
 }

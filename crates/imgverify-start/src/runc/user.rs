@@ -3,15 +3,16 @@
 use std::sync::Arc;
 
 use imgverify_engine::{
-    Code,
     layer::meta::Kind,
-    report::{Draft, End, Origin},
+    report::End,
     rootfs::view::{self, Stop, View},
 };
 
 use crate::{
+    Problem,
     budget::Meter,
     failure::{Halt, Reason},
+    problem::{Account, Fault, Hint},
     workload::{Identity, User},
 };
 
@@ -70,21 +71,16 @@ impl Database {
         self.rows().filter(lists_user).map(|row| (number(row, 2), row[0].as_str()))
     }
 
-    fn named(&self, name: &str, noun: &str, path: &str) -> Result<&Vec<String>, Halt> {
+    fn named(&self, name: &str, account: Account) -> Result<&Vec<String>, Halt> {
         self.rows().find(|row| row[0] == name).ok_or_else(|| {
-            let draft =
-                Draft::new(Code::UserUnknown, format!("the {noun} {name:?} is not in {path}"))
-                    .path(path.as_bytes())
-                    .fix(format!("use a numeric id, or add the {noun} to {path}"));
-            Halt::early(
-                Reason::UnknownUser.of(name),
-                match self.0 {
-                    Some(_) => draft.symptom(format!("no {noun}s found")),
-                    None => draft
-                        .cause(format!("the image has no {path}"))
-                        .symptom(format!("open {path}: no such file or directory")),
-                },
-            )
+            let file = account.file();
+            let problem = Fault::UnknownAccount(account, name.into()).at(file.as_bytes());
+            let problem = match self.0 {
+                Some(_) => problem.printing(format!("no {account}s found")),
+                None => Problem { hint: Some(Hint::NoFile), ..problem }
+                    .printing(format!("open {file}: no such file or directory")),
+            };
+            Halt::early(Reason::UnknownUser.of(name), problem)
         })
     }
 }
@@ -113,9 +109,9 @@ pub(crate) fn resolve(
     if parts.len() > 2 || parts.iter().any(out_of_range) {
         return Err(Halt::early(
             Reason::UnknownUser.of(spelled),
-            Draft::new(Code::UserUnknown, format!("{spelled:?} is not a valid user"))
-                .symptom(format!("invalid USER value {spelled:?}"))
-                .fix("write user or user:group, with ids below 2147483648"),
+            Fault::InvalidUser(spelled.into())
+                .into_problem()
+                .printing(format!("invalid USER value {spelled:?}")),
         ));
     }
 
@@ -123,13 +119,11 @@ pub(crate) fn resolve(
     let group = Database::read(view, "/etc/group", touched, meter)?;
     let (uid, account) = match id(parts[0]) {
         Some(uid) => (uid as u32, passwd.rows().find(|row| number(row, 2) == uid as u32)),
-        None => {
-            passwd.named(parts[0], "user", "/etc/passwd").map(|row| (number(row, 2), Some(row)))?
-        }
+        None => passwd.named(parts[0], Account::User).map(|row| (number(row, 2), Some(row)))?,
     };
     let gid = match parts.get(1).map(|part| (id(part), part)) {
         Some((Some(gid), _)) => gid as u32,
-        Some((None, name)) => number(group.named(name, "group", "/etc/group")?, 2),
+        Some((None, name)) => number(group.named(name, Account::Group)?, 2),
         None => account.map_or(0, |row| number(row, 3)),
     };
     let mut groups = more_groups.clone();
@@ -145,11 +139,8 @@ pub(crate) fn resolve(
 pub(crate) fn check_mapped(identity: &Identity, highest: u32) -> Result<(), Halt> {
     let ids = [identity.uid, identity.gid].into_iter().chain(identity.groups.iter().copied());
     let Some(id) = ids.max().filter(|id| *id > highest) else { return Ok(()) };
-    let message =
-        format!("the container runs with the id {id}, and its user namespace ends at {highest}");
-    let draft = Draft::new(Code::IdmapTooSmall, message)
-        .origin(Origin::Workload)
-        .symptom("unable to setup user: invalid argument")
-        .fix(format!("use ids up to {highest}, or remove hostUsers: false"));
-    Err(Halt::early(Reason::UnknownUser.of(id.to_string()), draft))
+    let problem = Fault::UnmappedId { id, highest }
+        .into_problem()
+        .printing("unable to setup user: invalid argument");
+    Err(Halt::early(Reason::UnknownUser.of(id.to_string()), problem))
 }

@@ -253,13 +253,13 @@ impl Shell<'_, '_> {
 
         let outer_arguments =
             (!arguments.is_empty()).then(|| mem::replace(&mut state.arguments, arguments.into()));
-        self.container.way.push(Step::Line(self.source.name.as_bytes().into(), self.line));
+        self.container.call_chain.push(Step::Line(self.source.name.as_bytes().into(), self.line));
         self.calls.push("source".into());
         let outer_loops = mem::take(&mut self.loops);
         let mut ways = self.run_text(&text, Source::file(&file), state);
         self.loops = outer_loops;
         self.calls.pop();
-        self.container.way.pop();
+        self.container.call_chain.pop();
         for way in &mut ways {
             if way.flow == Flow::Return {
                 way.flow = Flow::Next;
@@ -324,7 +324,8 @@ impl Shell<'_, '_> {
                     }
                     // Some shells also name a file that cannot be executed.
                     Err(Halt::Fails(failed))
-                        if failed.draft.0.code == Code::EntrypointNotFound && !is_applet =>
+                        if failed.problem.fault.code() == Code::EntrypointNotFound
+                            && !is_applet =>
                     {
                         let ending = container.halted(Halt::Fails(failed), mark);
                         (status, fault) = (ending.status, ending.fault);

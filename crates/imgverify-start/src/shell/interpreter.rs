@@ -121,12 +121,12 @@ impl Shell<'_, '_> {
         state: &State,
         work: impl FnOnce(&mut Container<'_>) -> T,
     ) -> T {
-        let depth = self.container.way.len();
-        self.container.way.push(Step::Line(self.source.name.as_bytes().into(), self.line));
+        let depth = self.container.call_chain.len();
+        self.container.call_chain.push(Step::Line(self.source.name.as_bytes().into(), self.line));
         self.container.budget.spend_bytes(self.source.name.len() / 4);
         self.container.process = state.process.clone();
         let result = work(self.container);
-        self.container.way.truncate(depth);
+        self.container.call_chain.truncate(depth);
         result
     }
 

@@ -115,7 +115,7 @@ impl Container<'_> {
     }
 
     fn current_line(&self) -> String {
-        for step in self.way.iter().rev() {
+        for step in self.call_chain.iter().rev() {
             match step {
                 Step::Line(script, line) => {
                     return format!("at line {line} of {}", path::show(script));

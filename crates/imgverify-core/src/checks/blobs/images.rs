@@ -1,7 +1,7 @@
 //! Whether each image is valid, is for this machine, and can be unpacked here.
 
 use imgverify_engine::oci::image;
-use imgverify_start::label;
+use imgverify_start::platform;
 
 use super::findings::ImageProblem;
 use crate::{
@@ -15,7 +15,7 @@ pub(crate) fn check(inventory: &Inventory, evidence: &Evidence) -> Vec<Problem> 
     for (id, image) in inventory.images.iter() {
         for problem in &image.content.problems {
             if problem.is_of_platform() && evidence.starts.mislabelled.contains(&id) {
-                let warning = label::warning(&image.content, &inventory.scope.platforms[0]);
+                let warning = platform::warning(&image.content, &inventory.scope.platforms[0]);
                 found.extend(warning.map(|warning| (id, warning)));
             } else {
                 found.push((id, problem.clone()));

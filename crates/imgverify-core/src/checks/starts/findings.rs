@@ -2,13 +2,15 @@
 
 use imgverify_engine::{
     Code, Severity,
+    fs::idmap::Unmapped,
     report::{Draft, Origin},
 };
+use imgverify_start::Problem;
 
 use super::roots::{Root, RootCause};
 use crate::{
     checks::{
-        fix::{Fix, LOST_WITH_POD, add_cause, repair_uncompared},
+        fix::{Fix, LOST_WITH_POD, repair_uncompared},
         snapshots::findings::files::word_difference,
     },
     diff::difference::Difference,
@@ -17,14 +19,14 @@ use crate::{
 
 #[derive(Debug)]
 pub enum StartProblem {
-    /// The start check's own finding.
-    Fails { finding: Box<Draft>, blame: Blame, origin: Option<Origin> },
-    /// This damage makes the start fail as `finding` says.
-    Damage { snapshot: SnapshotId, difference: Difference, finding: Box<Draft> },
+    /// The start check's own problem.
+    Fails(Box<Problem>, Compared),
+    /// This damage makes the start fail as `problem` says.
+    Damage { snapshot: SnapshotId, difference: Difference, problem: Box<Problem> },
     /// Only what the container has written itself makes it fail.
-    OwnLayer(Box<Draft>),
+    OwnLayer(Box<Problem>),
     /// A rootless daemon has no id for the image's user.
-    UnmappedUser(Box<Draft>),
+    UnmappedUser(Unmapped),
     /// The runtime recorded an error, and the check finds none.
     Unexplained { error: String },
     /// The runtime recorded an error whose cause is gone.
@@ -37,7 +39,7 @@ pub enum StartProblem {
 
 /// What came of holding a failure on disk against the image's layers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Blame {
+pub enum Compared {
     /// No snapshot is involved.
     NoCopy,
     /// The layers fail in this way.
@@ -50,28 +52,26 @@ pub enum Blame {
 
 impl StartProblem {
     pub(crate) fn is_note(&self) -> bool {
-        matches!(self, Self::Fails { finding, .. } if finding.0.severity == Severity::Note)
+        matches!(self, Self::Fails(problem, _) if problem.severity == Severity::Note)
     }
 
     pub(crate) fn word(&self, inventory: &Inventory) -> Option<Draft> {
         Some(match self {
-            Self::Fails { finding, blame, origin } => {
-                word_failure(inventory, finding, *blame, *origin)
+            Self::Fails(problem, compared) => word_failure(inventory, problem, *compared),
+            Self::Damage { snapshot, difference, problem } => {
+                word_difference(inventory, *snapshot, difference)?
+                    .with(problem.symptom(), Draft::symptom)
+                    .way(problem.way())
             }
-            Self::Damage { snapshot, difference, finding } => {
-                let mut draft = word_difference(inventory, *snapshot, difference)?;
-                draft.0.symptom = finding.0.symptom.clone();
-                draft.0.way = finding.0.way.clone();
-                draft
-            }
-            Self::OwnLayer(finding) => Draft::clone(finding)
+            Self::OwnLayer(problem) => problem
+                .word()
                 .severity(Severity::Note)
                 .origin(Origin::Workload)
                 .cause(
                     "the container changed this in its own layer; a new container is not affected",
                 )
                 .fix(Fix::CreateAgain("create the container again").word(inventory)),
-            Self::UnmappedUser(finding) => Draft::clone(finding),
+            Self::UnmappedUser(user) => user.word(),
             Self::Unexplained { error } => Draft::new(
                 Code::StartFailed,
                 format!("the runtime could not start a container: {error}"),
@@ -85,44 +85,35 @@ impl StartProblem {
                     .fix(Fix::StartAgain.word(inventory))
             }
             Self::LockedOut { root, symptom } => {
-                let mut draft = word_lock(inventory, root);
-                draft.0.symptom = symptom.clone();
-                draft
+                word_lock(inventory, root).with(symptom.as_ref(), Draft::symptom)
             }
             Self::WouldLockOut(root) => word_lock(inventory, root).severity(Severity::Warning),
         })
     }
 }
 
-fn word_failure(
-    inventory: &Inventory,
-    finding: &Draft,
-    blame: Blame,
-    origin: Option<Origin>,
-) -> Draft {
-    let mut draft = finding.clone();
-    draft.0.origin = origin;
-    match (blame, origin) {
-        (Blame::NoCopy, _) => draft,
-        (Blame::Layers, Some(Origin::Workload)) => add_cause(
-            draft,
-            "the container does not suit its image, and this node's copy is not at fault",
-        ),
-        (Blame::Layers, _) => {
-            add_cause(draft, "the image itself is at fault, not this node's copy")
+fn word_failure(inventory: &Inventory, problem: &Problem, compared: Compared) -> Draft {
+    let because = |more: &str| match problem.cause() {
+        Some(cause) => problem.word().cause(format!("{cause}; {more}")),
+        None => problem.word().cause(more),
+    };
+    match compared {
+        Compared::NoCopy => problem.word(),
+        Compared::Layers if problem.origin == Some(Origin::Workload) => {
+            because("the container does not suit its image, and this node's copy is not at fault")
         }
-        (Blame::NodeCopy, _) => add_cause(
-            draft,
-            "this node's copy is at fault, as the image itself has no such problem",
-        )
-        .fix(Fix::Repair.word(inventory)),
-        (Blame::Uncompared, _) => {
+        Compared::Layers => because("the image itself is at fault, not this node's copy"),
+        Compared::NodeCopy => {
+            because("this node's copy is at fault, as the image itself has no such problem")
+                .fix(Fix::Repair.word(inventory))
+        }
+        Compared::Uncompared => {
             let cause = "the snapshot was not compared with its layers, so the image or this node's copy may be at fault";
             let mut fix = repair_uncompared(inventory);
-            if let Some(otherwise) = &finding.0.fix {
+            if let Some(otherwise) = problem.fix() {
                 fix = format!("{fix}; if nothing differs, {otherwise}");
             }
-            add_cause(draft, cause).fix(fix)
+            because(cause).fix(fix)
         }
     }
 }

@@ -4,15 +4,14 @@
 use std::{cell::RefCell, collections::BTreeSet};
 
 use imgverify_engine::{
-    Code, Platform, Result,
+    Platform, Result,
     layer::{Reread, Wanted, reread},
     oci::image::Config,
-    report::Draft,
-    rootfs::{Tree, view::Stat},
+    rootfs::{Tree, tree::TreeView, view::Stat},
     run::parallel,
 };
 use imgverify_start::{
-    Budget, Capabilities, Identity, Machine, Outcome, Overrides, Workload, label,
+    Budget, Capabilities, Identity, Machine, Outcome, Overrides, Problem, Workload, platform,
 };
 
 use super::{
@@ -59,7 +58,7 @@ pub(crate) struct ContainerStart {
     /// Without what the container has written itself.
     pub(crate) dry_run: DryRun,
     /// The failure, if only what it has written keeps it from starting.
-    pub(crate) own_layer: Option<Draft>,
+    pub(crate) own_layer: Option<Problem>,
     /// Why some of its volumes were not looked into.
     pub(crate) unseen_volumes: BTreeSet<Unseen>,
     pub(crate) lockout: Option<Lockout>,
@@ -166,8 +165,8 @@ fn is_mislabelled(filesystems: &Filesystems<'_>, id: ImageId, budget: &Budget) -
     }
     if let Some(disk) = image.tops().find_map(|top| filesystems.on_disk(top)) {
         let view = disk.view(open_root());
-        return label::is_wrong(&image.content, wanted, |workload, machine| {
-            imgverify_start::check_view_within(
+        return platform::is_wrong(&image.content, wanted, |workload, machine| {
+            imgverify_start::check_within(
                 &view,
                 workload,
                 machine,
@@ -180,10 +179,9 @@ fn is_mislabelled(filesystems: &Filesystems<'_>, id: ImageId, budget: &Budget) -
         None => filesystems.trees.images.get(&id).and_then(|tree| tree.as_deref().ok()),
     };
     let Some(tree) = tree else { return false };
-    label::is_wrong(&image.content, wanted, |workload, machine| {
+    platform::is_wrong(&image.content, wanted, |workload, machine| {
         imgverify_start::check_within(
-            tree,
-            &Reread::default(),
+            &TreeView { tree, reread: &Reread::default() },
             workload,
             machine,
             &budget.meter(Payer::image(image.tops().next(), id)),
@@ -254,8 +252,7 @@ impl Checker<'_> {
         payer: Payer,
     ) -> Outcome {
         let outcome = imgverify_start::check_within(
-            tree,
-            self.reread,
+            &TreeView { tree, reread: self.reread },
             workload,
             machine,
             &self.budget.meter(payer),
@@ -300,7 +297,7 @@ impl Checker<'_> {
             None => self.filesystems.trees.images.get(&id).and_then(|tree| tree.as_deref().ok()),
         };
         let on_layers = |tree: &Tree| {
-            imgverify_start::judge_image(config, false, |workload| {
+            imgverify_start::check_image(config, |workload| {
                 self.on_tree(tree, workload, &machine, payer)
             })
         };
@@ -308,9 +305,9 @@ impl Checker<'_> {
             (Some(disk), _) => {
                 let view = disk.view(open_root());
                 let check = |workload: &Workload| {
-                    imgverify_start::check_view_within(&view, workload, &machine, &meter())
+                    imgverify_start::check_within(&view, workload, &machine, &meter())
                 };
-                self.dry_run(imgverify_start::judge_image(config, false, check), top, || {
+                self.dry_run(imgverify_start::check_image(config, check), top, || {
                     tree.map(on_layers)
                 })
             }
@@ -329,18 +326,12 @@ impl Checker<'_> {
             let workload = own.with_capabilities(Capabilities::default());
             let stat = root.stat.clone();
             let outcome = match &disk {
-                Some(disk) => imgverify_start::check_view_within(
-                    &disk.view(stat),
-                    &workload,
-                    &machine,
-                    &meter(),
-                ),
-                None => imgverify_start::check_view_within(
-                    &EmptyRoot(stat),
-                    &workload,
-                    &machine,
-                    &meter(),
-                ),
+                Some(disk) => {
+                    imgverify_start::check_within(&disk.view(stat), &workload, &machine, &meter())
+                }
+                None => {
+                    imgverify_start::check_within(&EmptyRoot(stat), &workload, &machine, &meter())
+                }
             };
             lockout = Some(Lockout { root, symptom: symptom_of_lockout(outcome) });
         }
@@ -357,15 +348,10 @@ impl Checker<'_> {
         let meter = || self.budget.meter(payer);
         let on_layers = || {
             let tree = self.filesystems.of_layers(container.base?)?;
-            Some(imgverify_start::judge_workload(self.on_tree(tree, workload, &machine, payer)))
+            Some(self.on_tree(tree, workload, &machine, payer))
         };
         let on_disk = |disk: &OnDisk<'_>, root: Stat| {
-            imgverify_start::judge_workload(imgverify_start::check_view_within(
-                &disk.view(root),
-                workload,
-                &machine,
-                &meter(),
-            ))
+            imgverify_start::check_within(&disk.view(root), workload, &machine, &meter())
         };
 
         let ContainerOnDisk { current, unwritten } = self.filesystems.of_container(container);
@@ -436,9 +422,5 @@ fn user_of_image(config: &Config, outcome: &Outcome) -> Option<Identity> {
 }
 
 fn symptom_of_lockout(outcome: Outcome) -> Option<String> {
-    let Draft(finding) = outcome.problem?;
-    match finding.code {
-        Code::EntrypointNotFound | Code::EntrypointDenied | Code::LibraryMissing => finding.symptom,
-        _ => None,
-    }
+    outcome.problem.filter(Problem::is_of_access)?.symptom()
 }

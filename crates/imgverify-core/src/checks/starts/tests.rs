@@ -1,12 +1,12 @@
 //! Who is blamed for a start that fails, and the check for a locked root.
 
-use imgverify_engine::{Code, report::Draft};
-use imgverify_start::{Failure, Identity, Outcome, Reason};
+use imgverify_engine::Platform;
+use imgverify_start::{Identity, Machine, Outcome, Overrides, Workload};
 
 use super::{
     locks,
     read::{ContainerStart, DryRun, ImageStart, Lockout},
-    roots::{Root, RootCause, open_root},
+    roots::{EmptyRoot, Root, RootCause, open_root},
 };
 use crate::{
     checks::{
@@ -25,13 +25,11 @@ fn runs() -> Outcome {
 }
 
 fn lacks(path: &str) -> Outcome {
-    let finding = Draft::new(Code::EntrypointNotFound, format!("{path} does not exist"));
-    Outcome {
-        problem: Some(finding.symptom("no such file")),
-        failure: Some(Failure { reason: Reason::Absent, subject: path.into() }),
-        touched: vec![path.into()],
-        ..runs()
-    }
+    let overrides = Overrides { command: vec![path.into()], ..Overrides::default() };
+    let workload = Workload::new(&Default::default(), &overrides);
+    let outcome =
+        imgverify_start::check(&EmptyRoot(open_root()), &workload, &Machine::new(Platform::host()));
+    Outcome { touched: vec![path.into()], ..outcome }
 }
 
 fn on_disk(outcome: Outcome, on_layers: Option<Outcome>) -> DryRun {
@@ -88,7 +86,9 @@ fn the_layers_say_who_is_at_fault() {
                     both_lack_the_program(inventory, evidence, Some(runs()));
                     differ(inventory, evidence, "app", "/bin/app", Some(Fault::Missing(None)));
                 },
-                &[r#"error file-missing node app web: "symptom":"no such file""#],
+                &[
+                    r#"error file-missing node app web: "symptom":"exec: \"/bin/app\": stat /bin/app: no such file"#,
+                ],
             ),
             (
                 |inventory, evidence| {

@@ -6,7 +6,7 @@ use imgverify_engine::{
     Code, Platform, Run,
     layer::Reread,
     oci::image::{BlobType, Image, PlatformProof, Problem},
-    rootfs::Tree,
+    rootfs::{Tree, tree::TreeView},
 };
 
 use crate::{Budget, Machine, Outcome, Overrides, Workload};
@@ -17,7 +17,12 @@ pub fn correct(run: &Run, image: &mut Image, tree: &Tree, wanted: &[Platform]) {
     let budget = Budget::default();
     let check = |workload: &Workload, machine: &Machine| {
         let meter = budget.meter(());
-        let outcome = crate::check_within(tree, &Reread::default(), workload, machine, &meter);
+        let outcome = crate::check_within(
+            &TreeView { tree, reread: &Reread::default() },
+            workload,
+            machine,
+            &meter,
+        );
         crate::count_as_unpacked(run, &meter);
         outcome
     };
@@ -26,12 +31,12 @@ pub fn correct(run: &Run, image: &mut Image, tree: &Tree, wanted: &[Platform]) {
     }
 }
 
-/// The warning that takes the place of `platform-missing` for an image whose label [`is_wrong`].
+/// The warning that takes the place of `platform-missing` for an image whose platform [`is_wrong`].
 pub fn warning(image: &Image, machine: &Platform) -> Option<Problem> {
     image.wrong_platform(machine, PlatformProof::Program)
 }
 
-/// Whether `image` is labelled for another architecture than the one that is `wanted`, although
+/// Whether `image` names another architecture than the one that is `wanted`, although
 /// `check` finds its program to be for that one.
 pub fn is_wrong(
     image: &Image,
@@ -46,7 +51,7 @@ pub fn is_wrong(
     let workload = Workload::new(&config.process, &Overrides::default());
     let problem_on = |platform: &Platform| {
         let outcome = check(&workload, &Machine::new(platform.clone()));
-        outcome.problem.map(|problem| problem.0.code)
+        outcome.problem.map(|problem| problem.fault.code())
     };
     match problem_on(machine) {
         None => true,
