@@ -27,6 +27,9 @@
 //! # Ok::<(), imgverify::Error>(())
 //! ```
 //!
+//! [`Report::render`] gives a report in any [`Format`]. A [`Watch`] verifies a node again and again,
+//! and a [`Summary`] judges the [`Reports`] of many nodes. [`Options::cache`] makes later scans cheap.
+//!
 //! Damage is data: it comes back as a [`Finding`] in a [`Report`]. An [`Error`] means that the run
 //! could not take place. The library never prints or exits, and runs nothing from an image.
 //!
@@ -35,8 +38,12 @@
 //! - `grpc` (default): talk to a running containerd. It needs `protoc` at build time. Without it,
 //!   archives and [`Node::open_root`] still work.
 //! - `registry` (default): verify a `Registry`, and get a node's discarded layers through a
-//!   `RegistrySource`. Without it, the library has no HTTP client.
-//! - `cli` (default): the `imgverify` program. A library user turns it off.
+//!   `RegistrySource`.
+//! - `junit`, `sarif`: those formats.
+//! - `schema`: `json_schema`.
+//! - `server`: `Watch::listen`, which serves metrics.
+//! - `events`: `Watch::events`. Without this and `registry`, the library has no HTTP client.
+//! - `cli` (default): the `imgverify` program, and the five above. A library user turns it off.
 
 #[cfg(feature = "registry")]
 mod registry_source;
@@ -54,7 +61,7 @@ pub use imgverify_engine::{
         render::{Detail, Format, Text, codes_markdown, explain},
         repair::{Action, Advice, Changes, Halt, Repair, Space, Step, Unfinished},
     },
-    source::{BlobKind, LayerSource, Reply, Request, Wanted},
+    source::{BlobKind, Damage, DamageKind, LayerSource, Reply, Request, Wanted},
 };
 #[cfg(feature = "events")]
 pub use imgverify_fleet::{ApiError, Events};

@@ -1,7 +1,9 @@
 //! What the manual and the examples show of the library and the program, and what users have stored.
 
 mod boundaries;
+mod render;
 mod shape;
+mod watch;
 
 use std::{fs, io, path::Path};
 
