@@ -10,6 +10,8 @@ pub(crate) mod layers;
 pub(crate) mod rootfs;
 mod skipped;
 pub(crate) mod synced;
+#[cfg(test)]
+mod tests;
 pub(crate) mod trees;
 
 use std::collections::{BTreeSet, HashSet};

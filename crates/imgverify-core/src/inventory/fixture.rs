@@ -29,6 +29,8 @@ const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
 pub(crate) struct Fixture {
     pub(crate) inventory: Inventory,
     images: Vec<Image>,
+    /// The manifests, configs and layers of the images.
+    pub(crate) blobs: Vec<String>,
 }
 
 struct Documents(HashMap<Digest, String>);
@@ -85,6 +87,8 @@ impl Fixture {
         });
         let manifest = manifest.to_string();
         let target = Descriptor::new(MANIFEST, diff_id(&manifest), manifest.len() as i64);
+        self.blobs.extend([config.clone(), manifest.clone()]);
+        self.blobs.extend(layers.iter().map(|layer| layer.to_string()));
         let documents = Documents([config, manifest].map(|own| (diff_id(&own), own)).into());
         let content = image::resolve(&documents, &target, &[platform]).unwrap().remove(0);
 
@@ -96,7 +100,7 @@ impl Fixture {
         let record = ImageRecord { name: image_name(name), target, created: 0 };
         let namespace = self.namespace();
         namespace.images.push(record.clone());
-        for blob in content.blobs() {
+        for blob in content.blobs().chain(&content.documents) {
             namespace.content.insert(blob.digest, BlobRecord { size: blob.size, diff_id: None });
         }
         self.images.push(Image {
@@ -159,7 +163,7 @@ impl Fixture {
     }
 
     pub(crate) fn link(self) -> Inventory {
-        let Self { mut inventory, images } = self;
+        let Self { mut inventory, images, .. } = self;
         inventory.scope.namespaces.insert(CRI_NAMESPACE.into());
         let root = Some("/snapshotter".into());
         inventory.snapshotters.push(Snapshotter { root, ..Snapshotter::named(SNAPSHOTTER) });
