@@ -1,12 +1,12 @@
 //! The checks, one to a file. Each is a function of the inventory and the evidence, and reads nothing else.
 
 pub mod blobs;
-pub mod containers;
-pub mod coverage;
+pub(crate) mod containers;
+pub(crate) mod coverage;
 pub mod databases;
 mod fix;
-pub mod host;
-pub mod names;
+pub(crate) mod host;
+pub(crate) mod names;
 pub mod problem;
 pub mod snapshots;
 pub mod starts;

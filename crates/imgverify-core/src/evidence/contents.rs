@@ -82,7 +82,7 @@ struct SecondPass {
     files: Vec<(usize, PendingFile)>,
 }
 
-pub(crate) fn marks_are_hidden(inventory: &Inventory) -> bool {
+pub(super) fn marks_are_hidden(inventory: &Inventory) -> bool {
     if inventory.runtime.is_rootless {
         return false;
     }
@@ -144,7 +144,7 @@ pub(crate) fn compare(
 }
 
 /// About how much of a snapshot is compared with hashes from the cache.
-pub(crate) fn bytes_to_hash(inventory: &Inventory, layers: &Layers, id: SnapshotId) -> u64 {
+pub(super) fn bytes_to_hash(inventory: &Inventory, layers: &Layers, id: SnapshotId) -> u64 {
     match layers.good.get(&inventory.snapshots[id].diff_id) {
         Some(layer) if layer.hashes.is_some() => layer.unpacked_size,
         _ => 0,

@@ -107,7 +107,7 @@ pub(crate) fn open<'a>(
 }
 
 /// Closes the views first, because containerd cannot remove one that is mounted.
-pub(crate) fn unmount(files: &mut Table<SnapshotId, Files>, leases: Vec<Lease<'_>>) {
+pub(super) fn unmount(files: &mut Table<SnapshotId, Files>, leases: Vec<Lease<'_>>) {
     for id in files.ids() {
         if matches!(files[id], Files::Open(Folder::Detached(_))) {
             files[id] = Files::InViews;

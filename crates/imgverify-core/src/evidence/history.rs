@@ -131,7 +131,7 @@ impl History {
     }
 
     /// The skipped snapshots below starts that are not known to fail on intact ones.
-    pub(crate) fn skipped_below_failures(
+    pub(super) fn skipped_below_failures(
         &self,
         inventory: &Inventory,
         starts: &Starts,

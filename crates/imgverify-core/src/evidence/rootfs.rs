@@ -47,7 +47,7 @@ impl<'a> Filesystems<'a> {
     }
 
     /// By position in the chain of `snapshot`, whether that layer has proved good.
-    pub(crate) fn has_layers(&self, snapshot: SnapshotId) -> Vec<bool> {
+    pub(super) fn has_layers(&self, snapshot: SnapshotId) -> Vec<bool> {
         let diff_ids = self.inventory.diff_ids(snapshot);
         diff_ids.iter().map(|diff_id| self.layers.good.contains_key(diff_id)).collect()
     }

@@ -28,7 +28,7 @@ impl Trees {
 }
 
 /// The mapping of owners, unless it must be worked out from the snapshots.
-pub(crate) fn known_idmap(context: &Context<'_>) -> Option<IdMap> {
+pub(super) fn known_idmap(context: &Context<'_>) -> Option<IdMap> {
     match &context.containerd.idmap {
         Some(idmap) => idmap.complete.then(|| idmap.clone()),
         None => Some(IdMap::identity()),
@@ -52,7 +52,7 @@ pub(crate) fn idmap(
 }
 
 /// Adds the trees that it takes to compare the snapshots `wanted`.
-pub(crate) fn add_snapshots(
+pub(super) fn add_snapshots(
     trees: &mut Trees,
     inventory: &Inventory,
     files: &Table<SnapshotId, Files>,
@@ -95,7 +95,7 @@ pub(crate) fn add_snapshots(
     }
 }
 
-pub(crate) fn of_packed_images(
+pub(super) fn of_packed_images(
     inventory: &Inventory,
     layers: &Layers,
     skipped: &Skipped,

@@ -27,7 +27,7 @@ const UNFIT: [(u32, &str); 9] = [
     (0x2011_BAB0, "exFAT"),
 ];
 
-pub(crate) fn binfmt_handlers(host: &Host) -> Vec<Handler> {
+pub(super) fn binfmt_handlers(host: &Host) -> Vec<Handler> {
     let folder = "/proc/sys/fs/binfmt_misc";
     let status = host.read(format!("{folder}/status")).unwrap_or_default();
     if status.trim() != "enabled" {
@@ -37,7 +37,7 @@ pub(crate) fn binfmt_handlers(host: &Host) -> Vec<Handler> {
 }
 
 /// `rootless_root` is the store of a rootless daemon, whose owner's delegated group counts.
-pub(crate) fn cgroup_controllers(
+pub(super) fn cgroup_controllers(
     host: &Host,
     daemon_is_running: bool,
     rootless_root: Option<&Path>,
@@ -78,7 +78,7 @@ fn absent_controllers(host: &Host, level: CgroupLevel, file: String) -> Option<H
 }
 
 /// For the folder of an overlayfs snapshotter.
-pub(crate) fn backing_filesystem(folder: &Path) -> Option<HostProblem> {
+pub(super) fn backing_filesystem(folder: &Path) -> Option<HostProblem> {
     // The width of this field differs between architectures.
     #[allow(clippy::unnecessary_cast)]
     let kind = fs::statfs(folder).ok()?.f_type as u32;
@@ -96,7 +96,7 @@ fn lacks_d_type(folder: &Path) -> bool {
     entries.map_while(Result::ok).any(|entry| entry.file_type() == fs::FileType::Unknown)
 }
 
-pub(crate) fn disk_low(folder: &Path) -> Option<HostProblem> {
+pub(super) fn disk_low(folder: &Path) -> Option<HostProblem> {
     let space = fs::statvfs(folder).ok()?;
     // As kubelet counts: blocks that are reserved for root are not free.
     let bytes = shortage(space.f_bavail, space.f_blocks, space.f_frsize);

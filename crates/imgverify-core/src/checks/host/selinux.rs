@@ -85,7 +85,7 @@ pub(crate) struct Policy<'a> {
     answers: HashMap<(String, Access), bool>,
 }
 
-pub(crate) fn is_enforcing(host: &Host) -> bool {
+pub(super) fn is_enforcing(host: &Host) -> bool {
     host.read(format!("{SELINUXFS}/enforce")).is_some_and(|mode| mode.trim() == "1")
 }
 
