@@ -22,7 +22,10 @@ impl Watch {
         let folder = fixture.node.folder();
         let [metrics, log, cache] = ["metrics.prom", "log", "cache"].map(|name| folder.join(name));
         let mut command = fixture.node.command(r#"exec imgverify watch "$@" 2>&1"#);
-        command.args(["--look-every=200ms", "--format=prometheus"]).args(options);
+        command.arg("--format=prometheus").args(options);
+        if !options.iter().any(|option| option.starts_with("--look-every")) {
+            command.arg("--look-every=200ms");
+        }
         command.arg("--address").arg(&fixture.node.socket);
         command.arg("--output").arg(&metrics).arg("--cache").arg(cache);
         let process = command.stdout(fs::File::create(&log).unwrap()).spawn().unwrap();
@@ -118,4 +121,21 @@ fn a_repair_takes_discarded_layers_from_the_images_folder() {
     fixture.damage(&fixture.snapshots(), "truncate -s0 $TOP/usr/bin/entry");
     Watch::start(&fixture, &["--repair"]).shows(DONE, 1);
     node.run(&fixture.app, &[]).success().says("started");
+}
+
+#[test]
+#[ignore = "needs root: run scripts/test"]
+fn a_look_does_not_clear_damage_that_a_read_only_cache_could_not_record() {
+    let fixture = Fixture::new(Setup::new("overlayfs"));
+    let (node, cache) = (&fixture.node, fixture.node.folder().join("cache"));
+    node.verify(&["--cache", cache.to_str().unwrap()]).finds(&[]);
+    fixture.damage(&fixture.snapshots(), "flip $MIDDLE/opt/big 5");
+    node.sh(&format!("mount --bind -o ro {cache:?} {cache:?}")).success();
+
+    let watch = Watch::start(&fixture, &["--look-every=2s"]);
+    watch.shows(ERRORS, 1);
+    node.sh(&format!("umount --lazy {cache:?}")).success();
+    wait_for("a look", || watch.metric(LOOKED).is_some());
+    assert_eq!(watch.metric(ERRORS), Some(1), "{}", watch.log());
+    super::summary(&watch.log(), &[]).exits(1);
 }

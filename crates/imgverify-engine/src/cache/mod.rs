@@ -112,6 +112,10 @@ impl Cache {
         self.failure.get()
     }
 
+    pub(crate) fn path(&self) -> &Path {
+        &self.path
+    }
+
     /// Where the file `key` is, for a message.
     pub fn locate(&self, key: Key) -> PathBuf {
         self.path.join(folder::VERSION).join(key.name())

@@ -123,6 +123,14 @@ impl Options {
         self.cache.is_some()
     }
 
+    /// Whether `report`, of a run with these options, has the note that the cache was not written.
+    #[doc(hidden)]
+    pub fn has_cache_failed(&self, report: &crate::report::Report) -> bool {
+        let Some(cache) = &self.cache else { return false };
+        let cache = Some(cache.display().to_string());
+        report.findings().iter().any(|own| own.code == Code::Unverified && own.location == cache)
+    }
+
     /// Whether the handle of [`cancel_with`](Self::cancel_with) was used.
     pub fn is_cancelled(&self) -> bool {
         self.cancel.is_cancelled()
@@ -248,12 +256,14 @@ impl Run {
     pub(crate) fn notes(&self) -> Vec<Draft> {
         let note = |message| Draft::new(Code::Unverified, message).severity(Severity::Note);
         let mut notes = Vec::new();
-        if let Some(error) = self.cache().and_then(Cache::failure) {
+        if let Some(cache) = self.cache()
+            && let Some(error) = cache.failure()
+        {
             let draft =
                 note("the cache was not brought up to date, so later scans gain less from it");
             notes.push(
-                draft.cause(error.to_string()).fix(
-                    "mend that, choose another folder with --cache, or use none with --no-cache",
+                draft.cause(error.to_string()).location(cache.path().display()).fix(
+                    "mend that and run one full scan, choose another folder with --cache, or use none with --no-cache",
                 ),
             );
         }

@@ -61,6 +61,8 @@ pub struct Watch {
     /// Whether the last look had to check everything, as with a cache that cannot be written.
     /// That is too costly for every minute, so the next one comes after the next scan.
     looks_are_full: bool,
+    /// Whether the last scan found something that it could not record. A look would skip that.
+    cache_is_behind: bool,
 }
 
 impl Watch {
@@ -79,6 +81,7 @@ impl Watch {
             events: None,
             published: None,
             looks_are_full: false,
+            cache_is_behind: false,
         }
     }
 
@@ -190,6 +193,14 @@ impl Watch {
             }
         };
 
+        if report.mode() != Mode::New {
+            self.cache_is_behind = !report.is_ok() && self.options.has_cache_failed(&report);
+        } else if task == Task::Look && self.cache_is_behind {
+            // The cache can be written again, so one scan brings it up to date.
+            let could_run = self.check(Task::Scan, perform, journal);
+            self.cache_is_behind = !could_run;
+            return could_run;
+        }
         self.looks_are_full = task == Task::Look && report.mode() != Mode::New;
         match task {
             Task::Scan => self.metrics.record_scan(&report),
