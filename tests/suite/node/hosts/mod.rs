@@ -125,7 +125,11 @@ fn containers_are_checked_with_their_own_spec() {
         .says("emptyDir")
         .findings();
     fixture.node.stop();
-    assert_eq!(fixture.node.verify(&[]).findings(), live);
+    let mut stopped = fixture.node.verify(&[]).findings();
+    let unread = stopped.pop().unwrap();
+    assert_eq!((&unread["code"], &unread["severity"]), (&json!("unverified"), &json!("note")));
+    assert_eq!(unread["containers"][0]["id"], "supplied");
+    assert_eq!(stopped, live);
 }
 
 #[test]
