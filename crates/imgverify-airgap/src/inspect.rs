@@ -72,14 +72,16 @@ pub fn verify(found: &Found, settings: &Settings, run: &Run) -> Result<Report> {
     let Inspection { mut bundle, runtime_images, formats, unindexed, .. } = inspection;
     bundle.pullable = !formats.is_empty() && formats.iter().all(|format| format.goes_to_registry());
     for unread in runtime_images.unread() {
-        bundle.ledger.add(unread.word());
+        bundle.collector.add(unread.word());
     }
     let present = bundle.check_names();
     let absent = bundle.absent(&present);
     // What is expected and absent may well have been in a damaged archive.
     for (input, contents) in &read {
         if unindexed.contains(&input.name()) {
-            bundle.ledger.add(Problem::Damaged(Loss::Index(absent.clone())).word(input, contents));
+            bundle
+                .collector
+                .add(Problem::Damaged(Loss::Index(absent.clone())).word(input, contents));
         }
     }
     if unindexed.is_empty() {
@@ -91,7 +93,7 @@ pub fn verify(found: &Found, settings: &Settings, run: &Run) -> Result<Report> {
                 continue;
             }
             for problem in k3s::check_pull_list(path, &present)? {
-                bundle.ledger.add(problem.word(path));
+                bundle.collector.add(problem.word(path));
             }
         }
     }
@@ -134,7 +136,7 @@ impl Inspection<'_> {
         let catalog = Catalog::read(item, &mut contents, self.bundle.platforms(), for_import)?;
         let is_archive = !catalog.entries.is_empty() || catalog.format.goes_to_registry();
         if item.role == Role::Stray && !is_archive && !contents.is_damaged() {
-            self.bundle.ledger.add(Problem::PassedOver.word(input, &contents));
+            self.bundle.collector.add(Problem::PassedOver.word(input, &contents));
             return Ok(contents);
         }
 
@@ -148,7 +150,7 @@ impl Inspection<'_> {
         };
         let archive = Archive { item, contents: &contents, catalog: &catalog, importer };
         for (problem, images) in self.check_archive(&archive)?.into_problems() {
-            self.bundle.ledger.add(problem.word(input, &contents).images(images));
+            self.bundle.collector.add(problem.word(input, &contents).images(images));
         }
         Ok(contents)
     }
@@ -188,7 +190,7 @@ impl Inspection<'_> {
             } else if !is_explained {
                 outcome.of_file.push(Problem::NotImage);
             }
-            self.bundle.ledger.sources.push(name);
+            self.bundle.collector.sources.push(name);
             return Ok(outcome);
         }
         outcome.of_file.extend(
@@ -204,7 +206,7 @@ impl Inspection<'_> {
             outcome.of_file.push(Problem::Diverged);
         }
         self.formats.push(catalog.format);
-        self.bundle.ledger.sources.push(describe(
+        self.bundle.collector.sources.push(describe(
             input,
             catalog.format,
             envelope,

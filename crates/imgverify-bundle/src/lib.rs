@@ -14,7 +14,7 @@ use imgverify_engine::{
     fs::idmap::IdMap,
     layer::{Listing, Scan, Wanted},
     oci::image::{Blob, Image, Problem},
-    report::ledger::Ledger,
+    report::collector::Collector,
     rootfs::{Forest, Rules, Tree},
 };
 
@@ -64,7 +64,7 @@ struct LayerSize {
 /// The images that a site will have. A source adds each one, and then calls `finish`.
 pub struct Bundle<'a> {
     /// The report in the making, for the source's own findings.
-    pub ledger: Ledger,
+    pub collector: Collector,
     /// Whether the site can pull these images, so that a forced pull does no harm.
     pub pullable: bool,
     /// Normalised names that the source could not look up. They are not reported as missing.
@@ -92,10 +92,10 @@ impl<'a> Bundle<'a> {
         if wanted.is_empty() {
             wanted.push(Platform::host());
         }
-        let mut ledger = Ledger::default();
-        ledger.scope.platforms = wanted.iter().map(ToString::to_string).collect();
+        let mut collector = Collector::default();
+        collector.scope.platforms = wanted.iter().map(ToString::to_string).collect();
         Self {
-            ledger,
+            collector,
             pullable: false,
             unknown_names: Vec::new(),
             run,
@@ -127,7 +127,7 @@ impl<'a> Bundle<'a> {
             imgverify_start::platform::correct(self.run, &mut image, tree, &self.wanted);
         }
         let problems = [std::mem::take(&mut image.problems), of_layers].concat();
-        self.ledger.image(&image, &listed.names);
+        self.collector.image(&image, &listed.names);
         let Listed { names, target, origin } = listed;
         self.offers.push(Offer { image, names, target, origin, tree });
         Ok(problems)
@@ -144,11 +144,11 @@ impl<'a> Bundle<'a> {
     pub fn finish_with(mut self, present: &Present, read_again: ReadAgain<'_>) -> Result<Report> {
         self.check_starts(present, read_again)?;
         self.run.finish_cache(&self.layers.keys().copied().collect());
-        let totals = &mut self.ledger.totals;
+        let totals = &mut self.collector.totals;
         totals.layers = self.layers.len() as u64;
         totals.files = self.layers.values().map(|layer| layer.entries).sum();
         totals.bytes = self.layers.values().map(|layer| layer.bytes).sum();
-        Ok(self.ledger.finish(self.run))
+        Ok(self.collector.finish(self.run))
     }
 
     /// Returns the root filesystem, if every layer is sound and can be unpacked.

@@ -45,13 +45,13 @@ impl<'a> Bundle<'a> {
         let mut uses = vec![Vec::new(); self.offers.len()];
         let mut absent = Absent::new();
         for manifests in self.manifests {
-            self.ledger.sources.push(manifests.describe(&self.wanted));
+            self.collector.sources.push(manifests.describe(&self.wanted));
             for gap in manifests.gaps() {
-                self.ledger.add(gap.word());
+                self.collector.add(gap.word());
             }
 
             let containers = manifests.containers(&self.wanted);
-            *self.ledger.totals.containers.get_or_insert(0) += containers.len() as u64;
+            *self.collector.totals.containers.get_or_insert(0) += containers.len() as u64;
             for container in containers {
                 let image = name::normalise(&container.image);
                 if names.contains(&image) {
@@ -80,12 +80,12 @@ impl<'a> Bundle<'a> {
             }
         }
         let has_pods = self.manifests.iter().any(Manifests::has_containers);
-        if has_pods && self.ledger.totals.containers == Some(0) {
-            self.ledger.add(Gap::NoPodFor(self.wanted.clone()).word());
+        if has_pods && self.collector.totals.containers == Some(0) {
+            self.collector.add(Gap::NoPodFor(self.wanted.clone()).word());
         }
         for (image, askers) in absent {
             let absence = self.absence(&image, askers.has_pod);
-            self.ledger.add(absence.word(image.as_str(), &names).containers(askers.labels));
+            self.collector.add(absence.word(image.as_str(), &names).containers(askers.labels));
         }
         uses
     }
@@ -132,7 +132,7 @@ impl<'a> Bundle<'a> {
             return;
         }
         let images = positions.iter().map(|position| self.offers[*position].image.id);
-        self.ledger.add(pull.word(image).containers([user.clone()]).images(images));
+        self.collector.add(pull.word(image).containers([user.clone()]).images(images));
     }
 
     fn absence(&self, image: &Named, has_pod: bool) -> Absence {

@@ -21,7 +21,7 @@ impl Bundle<'_> {
         for (name, positions) in &present {
             let offers: Vec<_> = positions.iter().map(|position| &self.offers[*position]).collect();
             if let Some(conflict) = conflict(&offers) {
-                self.ledger.add(conflict.word(name));
+                self.collector.add(conflict.word(name));
             }
         }
         present
@@ -40,7 +40,7 @@ impl Bundle<'_> {
 
     /// Reports each of the [`absent`](Self::absent) names.
     pub fn check_expected(&mut self, present: &Present) {
-        self.ledger.check_expected(self.run, &self.known_names(present));
+        self.collector.check_expected(self.run, &self.known_names(present));
     }
 }
 

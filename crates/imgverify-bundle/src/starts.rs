@@ -64,10 +64,10 @@ impl Bundle<'_> {
         let checked = reread::until_complete(check, read_again)?;
         for (offer, checked) in self.offers.iter().zip(checked) {
             if checked.reach.is_some() {
-                self.ledger.image(&offer.image, &[]).start = checked.reach;
+                self.collector.image(&offer.image, &[]).start = checked.reach;
             }
             for (problem, container) in checked.problems {
-                self.ledger.add(problem.word().images([offer.image.id]).containers(container));
+                self.collector.add(problem.word().images([offer.image.id]).containers(container));
             }
         }
         Ok(())

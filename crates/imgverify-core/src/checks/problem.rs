@@ -158,14 +158,6 @@ impl Kind {
 
     /// An error's code, and the form in which a repair lists what it leaves to the user.
     pub fn advice(&self, inventory: &Inventory) -> Option<(Code, Advice)> {
-        let Draft(finding) = self.word(inventory)?;
-        if finding.severity != Severity::Error {
-            return None;
-        }
-        let problem = match finding.cause {
-            Some(cause) => format!("{} ({cause})", finding.message),
-            None => finding.message,
-        };
-        Some((finding.code, Advice::new(problem, Vec::from_iter(finding.fix))))
+        self.word(inventory)?.into_advice()
     }
 }

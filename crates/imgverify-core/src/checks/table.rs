@@ -3,7 +3,7 @@
 use imgverify_engine::{
     Options, Run,
     fs::{disk::Folder, idmap::IdMap},
-    report::{Finding, Report, ledger::Ledger},
+    report::{Finding, Report, collector::Collector},
 };
 
 use super::Check;
@@ -27,13 +27,13 @@ pub(crate) fn assert_cases_on(fixture: fn() -> Fixture, check: Check, cases: &[C
         let mut evidence = sound_evidence(&inventory);
         change(&mut inventory, &mut evidence);
 
-        let mut ledger = Ledger::default();
-        ledger.node = Some("test".into());
-        report::add_images(&mut ledger, &inventory, &RecordChanges::default());
+        let mut collector = Collector::default();
+        collector.node = Some("test".into());
+        report::add_images(&mut collector, &inventory, &RecordChanges::default());
         for problem in check(&inventory, &evidence) {
-            report::add_problem(&mut ledger, &inventory, &RecordChanges::default(), &problem);
+            report::add_problem(&mut collector, &inventory, &RecordChanges::default(), &problem);
         }
-        let report = ledger.finish(&Run::new(&Options::default()));
+        let report = collector.finish(&Run::new(&Options::default()));
 
         assert_eq!(
             report.findings().len(),

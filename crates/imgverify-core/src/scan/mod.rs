@@ -7,7 +7,7 @@ pub(crate) mod report;
 
 use std::collections::BTreeSet;
 
-use imgverify_engine::{Digest, Report, Result, Run, report::ledger::Ledger};
+use imgverify_engine::{Digest, Report, Result, Run, report::collector::Collector};
 
 use self::{
     confirm::RecordChanges,
@@ -35,7 +35,7 @@ pub struct Scan {
     pub problems: Vec<Problem>,
     pub changes: RecordChanges,
     /// It has the head of the report, and the time at which the scan began.
-    ledger: Ledger,
+    collector: Collector,
 }
 
 pub fn scan(
@@ -44,7 +44,7 @@ pub fn scan(
     run: &Run,
     batches: &mut Batches,
 ) -> Result<Scan> {
-    let mut ledger = Ledger::default();
+    let mut collector = Collector::default();
     let mut attempts = 0;
     loop {
         attempts += 1;
@@ -62,9 +62,9 @@ pub fn scan(
         let problems = changes.confirm(&inventory, problems);
         let (snapshotters, namespaces) =
             (inventory.snapshotters.values(), &inventory.scope.namespaces);
-        ledger.node = Some(header::node_name(containerd, settings));
-        ledger.sources = header::sources(containerd, snapshotters, namespaces);
-        return Ok(Scan { inventory, evidence, problems, changes, ledger });
+        collector.node = Some(header::node_name(containerd, settings));
+        collector.sources = header::sources(containerd, snapshotters, namespaces);
+        return Ok(Scan { inventory, evidence, problems, changes, collector });
     }
 }
 
@@ -87,14 +87,14 @@ impl Scan {
     }
 
     pub fn into_report(self, run: &Run) -> Report {
-        let Self { inventory, evidence, problems, changes, mut ledger } = self;
-        report::add_images(&mut ledger, &inventory, &changes);
-        report::add_starts(&mut ledger, &inventory, &evidence, &changes);
-        report::add_totals(&mut ledger, &inventory, &evidence, &changes);
+        let Self { inventory, evidence, problems, changes, mut collector } = self;
+        report::add_images(&mut collector, &inventory, &changes);
+        report::add_starts(&mut collector, &inventory, &evidence, &changes);
+        report::add_totals(&mut collector, &inventory, &evidence, &changes);
         drop(evidence);
         for problem in &problems {
-            report::add_problem(&mut ledger, &inventory, &changes, problem);
+            report::add_problem(&mut collector, &inventory, &changes, problem);
         }
-        ledger.finish(run)
+        collector.finish(run)
     }
 }

@@ -1,10 +1,10 @@
-//! Enters what a scan found in the ledger. Only here does a problem become words.
+//! Enters what a scan found in the collector. Only here does a problem become words.
 
 use std::collections::BTreeSet;
 
 use imgverify_engine::report::{
     Mode, Scope,
-    ledger::{Affected, Ledger},
+    collector::{Affected, Collector},
 };
 
 use super::confirm::RecordChanges;
@@ -18,12 +18,16 @@ use crate::{
     snapshotter,
 };
 
-pub(crate) fn add_images(ledger: &mut Ledger, inventory: &Inventory, changes: &RecordChanges) {
+pub(crate) fn add_images(
+    collector: &mut Collector,
+    inventory: &Inventory,
+    changes: &RecordChanges,
+) {
     for (id, image) in inventory.images.iter() {
         if changes.removed_images.contains(&id) {
             continue;
         }
-        let listed = ledger.image(&image.content, &image.names());
+        let listed = collector.image(&image.content, &image.names());
         listed.namespaces.push(image.namespace.clone());
         // Without its config, an image's snapshots cannot be looked up.
         if image.content.config.is_some() {
@@ -34,7 +38,7 @@ pub(crate) fn add_images(ledger: &mut Ledger, inventory: &Inventory, changes: &R
 
 /// Says how far the start of each image was followed.
 pub(crate) fn add_starts(
-    ledger: &mut Ledger,
+    collector: &mut Collector,
     inventory: &Inventory,
     evidence: &Evidence,
     changes: &RecordChanges,
@@ -43,7 +47,8 @@ pub(crate) fn add_starts(
         if let (Some(reach), false) =
             (&start.dry_run.outcome().reach, changes.removed_images.contains(&start.image))
         {
-            ledger.image(&inventory.images[start.image].content, &[]).start = Some(reach.clone());
+            collector.image(&inventory.images[start.image].content, &[]).start =
+                Some(reach.clone());
         }
     }
 }
@@ -69,18 +74,18 @@ fn scope(inventory: &Inventory) -> Scope {
 }
 
 pub(crate) fn add_totals(
-    ledger: &mut Ledger,
+    collector: &mut Collector,
     inventory: &Inventory,
     evidence: &Evidence,
     changes: &RecordChanges,
 ) {
-    ledger.machine.clone_from(&inventory.runtime.machine);
-    ledger.scope = scope(inventory);
-    ledger.mode = if inventory.scope.quick {
+    collector.machine.clone_from(&inventory.runtime.machine);
+    collector.scope = scope(inventory);
+    collector.mode = if inventory.scope.quick {
         Mode::Quick
     } else if inventory.scope.only_new {
         Mode::New
-    } else if ledger.scope.is_partial() {
+    } else if collector.scope.is_partial() {
         Mode::Partial
     } else {
         Mode::Full
@@ -104,7 +109,7 @@ pub(crate) fn add_totals(
         container.is_current() && !changes.removed_containers.contains(id)
     });
 
-    let totals = &mut ledger.totals;
+    let totals = &mut collector.totals;
     totals.layers = diff_ids.len() as u64;
     totals.snapshots = Some(compared);
     if inventory.scope.only_new {
@@ -118,7 +123,7 @@ pub(crate) fn add_totals(
 }
 
 pub(crate) fn add_problem(
-    ledger: &mut Ledger,
+    collector: &mut Collector,
     inventory: &Inventory,
     changes: &RecordChanges,
     problem: &Problem,
@@ -136,8 +141,8 @@ pub(crate) fn add_problem(
     }
     if let Kind::Differences(snapshot, differences) = &problem.kind {
         let word = |difference| word_difference(inventory, *snapshot, difference);
-        ledger.add_all(differences.iter().filter_map(word), &affected);
+        collector.add_all(differences.iter().filter_map(word), &affected);
     } else {
-        ledger.add_all(problem.kind.word(inventory), &affected);
+        collector.add_all(problem.kind.word(inventory), &affected);
     }
 }

@@ -1,10 +1,10 @@
 //! The result of a run.
 
 mod code;
+pub mod collector;
 pub mod command;
 mod failed;
 mod finding;
-pub mod ledger;
 mod origin;
 mod reach;
 pub mod render;
@@ -22,8 +22,9 @@ pub(crate) use self::code::Area;
 use self::repair::Changes;
 pub use self::{
     code::{Code, Explanation},
+    collector::Draft,
     failed::FailedRun,
-    finding::{Container, Draft, Finding, ImagePath},
+    finding::{Container, Finding, ImagePath},
     origin::Origin,
     reach::{End, Reach},
     scope::Scope,

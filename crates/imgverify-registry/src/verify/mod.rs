@@ -107,7 +107,7 @@ impl Registry {
         }
         let mut bundle = Bundle::new(&run, &self.manifests, self.subids);
         bundle.pullable = true;
-        bundle.ledger.mode = if self.quick { Mode::Quick } else { Mode::Full };
+        bundle.collector.mode = if self.quick { Mode::Quick } else { Mode::Full };
 
         let mut names: BTreeSet<String> = run.expected().iter().cloned().collect();
         let platforms = bundle.platforms().to_vec();
@@ -131,12 +131,12 @@ impl Registry {
         let blobs = Blobs::check(&search, needed_blobs(&names, &resolved), self.quick)?;
         run.proceed()?;
 
-        bundle.ledger.sources = sources::describe(&client, &names);
+        bundle.collector.sources = sources::describe(&client, &names);
         add_images(&mut bundle, &names, resolved, &documents, &blobs)?;
         let mut passed_over = search.passed_over();
         passed_over.0.sort_by_cached_key(ToString::to_string);
         if !passed_over.0.is_empty() {
-            bundle.ledger.add(findings::passed_over(&passed_over));
+            bundle.collector.add(findings::passed_over(&passed_over));
         }
         bundle.finish(&|wanted| blobs.read_again(wanted))
     }
@@ -211,7 +211,7 @@ fn add_images(
                     for problem in
                         bundle.add_image(image, listed.clone(), &blobs.of(&repository))?
                     {
-                        bundle.ledger.add(
+                        bundle.collector.add(
                             findings::of_image(&problem, &repository, failures_of).images([id]),
                         );
                     }
@@ -230,7 +230,7 @@ fn add_images(
         }
     }
     for (failures, names) in unresolved.into_values() {
-        bundle.ledger.add(findings::of_names(&text::some_of(names, 20), &failures));
+        bundle.collector.add(findings::of_names(&text::some_of(names, 20), &failures));
     }
     Ok(())
 }

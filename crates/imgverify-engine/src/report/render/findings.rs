@@ -21,7 +21,7 @@ const LISTED_PATHS: usize = 10;
 /// The lines that are kept for headings, when not even the folded groups fit.
 const HEADINGS: usize = 20;
 
-/// Findings that are shown together. The ledger has put those that matter most first.
+/// Findings that are shown together. The collector has put those that matter most first.
 type Group<'a> = Vec<&'a Finding>;
 
 #[derive(PartialEq, Eq, Hash)]
@@ -126,7 +126,7 @@ fn is_plain_path(finding: &Finding) -> bool {
     finding.path.is_some() && finding.layer.is_some() && finding.symptom.is_none()
 }
 
-/// The number of findings, with those that the ledger only counted.
+/// The number of findings, with those that the collector only counted.
 fn total(group: &[&Finding]) -> u64 {
     group.iter().map(|finding| 1 + finding.omitted.unwrap_or(0)).sum()
 }

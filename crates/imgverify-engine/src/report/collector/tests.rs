@@ -5,11 +5,11 @@ use crate::{
 };
 
 fn report(options: &Options, drafts: impl IntoIterator<Item = Draft>) -> Vec<Finding> {
-    let mut ledger = Ledger { node: Some("n".into()), ..Ledger::default() };
+    let mut collector = Collector { node: Some("n".into()), ..Collector::default() };
     for draft in drafts {
-        ledger.add(draft);
+        collector.add(draft);
     }
-    ledger.finish(&Run::new(options)).findings
+    collector.finish(&Run::new(options)).findings
 }
 
 fn digest(number: usize) -> Digest {

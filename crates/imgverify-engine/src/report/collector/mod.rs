@@ -1,6 +1,7 @@
 //! Collects images and findings, and turns them into a report.
 
 mod cause;
+mod draft;
 mod paths;
 mod rules;
 #[cfg(test)]
@@ -13,6 +14,7 @@ use std::{
     time::Instant,
 };
 
+pub use self::draft::Draft;
 use self::{
     cause::{Cause, sort_unique},
     paths::{Importance, PathFindings},
@@ -20,9 +22,7 @@ use self::{
 use crate::{
     Digest, Run,
     oci::{image, name},
-    report::{
-        Code, Container, Draft, Finding, Image, Mode, Origin, Report, Scope, Totals, Verdict,
-    },
+    report::{Code, Container, Finding, Image, Mode, Origin, Report, Scope, Totals, Verdict},
 };
 
 const SCHEMA: u32 = 1;
@@ -38,7 +38,7 @@ pub struct Affected {
 
 /// A report in the making.
 #[derive(Debug)]
-pub struct Ledger {
+pub struct Collector {
     started: Instant,
     images: BTreeMap<Digest, Image>,
     findings: BTreeMap<Cause, Finding>,
@@ -53,11 +53,11 @@ pub struct Ledger {
     pub scope: Scope,
     /// See [`Report::sources`].
     pub sources: Vec<String>,
-    /// See [`Report::totals`]. The ledger counts the images itself.
+    /// See [`Report::totals`]. The collector counts the images itself.
     pub totals: Totals,
 }
 
-impl Default for Ledger {
+impl Default for Collector {
     fn default() -> Self {
         Self {
             started: Instant::now(),
@@ -74,7 +74,7 @@ impl Default for Ledger {
     }
 }
 
-impl Ledger {
+impl Collector {
     /// Lists `image`, or adds names to it if it is listed.
     pub fn image(&mut self, image: &image::Image, names: &[String]) -> &mut Image {
         let entry = self.images.entry(image.id).or_insert_with(|| Image {
