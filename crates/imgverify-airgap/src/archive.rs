@@ -12,7 +12,7 @@ use imgverify_engine::{
 
 use crate::{
     Importer,
-    folder::{self, Found, Item},
+    folder::{self, Inputs, Item},
     input::Input,
     inspect::{self, Settings},
     source::{self, Indexes},
@@ -21,7 +21,7 @@ use crate::{
 /// One or more image archives, to verify before an import or to mend a node from.
 #[derive(Debug, Default)]
 pub struct Archive {
-    found: Found,
+    inputs: Inputs,
     settings: Settings,
     indexes: Indexes,
 }
@@ -37,13 +37,13 @@ impl Archive {
         let file = File::open(path).map_err(error::reading(path))?;
         let metadata = file.metadata().map_err(error::reading(path))?;
         if metadata.is_dir() {
-            folder::collect(path, &mut archive.found)?;
+            folder::collect(path, &mut archive.inputs)?;
         } else if metadata.is_file() && !path.starts_with("/dev") {
-            archive.found.items.push(Item::named(Input::File(path.into())));
+            archive.inputs.items.push(Item::named(Input::File(path.into())));
         } else {
             return Ok(Self::from_stream(path.display().to_string(), file));
         }
-        archive.found.given.push(path.display().to_string());
+        archive.inputs.given.push(path.display().to_string());
         Ok(archive)
     }
 
@@ -54,17 +54,17 @@ impl Archive {
 
     fn from_stream(name: String, reader: impl Read + Send + 'static) -> Self {
         let mut archive = Self::default();
-        archive.found.given.push(name.clone());
-        archive.found.items.push(Item::named(Input::stream(name, reader)));
+        archive.inputs.given.push(name.clone());
+        archive.inputs.items.push(Item::named(Input::stream(name, reader)));
         archive
     }
 
     /// Adds the files of `other`, to be verified as one bundle under the settings of `self`.
     #[must_use]
     pub fn and(mut self, other: Archive) -> Self {
-        self.found.given.extend(other.found.given);
-        self.found.items.extend(other.found.items);
-        self.found.pull_lists.extend(other.found.pull_lists);
+        self.inputs.given.extend(other.inputs.given);
+        self.inputs.items.extend(other.inputs.items);
+        self.inputs.pull_lists.extend(other.inputs.pull_lists);
         self
     }
 
@@ -118,7 +118,7 @@ impl Archive {
     /// If a file cannot be read or is past a limit, or the run is cancelled. Damage is not an error.
     pub fn verify(&self, options: &Options) -> Result<Report> {
         inspect::verify(
-            &self.found,
+            &self.inputs,
             &self.settings,
             &Run::new(options).direct(!self.settings.trusts_page_cache),
         )
@@ -138,24 +138,24 @@ impl Archive {
 /// In a folder, a file that cannot be read is passed over.
 impl LayerSource for Archive {
     fn describe(&self) -> String {
-        source::describe(&self.found)
+        source::describe(&self.inputs)
     }
 
     fn fetch(&self, request: &Request<'_>) -> Result<()> {
-        source::fetch(&self.found, &self.indexes, request)
+        source::fetch(&self.inputs, &self.indexes, request)
     }
 
     fn diff_ids(&self, request: &Request<'_>) -> Result<Vec<Digest>> {
-        source::diff_ids(&self.found, &self.indexes, run_of(request))
+        source::diff_ids(&self.inputs, &self.indexes, run_of(request))
     }
 
     fn damage(&self, request: &Request<'_>) -> Result<Vec<Damage>> {
-        source::damage(&self.found, run_of(request))
+        source::damage(&self.inputs, run_of(request))
     }
 
     fn version(&self) -> Option<Vec<u8>> {
         let mut version = Vec::new();
-        for item in &self.found.items {
+        for item in &self.inputs.items {
             version.extend(item.input.stamp()?.to_bytes());
         }
         Some(version)

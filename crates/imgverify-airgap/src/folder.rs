@@ -44,7 +44,7 @@ impl Item {
 
 /// What some paths hold.
 #[derive(Debug, Default)]
-pub struct Found {
+pub struct Inputs {
     /// The paths and streams, as they were given.
     pub given: Vec<String>,
     pub items: Vec<Item>,
@@ -82,7 +82,7 @@ fn is_archive_beside_members(path: &Path) -> bool {
 
 /// Adds all that k3s would come across in `top`, and what it would overlook. Like k3s it follows
 /// links to folders, but it enters each folder only once.
-pub fn collect(top: &Path, found: &mut Found) -> Result<()> {
+pub fn collect(top: &Path, inputs: &mut Inputs) -> Result<()> {
     let mut entered = HashSet::new();
     let mut count = 0;
     // Links wait until the end, so that a folder is known by its own path if it has one here.
@@ -96,12 +96,12 @@ pub fn collect(top: &Path, found: &mut Found) -> Result<()> {
         let Some(path) = pending.pop() else { return Ok(()) };
         let relative = path.strip_prefix(top).unwrap_or(&path).to_owned();
         let mut add = |input, role| {
-            found.items.push(Item { input, role, relative: relative.clone(), behind_link });
+            inputs.items.push(Item { input, role, relative: relative.clone(), behind_link });
         };
         let Some(folder) = path.metadata().ok().filter(|metadata| metadata.is_dir()) else {
             let name = path.file_name().unwrap_or_default().as_bytes();
             if name.ends_with(b".txt") && path.is_file() {
-                found.pull_lists.push(path);
+                inputs.pull_lists.push(path);
             } else if name != b".cache.json" && (path.is_file() || !path.exists()) {
                 let role = if suffix::stem(&path) == path { Role::Stray } else { Role::InFolder };
                 add(Input::File(path), role);

@@ -19,7 +19,7 @@ use crate::{
     checksum,
     contents::Contents,
     envelope::Envelope,
-    folder::{Found, Item, Role},
+    folder::{Inputs, Item, Role},
     importer::{
         self, Importer, Refusal, ctr,
         k3s::{self, DefaultRegistry},
@@ -42,7 +42,7 @@ pub struct Settings {
     pub trusts_page_cache: bool,
 }
 
-pub fn verify(found: &Found, settings: &Settings, run: &Run) -> Result<Report> {
+pub fn verify(inputs: &Inputs, settings: &Settings, run: &Run) -> Result<Report> {
     let is_k3s = settings.importer.unwrap_or_default().is_k3s();
     let default_registry = match &settings.default_registry {
         Some(host) if !is_k3s => {
@@ -58,14 +58,14 @@ pub fn verify(found: &Found, settings: &Settings, run: &Run) -> Result<Report> {
         settings,
         run,
         default_registry,
-        is_one_file: found.items.iter().filter(|item| item.role != Role::Stray).count() <= 1,
+        is_one_file: inputs.items.iter().filter(|item| item.role != Role::Stray).count() <= 1,
         bundle: Bundle::new(run, &settings.manifests, settings.subids),
         runtime_images: RuntimeImages::default(),
         formats: Vec::new(),
         unindexed: HashSet::new(),
     };
     let mut read = Vec::new();
-    for item in &found.items {
+    for item in &inputs.items {
         read.push((&item.input, inspection.add_item(item)?));
     }
 
@@ -88,7 +88,7 @@ pub fn verify(found: &Found, settings: &Settings, run: &Run) -> Result<Report> {
         bundle.check_expected(&present);
     }
     if is_k3s && !bundle.pullable {
-        for path in &found.pull_lists {
+        for path in &inputs.pull_lists {
             if settings.importer.is_none() && importer::of_folder(path) == Some(Importer::K0s) {
                 continue;
             }

@@ -9,7 +9,7 @@ use imgverify_engine::{
     report::{Draft, Origin, text},
 };
 
-use crate::{manifests::Absence, names::Conflict, starts::Problem};
+use crate::{manifests::Absence, names::Conflict, workloads::Problem};
 
 impl Conflict {
     pub fn word(&self, name: &str) -> Draft {

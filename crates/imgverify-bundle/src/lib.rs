@@ -5,7 +5,7 @@ mod kubernetes;
 mod manifests;
 mod names;
 pub mod pasting;
-mod starts;
+mod workloads;
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -41,8 +41,8 @@ pub struct Listed {
 /// Passes again over each wanted layer that can be reached, and gives the new listings.
 pub type ReadAgain<'a> = &'a dyn Fn(&Wanted) -> Result<Vec<Arc<Listing>>>;
 
-/// An image that the bundle offers.
-struct Offer {
+/// An image of the bundle.
+struct Member {
     image: Image,
     /// See [`Listed::names`].
     names: Vec<String>,
@@ -74,7 +74,7 @@ pub struct Bundle<'a> {
     wanted: Vec<Platform>,
     idmap: Option<IdMap>,
     forest: Forest,
-    offers: Vec<Offer>,
+    members: Vec<Member>,
     /// By diff ID.
     layers: HashMap<Digest, LayerSize>,
 }
@@ -103,7 +103,7 @@ impl<'a> Bundle<'a> {
             wanted,
             idmap: subids.map(IdMap::with_subordinate_ids),
             forest: Forest::new(if subids.is_some() { Rules::Rootless } else { Rules::Direct }),
-            offers: Vec::new(),
+            members: Vec::new(),
             layers: HashMap::new(),
         }
     }
@@ -113,7 +113,7 @@ impl<'a> Bundle<'a> {
         &self.wanted
     }
 
-    /// Checks the layers of a resolved image, and offers it to the later checks. Returns what is
+    /// Checks the layers of a resolved image, and keeps it for the later checks. Returns what is
     /// wrong with it, for the source to word.
     pub fn add_image(
         &mut self,
@@ -129,7 +129,7 @@ impl<'a> Bundle<'a> {
         let problems = [std::mem::take(&mut image.problems), of_layers].concat();
         self.collector.image(&image, &listed.names);
         let Listed { names, target, origin } = listed;
-        self.offers.push(Offer { image, names, target, origin, tree });
+        self.members.push(Member { image, names, target, origin, tree });
         Ok(problems)
     }
 

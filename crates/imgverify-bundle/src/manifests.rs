@@ -8,7 +8,7 @@ use imgverify_engine::{
 };
 
 use crate::{
-    Bundle, Offer,
+    Bundle, Member,
     kubernetes::{self, ForcedPull, Gap, ImageUse, Manifests, Named, PodContainer},
     names::Present,
 };
@@ -16,7 +16,7 @@ use crate::{
 /// Who asks for an image that is absent.
 #[derive(Default)]
 struct Askers {
-    labels: Vec<Container>,
+    subjects: Vec<Container>,
     /// Whether one of them is a pod, which is certain to fail.
     has_pod: bool,
 }
@@ -37,12 +37,12 @@ pub(crate) enum Absence {
 type Absent = BTreeMap<Named, Askers>;
 
 impl<'a> Bundle<'a> {
-    /// Returns, for each offer, the containers that would start from it.
+    /// Returns, for each member, the containers that would start from it.
     pub(crate) fn check_manifests(&mut self, present: &Present) -> Vec<Vec<&'a PodContainer>> {
         let names = self.known_names(present);
         let repositories: BTreeSet<_> =
             names.iter().filter_map(|name| Some(Reference::parse(name)?.repository)).collect();
-        let mut uses = vec![Vec::new(); self.offers.len()];
+        let mut uses = vec![Vec::new(); self.members.len()];
         let mut absent = Absent::new();
         for manifests in self.manifests {
             self.collector.sources.push(manifests.describe(&self.wanted));
@@ -60,7 +60,7 @@ impl<'a> Bundle<'a> {
                     }
                 } else {
                     let askers = absent.entry(Named::Exact(image)).or_default();
-                    askers.labels.push(container.label.clone());
+                    askers.subjects.push(container.subject.clone());
                     askers.has_pod = true;
                 }
             }
@@ -74,7 +74,7 @@ impl<'a> Bundle<'a> {
                     self.check_other_use(other, present);
                 } else {
                     let askers = absent.entry(other.image.clone()).or_default();
-                    askers.labels.push(other.label.clone());
+                    askers.subjects.push(other.subject.clone());
                     askers.has_pod |= other.is_volume;
                 }
             }
@@ -85,29 +85,29 @@ impl<'a> Bundle<'a> {
         }
         for (image, askers) in absent {
             let absence = self.absence(&image, askers.has_pod);
-            self.collector.add(absence.word(image.as_str(), &names).containers(askers.labels));
+            self.collector.add(absence.word(image.as_str(), &names).containers(askers.subjects));
         }
         uses
     }
 
-    /// Returns those of `positions` whose offers the container would start from.
+    /// Returns those of `positions` whose members the container would start from.
     fn check_container(
         &mut self,
         container: &PodContainer,
         positions: Option<&Vec<usize>>,
     ) -> BTreeSet<usize> {
         let mut positions: BTreeSet<_> = positions.into_iter().flatten().copied().collect();
-        positions.retain(|position| !self.is_ruled_out(container, &self.offers[*position]));
+        positions.retain(|position| !self.is_ruled_out(container, &self.members[*position]));
         let policy = container.spec["imagePullPolicy"].as_str();
         if let Some(pull) = ForcedPull::of(&container.image, "imagePullPolicy", policy) {
-            self.warn_of_pull(pull, &container.image, &container.label, &positions);
+            self.warn_of_pull(pull, &container.image, &container.subject, &positions);
         }
         positions
     }
 
-    /// Whether the offer is for one of several wanted platforms, which the pod keeps away from.
-    fn is_ruled_out(&self, container: &PodContainer, offer: &Offer) -> bool {
-        offer.image.config.as_ref().is_some_and(|config| {
+    /// Whether the member is for one of several wanted platforms, which the pod keeps away from.
+    fn is_ruled_out(&self, container: &PodContainer, member: &Member) -> bool {
+        member.image.config.as_ref().is_some_and(|config| {
             self.wanted.contains(&config.platform)
                 && !kubernetes::admits(&container.pod, &config.platform)
         })
@@ -117,7 +117,7 @@ impl<'a> Bundle<'a> {
         let name = other.image.as_str();
         if let (Some(pull), Some(positions)) = (other.forced_pull, present.get(name)) {
             let positions = positions.iter().copied().collect();
-            self.warn_of_pull(pull, name, &other.label, &positions);
+            self.warn_of_pull(pull, name, &other.subject, &positions);
         }
     }
 
@@ -131,7 +131,7 @@ impl<'a> Bundle<'a> {
         if self.pullable || positions.is_empty() {
             return;
         }
-        let images = positions.iter().map(|position| self.offers[*position].image.id);
+        let images = positions.iter().map(|position| self.members[*position].image.id);
         self.collector.add(pull.word(image).containers([user.clone()]).images(images));
     }
 

@@ -4,23 +4,24 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use imgverify_engine::{Digest, oci::name::Reference};
 
-use crate::{Bundle, Offer};
+use crate::{Bundle, Member};
 
-/// By each name that CRI could look up, the positions of the offers that have it.
+/// By each name that CRI could look up, the positions of the members that have it.
 pub type Present = BTreeMap<String, Vec<usize>>;
 
 impl Bundle<'_> {
     /// Reports the names that conflict, and gives those that are present.
     pub fn check_names(&mut self) -> Present {
         let mut present = Present::new();
-        for (position, offer) in self.offers.iter().enumerate() {
-            for name in all_names(offer) {
+        for (position, member) in self.members.iter().enumerate() {
+            for name in all_names(member) {
                 present.entry(name).or_default().push(position);
             }
         }
         for (name, positions) in &present {
-            let offers: Vec<_> = positions.iter().map(|position| &self.offers[*position]).collect();
-            if let Some(conflict) = conflict(&offers) {
+            let members: Vec<_> =
+                positions.iter().map(|position| &self.members[*position]).collect();
+            if let Some(conflict) = conflict(&members) {
                 self.collector.add(conflict.word(name));
             }
         }
@@ -45,14 +46,14 @@ impl Bundle<'_> {
 }
 
 /// Its names, each of their repositories at its digest, and its id.
-fn all_names(offer: &Offer) -> Vec<String> {
-    let mut names = offer.names.clone();
-    if let Some(target) = offer.target {
-        for reference in offer.names.iter().filter_map(|name| Reference::parse(name)) {
+fn all_names(member: &Member) -> Vec<String> {
+    let mut names = member.names.clone();
+    if let Some(target) = member.target {
+        for reference in member.names.iter().filter_map(|name| Reference::parse(name)) {
             names.push(format!("{}@{target}", reference.repository));
         }
     }
-    names.push(offer.image.id.to_string());
+    names.push(member.image.id.to_string());
     names
 }
 
@@ -60,12 +61,12 @@ fn all_names(offer: &Offer) -> Vec<String> {
 pub(crate) struct Conflict(pub BTreeMap<(String, usize), BTreeSet<Digest>>);
 
 /// The problem, if the entries that have one name do not all hold the same images.
-fn conflict(offers: &[&Offer]) -> Option<Conflict> {
+fn conflict(members: &[&Member]) -> Option<Conflict> {
     let mut entries: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
-    for offer in offers {
+    for member in members {
         // A signature that has its image's name displaces the image.
-        if offer.image.config.is_some() || offer.image.artifact.is_some() {
-            entries.entry(offer.origin.clone()).or_default().insert(offer.image.id);
+        if member.image.config.is_some() || member.image.artifact.is_some() {
+            entries.entry(member.origin.clone()).or_default().insert(member.image.id);
         }
     }
     let first = entries.values().next()?;

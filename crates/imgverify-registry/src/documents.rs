@@ -23,7 +23,7 @@ use crate::{
     failure::{Failures, Reason},
     http,
     repository::Repository,
-    search::Search,
+    search::HostSearch,
 };
 
 /// Its digest is that of the manifest without its signature.
@@ -61,14 +61,14 @@ type Slot = Arc<OnceLock<Fetched>>;
 
 /// The documents of one run.
 pub struct Documents<'a> {
-    search: &'a Search<'a>,
+    search: &'a HostSearch<'a>,
     /// By repository, and by tag or digest.
     fetched: Mutex<BTreeMap<(Repository, String), Slot>>,
     total_size: AtomicU64,
 }
 
 impl<'a> Documents<'a> {
-    pub fn new(search: &'a Search<'a>) -> Self {
+    pub fn new(search: &'a HostSearch<'a>) -> Self {
         Self { search, fetched: Mutex::default(), total_size: AtomicU64::new(0) }
     }
 

@@ -16,14 +16,14 @@ pub enum OnDamage {
     NextHost,
 }
 
-pub struct Search<'a> {
+pub struct HostSearch<'a> {
     pub client: &'a Client<'a>,
     on_damage: OnDamage,
     /// The failures of hosts that a later host made up for, other than not having the item.
     passed_over: Mutex<Failures>,
 }
 
-impl<'a> Search<'a> {
+impl<'a> HostSearch<'a> {
     pub fn new(client: &'a Client<'a>, on_damage: OnDamage) -> Self {
         Self { client, on_damage, passed_over: Mutex::default() }
     }

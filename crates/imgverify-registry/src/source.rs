@@ -18,7 +18,7 @@ use crate::{
     download::Download,
     failure::{Failure, Failures, Reason},
     repository::Repository,
-    search::{OnDamage, Search},
+    search::{HostSearch, OnDamage},
     settings::RegistryConfig,
 };
 
@@ -33,7 +33,7 @@ pub fn fetch(config: &RegistryConfig, node: PullConfig, request: &Request<'_>) -
             return Ok(());
         }
     };
-    let search = Search::new(&client, OnDamage::NextHost);
+    let search = HostSearch::new(&client, OnDamage::NextHost);
     let fetcher = Fetcher { search: &search, documents: Documents::new(&search) };
     // The largest come first, so that the threads end together.
     wanted.sort_by_key(|wanted| Reverse(wanted.size()));
@@ -42,7 +42,7 @@ pub fn fetch(config: &RegistryConfig, node: PullConfig, request: &Request<'_>) -
 }
 
 struct Fetcher<'a> {
-    search: &'a Search<'a>,
+    search: &'a HostSearch<'a>,
     documents: Documents<'a>,
 }
 

@@ -11,14 +11,14 @@ use crate::{
     catalog::Catalog,
     contents::Contents,
     envelope, findings,
-    folder::{Found, Item, Role},
+    folder::{Inputs, Item, Role},
     inspect,
 };
 
 /// The first damage in each archive that has some, or cannot be read.
-pub fn damage(found: &Found, run: &Run) -> Result<Vec<Damage>> {
+pub fn damage(inputs: &Inputs, run: &Run) -> Result<Vec<Damage>> {
     let mut all = Vec::new();
-    for item in found.items.iter().filter(|item| item.role != Role::Stray) {
+    for item in inputs.items.iter().filter(|item| item.role != Role::Stray) {
         match first_damage(item, run) {
             Ok(damage) => all.extend(damage),
             // k3s lets archives come and go while it runs.

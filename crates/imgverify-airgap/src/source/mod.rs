@@ -30,7 +30,7 @@ use self::index::{Candidate, Depth, Index};
 use crate::{
     catalog::Catalog,
     contents::{Contents, DocumentReader},
-    folder::{Found, Item, Role},
+    folder::{Inputs, Item, Role},
     input::{Place, Reading},
 };
 
@@ -42,32 +42,32 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-pub fn describe(found: &Found) -> String {
-    text::some_of(&found.given, 3)
+pub fn describe(inputs: &Inputs) -> String {
+    text::some_of(&inputs.given, 3)
 }
 
-pub fn fetch(found: &Found, indexes: &Indexes, request: &Request<'_>) -> Result<()> {
+pub fn fetch(inputs: &Inputs, indexes: &Indexes, request: &Request<'_>) -> Result<()> {
     let run = imgverify_engine::source::run_of(request);
     let mut indexes = lock(&indexes.0);
     let offers = Offers::new(request.wanted().collect());
     for depth in [Depth::Listed, Depth::Hashed] {
-        for (number, item) in found.items.iter().enumerate() {
+        for (number, item) in inputs.items.iter().enumerate() {
             if offers.is_done() {
                 return offers.into_result();
             }
             let index = current_index(&mut indexes, number, item);
-            let search = Search { item, number, run, offers: &offers };
+            let search = BlobSearch { item, number, run, offers: &offers };
             let result = search.offer_all(index, depth);
             tolerate(result, item.role, index, run)?;
         }
     }
     let is_empty = |index: &Index| index.files.is_empty();
-    let all_named = found.items.iter().all(|item| item.role == Role::Named);
+    let all_named = inputs.items.iter().all(|item| item.role == Role::Named);
     if !offers.is_done() && !indexes.is_empty() && all_named && indexes.values().all(is_empty) {
         let problem = "this holds no image; `imgverify airgap` says what it is";
-        return Err(error::input(describe(found), problem));
+        return Err(error::input(describe(inputs), problem));
     }
-    let damage = (0..found.items.len()).filter_map(|number| indexes.get(&number)?.damage.as_ref());
+    let damage = (0..inputs.items.len()).filter_map(|number| indexes.get(&number)?.damage.as_ref());
     let damage = text::some_of(damage, 3);
     if !damage.is_empty() {
         for wanted in offers.open() {
@@ -77,13 +77,13 @@ pub fn fetch(found: &Found, indexes: &Indexes, request: &Request<'_>) -> Result<
     offers.into_result()
 }
 
-pub fn diff_ids(found: &Found, indexes: &Indexes, run: &Run) -> Result<Vec<Digest>> {
+pub fn diff_ids(inputs: &Inputs, indexes: &Indexes, run: &Run) -> Result<Vec<Digest>> {
     let mut indexes = lock(&indexes.0);
     let mut diff_ids = Vec::new();
-    for (number, item) in found.items.iter().enumerate() {
+    for (number, item) in inputs.items.iter().enumerate() {
         let index = current_index(&mut indexes, number, item);
         if index.depth == Depth::Unread {
-            let search = Search { item, number, run, offers: &Offers::new(Vec::new()) };
+            let search = BlobSearch { item, number, run, offers: &Offers::new(Vec::new()) };
             tolerate(search.list(index, &|| false), item.role, index, run)?;
         }
         if index.depth == Depth::Listed && index.has_unexplained_file() {
@@ -203,14 +203,14 @@ impl<'a> Offers<'a> {
 }
 
 /// Looks for the blobs of one request in one input.
-struct Search<'a> {
+struct BlobSearch<'a> {
     item: &'a Item,
     number: usize,
     run: &'a Run,
     offers: &'a Offers<'a>,
 }
 
-impl Search<'_> {
+impl BlobSearch<'_> {
     /// Offers all that can be found by looking as far as `depth`.
     fn offer_all(&self, index: &mut Index, depth: Depth) -> Result<()> {
         let offers = self.offers;

@@ -11,11 +11,11 @@ mod pod;
 mod pull;
 mod references;
 mod repeats;
-mod search;
 mod template;
 mod value;
 mod variables;
 mod volumes;
+mod walk;
 mod yaml;
 
 use std::{
@@ -41,11 +41,11 @@ pub use self::{
     pod::{PodContainer, Unstarted},
     pull::ForcedPull,
     references::Named,
-    search::ImageUse,
+    walk::ImageUse,
 };
 use self::{
     repeats::Loss,
-    search::{Found, Search},
+    walk::{Contents, ObjectWalk},
 };
 use crate::pasting;
 
@@ -55,7 +55,7 @@ pub struct Manifests {
     pub(crate) source: String,
     /// The ConfigMaps and Secrets.
     pub(crate) objects: Vec<Value>,
-    found: Found,
+    found: Contents,
 }
 
 impl fmt::Debug for Manifests {
@@ -90,7 +90,7 @@ impl Manifests {
     /// If a file cannot be read or is not YAML.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
         let top = path.as_ref();
-        let mut found = Found::default();
+        let mut found = Contents::default();
         if top.is_dir() {
             add_folder(top, &mut HashSet::new(), &mut found)?;
         } else {
@@ -106,12 +106,12 @@ impl Manifests {
     pub fn parse(name: &str, text: &str) -> Result<Self> {
         limit::check(Limit::DocumentSize, text.len() as u64)
             .map_err(|limit| error::past_limit(limit, name))?;
-        let mut found = Found::default();
+        let mut found = Contents::default();
         add_text(name, &text.replace('\u{feff}', ""), &mut found)?;
         Ok(Self::new(name.into(), found))
     }
 
-    fn new(source: String, mut found: Found) -> Self {
+    fn new(source: String, mut found: Contents) -> Self {
         let names_no_image = found.containers.is_empty() && found.other_uses.is_empty();
         let is_explained = found.helm_tests > 0 || !found.gaps.is_empty();
         if names_no_image && !is_explained {
@@ -185,7 +185,7 @@ fn admits_any(pod: &Value, platforms: &[Platform]) -> bool {
 }
 
 /// Follows each link to a folder once, so that a loop of them ends.
-fn add_folder(top: &Path, seen: &mut HashSet<PathBuf>, found: &mut Found) -> Result<()> {
+fn add_folder(top: &Path, seen: &mut HashSet<PathBuf>, found: &mut Contents) -> Result<()> {
     if !seen.insert(top.canonicalize().map_err(error::reading(top))?) {
         return Ok(());
     }
@@ -204,11 +204,11 @@ fn add_folder(top: &Path, seen: &mut HashSet<PathBuf>, found: &mut Found) -> Res
     Ok(())
 }
 
-fn add_file(path: &Path, found: &mut Found) -> Result<()> {
+fn add_file(path: &Path, found: &mut Contents) -> Result<()> {
     add_text(&path.display().to_string(), &list::read_text(path)?, found)
 }
 
-fn add_text(file: &str, text: &str, found: &mut Found) -> Result<()> {
+fn add_text(file: &str, text: &str, found: &mut Contents) -> Result<()> {
     let misleading_space = pasting::misleading_space(text);
     let earlier_gaps = found.gaps.len();
     let mut documents = match yaml::parse(text) {
@@ -237,7 +237,7 @@ fn add_text(file: &str, text: &str, found: &mut Found) -> Result<()> {
         }
     }
 
-    let mut search = Search::new(file, text, found);
+    let mut search = ObjectWalk::new(file, text, found);
     for document in &documents {
         search.document(document);
     }

@@ -19,7 +19,7 @@ const HIGHEST_POD_ID: u32 = 65535;
 /// One container of one pod template.
 #[derive(Clone)]
 pub struct PodContainer {
-    pub label: Container,
+    pub subject: Container,
     pub image: String,
     /// The container's own spec.
     pub spec: Value,
@@ -44,9 +44,9 @@ pub enum Unstarted {
 }
 
 impl PodContainer {
-    pub fn new(label: Container, pod: Arc<Value>, spec: &Value, complete: bool) -> Self {
+    pub fn new(subject: Container, pod: Arc<Value>, spec: &Value, complete: bool) -> Self {
         let image = scalar(&spec["image"]).unwrap_or_default().trim().into();
-        Self { label, image, spec: spec.clone(), pod, complete }
+        Self { subject, image, spec: spec.clone(), pod, complete }
     }
 
     /// A field of the container's security context, or else of the pod's.
@@ -85,7 +85,7 @@ impl PodContainer {
             });
         }
 
-        let namespace = self.label.namespace.as_deref();
+        let namespace = self.subject.namespace.as_deref();
         let volumes = Volumes { pod: &self.pod, objects, namespace, complete: self.complete };
 
         if !meter.spend_bytes(Workload::cost_of_new(image)) || !volumes.afford(&self.spec, meter) {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use imgverify_engine::{
-    Code, Severity,
+    Code,
     report::{Draft, repair::Advice},
 };
 

@@ -18,31 +18,8 @@ use crate::{Digest, Result, Run};
 
 /// Supplies the blobs that a node has discarded or damaged. An `Archive` is one.
 ///
-/// ```
-/// use std::{fs::File, path::PathBuf};
-/// # use imgverify_engine::{Result, source::{LayerSource, Request}};
-///
-/// /// A folder of blobs that are named by their digests.
-/// #[derive(Debug)]
-/// struct Blobs(PathBuf);
-///
-/// impl LayerSource for Blobs {
-///     fn describe(&self) -> String {
-///         self.0.display().to_string()
-///     }
-///
-///     fn fetch(&self, request: &Request<'_>) -> Result<()> {
-///         for wanted in request.wanted() {
-///             request.proceed()?;
-///             let path = self.0.join(wanted.digest().to_string());
-///             if let (Ok(mut file), Ok(metadata)) = (File::open(&path), path.metadata()) {
-///                 wanted.offer(metadata.len(), &mut file)?;
-///             }
-///         }
-///         Ok(())
-///     }
-/// }
-/// ```
+/// `examples/source.rs` has one for a folder of blobs. A source reports progress with
+/// [`Request::plan`] and [`Request::advance`], and learns of cancelling from [`Request::proceed`].
 pub trait LayerSource: fmt::Debug + Send + Sync {
     /// What to call it in a report. It must hold no secret.
     fn describe(&self) -> String;

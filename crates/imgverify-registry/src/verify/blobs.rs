@@ -19,7 +19,7 @@ use crate::{
     download::{self, Download},
     failure::{Failures, Reason},
     repository::Repository,
-    search::Search,
+    search::HostSearch,
 };
 
 /// A blob's digest, and the size that a manifest gives for it.
@@ -44,13 +44,13 @@ struct Checked {
 }
 
 pub struct Blobs<'a> {
-    search: &'a Search<'a>,
+    search: &'a HostSearch<'a>,
     checked: HashMap<Key, Checked>,
 }
 
 impl<'a> Blobs<'a> {
     /// Reads each blob once from each host that serves it. If `quick`, it only asks for it.
-    pub fn check(search: &'a Search<'a>, needed: Needed, quick: bool) -> Result<Self> {
+    pub fn check(search: &'a HostSearch<'a>, needed: Needed, quick: bool) -> Result<Self> {
         let run = search.client.run;
         let mut work: Vec<_> = needed.0.into_iter().collect();
         // The largest come first, so that the threads end together.
@@ -109,7 +109,7 @@ impl<'a> Blobs<'a> {
 /// A registry stores a blob once, and links it into each repository. So the bytes are read in one
 /// repository of a host, and the others are only asked whether they have it.
 fn check_blob(
-    search: &Search<'_>,
+    search: &HostSearch<'_>,
     (digest, size): Key,
     repositories: &BTreeSet<Repository>,
     pass: Option<Pass<'_>>,
@@ -145,7 +145,7 @@ fn check_blob(
 
 /// Makes `pass` over one host's copy. The inner error ends the run.
 fn read(
-    search: &Search<'_>,
+    search: &HostSearch<'_>,
     remote: Remote<'_>,
     digest: Digest,
     pass: Pass<'_>,

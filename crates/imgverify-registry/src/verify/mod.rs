@@ -22,7 +22,7 @@ use crate::{
     failure::Failures,
     findings,
     repository::Repository,
-    search::{OnDamage, Search},
+    search::{HostSearch, OnDamage},
     settings::RegistryConfig,
 };
 
@@ -122,7 +122,7 @@ impl Registry {
         let names: Vec<_> = names.iter().filter_map(|name| Reference::parse(name)).collect();
 
         let client = self.config.client_for_check(&run);
-        let search = Search::new(&client, OnDamage::Stop);
+        let search = HostSearch::new(&client, OnDamage::Stop);
         let documents = Documents::new(&search);
         let resolved = parallel::map(&run, &names, |name| {
             let chosen = self.images.is_empty() || given.names().contains(&name.to_string());

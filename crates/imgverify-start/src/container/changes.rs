@@ -48,13 +48,13 @@ pub(crate) struct Change {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Changes {
+pub(crate) struct FileChanges {
     all: Rc<Vec<Change>>,
     /// Whether a script has waited for something, such as for another container to fill a volume.
     pub(crate) waited: bool,
 }
 
-impl Changes {
+impl FileChanges {
     pub(crate) fn add(&mut self, effect: Effect, scope: Scope) {
         if self.all.iter().any(|known| known.effect == effect && covers(&known.scope, &scope)) {
             return;

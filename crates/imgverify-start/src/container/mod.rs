@@ -24,7 +24,7 @@ use imgverify_engine::{
 };
 
 use self::{
-    changes::{Changes, Effect, Scope},
+    changes::{Effect, FileChanges, Scope},
     files::{COPIED, Files},
     process::Process,
 };
@@ -146,7 +146,7 @@ impl<'a> Container<'a> {
             environment: workload.environment.clone(),
             credentials: Credentials::unknown(),
             cwd: Some(Vec::new()),
-            changes: Changes::default(),
+            changes: FileChanges::default(),
         };
         Self {
             view: &files[0],
@@ -395,7 +395,7 @@ impl<'a> Container<'a> {
         Halt::Fails(Box::new(Failed { failure, problem, certain: true }))
     }
 
-    /// The current line of the innermost script, or else the last program on the way.
+    /// The current line of the innermost script, or else the last program in the call chain.
     pub(crate) fn reach(&self, end: End) -> Reach {
         let mut reach = Reach::new(end);
         for step in &self.call_chain {

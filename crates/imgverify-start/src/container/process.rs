@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use imgverify_engine::report::Reach;
 
-use super::changes::Changes;
+use super::changes::FileChanges;
 use crate::{
     failure::Failed,
     kernel::access::Credentials,
@@ -18,7 +18,7 @@ pub(crate) struct Process {
     pub(crate) credentials: Credentials,
     /// The resolved working directory, if it is known.
     pub(crate) cwd: Option<Vec<u8>>,
-    pub(crate) changes: Changes,
+    pub(crate) changes: FileChanges,
 }
 
 impl Process {
@@ -63,15 +63,15 @@ impl Status {
     }
 }
 
-/// What all the ways through a command have in common.
+/// What all the branches through a command have in common.
 #[derive(Clone)]
 pub(crate) struct Ending {
     pub(crate) status: Status,
     /// The reason for a failure, if it is that something could not be started.
     pub(crate) fault: Option<Rc<Failed>>,
-    pub(crate) changes: Changes,
+    pub(crate) changes: FileChanges,
     /// The changes up to the point where the process becomes its last program.
-    pub(crate) preparations: Changes,
+    pub(crate) preparations: FileChanges,
     /// What it writes to standard output.
     pub(crate) output: Text,
     pub(crate) reach: Reach,
@@ -82,7 +82,7 @@ pub(crate) struct Ending {
 }
 
 impl Ending {
-    pub(crate) fn new(status: Status, changes: Changes, reach: Reach) -> Self {
+    pub(crate) fn new(status: Status, changes: FileChanges, reach: Reach) -> Self {
         Self {
             status,
             fault: None,
@@ -111,7 +111,7 @@ impl Ending {
     }
 }
 
-/// The fault to report for two ways that both fail: the less certain one, or else the first.
+/// The fault to report for two branches that both fail: the less certain one, or else the first.
 pub(crate) fn join_faults(
     first: Option<Rc<Failed>>,
     second: Option<Rc<Failed>>,

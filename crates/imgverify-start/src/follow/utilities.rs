@@ -11,7 +11,7 @@ use crate::{
     },
     kernel::access::EXECUTE,
     runc::{
-        lookup::{Caller, Search},
+        lookup::{Caller, PathLookup},
         user,
     },
     workload::text::{self, Text},
@@ -138,7 +138,7 @@ impl Container<'_> {
             _ => return ending,
         }
         // If PATH leads to busybox too, it makes no difference.
-        if let Ok(Search::Found(found)) = self.search(name, EXECUTE, caller)
+        if let Ok(PathLookup::Found(found)) = self.search(name, EXECUTE, caller)
             && self
                 .resolve(&found)
                 .is_ok_and(|opened| opened.is_ok_and(|(real, _)| real == busybox))

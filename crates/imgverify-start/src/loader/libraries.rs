@@ -273,7 +273,7 @@ impl Container<'_> {
         Ok(())
     }
 
-    /// Adds the libraries that led to `objects[index]` to the way, and then one that it `needs`.
+    /// Adds the libraries that led to `objects[index]` to the call chain, and then one that it `needs`.
     pub(crate) fn retrace(&mut self, loader: &Loader, index: usize, needs: Option<&[u8]>) {
         let libraries: Vec<_> =
             loader.ancestry(index).filter(|object| object.parent.is_some()).collect();

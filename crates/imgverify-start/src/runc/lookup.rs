@@ -64,7 +64,7 @@ impl Caller<'_> {
 }
 
 /// What a search of PATH gave.
-pub(crate) enum Search {
+pub(crate) enum PathLookup {
     Found(Vec<u8>),
     /// The candidate that came nearest, and what is wrong with it.
     Refused(Vec<u8>, Refusal),
@@ -140,16 +140,16 @@ impl Container<'_> {
         self.step(step(shown.name.as_str().into()));
         let search = if command.contains('/') {
             match self.open(command.as_bytes(), EXECUTE)? {
-                Ok(_) => Search::Found(command.into()),
-                Err(refusal) => Search::Refused(command.into(), refusal),
+                Ok(_) => PathLookup::Found(command.into()),
+                Err(refusal) => PathLookup::Refused(command.into(), refusal),
             }
         } else {
             self.search(command, EXECUTE, caller)?
         };
         let names_a_file = match &search {
-            Search::Found(_) => true,
-            Search::Refused(path, refusal) => self.is_there(path, refusal),
-            Search::Nothing(_) => false,
+            PathLookup::Found(_) => true,
+            PathLookup::Refused(path, refusal) => self.is_there(path, refusal),
+            PathLookup::Nothing(_) => false,
         };
         if names_a_file {
             shown = Shown::whole(command);
@@ -163,7 +163,7 @@ impl Container<'_> {
         };
 
         if command.contains('/') {
-            let Search::Refused(_, refusal) = search else { return Ok(command.into()) };
+            let PathLookup::Refused(_, refusal) = search else { return Ok(command.into()) };
             let of_runc = match &refusal {
                 Refusal::Unresolved(_) => format!("stat {name}: {}", refusal.errno()),
                 Refusal::NotAFile(_, Kind::Directory) => "is a directory".into(),
@@ -184,15 +184,15 @@ impl Container<'_> {
 
         let not_in_path = "executable file not found in $PATH";
         match search {
-            Search::Found(found) if caller == Caller::Runc && !found.starts_with(b"/") => {
+            PathLookup::Found(found) if caller == Caller::Runc && !found.starts_with(b"/") => {
                 let symptom =
                     symptom("cannot run executable found relative to current directory", "");
                 let problem =
                     Fault::RelativePath { subject, command: command.into() }.into_problem();
                 Err(self.fail(Reason::RelativePath.of(command), problem.printing(symptom)))
             }
-            Search::Found(found) => Ok(found),
-            Search::Refused(candidate, refusal) => {
+            PathLookup::Found(found) => Ok(found),
+            PathLookup::Refused(candidate, refusal) => {
                 self.step(Step::Program(candidate.clone()));
                 Err(self.refuse(
                     &subject,
@@ -202,7 +202,7 @@ impl Container<'_> {
                     symptom(not_in_path, refusal.errno()),
                 ))
             }
-            Search::Nothing(near_miss) => {
+            PathLookup::Nothing(near_miss) => {
                 let problem = Fault::NotInPath { subject, need }
                     .into_problem()
                     .printing(symptom(not_in_path, "no such file or directory"));
@@ -227,7 +227,7 @@ impl Container<'_> {
         name: &str,
         access: u32,
         caller: Caller<'_>,
-    ) -> Result<Search, Halt> {
+    ) -> Result<PathLookup, Halt> {
         let search_path = match self.process.environment.listed("PATH") {
             Some(search_path) => search_path,
             None if caller == Caller::Runc => Text::from(""),
@@ -256,7 +256,7 @@ impl Container<'_> {
             self.budget.spend_bytes(entry.len() + name.len());
             let candidate = path::clean(&path::join(entry.as_bytes(), name.as_bytes()));
             match self.open(&candidate, access)? {
-                Ok(_) => return Ok(Search::Found(candidate)),
+                Ok(_) => return Ok(PathLookup::Found(candidate)),
                 Err(Refusal::Undecided(end)) => {
                     undecided = Some(end);
                     in_volumes.push(candidate);
@@ -281,8 +281,8 @@ impl Container<'_> {
             return Err(Halt::Undecided(end));
         }
         Ok(match refused {
-            Some((candidate, refusal)) => Search::Refused(candidate, refusal),
-            None => Search::Nothing(near_miss),
+            Some((candidate, refusal)) => PathLookup::Refused(candidate, refusal),
+            None => PathLookup::Nothing(near_miss),
         })
     }
 }

@@ -7,7 +7,7 @@ use crate::{
     Problem,
     container::{
         Container,
-        changes::{Changes, Effect, Scope},
+        changes::{Effect, FileChanges, Scope},
         process::Process,
     },
     problem::Condition,
@@ -16,7 +16,11 @@ use crate::{
 
 impl Container<'_> {
     /// The problems of the probes and hooks. `changes` are those before the container's program began.
-    pub(crate) fn check_probes(&mut self, process: &Process, mut changes: Changes) -> Vec<Problem> {
+    pub(crate) fn check_probes(
+        &mut self,
+        process: &Process,
+        mut changes: FileChanges,
+    ) -> Vec<Problem> {
         // The program is taken to install nothing in the image, but it may fill its volumes.
         for (point, _) in &self.mounts {
             changes.add(Effect::Anything, Scope::Below(point.clone()));

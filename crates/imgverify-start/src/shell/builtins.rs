@@ -14,7 +14,7 @@ use crate::{
     container::{changes::Effect, process::Status},
     failure::{Halt, Step},
     kernel::access::READ,
-    runc::lookup::{Caller, Search},
+    runc::lookup::{Caller, PathLookup},
     workload::{
         environment::Value,
         text::{self, Text, Traced},
@@ -101,7 +101,7 @@ impl Shell<'_, '_> {
         }
     }
 
-    /// A builtin that has one way through.
+    /// A builtin that does not branch.
     fn plain_builtin(
         &mut self,
         name: &str,
@@ -224,7 +224,7 @@ impl Shell<'_, '_> {
                 let mut file = file.clone();
                 if !file.contains('/') {
                     match container.search(&file, READ, Caller::Shell(""))? {
-                        Search::Found(found) => file = Traced::from(&*found.to_str_lossy()),
+                        PathLookup::Found(found) => file = Traced::from(&*found.to_str_lossy()),
                         _ if may_be_local => {}
                         _ => return Err(Halt::Undecided(End::Undecided)),
                     }
@@ -256,21 +256,24 @@ impl Shell<'_, '_> {
         self.container.call_chain.push(Step::Line(self.source.name.as_bytes().into(), self.line));
         self.calls.push("source".into());
         let outer_loops = mem::take(&mut self.loops);
-        let mut ways = self.run_text(&text, Source::file(&file), state);
+        let mut branches = self.run_text(&text, Source::file(&file), state);
         self.loops = outer_loops;
         self.calls.pop();
         self.container.call_chain.pop();
-        for way in &mut ways {
-            if way.flow == Flow::Return {
-                way.flow = Flow::Next;
+        for branch in &mut branches {
+            if branch.flow == Flow::Return {
+                branch.flow = Flow::Next;
             }
             if let Some(outer) = &outer_arguments {
                 // bash keeps what `set --` has set in there.
-                way.arguments =
-                    if *way.arguments == *arguments { outer.clone() } else { [Text::Any].into() };
+                branch.arguments = if *branch.arguments == *arguments {
+                    outer.clone()
+                } else {
+                    [Text::Any].into()
+                };
             }
         }
-        ways
+        branches
     }
 
     fn command_builtin(&mut self, operands: &[Text], state: State) -> Vec<State> {

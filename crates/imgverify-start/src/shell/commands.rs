@@ -15,70 +15,74 @@ use crate::{
     workload::text::Text,
 };
 
-/// The ways out of a condition.
+/// The branches that leave a condition.
 #[derive(Default)]
-pub(super) struct Branches {
+pub(super) struct Fork {
     pub(super) yes: Vec<State>,
     pub(super) no: Vec<State>,
     /// Those that left before they were tested.
     pub(super) left: Vec<State>,
 }
 
-impl Branches {
-    pub(super) fn of(ways: Vec<State>) -> Self {
-        let mut branches = Self::default();
-        for way in ways {
-            if way.flow == Flow::Next {
-                let (yes, no) = way.split();
-                branches.yes.extend(yes);
-                branches.no.extend(no);
+impl Fork {
+    pub(super) fn of(branches: Vec<State>) -> Self {
+        let mut fork = Self::default();
+        for branch in branches {
+            if branch.flow == Flow::Next {
+                let (yes, no) = branch.split();
+                fork.yes.extend(yes);
+                fork.no.extend(no);
             } else {
-                branches.left.push(way);
+                fork.left.push(branch);
             }
         }
-        branches
+        fork
     }
 }
 
 impl Shell<'_, '_> {
     pub(super) fn program(&mut self, program: &ast::Program, state: State) -> Vec<State> {
         let lists = &program.complete_commands;
-        let mut ways =
+        let mut branches =
             vec![if lists.is_empty() { state.with_status(Status::Success) } else { state }];
         for list in lists {
-            if ways.iter().all(|way| way.flow != Flow::Next) {
+            if branches.iter().all(|branch| branch.flow != Flow::Next) {
                 break;
             }
-            ways = self.list(list, ways);
+            branches = self.list(list, branches);
         }
-        ways
+        branches
     }
 
-    /// Follows `step` on each way that goes on.
+    /// Follows `step` on each branch that goes on.
     pub(super) fn each(
         &mut self,
-        ways: Vec<State>,
+        branches: Vec<State>,
         mut step: impl FnMut(&mut Self, State) -> Vec<State>,
     ) -> Vec<State> {
         let mut after = Vec::new();
-        for way in ways {
-            if way.flow != Flow::Next {
-                after.push(way);
-            } else if let Err(abort) = self.spend_bytes(256 + way.process.weight() / 2) {
-                after.push(self.abort(way, abort));
+        for branch in branches {
+            if branch.flow != Flow::Next {
+                after.push(branch);
+            } else if let Err(abort) = self.spend_bytes(256 + branch.process.weight() / 2) {
+                after.push(self.abort(branch, abort));
             } else {
-                after.extend(step(self, way));
+                after.extend(step(self, branch));
             }
         }
         self.merge(after)
     }
 
-    pub(super) fn list(&mut self, list: &ast::CompoundList, mut ways: Vec<State>) -> Vec<State> {
+    pub(super) fn list(
+        &mut self,
+        list: &ast::CompoundList,
+        mut branches: Vec<State>,
+    ) -> Vec<State> {
         for ast::CompoundListItem(commands, separator) in &list.0 {
-            if ways.iter().all(|way| way.flow != Flow::Next) {
+            if branches.iter().all(|branch| branch.flow != Flow::Next) {
                 break;
             }
-            ways = self.each(ways, |shell, mut state| {
+            branches = self.each(branches, |shell, mut state| {
                 if matches!(separator, SeparatorOperator::Sequence) {
                     return shell.and_or(commands, state);
                 }
@@ -88,28 +92,28 @@ impl Shell<'_, '_> {
                 vec![state.with_status(Status::Success)]
             });
         }
-        ways
+        branches
     }
 
     /// Follows `body` with its status tested.
     pub(super) fn testing(&mut self, body: impl FnOnce(&mut Self) -> Vec<State>) -> Vec<State> {
         let outer = mem::replace(&mut self.tested, Setting::On);
-        let ways = body(self);
+        let branches = body(self);
         self.tested = outer;
-        ways
+        branches
     }
 
-    /// Follows a branch. If it exits, what its condition could not start is taken as the reason.
-    fn branch(
+    /// Follows what a condition guards. If it exits, what the condition could not start is the reason.
+    fn conditional(
         &mut self,
-        ways: Vec<State>,
+        branches: Vec<State>,
         mut body: impl FnMut(&mut Self, State) -> Vec<State>,
     ) -> Vec<State> {
-        self.each(ways, |shell, mut state| {
+        self.each(branches, |shell, mut state| {
             let outer = mem::replace(&mut state.branch_fault, state.fault.clone());
             let mut after = body(shell, state);
-            for way in &mut after {
-                way.branch_fault.clone_from(&outer);
+            for branch in &mut after {
+                branch.branch_fault.clone_from(&outer);
             }
             after
         })
@@ -119,24 +123,24 @@ impl Shell<'_, '_> {
         if commands.additional.is_empty() {
             return self.pipeline(&commands.first, state);
         }
-        let mut ways = self.testing(|shell| shell.pipeline(&commands.first, state));
+        let mut branches = self.testing(|shell| shell.pipeline(&commands.first, state));
         for (index, next) in commands.additional.iter().enumerate() {
-            self.container.budget.spend_bytes(64 * ways.len());
-            let Branches { yes, no, left } = Branches::of(ways);
+            self.container.budget.spend_bytes(64 * branches.len());
+            let Fork { yes, no, left } = Fork::of(branches);
             let (pipeline, taken, skipped) = match next {
                 AndOr::And(pipeline) => (pipeline, yes, no),
                 AndOr::Or(pipeline) => (pipeline, no, yes),
             };
             let run = |shell: &mut Self| {
-                shell.branch(taken, |shell, state| shell.pipeline(pipeline, state))
+                shell.conditional(taken, |shell, state| shell.pipeline(pipeline, state))
             };
-            ways =
+            branches =
                 if index + 1 == commands.additional.len() { run(self) } else { self.testing(run) };
-            ways.extend(skipped);
-            ways.extend(left);
-            ways = self.merge(ways);
+            branches.extend(skipped);
+            branches.extend(left);
+            branches = self.merge(branches);
         }
-        ways
+        branches
     }
 
     fn pipeline(&mut self, pipeline: &ast::Pipeline, state: State) -> Vec<State> {
@@ -150,15 +154,15 @@ impl Shell<'_, '_> {
         if !pipeline.bang {
             return run(self);
         }
-        let mut ways = self.testing(run);
-        for way in ways.iter_mut().filter(|way| way.flow == Flow::Next) {
-            way.status = match way.status {
+        let mut branches = self.testing(run);
+        for branch in branches.iter_mut().filter(|branch| branch.flow == Flow::Next) {
+            branch.status = match branch.status {
                 Status::Success => Status::Failure(Some(1)),
                 Status::Failure(_) => Status::Success,
                 Status::Unknown => Status::Unknown,
             };
         }
-        ways
+        branches
     }
 
     fn pipe(&mut self, commands: &[Command], mut state: State) -> Vec<State> {
@@ -192,56 +196,57 @@ impl Shell<'_, '_> {
     }
 
     /// Applies `set -e` and the trap on ERR after a command.
-    pub(super) fn check_status(&mut self, ways: Vec<State>) -> Vec<State> {
+    pub(super) fn check_status(&mut self, branches: Vec<State>) -> Vec<State> {
         if self.tested == Setting::On {
-            return ways;
+            return branches;
         }
         let mut after = Vec::new();
-        for way in ways {
-            if way.flow != Flow::Next
-                || (way.options.errexit == Setting::Off && way.on_error.is(""))
+        for branch in branches {
+            if branch.flow != Flow::Next
+                || (branch.options.errexit == Setting::Off && branch.on_error.is(""))
             {
-                after.push(way);
+                after.push(branch);
                 continue;
             }
-            let (succeeded, failed) = way.split();
+            let (succeeded, failed) = branch.split();
             after.extend(succeeded);
-            for way in failed.map(|failed| self.run_error_trap(failed)).unwrap_or_default() {
-                match (way.flow, way.options.errexit, self.tested) {
-                    (Flow::Next, Setting::On, Setting::Off) => after.push(self.exit(way)),
+            for branch in failed.map(|failed| self.run_error_trap(failed)).unwrap_or_default() {
+                match (branch.flow, branch.options.errexit, self.tested) {
+                    (Flow::Next, Setting::On, Setting::Off) => after.push(self.exit(branch)),
                     (Flow::Next, Setting::On | Setting::Either, _) => {
-                        after.extend([self.exit(way.clone()), way])
+                        after.extend([self.exit(branch.clone()), branch])
                     }
-                    _ => after.push(way),
+                    _ => after.push(branch),
                 }
             }
         }
         after
     }
 
-    /// The ways with the handler and without, as functions and subshells may not inherit it.
+    /// The branches with the handler and without, as functions and subshells may not inherit it.
     fn run_error_trap(&mut self, failed: State) -> Vec<State> {
         if failed.on_error.is("") {
             return vec![failed];
         }
-        let mut ways = self.eval(&failed.on_error, State { on_error: "".into(), ..failed.clone() });
-        for way in &mut ways {
-            way.on_error = failed.on_error.clone();
-            if way.flow == Flow::Next {
-                way.status = failed.status;
+        let mut branches =
+            self.eval(&failed.on_error, State { on_error: "".into(), ..failed.clone() });
+        for branch in &mut branches {
+            branch.on_error = failed.on_error.clone();
+            if branch.flow == Flow::Next {
+                branch.status = failed.status;
             }
-            way.fault.clone_from(&failed.fault);
+            branch.fault.clone_from(&failed.fault);
         }
-        ways.push(failed);
-        ways
+        branches.push(failed);
+        branches
     }
 
     fn command(&mut self, command: &Command, mut state: State) -> Vec<State> {
         state.reach = None;
         match command {
             Command::Simple(simple) => {
-                let ways = self.simple(simple, state);
-                self.check_status(ways)
+                let branches = self.simple(simple, state);
+                self.check_status(branches)
             }
             Command::Compound(compound, redirects) => {
                 self.redirected_compound(compound, redirects.as_ref(), state)
@@ -263,12 +268,12 @@ impl Shell<'_, '_> {
             }
             Command::ExtendedTest(test, _) => {
                 self.move_to(Some(&test.loc));
-                let ways = self.attempt(state, |shell, state| {
+                let branches = self.attempt(state, |shell, state| {
                     let truth = shell.extended_test(&test.expr, state)?;
                     (state.status, state.fault) = (Status::of(truth), None);
                     Ok(())
                 });
-                self.check_status(ways)
+                self.check_status(branches)
             }
         }
     }
@@ -308,8 +313,8 @@ impl Shell<'_, '_> {
             CompoundCommand::ArithmeticForClause(clause) => self.arithmetic_loop(clause, state),
             CompoundCommand::Arithmetic(command) => {
                 self.move_to(Some(&command.loc));
-                let ways = self.arithmetic_command(&command.expr.value, state);
-                self.check_status(ways)
+                let branches = self.arithmetic_command(&command.expr.value, state);
+                self.check_status(branches)
             }
             CompoundCommand::Coprocess(_) => vec![self.abort(state, UNDECIDED)],
         }
@@ -327,17 +332,17 @@ impl Shell<'_, '_> {
             }
             let mut taken = mem::take(&mut undecided);
             if let Some(condition) = condition {
-                let branches = Branches::of(self.testing(|shell| shell.list(condition, taken)));
-                after.extend(branches.left);
-                (taken, undecided) = (branches.yes, branches.no);
+                let fork = Fork::of(self.testing(|shell| shell.list(condition, taken)));
+                after.extend(fork.left);
+                (taken, undecided) = (fork.yes, fork.no);
             }
-            after.extend(self.branch(taken, |shell, state| shell.list(body, vec![state])));
+            after.extend(self.conditional(taken, |shell, state| shell.list(body, vec![state])));
             after = self.merge(after);
         }
         after.extend(
             undecided
                 .into_iter()
-                .map(|way| State { reach: None, ..way.with_status(Status::Success) }),
+                .map(|branch| State { reach: None, ..branch.with_status(Status::Success) }),
         );
         after
     }
@@ -366,7 +371,7 @@ impl Shell<'_, '_> {
                 after = self.merge(after);
             }
         }
-        after.extend(unmatched.map(|way| way.with_status(Status::Success)));
+        after.extend(unmatched.map(|branch| branch.with_status(Status::Success)));
         after
     }
 

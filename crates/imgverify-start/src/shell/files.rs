@@ -23,7 +23,7 @@ const OF_THE_RUNTIME: [&str; 6] =
     ["/run", "/var/run", "/.dockerenv", "/etc/hosts", "/etc/hostname", "/etc/resolv.conf"];
 
 /// What is known to be at a path when a script looks.
-enum Found {
+enum Presence {
     Nothing,
     File(Vec<u8>, Stat),
 }
@@ -44,17 +44,17 @@ impl Container<'_> {
     }
 
     /// What is at `file`, unless it depends on a volume or on one of the `effects` of earlier commands.
-    fn find_file(&mut self, file: &str, effects: &[Effect]) -> Option<Found> {
+    fn find_file(&mut self, file: &str, effects: &[Effect]) -> Option<Presence> {
         if file.is_empty() {
-            return Some(Found::Nothing);
+            return Some(Presence::Nothing);
         }
         if !self.budget.spend_bytes(file.len()) || self.may_differ(&self.rooted(file.as_bytes())?) {
             return None;
         }
         let mark = self.touched.len();
         let found = match self.resolve(file.as_bytes()).ok()? {
-            Ok((real, stat)) => Found::File(real, stat),
-            Err(Refusal::Unresolved(Stop::Absent(_) | Stop::NotADirectory(_))) => Found::Nothing,
+            Ok((real, stat)) => Presence::File(real, stat),
+            Err(Refusal::Unresolved(Stop::Absent(_) | Stop::NotADirectory(_))) => Presence::Nothing,
             Err(_) => return None,
         };
         let in_volume = self.touched[mark..].iter().any(|real| self.may_differ(real));
@@ -70,8 +70,8 @@ impl Container<'_> {
             _ => return None,
         };
         let (real, stat) = match self.find_file(file, &Effect::ON_EXISTENCE)? {
-            Found::Nothing => return Some(false),
-            Found::File(real, stat) => (real, stat),
+            Presence::Nothing => return Some(false),
+            Presence::File(real, stat) => (real, stat),
         };
         // After a change of mode or owner, a user other than root may no longer get there.
         let is_root = self.process.credentials.identity.uid == 0;
@@ -99,7 +99,7 @@ impl Container<'_> {
     /// The names in `directory` that match `pattern`, sorted.
     fn matching_names(&mut self, directory: &str, pattern: &Pattern) -> Option<Vec<String>> {
         let real = match self.find_file(directory, &Effect::ALL)? {
-            Found::File(real, stat) if stat.kind == Kind::Directory => {
+            Presence::File(real, stat) if stat.kind == Kind::Directory => {
                 self.process.credentials.may(READ, &stat).then_some(real)?
             }
             _ => return Some(Vec::new()),
@@ -151,12 +151,12 @@ impl Container<'_> {
         let mut existing = Vec::new();
         for path in paths {
             match self.find_file(&path, &Effect::ON_EXISTENCE)? {
-                Found::File(..) => existing.push(path),
+                Presence::File(..) => existing.push(path),
                 // A link that leads nowhere matches too.
-                Found::Nothing if glob.rsplit('/').next()?.contains(['*', '?', '[']) => {
+                Presence::Nothing if glob.rsplit('/').next()?.contains(['*', '?', '[']) => {
                     return None;
                 }
-                Found::Nothing => {}
+                Presence::Nothing => {}
             }
         }
         Some(existing)
@@ -209,7 +209,7 @@ impl Shell<'_, '_> {
         let target = target.map(|target| path::show(&path::rooted(target.as_bytes())));
         let entered = self.as_process(state, |container| {
             match container.find_file(target.as_deref()?, &[Effect::Anything])? {
-                Found::File(real, stat) if stat.kind == Kind::Directory => {
+                Presence::File(real, stat) if stat.kind == Kind::Directory => {
                     container.process.credentials.may(EXECUTE, &stat).then_some(real)
                 }
                 _ => None,

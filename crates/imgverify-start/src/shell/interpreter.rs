@@ -1,4 +1,4 @@
-//! The shell that is being followed, and how its ways end.
+//! The shell that is being followed, and how its branches end.
 
 use std::{collections::HashMap, mem, rc::Rc};
 
@@ -70,7 +70,7 @@ pub(super) struct Shell<'c, 'a> {
     pub(super) calls: Vec<String>,
     /// The result of the last `$( )` in the current command.
     pub(super) substituted: Option<(Status, Option<Rc<Failed>>)>,
-    /// By the address of the definition, so that ways that define the same function stay alike.
+    /// By the address of the definition, so that branches that define the same function stay alike.
     pub(super) functions: HashMap<*const ast::FunctionDefinition, Rc<Function>>,
 }
 
@@ -93,18 +93,18 @@ impl Shell<'_, '_> {
         self.spend(0)
     }
 
-    /// Merges the ways that are alike, and then others until few are left.
-    pub(super) fn merge(&self, mut ways: Vec<State>) -> Vec<State> {
-        if ways.len() < 2 {
-            return ways;
+    /// Merges the branches that are alike, and then others until few are left.
+    pub(super) fn merge(&self, mut branches: Vec<State>) -> Vec<State> {
+        if branches.len() < 2 {
+            return branches;
         }
-        let weight: usize = ways.iter().map(State::weight).sum();
-        if self.spend_bytes(weight * (1 + ways.len() / 8)).is_err() {
-            // The outcome no longer counts, and any one way comes to an end.
-            ways.truncate(1);
-            return ways;
+        let weight: usize = branches.iter().map(State::weight).sum();
+        if self.spend_bytes(weight * (1 + branches.len() / 8)).is_err() {
+            // The outcome no longer counts, and any one branch comes to an end.
+            branches.truncate(1);
+            return branches;
         }
-        state::merge(ways)
+        state::merge(branches)
     }
 
     pub(super) fn move_to(&mut self, location: Option<&brush_parser::SourceSpan>) {
@@ -115,7 +115,7 @@ impl Shell<'_, '_> {
         }
     }
 
-    /// Does `work` in the container as the process of `state`, with the current line on the way.
+    /// Does `work` in the container as the process of `state`, with the current line in the call chain.
     pub(super) fn as_process<T>(
         &mut self,
         state: &State,
@@ -137,7 +137,7 @@ impl Shell<'_, '_> {
         reach
     }
 
-    /// Ends a way at a command that cannot go on.
+    /// Ends a branch at a command that cannot go on.
     pub(super) fn abort(&mut self, mut state: State, abort: Abort) -> State {
         match abort {
             Abort::Exit => {
@@ -151,7 +151,7 @@ impl Shell<'_, '_> {
         }
     }
 
-    /// The ways after `work`, which may change the state before it aborts.
+    /// The branches after `work`, which may change the state before it aborts.
     pub(super) fn attempt(
         &mut self,
         mut state: State,
@@ -163,7 +163,7 @@ impl Shell<'_, '_> {
         }
     }
 
-    /// Ends a way with its current status.
+    /// Ends a branch with its current status.
     pub(super) fn exit(&self, mut state: State) -> State {
         state.flow = Flow::Exit;
         if !state.status.is_failure() {
@@ -177,7 +177,7 @@ impl Shell<'_, '_> {
         state
     }
 
-    /// Ends a way that stays in a loop.
+    /// Ends a branch that stays in a loop.
     pub(super) fn loop_for_ever(&self, state: State) -> State {
         let reach = Some(self.reach(End::ScriptEnd));
         State { flow: Flow::Gone, reach, may_block: true, ..state.with_status(Status::Unknown) }
@@ -206,25 +206,25 @@ impl Shell<'_, '_> {
         }
     }
 
-    /// What all the ways of a shell or subshell that began as `start` have in common.
-    pub(super) fn finish(&mut self, start: State, ways: Vec<State>) -> Ending {
+    /// What all the branches of a shell or subshell that began as `start` have in common.
+    pub(super) fn finish(&mut self, start: State, branches: Vec<State>) -> Ending {
         let mut ended = Vec::new();
-        for way in ways {
-            match way.flow {
-                Flow::Gone => ended.push(way),
-                Flow::Exit => ended.extend(self.run_exit_trap(way)),
-                _ => ended.extend(self.run_exit_trap(self.exit(way))),
+        for branch in branches {
+            match branch.flow {
+                Flow::Gone => ended.push(branch),
+                Flow::Exit => ended.extend(self.run_exit_trap(branch)),
+                _ => ended.extend(self.run_exit_trap(self.exit(branch))),
             }
         }
-        let endings = ended.into_iter().map(|way| Ending {
-            status: way.status,
-            fault: if way.status.is_failure() { way.fault } else { None },
-            preparations: way.preparations.unwrap_or_else(|| way.process.changes.clone()),
-            changes: way.process.changes,
-            output: way.output,
-            reach: way.reach.unwrap_or_else(|| self.reach(End::ScriptEnd)),
-            may_block: way.may_block,
-            gives_up: way.gives_up,
+        let endings = ended.into_iter().map(|branch| Ending {
+            status: branch.status,
+            fault: if branch.status.is_failure() { branch.fault } else { None },
+            preparations: branch.preparations.unwrap_or_else(|| branch.process.changes.clone()),
+            changes: branch.process.changes,
+            output: branch.output,
+            reach: branch.reach.unwrap_or_else(|| self.reach(End::ScriptEnd)),
+            may_block: branch.may_block,
+            gives_up: branch.gives_up,
         });
         let joined = endings.reduce(Ending::join);
         joined.unwrap_or_else(|| {
@@ -232,19 +232,19 @@ impl Shell<'_, '_> {
         })
     }
 
-    fn run_exit_trap(&mut self, mut way: State) -> Vec<State> {
-        let handler = mem::replace(&mut way.on_exit, "".into());
+    fn run_exit_trap(&mut self, mut branch: State) -> Vec<State> {
+        let handler = mem::replace(&mut branch.on_exit, "".into());
         if handler.is("") {
-            return vec![way];
+            return vec![branch];
         }
-        let mut after = self.eval(&handler, State { flow: Flow::Next, ..way.clone() });
+        let mut after = self.eval(&handler, State { flow: Flow::Next, ..branch.clone() });
         for state in &mut after {
             if !state.has_ended() {
-                (state.status, state.reach) = (way.status, way.reach.clone());
+                (state.status, state.reach) = (branch.status, branch.reach.clone());
             }
             // A handler often ends in `exit $saved_status`.
             if state.flow != Flow::Gone {
-                state.fault.clone_from(&way.fault);
+                state.fault.clone_from(&branch.fault);
             }
         }
         after
@@ -260,9 +260,9 @@ impl Shell<'_, '_> {
             State { on_exit: "".into(), output: "".into(), gives_up: false, ..state.clone() };
         self.container.budget.spend_bytes(256 + state.process.weight());
         let loops = mem::take(&mut self.loops);
-        let ways = body(self, child.clone());
+        let branches = body(self, child.clone());
         self.loops = loops;
-        self.finish(child, ways)
+        self.finish(child, branches)
     }
 
     /// Follows `text` as commands of the current line.
@@ -292,7 +292,7 @@ impl Shell<'_, '_> {
         if tested == Setting::On {
             self.tested = Setting::Either;
         }
-        let ways = match self.container.parsed.script(text, self.container.budget) {
+        let branches = match self.container.parsed.script(text, self.container.budget) {
             Ok(script) => {
                 self.has_exec |= script.has_exec;
                 self.source.glued = script.glued.clone();
@@ -305,7 +305,7 @@ impl Shell<'_, '_> {
         if outer_line > 0 {
             (self.source, self.line) = (outer_source, outer_line);
         }
-        ways
+        branches
     }
 
     /// Follows `body` one level deeper, if the budget allows.
@@ -317,8 +317,8 @@ impl Shell<'_, '_> {
         if !self.container.budget.enter() {
             return vec![self.abort(state, Abort::Undecided(End::Limit))];
         }
-        let ways = body(self, state);
+        let branches = body(self, state);
         self.container.budget.leave();
-        ways
+        branches
     }
 }

@@ -13,7 +13,7 @@ use crate::{
     container::{Container, changes::Effect, process::Ending},
     failure::Halt,
     kernel::{access::READ, exec::Loaded},
-    runc::lookup::{Caller, Search},
+    runc::lookup::{Caller, PathLookup},
     shell::syntax::SCRIPT_SIZE,
     workload::{
         provenance::{Place, Provenance, Trust},
@@ -157,8 +157,8 @@ impl Container<'_> {
         let mut start = state.clone();
         shell.set_own_variables(&mut start);
         shell.container.budget.spend_bytes(4 * start.process.weight() + text.len() / 4);
-        let ways = shell.run_text(&text, shell.source.clone(), start);
-        Some(Ending { output: Text::unknown(), ..shell.finish(state, ways) })
+        let branches = shell.run_text(&text, shell.source.clone(), start);
+        Some(Ending { output: Text::unknown(), ..shell.finish(state, branches) })
     }
 
     /// bash also looks in PATH for its script.
@@ -166,7 +166,7 @@ impl Container<'_> {
         if matches!(dialect, Dialect::Bash | Dialect::Posix)
             && !file.contains('/')
             && self.open(file.as_bytes(), READ)?.is_err()
-            && let Search::Found(found) = self.search(file, READ, Caller::Shell(""))?
+            && let PathLookup::Found(found) = self.search(file, READ, Caller::Shell(""))?
         {
             return Ok(Traced::from(&*found.to_str_lossy()));
         }

@@ -3,7 +3,7 @@
 use brush_parser::ast;
 
 use super::{
-    commands::Branches,
+    commands::Fork,
     interpreter::Shell,
     state::{Flow, State},
 };
@@ -12,12 +12,12 @@ use crate::{
     workload::{environment::Value, text::Text},
 };
 
-/// After this many rounds, the ways of a loop are merged into one.
+/// After this many rounds, the branches of a loop are merged into one.
 const ROUNDS: usize = 64;
 /// The same, for rounds in which it is not known whether the loop goes on.
 const UNDECIDED_ROUNDS: usize = 2;
 
-/// The ways after one round.
+/// The branches after one round.
 #[derive(Default)]
 struct Round {
     again: Vec<State>,
@@ -25,27 +25,27 @@ struct Round {
 }
 
 impl Round {
-    fn add(&mut self, ways: Vec<State>) {
-        for mut way in ways {
-            let (flow, again) = match way.flow {
+    fn add(&mut self, branches: Vec<State>) {
+        for mut branch in branches {
+            let (flow, again) = match branch.flow {
                 Flow::Next | Flow::Continue(1) => (Flow::Next, true),
                 Flow::Break(1) => (Flow::Next, false),
                 Flow::Break(loops) => (Flow::Break(loops - 1), false),
                 Flow::Continue(loops) => (Flow::Continue(loops - 1), false),
                 flow => (flow, false),
             };
-            way.flow = flow;
-            if again { self.again.push(way) } else { self.left.push(way) }
+            branch.flow = flow;
+            if again { self.again.push(branch) } else { self.left.push(branch) }
         }
     }
 }
 
 impl Shell<'_, '_> {
-    fn body(&mut self, body: &ast::CompoundList, ways: Vec<State>) -> Vec<State> {
+    fn body(&mut self, body: &ast::CompoundList, branches: Vec<State>) -> Vec<State> {
         self.loops += 1;
-        let ways = self.list(body, ways);
+        let branches = self.list(body, branches);
         self.loops -= 1;
-        ways
+        branches
     }
 
     pub(super) fn for_loop(
@@ -63,18 +63,18 @@ impl Shell<'_, '_> {
             Ok(items) => items,
             Err(abort) => return vec![self.abort(state, abort)],
         };
-        let one_round = |shell: &mut Self, item: &Text, ways: Vec<State>| {
+        let one_round = |shell: &mut Self, item: &Text, branches: Vec<State>| {
             let value = Value::Scalar(item.clone());
             let assign = |shell: &mut Self, state: &mut State| {
                 shell.assign(state, &clause.variable_name, value.clone())
             };
-            let ways = shell.each(ways, |shell, state| shell.attempt(state, assign));
+            let branches = shell.each(branches, |shell, state| shell.attempt(state, assign));
             let mut round = Round::default();
-            round.add(shell.body(&clause.body.list, ways));
+            round.add(shell.body(&clause.body.list, branches));
             round
         };
 
-        let mut ways = vec![if items.first().is_none_or(|item| *item == Text::Any) {
+        let mut branches = vec![if items.first().is_none_or(|item| *item == Text::Any) {
             state.with_status(Status::Success)
         } else {
             state
@@ -82,27 +82,27 @@ impl Shell<'_, '_> {
         let mut left = Vec::new();
         self.container.budget.spend_bytes(8 * items.len());
         for item in &items {
-            if ways.is_empty() {
+            if branches.is_empty() {
                 break;
             }
             if *item == Text::Any {
                 // It may stand for no item at all, or for more.
                 let mut broken = Vec::new();
-                ways = self.repeat(ways, |shell, ways| {
-                    let round = one_round(shell, &Text::unknown(), ways.clone());
+                branches = self.repeat(branches, |shell, branches| {
+                    let round = one_round(shell, &Text::unknown(), branches.clone());
                     broken.extend(round.left);
-                    Round { again: round.again, left: ways }
+                    Round { again: round.again, left: branches }
                 });
                 left.extend(broken);
             } else {
-                let round = one_round(self, item, ways);
+                let round = one_round(self, item, branches);
                 left.extend(round.left);
-                ways = round.again;
+                branches = round.again;
             }
             left = self.merge(left);
         }
-        ways.extend(left);
-        ways
+        branches.extend(left);
+        branches
     }
 
     /// `while` if the body runs after a success, and otherwise `until`.
@@ -114,19 +114,19 @@ impl Shell<'_, '_> {
     ) -> Vec<State> {
         let ast::WhileOrUntilClauseCommand(condition, body, _) = clause;
         let mut status = Status::Success;
-        self.repeat(vec![state], |shell, ways| {
-            let Branches { yes, no, left } =
-                Branches::of(shell.testing(|shell| shell.body(condition, ways)));
+        self.repeat(vec![state], |shell, branches| {
+            let Fork { yes, no, left } =
+                Fork::of(shell.testing(|shell| shell.body(condition, branches)));
             let (taken, finished) = if after_success { (yes, no) } else { (no, yes) };
             let mut round = Round::default();
-            round.left.extend(finished.into_iter().map(|way| way.with_status(status)));
+            round.left.extend(finished.into_iter().map(|branch| branch.with_status(status)));
             round.add(left);
             round.add(shell.body(&body.list, taken));
             // The loop's status is that of its body's last round.
             status = round
                 .again
                 .iter()
-                .map(|way| way.status)
+                .map(|branch| branch.status)
                 .reduce(Status::join)
                 .unwrap_or(status)
                 .join(status);
@@ -141,17 +141,17 @@ impl Shell<'_, '_> {
     ) -> Vec<State> {
         let evaluate = |shell: &mut Self,
                         expression: &Option<ast::UnexpandedArithmeticExpr>,
-                        ways: Vec<State>| {
+                        branches: Vec<State>| {
             let text = expression.as_ref().map_or("", |expression| expression.value.trim());
-            shell.each(ways, |shell, state| {
+            shell.each(branches, |shell, state| {
                 shell.arithmetic_command(if text.is_empty() { "1" } else { text }, state)
             })
         };
-        let ways = evaluate(self, &clause.initializer, vec![state]);
-        self.repeat(ways, |shell, ways| {
-            let Branches { yes, no, left } = Branches::of(evaluate(shell, &clause.condition, ways));
+        let branches = evaluate(self, &clause.initializer, vec![state]);
+        self.repeat(branches, |shell, branches| {
+            let Fork { yes, no, left } = Fork::of(evaluate(shell, &clause.condition, branches));
             let mut round = Round { left, ..Round::default() };
-            round.left.extend(no.into_iter().map(|way| way.with_status(Status::Unknown)));
+            round.left.extend(no.into_iter().map(|branch| branch.with_status(Status::Unknown)));
             round.add(shell.body(&clause.body.list, yes));
             let updated = evaluate(shell, &clause.updater, std::mem::take(&mut round.again));
             round.add(updated);
@@ -159,18 +159,18 @@ impl Shell<'_, '_> {
         })
     }
 
-    /// Follows rounds until no way goes round again, or one more round would show nothing new.
+    /// Follows rounds until no branch goes round again, or one more round would show nothing new.
     fn repeat(
         &mut self,
-        mut ways: Vec<State>,
+        mut branches: Vec<State>,
         mut one_round: impl FnMut(&mut Self, Vec<State>) -> Round,
     ) -> Vec<State> {
         let mut after: Vec<State> = Vec::new();
         let (mut rounds, mut undecided_rounds) = (0, 0);
         loop {
-            let Round { again, left } = one_round(self, ways.clone());
+            let Round { again, left } = one_round(self, branches.clone());
             rounds += 1;
-            if again.len() > 1 || left.iter().any(|way| !way.has_ended()) {
+            if again.len() > 1 || left.iter().any(|branch| !branch.has_ended()) {
                 undecided_rounds += 1;
             }
             after.extend(left);
@@ -179,17 +179,19 @@ impl Shell<'_, '_> {
                 return after;
             }
             if rounds < ROUNDS && undecided_rounds < UNDECIDED_ROUNDS {
-                ways = self.merge(again);
+                branches = self.merge(again);
                 continue;
             }
 
             self.container
                 .budget
-                .spend_bytes(3 * ways.iter().chain(&again).map(State::weight).sum::<usize>());
-            let before = if ways.len() == 1 { ways.first().cloned() } else { None };
+                .spend_bytes(3 * branches.iter().chain(&again).map(State::weight).sum::<usize>());
+            let before = if branches.len() == 1 { branches.first().cloned() } else { None };
             let mut merged = again[0].clone();
-            for way in ways.into_iter().filter(|way| way.flow == Flow::Next).chain(again) {
-                merged.absorb(way);
+            for branch in
+                branches.into_iter().filter(|branch| branch.flow == Flow::Next).chain(again)
+            {
+                merged.absorb(branch);
             }
             if let Some(before) = before {
                 // In this order, the changes compare equal if none is new.
@@ -200,18 +202,18 @@ impl Shell<'_, '_> {
                 }
                 merged = grown;
             }
-            ways = vec![merged];
+            branches = vec![merged];
         }
     }
 
-    /// The ways out of a loop in which `inside` may go round any number of times.
+    /// The branches that leave a loop in which `inside` may go round any number of times.
     fn after_endless_rounds(&self, inside: State, mut after: Vec<State>) -> Vec<State> {
         if after.iter().all(State::has_ended) {
             after.push(self.loop_for_ever(inside));
         } else if inside.process.changes.waited && !self.has_exec {
             // A loop that sleeps may be the container's whole job.
-            for way in &mut after {
-                way.may_block = true;
+            for branch in &mut after {
+                branch.may_block = true;
             }
         }
         after

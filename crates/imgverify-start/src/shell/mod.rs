@@ -1,7 +1,7 @@
 //! Follows a shell script, with nothing executed.
 //!
-//! Each way through the script is a `State`. Where a condition is not known, both ways
-//! are followed. What is not understood ends a way as undecided, and so raises nothing.
+//! Each branch through the script is a `State`. Where a condition is not known, both branches
+//! are followed. What is not understood ends a branch as undecided, and so raises nothing.
 
 mod arithmetic;
 mod builtins;

@@ -75,16 +75,16 @@ impl Shell<'_, '_> {
                 Err(abort) => return vec![self.abort(state, abort)],
             };
         let substituted = self.substituted.take();
-        let mut ways = self.redirected(&redirects, state, |shell, state| {
+        let mut branches = self.redirected(&redirects, state, |shell, state| {
             if expanded.arguments.is_empty() {
                 let (status, fault) = substituted.unwrap_or((Status::Success, None));
                 return vec![State { status, fault, ..state }];
             }
-            let ways = shell.call(&expanded.arguments, state);
+            let branches = shell.call(&expanded.arguments, state);
             if expanded.arrays.is_empty() {
-                return ways;
+                return branches;
             }
-            shell.each(ways, |shell, state| {
+            shell.each(branches, |shell, state| {
                 shell.attempt(state, |shell, state| {
                     expanded
                         .arrays
@@ -96,11 +96,11 @@ impl Shell<'_, '_> {
 
         // Shells differ in whether an assignment outlasts a function or a special builtin.
         let name = expanded.arguments.first().map_or("", Text::prefix);
-        for way in &mut ways {
+        for branch in &mut branches {
             self.container.budget.spend_bytes(32 * expanded.replaced.len());
-            let may_last = way.functions.contains_key(name) || SPECIAL_BUILTINS.contains(&name);
+            let may_last = branch.functions.contains_key(name) || SPECIAL_BUILTINS.contains(&name);
             for (name, before) in expanded.replaced.iter().rev() {
-                let environment = &mut way.process.environment;
+                let environment = &mut branch.process.environment;
                 let after = if may_last {
                     before.join(&environment.variable(name))
                 } else {
@@ -109,7 +109,7 @@ impl Shell<'_, '_> {
                 environment.put(name, after);
             }
         }
-        ways
+        branches
     }
 
     fn expand_command(
@@ -196,7 +196,7 @@ impl Shell<'_, '_> {
         state.process.changes = ending.changes;
     }
 
-    /// Follows `body` with `redirects`, and adds the way on which a file cannot be opened.
+    /// Follows `body` with `redirects`, and adds the branch on which a file cannot be opened.
     pub(super) fn redirected(
         &mut self,
         redirects: &[&IoRedirect],
@@ -211,18 +211,19 @@ impl Shell<'_, '_> {
             }
         }
         let before = state.clone();
-        let mut ways = body(self, state);
+        let mut branches = body(self, state);
         if effects.diverts_output {
-            for way in &mut ways {
-                way.output = before.output.clone();
+            for branch in &mut branches {
+                branch.output = before.output.clone();
             }
         }
         // A command that fails anyway fails alike if it is skipped.
-        let fails_anyway = ways.iter().all(|way| way.flow == Flow::Next && way.status.is_failure());
+        let fails_anyway =
+            branches.iter().all(|branch| branch.flow == Flow::Next && branch.status.is_failure());
         if effects.may_fail && !fails_anyway {
-            ways.push(before.with_status(Status::Failure(None)));
+            branches.push(before.with_status(Status::Failure(None)));
         }
-        ways
+        branches
     }
 
     fn redirect(
@@ -322,23 +323,24 @@ impl Shell<'_, '_> {
             (mem::replace(&mut self.source, function.source.clone()), self.line);
         let outer_loops = mem::take(&mut self.loops);
         self.calls.push(name.into());
-        let mut ways = self.redirected_compound(&function.body.0, function.body.1.as_ref(), state);
+        let mut branches =
+            self.redirected_compound(&function.body.0, function.body.1.as_ref(), state);
         self.calls.pop();
         (self.source, self.line, self.loops) = (outer_source, outer_line, outer_loops);
 
-        for way in &mut ways {
+        for branch in &mut branches {
             self.container
                 .budget
-                .spend_bytes(way.frames.last().map_or(0, |frame| 32 * frame.len()));
-            way.arguments = outer_arguments.clone();
-            for (name, saved) in way.frames.pop().unwrap_or_default().iter() {
-                way.process.environment.put(name, saved.clone());
+                .spend_bytes(branch.frames.last().map_or(0, |frame| 32 * frame.len()));
+            branch.arguments = outer_arguments.clone();
+            for (name, saved) in branch.frames.pop().unwrap_or_default().iter() {
+                branch.process.environment.put(name, saved.clone());
             }
-            if way.flow == Flow::Return {
-                way.flow = Flow::Next;
+            if branch.flow == Flow::Return {
+                branch.flow = Flow::Next;
             }
         }
-        ways
+        branches
     }
 
     pub(super) fn call_program(&mut self, arguments: &[Text], mut state: State) -> Vec<State> {

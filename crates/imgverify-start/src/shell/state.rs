@@ -1,4 +1,4 @@
-//! One way through a script, and how ways are merged.
+//! One branch through a script, and how branches are merged.
 
 use std::{
     collections::{BTreeMap, HashSet},
@@ -11,7 +11,7 @@ use imgverify_engine::report::Reach;
 
 use crate::{
     container::{
-        changes::Changes,
+        changes::FileChanges,
         process::{self, Process, Status},
     },
     failure::Failed,
@@ -22,8 +22,8 @@ use crate::{
     },
 };
 
-/// With more ways than this, they are merged, and what differs between them becomes unknown.
-const WAYS: usize = 12;
+/// With more branches than this, they are merged, and what differs between them becomes unknown.
+const BRANCHES: usize = 12;
 
 /// What the shell does next.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -130,7 +130,7 @@ pub(super) struct State {
     /// `$1` and so on.
     pub(super) arguments: Rc<[Text]>,
     pub(super) options: Options,
-    /// `None` stands for a name that has a function only on some of the merged ways.
+    /// `None` stands for a name that has a function only on some of the merged branches.
     pub(super) functions: Rc<BTreeMap<String, Option<Rc<Function>>>>,
     pub(super) frames: Vec<Frame>,
     /// The commands of `trap`; empty if there is none.
@@ -147,7 +147,7 @@ pub(super) struct State {
     /// How far the last command was followed, if it was a program.
     pub(super) reach: Option<Reach>,
     /// The changes before the program that has taken the shell's place.
-    pub(super) preparations: Option<Changes>,
+    pub(super) preparations: Option<FileChanges>,
     /// Whether it has passed a program that may run for ever.
     pub(super) may_block: bool,
     pub(super) gives_up: bool,
@@ -180,7 +180,7 @@ impl State {
         Self { status, fault: None, ..self }
     }
 
-    /// The cost, in bytes, of comparing it with another way or merging the two.
+    /// The cost, in bytes, of comparing it with another branch or merging the two.
     pub(super) fn weight(&self) -> usize {
         let saved = self.frames.iter().flat_map(|frame| frame.iter());
         let frames: usize =
@@ -194,7 +194,7 @@ impl State {
         matches!(self.flow, Flow::Exit | Flow::Gone)
     }
 
-    /// The way on which the last command succeeded, and the one on which it failed.
+    /// The branch on which the last command succeeded, and the one on which it failed.
     pub(super) fn split(self) -> (Option<Self>, Option<Self>) {
         match self.status {
             Status::Success => (Some(self), None),
@@ -230,7 +230,7 @@ impl State {
             && (&self.output, self.may_block) == (&other.output, other.may_block)
     }
 
-    /// Makes this way stand for `other` too. Both have the same flow.
+    /// Makes this branch stand for `other` too. Both have the same flow.
     pub(super) fn absorb(&mut self, other: Self) {
         self.process.environment = self.process.environment.join(&other.process.environment);
         if self.process.cwd != other.process.cwd {
@@ -288,31 +288,31 @@ fn join_frames(own: &Frame, other: &Frame) -> Frame {
     joined.into()
 }
 
-fn merge_where(ways: Vec<State>, alike: impl Fn(&State, &State) -> bool) -> Vec<State> {
+fn merge_where(branches: Vec<State>, alike: impl Fn(&State, &State) -> bool) -> Vec<State> {
     let mut merged: Vec<State> = Vec::new();
-    for way in ways {
-        match merged.iter_mut().find(|earlier| alike(earlier, &way)) {
-            Some(earlier) => earlier.absorb(way),
-            None => merged.push(way),
+    for branch in branches {
+        match merged.iter_mut().find(|earlier| alike(earlier, &branch)) {
+            Some(earlier) => earlier.absorb(branch),
+            None => merged.push(branch),
         }
     }
     merged
 }
 
-/// Merges the ways that are alike, and then others until few are left.
-pub(super) fn merge(ways: Vec<State>) -> Vec<State> {
+/// Merges the branches that are alike, and then others until few are left.
+pub(super) fn merge(branches: Vec<State>) -> Vec<State> {
     let same_result = |left: &State, right: &State| {
         left.flow == right.flow && left.status.is_failure() == right.status.is_failure()
     };
-    let mut ways = merge_where(ways, |left, right| {
+    let mut branches = merge_where(branches, |left, right| {
         (left.has_ended() && same_result(left, right))
             || (left.has_course_of(right) && left.has_variables_of(right))
     });
-    if ways.len() > WAYS {
-        ways = merge_where(ways, State::has_course_of);
+    if branches.len() > BRANCHES {
+        branches = merge_where(branches, State::has_course_of);
     }
-    if ways.len() > WAYS {
-        ways = merge_where(ways, same_result);
+    if branches.len() > BRANCHES {
+        branches = merge_where(branches, same_result);
     }
-    ways
+    branches
 }

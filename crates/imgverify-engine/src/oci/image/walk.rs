@@ -248,11 +248,11 @@ impl<'a> Walk<'a> {
 /// containerd trusts the platform in a manifest's descriptor, and reads the config's only if there is none.
 fn match_manifest(node: &Descriptor, mut image: Image, wanted: &Platform) -> Choice {
     let suits = |platform: &Platform| wanted.rank(platform).is_some();
-    let labelled = image.config.as_ref().map(|config| config.platform.clone());
-    match (node.platform(), labelled) {
+    let in_config = image.config.as_ref().map(|config| config.platform.clone());
+    match (node.platform(), in_config) {
         (Some(listed), _) if !suits(&listed) => return Choice::NoMatch,
-        (None, Some(labelled)) if !suits(&labelled) => return Choice::NoMatch,
-        (Some(listed), Some(labelled)) if !suits(&labelled) && labelled.os == listed.os => {
+        (None, Some(in_config)) if !suits(&in_config) => return Choice::NoMatch,
+        (Some(listed), Some(in_config)) if !suits(&in_config) && in_config.os == listed.os => {
             image.correct_platform(listed, PlatformProof::Index);
         }
         _ => {}

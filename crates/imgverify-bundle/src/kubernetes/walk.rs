@@ -23,7 +23,7 @@ const MOST_EMBEDDINGS: u8 = 3;
 /// An image that is named elsewhere than in the `image` of a pod's container.
 #[derive(Clone)]
 pub struct ImageUse {
-    pub label: Container,
+    pub subject: Container,
     pub image: Named,
     /// A pod that mounts an image cannot start without it. Any other use may never happen.
     pub is_volume: bool,
@@ -34,7 +34,7 @@ pub struct ImageUse {
 
 /// What the files hold.
 #[derive(Clone, Default)]
-pub struct Found {
+pub struct Contents {
     pub containers: Vec<PodContainer>,
     pub other_uses: Vec<ImageUse>,
     /// The ConfigMaps and Secrets.
@@ -47,10 +47,10 @@ pub struct Found {
     pub helm_tests: u64,
 }
 
-pub struct Search<'a> {
+pub struct ObjectWalk<'a> {
     file: &'a str,
     lines: Vec<&'a str>,
-    found: &'a mut Found,
+    found: &'a mut Contents,
     /// How many pod specs have been found.
     pods: usize,
 }
@@ -59,7 +59,7 @@ pub struct Search<'a> {
 #[derive(Clone)]
 struct Scope {
     /// The object, and the container if the value is in one.
-    label: Arc<Container>,
+    subject: Arc<Container>,
     role: Role,
     placement: Arc<Value>,
     /// The container's variables that have a literal value.
@@ -68,15 +68,15 @@ struct Scope {
     embeddings: u8,
 }
 
-impl<'a> Search<'a> {
-    pub fn new(file: &'a str, text: &'a str, found: &'a mut Found) -> Self {
+impl<'a> ObjectWalk<'a> {
+    pub fn new(file: &'a str, text: &'a str, found: &'a mut Contents) -> Self {
         Self { file, lines: text.lines().collect(), found, pods: 0 }
     }
 
     pub fn document(&mut self, document: &Node) {
         // Outside an object, as in a chart's values.yaml, only pod templates count.
         let scope = Scope {
-            label: Arc::default(),
+            subject: Arc::default(),
             role: Role::PodsOnly,
             placement: Arc::default(),
             variables: Arc::default(),
@@ -100,7 +100,7 @@ impl<'a> Search<'a> {
     fn object(&mut self, object: &Node, outer: &Scope) {
         let mut scope = Scope { role: kinds::role(object), ..outer.clone() };
         if scope.embeddings == 0 {
-            scope.label = Arc::new(label_of(object));
+            scope.subject = Arc::new(subject_of(object));
             if objects::KINDS.iter().any(|kind| object.get("kind").as_str() == Some(kind)) {
                 self.found.objects.push(object.to_value());
             }
@@ -112,7 +112,7 @@ impl<'a> Search<'a> {
         match scope.role {
             Role::Ignored => return,
             Role::Installer => {
-                self.found.gaps.push(Gap::Installer(self.label(&scope, object.get("kind").line)));
+                self.found.gaps.push(Gap::Installer(self.subject(&scope, object.get("kind").line)));
             }
             Role::Workload | Role::Other | Role::PodsOnly => {}
         }
@@ -121,10 +121,10 @@ impl<'a> Search<'a> {
         self.map(object, Hint::Nothing, &scope, &["status"]);
 
         // A slip in the indentation is still YAML. Inside another object, it would be a patch.
-        let stands_alone = outer.label.kind.as_ref().is_none_or(|kind| kind.ends_with("List"));
+        let stands_alone = outer.subject.kind.as_ref().is_none_or(|kind| kind.ends_with("List"));
         if scope.role == Role::Workload && stands_alone && self.pods == pods_before {
-            let label = self.label(&scope, object.get("kind").line);
-            self.found.gaps.push(Gap::NoPodTemplate(label));
+            let subject = self.subject(&scope, object.get("kind").line);
+            self.found.gaps.push(Gap::NoPodTemplate(subject));
         }
     }
 
@@ -203,29 +203,29 @@ impl<'a> Search<'a> {
 
     fn container(&mut self, container: &Node, pod: &Arc<Value>, scope: &Scope) {
         let image = container.get("image");
-        let label = self.label(scope, image.line.max(container.line));
+        let subject = self.subject(scope, image.line.max(container.line));
         let text = image.scalar().unwrap_or_default();
         // Istio's injector replaces the image "auto".
-        let is_injected = text == "auto" && label.name.as_deref() == Some("istio-proxy");
+        let is_injected = text == "auto" && subject.name.as_deref() == Some("istio-proxy");
         if template::has_placeholder(&text) || is_injected {
-            self.found.gaps.push(Gap::Placeholder(label));
+            self.found.gaps.push(Gap::Placeholder(subject));
             return;
         }
         let is_complete = scope.role == Role::Workload;
         let spec = container.to_value();
-        self.found.containers.push(PodContainer::new(label, pod.clone(), &spec, is_complete));
+        self.found.containers.push(PodContainer::new(subject, pod.clone(), &spec, is_complete));
     }
 
     fn volume(&mut self, source: &Node, scope: &Scope) {
         let reference = source.get("reference");
         let Some(text) = reference.scalar() else { return };
-        let label = self.label(scope, reference.line);
+        let subject = self.subject(scope, reference.line);
         if template::has_placeholder(&text) {
-            self.found.gaps.push(Gap::Placeholder(label));
+            self.found.gaps.push(Gap::Placeholder(subject));
             return;
         }
         self.found.other_uses.push(ImageUse {
-            label,
+            subject,
             image: Named::Exact(name::normalise(&text)),
             is_volume: true,
             forced_pull: ForcedPull::of(&text, "pullPolicy", source.get("pullPolicy").as_str()),
@@ -285,7 +285,7 @@ impl<'a> Search<'a> {
 
         let text = template::expand(text.trim(), &scope.variables);
         if scope.embeddings == 0 && references::is_placeholder_for_image(hint, &text) {
-            self.found.gaps.push(Gap::Placeholder(self.label(scope, line)));
+            self.found.gaps.push(Gap::Placeholder(self.subject(scope, line)));
         } else if text.contains(|c: char| c.is_whitespace() || c == ',') {
             for (offset, image) in references::in_text(hint, &text) {
                 self.reference(image, line_of(offset), None, scope);
@@ -308,7 +308,7 @@ impl<'a> Search<'a> {
 
     fn reference(&mut self, image: Named, line: u64, forced: Option<ForcedPull>, scope: &Scope) {
         self.found.other_uses.push(ImageUse {
-            label: self.label(scope, line),
+            subject: self.subject(scope, line),
             image,
             is_volume: false,
             forced_pull: forced,
@@ -316,11 +316,11 @@ impl<'a> Search<'a> {
         });
     }
 
-    fn label(&self, scope: &Scope, line: u64) -> Container {
-        let mut label = Container::clone(&scope.label);
-        label.file = Some(self.file.into());
-        label.line = Some(line);
-        label
+    fn subject(&self, scope: &Scope, line: u64) -> Container {
+        let mut subject = Container::clone(&scope.subject);
+        subject.file = Some(self.file.into());
+        subject.line = Some(line);
+        subject
     }
 }
 
@@ -346,19 +346,19 @@ impl Scope {
 
     /// The scope of a container or a volume.
     fn named(&self, part: &Node) -> Self {
-        let mut label = Container::clone(&self.label);
-        label.name = name_in(part.get("name"));
-        Self { label: Arc::new(label), ..self.clone() }
+        let mut subject = Container::clone(&self.subject);
+        subject.name = name_in(part.get("name"));
+        Self { subject: Arc::new(subject), ..self.clone() }
     }
 }
 
-fn label_of(object: &Node) -> Container {
+fn subject_of(object: &Node) -> Container {
     let metadata = object.get("metadata");
-    let mut label = Container::default();
-    label.kind = name_in(object.get("kind"));
-    label.pod = name_in(metadata.get("name")).or_else(|| name_in(metadata.get("generateName")));
-    label.namespace = name_in(metadata.get("namespace"));
-    label
+    let mut subject = Container::default();
+    subject.kind = name_in(object.get("kind"));
+    subject.pod = name_in(metadata.get("name")).or_else(|| name_in(metadata.get("generateName")));
+    subject.namespace = name_in(metadata.get("namespace"));
+    subject
 }
 
 /// Each use of an image has a copy of the name, so it is cut at the longest that Kubernetes allows.

@@ -13,7 +13,7 @@ use imgverify_engine::{
 use imgverify_start::{Budget, Machine, Outcome, Starter};
 
 use crate::{
-    Bundle, Offer, ReadAgain,
+    Bundle, Member, ReadAgain,
     kubernetes::{Objects, PodContainer, Unstarted},
     names::Present,
 };
@@ -50,11 +50,11 @@ impl Bundle<'_> {
     ) -> Result<()> {
         let uses = self.check_manifests(present);
         let objects = Objects::new(self.manifests.iter().flat_map(|each| &each.objects));
-        let work: Vec<_> = self.offers.iter().zip(uses).collect();
+        let work: Vec<_> = self.members.iter().zip(uses).collect();
         let budget = Budget::default();
         let check = |reread: &Reread| {
-            let checked = parallel::map(self.run, &work, |(offer, containers)| {
-                Ok(self.check_offer(offer, containers, &objects, reread, &budget))
+            let checked = parallel::map(self.run, &work, |(member, containers)| {
+                Ok(self.check_member(member, containers, &objects, reread, &budget))
             })?;
             self.run.proceed()?;
             let mut wanted = Wanted::default();
@@ -62,26 +62,26 @@ impl Bundle<'_> {
             Ok((checked, wanted))
         };
         let checked = reread::until_complete(check, read_again)?;
-        for (offer, checked) in self.offers.iter().zip(checked) {
+        for (member, checked) in self.members.iter().zip(checked) {
             if checked.reach.is_some() {
-                self.collector.image(&offer.image, &[]).start = checked.reach;
+                self.collector.image(&member.image, &[]).start = checked.reach;
             }
             for (problem, container) in checked.problems {
-                self.collector.add(problem.word().images([offer.image.id]).containers(container));
+                self.collector.add(problem.word().images([member.image.id]).containers(container));
             }
         }
         Ok(())
     }
 
-    fn check_offer(
+    fn check_member(
         &self,
-        offer: &Offer,
+        member: &Member,
         containers: &[&PodContainer],
         objects: &Objects<'_>,
         reread: &Reread,
         budget: &Budget,
     ) -> Checked {
-        let (Some(config), Some(tree)) = (&offer.image.config, &offer.tree) else {
+        let (Some(config), Some(tree)) = (&member.image.config, &member.tree) else {
             return Checked::default();
         };
         let machine = Machine::for_image(&self.wanted, &config.platform);
@@ -89,7 +89,7 @@ impl Bundle<'_> {
         let mut checked = Checked::default();
 
         // Images that differ only in their configs share their steps.
-        let layers: Vec<_> = offer.image.layers.iter().map(|layer| layer.diff_id).collect();
+        let layers: Vec<_> = member.image.layers.iter().map(|layer| layer.diff_id).collect();
         let own = imgverify_start::check_image(config, |workload| {
             // Costly pods must not take the check away from the image's own command.
             let meter = budget.meter((&layers, "own"));
@@ -103,7 +103,8 @@ impl Bundle<'_> {
         let containers = if config.platform.is_linux() { containers } else { &[] };
         let (mut owners, mut in_use) = (HashMap::new(), false);
         for container in containers {
-            let mut add = |problem| checked.problems.push((problem, Some(container.label.clone())));
+            let mut add =
+                |problem| checked.problems.push((problem, Some(container.subject.clone())));
             // The user's own manifests do not count against the limits on images.
             let meter = budget.meter(&layers);
             let workload = match container.workload(&config.process, objects, &meter) {
