@@ -64,7 +64,7 @@ impl Contents {
                 };
             let scan = pass.scan(&mut bytes.chain(body), None)?;
             if let Ok(Scan { listing: Ok(listing), unpacked_size, .. }) = &scan {
-                run.unpack(listing.size_in_memory(*unpacked_size) * limit::KEPT_BYTE)
+                run.charge(listing.size_in_memory(*unpacked_size) * limit::KEPT_BYTE)
                     .map_err(|limit| error::past_limit(limit, &name))?;
             }
             Ok(scan.map(|scan| File { scan, document: is_document.then(|| bytes.into()) }))

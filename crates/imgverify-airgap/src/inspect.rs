@@ -336,7 +336,7 @@ impl Inspection<'_> {
     /// Any number of entries can name one large document.
     fn spend(&self, archive: &Archive<'_>, kept: u64) -> Result<()> {
         let cost = archive.contents.take_json_cost() * limit::PARSED_BYTE + kept * limit::KEPT_BYTE;
-        self.run.unpack(cost).map_err(|limit| error::past_limit(limit, archive.item.input.name()))
+        self.run.charge(cost).map_err(|limit| error::past_limit(limit, archive.item.input.name()))
     }
 }
 

@@ -94,7 +94,7 @@ impl Bundle<'_> {
             // Costly pods must not take the check away from the image's own command.
             let meter = budget.meter((&layers, "own"));
             let outcome = imgverify_start::check_within(&view, workload, &machine, &meter);
-            imgverify_start::count_as_unpacked(self.run, &meter);
+            imgverify_start::charge_run(self.run, &meter);
             checked.wanted.merge(&outcome.wanted);
             outcome
         });

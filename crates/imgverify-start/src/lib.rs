@@ -92,7 +92,7 @@ pub struct Outcome {
 }
 
 /// What a step counts against the expansion limit.
-const UNPACKED_STEP: u64 = 1024;
+const COST_OF_STEP: u64 = 1024;
 
 impl Outcome {
     /// That of a check that has spent its budget.
@@ -137,9 +137,9 @@ impl Outcome {
 
 /// Counts what `meter` has measured against the expansion limit of `run`, which bounds the work
 /// for an archive of very many images. Past that limit, [`Run::proceed`] fails.
-pub fn count_as_unpacked(run: &Run, meter: &Meter<'_>) {
+pub fn charge_run(run: &Run, meter: &Meter<'_>) {
     let _ = run
-        .unpack(UNPACKED_STEP * meter.spent() as u64 + limit::KEPT_BYTE * meter.read.get() as u64);
+        .charge(COST_OF_STEP * meter.spent() as u64 + limit::KEPT_BYTE * meter.read.get() as u64);
 }
 
 /// Checks whether `workload` starts on `machine`, with the files of `view`.

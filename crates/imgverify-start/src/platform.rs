@@ -23,7 +23,7 @@ pub fn correct(run: &Run, image: &mut Image, tree: &Tree, wanted: &[Platform]) {
             machine,
             &meter,
         );
-        crate::count_as_unpacked(run, &meter);
+        crate::charge_run(run, &meter);
         outcome
     };
     if is_wrong(image, wanted, check) {

@@ -117,7 +117,7 @@ fn walk<T>(
             Ok(None) => break,
             Err(error) => return Ok(Some(Failure { error, inside: None })),
         };
-        if let Err(limit) = tally.add(&header).and(run.unpack(uncounted_size(&header))) {
+        if let Err(limit) = tally.add(&header).and(run.charge(uncounted_size(&header))) {
             return Ok(Some(Failure { error: io::Error::other(limit), inside: None }));
         }
         let mut file = None;

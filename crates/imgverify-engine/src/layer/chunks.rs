@@ -84,7 +84,7 @@ fn fill(run: &Run, input: &mut dyn Read, mut buffer: Vec<u8>, size: usize) -> io
             read => filled += read,
         }
     }
-    run.unpack(filled as u64).map_err(io::Error::other)?;
+    run.charge(filled as u64).map_err(io::Error::other)?;
     Ok(Chunk { buffer, filled })
 }
 

@@ -242,7 +242,7 @@ impl<'a> Pass<'a> {
                 continue;
             }
             if header.sparse {
-                self.run.unpack(header.size)?;
+                self.run.charge(header.size)?;
             }
             let asked = self.requests.and_then(|requests| requests.of(index));
             keeper.begin(&path, header.mode, header.size, asked);

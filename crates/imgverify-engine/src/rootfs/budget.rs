@@ -36,6 +36,6 @@ impl<'a> Budget<'a> {
         let left = self.left.get().checked_sub(bytes);
         self.left.set(left.unwrap_or(0));
         left.ok_or(Limit::Expansion)?;
-        self.run.map_or(Ok(()), |run| run.unpack(bytes))
+        self.run.map_or(Ok(()), |run| run.charge(bytes))
     }
 }

@@ -344,9 +344,10 @@ impl Run {
         }
     }
 
-    /// Records that `bytes` were unpacked, and fails once that is too much for all that is stored.
+    /// Counts `bytes` that were unpacked, or other work that costs as much, against the expansion
+    /// limit. Fails once that is too much for all that is stored.
     /// Each layer's own bound misses a bomb that is nested, spread over layers, or of unknown size.
-    pub fn unpack(&self, bytes: u64) -> Result<(), Limit> {
+    pub fn charge(&self, bytes: u64) -> Result<(), Limit> {
         let stored = self.done.load(Ordering::Relaxed).max(self.total());
         let unpacked = self.unpacked.fetch_add(bytes, Ordering::Relaxed).saturating_add(bytes);
         if unpacked <= limit::unpacked_size(stored) {
@@ -376,10 +377,10 @@ mod tests {
     fn what_a_run_unpacks_adds_up() {
         let run = Run::new(&Options::default());
         run.plan(1);
-        assert_eq!(run.unpack(Limit::Expansion.value()), Ok(()));
-        assert_eq!(run.unpack(1000), Ok(()));
+        assert_eq!(run.charge(Limit::Expansion.value()), Ok(()));
+        assert_eq!(run.charge(1000), Ok(()));
         assert!(run.proceed().is_ok());
-        assert_eq!(run.unpack(1), Err(Limit::Expansion));
+        assert_eq!(run.charge(1), Err(Limit::Expansion));
         assert!(matches!(run.proceed(), Err(Error::Limit { limit: Limit::Expansion, .. })));
     }
 }
