@@ -1,6 +1,7 @@
 //! What every run has: its options, threads, limits and errors.
 
 pub mod error;
+mod findings;
 pub mod limit;
 pub(crate) mod options;
 #[allow(missing_docs, reason = "`imgverify` exports nothing of it")]

@@ -4,13 +4,15 @@
 //! is what was asked for.
 
 mod damage;
+mod findings;
 mod pulls;
 mod request;
 
 use std::{fmt, io::Read, sync::Arc};
 
 pub use self::{
-    damage::{Damage, DamageKind, word as word_damage},
+    damage::{Damage, DamageKind},
+    findings::word_damage,
     pulls::{ProviderPaths, PullConfig},
     request::{BlobKind, Need, Reply, Request, Wanted, run_of},
 };
@@ -133,7 +135,7 @@ pub fn fetch<T: Send>(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Options;
+    use crate::{Cancel, Error, Options};
 
     /// Offers the same bytes for everything.
     #[derive(Debug)]
@@ -152,6 +154,42 @@ mod tests {
             }
             Ok(())
         }
+    }
+
+    /// Reads ten bytes, one at a time, and offers nothing.
+    #[derive(Debug)]
+    struct Slow;
+
+    impl LayerSource for Slow {
+        fn describe(&self) -> String {
+            "a test".into()
+        }
+
+        fn fetch(&self, request: &Request<'_>) -> Result<()> {
+            request.plan(10);
+            for _ in 0..10 {
+                request.proceed()?;
+                request.advance(1);
+            }
+            Ok(())
+        }
+    }
+
+    #[test]
+    fn a_source_reports_progress_and_stops_when_cancelled() {
+        let (cancel, (sender, seen)) = (Cancel::default(), std::sync::mpsc::channel());
+        let options = Options::default().cancel_with(cancel.clone()).on_progress(move |progress| {
+            sender.send((progress.done, progress.total)).unwrap();
+            if progress.done == 2 {
+                cancel.cancel();
+            }
+        });
+        let needs = [Need::blob(BlobKind::Layer, Digest::of(b""), 0)];
+        let ended = fetch::<()>(&[Arc::new(Slow)], &Run::new(&options), &needs, |_, _, _| {
+            Ok(Received::Wrong)
+        });
+        assert!(matches!(ended, Err(Error::Cancelled)));
+        assert_eq!(Vec::from_iter(seen.try_iter()), [(1, Some(10)), (2, Some(10))]);
     }
 
     #[test]

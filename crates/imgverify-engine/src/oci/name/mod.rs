@@ -1,8 +1,11 @@
 //! Image names, normalised as CRI does before it looks one up.
 
-use std::{collections::BTreeSet, fmt};
+mod findings;
 
-use crate::{Code, Digest, report::Draft};
+use std::fmt;
+
+pub use self::findings::{image_missing, unreachable};
+use crate::Digest;
 
 /// A normalised image reference: a repository with either a tag or a digest.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -116,49 +119,9 @@ pub fn near_miss<'a>(wanted: &str, present: impl Iterator<Item = &'a str>) -> Op
     present.filter_map(likeness).min().map(|(_, name, how)| format!("{name} ({how})"))
 }
 
-/// The finding for an image that is wanted and is not among the names that are `present`.
-pub fn image_missing(wanted: &str, present: &BTreeSet<String>) -> Draft {
-    let missing = Draft::new(Code::ImageMissing, format!("{wanted} is not present"))
-        .expected(wanted)
-        .symptom("ErrImagePull, on a node that reaches no registry");
-    match near_miss(wanted, present.iter().map(String::as_str)) {
-        Some(near) if present.iter().any(|name| normalise(name) == wanted) => {
-            missing.found(near).fix(format!("name the image {wanted}"))
-        }
-        Some(near) => missing.found(near).fix("add the image, or use the name that is present"),
-        None => missing.fix("add the image"),
-    }
-}
-
 /// Whether a pod can ask for an image that is stored under `names`.
 pub fn is_reachable(names: &[String]) -> bool {
     names.iter().any(|name| Reference::parse(name).is_some_and(|own| own.to_string() == *name))
-}
-
-/// The warning for an image that is stored under `names`, of which none [`is_reachable`].
-pub fn unreachable(names: &[String]) -> Draft {
-    let draft = match names.first() {
-        None => Draft::new(
-            Code::ImageNameUnreachable,
-            "the image has no name, so containerd does not keep it",
-        )
-        .fix("save the image by its name, not by its id"),
-        Some(name) => {
-            // A bare word is most likely a tag, as skopeo and buildah write it.
-            let full =
-                Some(normalise(name)).filter(|full| full != name && name.contains(['/', ':']));
-            Draft::new(
-                Code::ImageNameUnreachable,
-                format!("CRI can never look up the name {name:?}"),
-            )
-            .found(name)
-            .fix(format!(
-                "give the image its full name, {}",
-                full.as_deref().unwrap_or("with registry, repository and tag")
-            ))
-        }
-    };
-    draft.symptom("ErrImagePull, on a node that reaches no registry")
 }
 
 #[cfg(test)]
