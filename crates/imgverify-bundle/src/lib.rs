@@ -88,10 +88,7 @@ impl std::fmt::Debug for Bundle<'_> {
 impl<'a> Bundle<'a> {
     /// An empty bundle that must serve `manifests`. With `subids`, the target is rootless.
     pub fn new(run: &'a Run, manifests: &'a [Manifests], subids: Option<u32>) -> Self {
-        let mut wanted = run.platforms().to_vec();
-        if wanted.is_empty() {
-            wanted.push(Platform::host());
-        }
+        let wanted = run.platforms_or_host();
         let mut collector = Collector::default();
         collector.scope.platforms = wanted.iter().map(ToString::to_string).collect();
         Self {

@@ -3,12 +3,12 @@
 use std::{
     collections::{HashMap, HashSet},
     ops::RangeInclusive,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex},
     thread,
     time::{Duration, Instant},
 };
 
-use imgverify_engine::{Digest, Run, report::text};
+use imgverify_engine::{Digest, Run, report::text, run::parallel::lock};
 use reqwest::{
     Method, StatusCode, Url,
     blocking::Response,
@@ -95,10 +95,6 @@ pub struct Client<'a> {
     routes: Mutex<HashMap<String, Arc<Route>>>,
     /// Two registries can name one mirror with different certificates.
     states: Mutex<HashMap<(Url, Tls), HostState>>,
-}
-
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl<'a> Client<'a> {

@@ -15,11 +15,12 @@ use imgverify_engine::{
         image::{Blob, BlobType, Descriptor, Problem, Store},
         name::Reference,
     },
+    run::parallel::lock,
 };
 use reqwest::Method;
 
 use crate::{
-    client::{Item, Remote, lock},
+    client::{Item, Remote},
     failure::{Failures, Reason},
     http,
     repository::Repository,

@@ -2,8 +2,10 @@
 
 use std::sync::Mutex;
 
+use imgverify_engine::run::parallel::lock;
+
 use crate::{
-    client::{Client, Item, Remote, lock},
+    client::{Client, Item, Remote},
     failure::{Failure, Failures, Reason},
     repository::Repository,
 };

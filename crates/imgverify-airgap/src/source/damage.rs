@@ -36,10 +36,7 @@ pub fn damage(inputs: &Inputs, run: &Run) -> Result<Vec<Damage>> {
 fn first_damage(item: &Item, run: &Run) -> Result<Option<Damage>> {
     let name = item.input.name();
     let mut contents = Contents::read(&item.input, run, false)?;
-    let mut platforms = run.platforms().to_vec();
-    if platforms.is_empty() {
-        platforms.push(Platform::host());
-    }
+    let platforms = run.platforms_or_host();
     let catalog = Catalog::read(item, &mut contents, &platforms, true)?;
     let envelope = &contents.envelope;
     if contents.is_damaged() && (catalog.entries.is_empty() || !envelope.is_harmless()) {

@@ -12,7 +12,7 @@ use std::{
     collections::{HashMap, HashSet},
     io::{self, Read},
     sync::{
-        Arc, Mutex, MutexGuard, PoisonError,
+        Arc, Mutex,
         atomic::{AtomicBool, Ordering},
     },
 };
@@ -22,6 +22,7 @@ use imgverify_engine::{
     layer::Pass,
     report::text,
     run::error,
+    run::parallel::lock,
     source::{Reply, Request, Wanted},
 };
 
@@ -37,10 +38,6 @@ use crate::{
 /// What earlier requests learned, for each input.
 #[derive(Debug, Default)]
 pub struct Indexes(Mutex<HashMap<usize, Index>>);
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 pub fn describe(inputs: &Inputs) -> String {
     text::some_of(&inputs.given, 3)

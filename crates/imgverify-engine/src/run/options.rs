@@ -272,6 +272,11 @@ impl Run {
         &self.options.platforms
     }
 
+    /// The platforms that were asked for, or else this machine's.
+    pub fn platforms_or_host(&self) -> Vec<Platform> {
+        if self.platforms().is_empty() { vec![Platform::host()] } else { self.platforms().to_vec() }
+    }
+
     /// The normalised names of the images that must be present.
     pub fn expected(&self) -> &[String] {
         &self.options.expected

@@ -2,11 +2,19 @@
 
 use std::{
     io,
-    sync::atomic::{AtomicUsize, Ordering},
+    sync::{
+        Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicUsize, Ordering},
+    },
     thread,
 };
 
 use crate::{Cancel, Error, Options, Result, Run};
+
+/// Locks `mutex`, even if a thread has panicked with it.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// Maps `items` on up to `run.jobs` threads, which take them in order. The results keep that order.
 pub fn map<T: Sync, U: Send>(

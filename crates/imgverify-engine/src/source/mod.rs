@@ -16,7 +16,7 @@ pub use self::{
     pulls::{ProviderPaths, PullConfig},
     request::{BlobKind, Need, Reply, Request, Wanted, run_of},
 };
-use crate::{Digest, Result, Run};
+use crate::{Digest, Result, Run, run::parallel::lock};
 
 /// Supplies the blobs that a node has discarded or damaged. An `Archive` is one.
 ///
@@ -107,7 +107,7 @@ pub fn fetch<T: Send>(
     let receiver = |position: usize, size: u64, bytes: &mut dyn Read| {
         Ok(match receive(position, size, bytes)? {
             Received::Accepted(value) => {
-                *request::lock(&values[position]) = Some(value);
+                *lock(&values[position]) = Some(value);
                 Reply::Accepted
             }
             Received::Wrong => Reply::Wrong,
@@ -123,7 +123,7 @@ pub fn fetch<T: Send>(
         source.fetch(&request)?;
         run.proceed()?;
         for (delivery, value) in delivered.iter_mut().zip(&values) {
-            if let Some(value) = request::lock(value).take() {
+            if let Some(value) = lock(value).take() {
                 *delivery = Some(Delivery::From(position, value));
             }
         }

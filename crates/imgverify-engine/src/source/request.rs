@@ -3,10 +3,10 @@
 use std::{
     fmt,
     io::{self, Read},
-    sync::{Mutex, MutexGuard, PoisonError},
+    sync::Mutex,
 };
 
-use crate::{Digest, Result, Run};
+use crate::{Digest, Result, Run, run::parallel::lock};
 
 /// What a wanted blob is. A registry serves manifests apart from the others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -66,10 +66,6 @@ pub struct Request<'a> {
     states: Vec<Mutex<State>>,
     /// Held during an offer, so that a receiver never gets two copies of one blob at once.
     offers: Vec<Mutex<()>>,
-}
-
-pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl<'a> Request<'a> {
