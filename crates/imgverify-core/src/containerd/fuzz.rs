@@ -1,18 +1,9 @@
-//! The entry point to the bolt reader, for the fuzz target and property tests.
-
-use std::io;
+//! The entry points to the bolt reader and the salvager, for the fuzz targets and property tests.
 
 use super::{
-    bolt::{Database, Pages},
+    bolt::{self, Database},
     records,
 };
-
-impl Pages for &[u8] {
-    fn read(&self, offset: u64, size: u64) -> io::Result<Option<Vec<u8>>> {
-        let range = usize::try_from(offset).ok().zip(usize::try_from(size).ok());
-        Ok(range.and_then(|(offset, size)| self.get(offset..)?.get(..size)).map(<[u8]>::to_vec))
-    }
-}
 
 /// Reads a bolt file as meta.db. Returns how many images and damaged pages it has.
 pub fn bolt(bytes: &[u8]) -> (usize, usize) {
@@ -21,4 +12,12 @@ pub fn bolt(bytes: &[u8]) -> (usize, usize) {
         records::namespaces(&database.root).values().map(|namespace| namespace.images.len()).sum(),
         database.damage.len(),
     )
+}
+
+/// Salvages a bolt file, and writes what it finds as a new one. Says whether that reads back whole.
+pub fn salvage(bytes: &[u8]) -> bool {
+    let Ok(mut salvaged) = bolt::salvage(&bytes, bytes.len() as u64) else { return true };
+    salvaged.root.accept_losses();
+    let written = bolt::encode(&salvaged.root, 0);
+    Database::read(&&written[..]).is_ok_and(|read| read.root == salvaged.root)
 }

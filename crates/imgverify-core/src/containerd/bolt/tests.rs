@@ -2,7 +2,7 @@
 
 use std::{cell::Cell, io};
 
-use super::{Database, Pages};
+use super::{Bucket, Database, Pages, encode, salvage};
 
 const PAGE: usize = 4096;
 const NO_FREELIST: u64 = u64::MAX;
@@ -79,7 +79,7 @@ fn read(change: impl FnOnce(&mut Vec<Vec<u8>>)) -> Database {
 
 #[test]
 fn the_newest_transaction_is_read_whole() {
-    let Database { root, damage } = read(|_| {});
+    let Database { root, damage, .. } = read(|_| {});
     let v1 = root.bucket("v1");
     assert_eq!(damage, []);
     assert_eq!((v1.text("a"), v1.sequence), ("first".into(), 42));
@@ -89,7 +89,7 @@ fn the_newest_transaction_is_read_whole() {
 
 #[test]
 fn a_torn_meta_page_falls_back_on_the_other() {
-    let Database { root, damage } = read(|pages| pages[1][40] ^= 1);
+    let Database { root, damage, .. } = read(|pages| pages[1][40] ^= 1);
     assert_eq!(root.bytes("old"), b"1");
     assert_eq!(Vec::from_iter(damage.iter().map(|own| (own.page, own.survivable))), [(1, true)]);
 }
@@ -106,7 +106,7 @@ fn a_damaged_page_is_named_and_the_rest_is_read() {
         (|pages| pages[4] = branch(4, &[(b'a', 5), (b'm', 4)]), 4, "is used twice"),
     ];
     for (change, page, why) in cases {
-        let Database { root, damage } = read(change);
+        let Database { root, damage, .. } = read(change);
         let found: Vec<_> = damage.iter().map(|own| (own.page, own.why, own.survivable)).collect();
         assert_eq!(found, [(page, why, false)]);
         assert_eq!(root.bucket("v1").text("a"), "first", "{why}");
@@ -143,4 +143,108 @@ fn a_page_that_is_reused_during_a_read_is_no_damage() {
             "{reads}"
         );
     }
+}
+
+/// A tree with few and many keys, small and large values, and empty buckets.
+fn random_bucket(random: &mut fastrand::Rng, depth: u32) -> Bucket {
+    let bytes = |random: &mut fastrand::Rng, least: usize| {
+        let most = [8, 80, 80, 80, 80, 80, 3000, 9000][random.usize(..8)];
+        (0..random.usize(least..most)).map(|_| random.u8(1..)).collect::<Vec<_>>()
+    };
+    let mut bucket = Bucket { sequence: random.u64(..), ..Bucket::default() };
+    for _ in 0..[0, 1, 2, 3, 5, 60][random.usize(..6)] {
+        let key = bytes(random, 1);
+        if bucket.values.contains_key(&key) || bucket.buckets.contains_key(&key) {
+            continue;
+        }
+        if depth > 0 && random.usize(..4) == 0 {
+            bucket.buckets.insert(key, random_bucket(random, depth - 1));
+        } else {
+            bucket.values.insert(key, bytes(random, 0));
+        }
+    }
+    bucket
+}
+
+fn random_root(seed: u64) -> Bucket {
+    let mut root = Bucket::default();
+    *root.bucket_mut("v1") = random_bucket(&mut fastrand::Rng::with_seed(seed), 2);
+    root
+}
+
+#[test]
+fn what_is_written_is_read_back() {
+    for seed in 0..60 {
+        let root = random_root(seed);
+        let read = Database::read(&&encode(&root, seed)[..]).unwrap();
+        assert!(read.root == root, "seed {seed}");
+        assert_eq!((read.damage, read.is_cut_short), (vec![], false), "seed {seed}");
+        assert!(read.transaction.is_some_and(|number| number > seed), "seed {seed}");
+    }
+}
+
+#[test]
+fn numbers_and_times_are_as_go_writes_them() {
+    let mut bucket = Bucket::default();
+    bucket.put_signed("version", 3);
+    bucket.put_signed("size", -300);
+    bucket.put_time("createdat", 1_700_000_000_000_000_007);
+    assert_eq!((bucket.bytes("version"), bucket.signed("size")), (&[6][..], -300));
+    assert_eq!(bucket.bytes("createdat"), b"\x01\0\0\0\x0e\xdc\xe5\xe8\0\0\0\0\x07\xff\xff");
+    assert_eq!(bucket.time("createdat"), 1_700_000_000_000_000_007);
+}
+
+/// Whether all that `part` holds is in `whole`, and all that it lacks is marked as lost.
+fn is_honest_part(part: &Bucket, whole: &Bucket) -> bool {
+    let has_all =
+        part.values.len() == whole.values.len() && part.buckets.len() == whole.buckets.len();
+    (has_all || part.has_lost_page)
+        && part.values.iter().all(|(key, value)| whole.values.get(key) == Some(value))
+        && part.buckets.iter().all(|(key, own)| is_honest_part(own, &whole.buckets[key]))
+}
+
+#[test]
+fn a_zeroed_page_never_gives_a_wrong_value_or_hides_a_loss() {
+    let mut root = Bucket::default();
+    for number in 0..150 {
+        let record = root.bucket_mut("v1").bucket_mut(&format!("record-{number}"));
+        record.put("spec", vec![b'x'; if number % 50 == 0 { 10_000 } else { 30 }]);
+    }
+    let sound = encode(&root, 0);
+    for page in 3..sound.len() / PAGE {
+        let mut file = sound.clone();
+        file[page * PAGE..][..PAGE].fill(0);
+        let read = Database::read(&&file[..]).unwrap();
+        assert!(!read.root.is_whole() && is_honest_part(&read.root, &root), "page {page}");
+    }
+}
+
+#[test]
+fn the_transaction_before_fills_what_the_newest_has_lost() {
+    let mut pages = pages();
+    pages[2] = leaf(2, &[("v1", bucket(5, 41), true)]);
+    pages[4].clear();
+    let file = file(pages);
+    let v1 = salvage(&&file[..], file.len() as u64).unwrap().root.bucket("v1").clone();
+    assert_eq!((v1.text("a"), v1.sequence, v1.is_whole()), ("first".into(), 42, true));
+}
+
+#[test]
+fn a_tree_is_found_without_its_meta_pages() {
+    for seed in 0..10 {
+        let root = random_root(seed);
+        let mut file = encode(&root, 0);
+        file[..2 * PAGE].fill(0);
+        assert!(salvage(&&file[..], file.len() as u64).unwrap().root == root, "seed {seed}");
+    }
+}
+
+#[test]
+fn a_leaf_that_has_lost_its_parent_is_a_stray() {
+    let mut pages = pages();
+    pages[4].clear();
+    let file = file(pages);
+    let strays = salvage(&&file[..], file.len() as u64).unwrap().strays;
+    let [stray] = &strays[..] else { panic!("{strays:?}") };
+    assert_eq!(stray.buckets["m"].1.unsigned("size"), Some(5));
 }

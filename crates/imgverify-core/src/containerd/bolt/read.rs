@@ -4,72 +4,29 @@
 //! that one transaction frees can be overwritten by the next but one, before any meta page shows
 //! it, so a read counts only if the newest transaction is the same before and after.
 
-use std::{
-    collections::{BTreeMap, HashSet},
-    fs::File,
-    io,
-    os::unix::fs::FileExt,
-    time::Duration,
-};
+use std::{collections::HashSet, fs::File, io, os::unix::fs::FileExt, time::Duration};
 
+use super::{BRANCH, Bucket, ELEMENT, FREELIST, LEAF, MAGIC, PAGE_HEADER, checksum};
 use crate::inventory::records::Damage;
 
-const MAGIC: u32 = 0xED0C_DAED;
-const PAGE_HEADER: usize = 16;
-const ELEMENT: usize = 16;
-const BRANCH: u16 = 1;
-const LEAF: u16 = 2;
-const FREELIST: u16 = 0x10;
 /// Levels of pages and buckets together. Real files have about a dozen.
 const DEPTH: usize = 64;
+/// The page sizes that Linux has.
+pub(super) const PAGE_SIZES: [u64; 3] = [4 << 10, 16 << 10, 64 << 10];
 /// Tries at one small read before the file counts as too busy.
 const TRIES: usize = 500;
-
-/// A bucket with all that is below it.
-#[derive(Debug, Default)]
-pub(crate) struct Bucket {
-    pub(crate) values: BTreeMap<Vec<u8>, Vec<u8>>,
-    pub(crate) buckets: BTreeMap<Vec<u8>, Bucket>,
-    /// The last number that it gave out.
-    pub(crate) sequence: u64,
-}
-
-static EMPTY: Bucket = Bucket { values: BTreeMap::new(), buckets: BTreeMap::new(), sequence: 0 };
-
-impl Bucket {
-    /// A bucket that is absent reads as empty.
-    pub(crate) fn bucket(&self, name: &str) -> &Bucket {
-        self.buckets.get(name.as_bytes()).unwrap_or(&EMPTY)
-    }
-
-    pub(crate) fn children(&self) -> impl Iterator<Item = (String, &Bucket)> {
-        self.buckets.iter().map(|(name, bucket)| (String::from_utf8_lossy(name).into(), bucket))
-    }
-
-    pub(crate) fn bytes(&self, key: &str) -> &[u8] {
-        self.values.get(key.as_bytes()).map_or(&[], Vec::as_slice)
-    }
-
-    pub(crate) fn text(&self, key: &str) -> String {
-        String::from_utf8_lossy(self.bytes(key)).into()
-    }
-
-    /// Go's unsigned varint.
-    pub(crate) fn unsigned(&self, key: &str) -> Option<u64> {
-        prost::encoding::decode_varint(&mut self.bytes(key)).ok()
-    }
-
-    /// Go's signed varint.
-    pub(crate) fn signed(&self, key: &str) -> i64 {
-        self.unsigned(key).map_or(0, |zigzag| (zigzag >> 1) as i64 ^ -((zigzag & 1) as i64))
-    }
-}
+/// containerd stores text and short numbers, so no value has this many zeros in a row.
+const ZEROS: usize = 32;
 
 /// All that can be reached in a database, and what stands in the way of the rest.
 #[derive(Debug, Default)]
 pub(crate) struct Database {
     pub(crate) root: Bucket,
     pub(crate) damage: Vec<Damage>,
+    /// The number of its newest transaction. Absent if neither meta page is valid.
+    pub(crate) transaction: Option<u64>,
+    /// Whether the file is shorter than its meta page says.
+    pub(crate) is_cut_short: bool,
 }
 
 /// Something that can be read at any offset.
@@ -94,12 +51,24 @@ impl Pages for File {
     }
 }
 
+impl Pages for &[u8] {
+    fn read(&self, offset: u64, size: u64) -> io::Result<Option<Vec<u8>>> {
+        let range = usize::try_from(offset).ok().zip(usize::try_from(size).ok());
+        Ok(range.and_then(|(offset, size)| self.get(offset..)?.get(..size)).map(<[u8]>::to_vec))
+    }
+}
+
 impl Database {
     pub(crate) fn read(file: &dyn Pages) -> io::Result<Self> {
         let mut database = Self::default();
         database.root = database.load(file, &mut Vec::new())?;
         database.damage.sort_by_key(|damage| damage.page);
         database.damage.dedup();
+        if let Some(meta) = Meta::newest(&Meta::both(file)?) {
+            database.transaction = Some(meta.transaction);
+            let last_page = meta.pages.saturating_sub(1).saturating_mul(meta.page_size);
+            database.is_cut_short = file.read(last_page, meta.page_size)?.is_none();
+        }
         Ok(database)
     }
 
@@ -109,12 +78,7 @@ impl Database {
         for attempt in 0..TRIES {
             let deep = attempt < 2 || path.len() >= DEPTH;
             let metas = Meta::both(file)?;
-            let mut read = Transaction {
-                file,
-                meta: Meta::newest(&metas),
-                seen: HashSet::new(),
-                damage: Vec::new(),
-            };
+            let mut read = Transaction::new(file, Meta::newest(&metas));
             read.check_metas(&metas)?;
             let mut bucket = read.bucket_at(path, deep)?;
             if Meta::both(file)? != metas {
@@ -150,23 +114,22 @@ fn u32_at(bytes: &[u8], at: usize) -> Option<u32> {
     number(bytes, at).map(u32::from_ne_bytes)
 }
 
-fn u64_at(bytes: &[u8], at: usize) -> Option<u64> {
+pub(super) fn u64_at(bytes: &[u8], at: usize) -> Option<u64> {
     number(bytes, at).map(u64::from_ne_bytes)
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-struct Meta {
-    page_size: u64,
-    root: u64,
-    freelist: u64,
-    pages: u64,
-    transaction: u64,
+pub(super) struct Meta {
+    pub(super) page_size: u64,
+    pub(super) root: u64,
+    pub(super) freelist: u64,
+    pub(super) pages: u64,
+    pub(super) transaction: u64,
 }
 
 impl Meta {
     fn parse(bytes: &[u8]) -> Option<Self> {
-        let fnv = |hash: u64, byte: &u8| (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3);
-        let sum = bytes.get(..56)?.iter().fold(0xcbf2_9ce4_8422_2325, fnv);
+        let sum = checksum(bytes.get(..56)?);
         let page_size = u32_at(bytes, 8).filter(|size| (512..=1 << 20).contains(size))?.into();
         if u32_at(bytes, 0)? != MAGIC || u32_at(bytes, 4)? != 2 || u64_at(bytes, 56)? != sum {
             return None;
@@ -180,15 +143,15 @@ impl Meta {
         })
     }
 
-    fn both(file: &dyn Pages) -> io::Result<[Option<Self>; 2]> {
+    pub(super) fn both(file: &dyn Pages) -> io::Result<[Option<Self>; 2]> {
         let at = |offset: u64| {
             Ok::<_, io::Error>(
                 file.read(offset + PAGE_HEADER as u64, 64)?.as_deref().and_then(Self::parse),
             )
         };
         let first = at(0)?;
-        // With the first one lost, the page size is a guess among those that Linux has.
-        for size in first.map_or(vec![4 << 10, 16 << 10, 64 << 10], |first| vec![first.page_size]) {
+        // With the first one lost, the page size is a guess.
+        for size in first.map_or(PAGE_SIZES.into(), |first| vec![first.page_size]) {
             if let Some(second) = at(size)? {
                 return Ok([first, Some(second)]);
             }
@@ -196,28 +159,41 @@ impl Meta {
         Ok([first, None])
     }
 
-    fn newest(metas: &[Option<Self>; 2]) -> Option<Self> {
+    pub(super) fn newest(metas: &[Option<Self>; 2]) -> Option<Self> {
         metas.iter().flatten().max_by_key(|meta| meta.transaction).copied()
     }
 }
 
-struct Transaction<'a> {
+pub(super) struct Transaction<'a> {
     file: &'a dyn Pages,
     meta: Option<Meta>,
-    seen: HashSet<u64>,
-    damage: Vec<Damage>,
+    pub(super) seen: HashSet<u64>,
+    pub(super) damage: Vec<Damage>,
 }
 
 /// One element of a leaf.
-struct Item {
+pub(super) struct Item {
     /// The page that it was found in.
     page: u64,
-    key: Vec<u8>,
-    value: Vec<u8>,
-    is_bucket: bool,
+    pub(super) key: Vec<u8>,
+    pub(super) value: Vec<u8>,
+    pub(super) is_bucket: bool,
 }
 
-impl Transaction<'_> {
+impl<'a> Transaction<'a> {
+    pub(super) fn new(file: &'a dyn Pages, meta: Option<Meta>) -> Self {
+        Self { file, meta, seen: HashSet::new(), damage: Vec::new() }
+    }
+
+    /// The items of page `id`, or none if it is no sound leaf.
+    pub(super) fn items_of_leaf(&mut self, id: u64) -> io::Result<Vec<Item>> {
+        let mut items = Vec::new();
+        if let Some(page) = self.page(id, &[LEAF])? {
+            self.leaf(id, &page, None, &mut items);
+        }
+        Ok(items)
+    }
+
     fn damaged(&mut self, page: u64, why: &'static str) {
         self.damage.push(Damage { page, why, survivable: false });
     }
@@ -279,6 +255,9 @@ impl Transaction<'_> {
                 Some(whole) => page = whole,
                 None => return Ok(Err("runs past the end of the file")),
             }
+        }
+        if has_zeroed_overflow(&page, meta.page_size as usize) {
+            return Ok(Err("goes on in a page that is zeroed"));
         }
         if !(id..id + span).all(|part| self.seen.insert(part)) {
             return Ok(Err("is used twice"));
@@ -349,8 +328,8 @@ impl Transaction<'_> {
         Ok(items)
     }
 
-    fn bucket_at(&mut self, path: &[Vec<u8>], deep: bool) -> io::Result<Bucket> {
-        let Some(meta) = self.meta else { return Ok(Bucket::default()) };
+    pub(super) fn bucket_at(&mut self, path: &[Vec<u8>], deep: bool) -> io::Result<Bucket> {
+        let Some(meta) = self.meta else { return Ok(Bucket::lost()) };
         let (mut id, mut header) = (0, meta.root.to_ne_bytes().to_vec());
         for name in path {
             match self.items(id, &header, 0, Some(name))?.pop() {
@@ -362,9 +341,18 @@ impl Transaction<'_> {
     }
 
     /// Unless `deep`, the buckets in it are only named.
-    fn bucket(&mut self, id: u64, header: &[u8], depth: usize, deep: bool) -> io::Result<Bucket> {
+    pub(super) fn bucket(
+        &mut self,
+        id: u64,
+        header: &[u8],
+        depth: usize,
+        deep: bool,
+    ) -> io::Result<Bucket> {
         let mut bucket = Bucket { sequence: u64_at(header, 8).unwrap_or(0), ..Bucket::default() };
-        for Item { page, key, value, is_bucket } in self.items(id, header, depth, None)? {
+        let damage_before = self.damage.len();
+        let items = self.items(id, header, depth, None)?;
+        bucket.has_lost_page = self.damage.len() > damage_before;
+        for Item { page, key, value, is_bucket } in items {
             if !is_bucket {
                 bucket.values.insert(key, value);
             } else if deep {
@@ -417,6 +405,16 @@ fn leaf_elements(page: &[u8]) -> Option<Vec<LeafElement<'_>>> {
     elements.is_sorted_by(|one, next| one.0 < next.0).then_some(elements)
 }
 
-#[cfg(test)]
-#[path = "bolt_tests.rs"]
-mod tests;
+/// An overflow page has no header, so only its bytes can show that it was lost.
+fn has_zeroed_overflow(page: &[u8], page_size: usize) -> bool {
+    if page.len() <= page_size {
+        return false;
+    }
+    let Some(elements) = leaf_elements(page) else { return false };
+    let mut used = PAGE_HEADER;
+    for (key, value, _) in elements {
+        used += ELEMENT + key.len() + value.len();
+    }
+    let mut overflow = page[..used.min(page.len())].chunks(page_size).skip(1);
+    overflow.any(|part| part.len() >= ZEROS && part.iter().all(|byte| *byte == 0))
+}
