@@ -5,6 +5,7 @@ pub mod compare;
 pub mod difference;
 mod directory_size;
 mod hashes;
+pub(crate) mod identify;
 mod metadata;
 pub(crate) mod owners;
 pub(crate) mod reader;

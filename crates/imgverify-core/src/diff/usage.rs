@@ -103,9 +103,9 @@ pub(crate) fn measure(folder: &Folder, record: &BackendRecord) -> io::Result<Usa
     })
 }
 
-/// The bytes that the files in `folder` take.
-pub(crate) fn bytes(folder: &Folder) -> io::Result<u64> {
-    Ok(count(folder, PAGE, Time::MAX)?.usage.bytes)
+/// The bytes and inodes that the files in `folder` take now.
+pub(crate) fn count_all(folder: &Folder) -> io::Result<Usage> {
+    Ok(count(folder, PAGE, Time::MAX)?.usage)
 }
 
 /// The largest block that the filesystem can have had on which containerd counted `recorded` bytes.

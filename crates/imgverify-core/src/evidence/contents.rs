@@ -82,8 +82,8 @@ struct SecondPass {
     files: Vec<(usize, PendingFile)>,
 }
 
-pub(super) fn marks_are_hidden(inventory: &Inventory) -> bool {
-    if inventory.runtime.is_rootless {
+pub(crate) fn marks_are_hidden(is_rootless: bool) -> bool {
+    if is_rootless {
         return false;
     }
     let is_admin = rustix::thread::capabilities(None)

@@ -100,7 +100,7 @@ fn gather_once(
     let mut history = history::read(context, &files, suspects);
     history.skipped.snapshots.extend(batches.passed(inventory));
     let synced = synced::sync(inventory, &files, &history);
-    let marks_hidden = contents::marks_are_hidden(inventory);
+    let marks_hidden = contents::marks_are_hidden(inventory.runtime.is_rootless);
 
     let mut queue = LayerQueue::new(context, &files, &history.skipped)?;
     let mut trees = Trees::none(inventory);

@@ -6,7 +6,7 @@
 mod folder;
 pub mod holders;
 pub mod intact;
-pub(crate) mod record;
+pub mod record;
 
 use std::{
     collections::BTreeSet,
@@ -40,6 +40,8 @@ pub enum Key {
     Blob(Digest),
     /// The snapshots and blobs that were found intact.
     Intact,
+    /// The images and snapshots of the store whose path has this digest.
+    Store(Digest),
     /// Which store needs which entries.
     Holders,
     /// The damage in the archives of a node. The digest is that of their place.
@@ -53,6 +55,7 @@ impl Key {
             Self::Blob(digest) => format!("{}.blob", digest.hex()),
             Self::Intact => "intact".into(),
             Self::Holders => "holders".into(),
+            Self::Store(path) => format!("{}.store", path.hex()),
             Self::Archives(place) => format!("{}.archives", place.hex()),
         }
     }
@@ -204,6 +207,14 @@ impl Cache {
                 self.write(key, encode);
             }
         }
+    }
+
+    /// The keys of the records of stores.
+    pub fn stores(&self) -> Vec<Key> {
+        let files = self.folder().and_then(|folder| folder.list().ok()).unwrap_or_default();
+        let key =
+            |file: &Listed| Digest::from_hex(file.name.strip_suffix(".store")?).map(Key::Store);
+        files.iter().filter_map(key).collect()
     }
 
     fn size(&self, folder: &Folder) -> &AtomicU64 {

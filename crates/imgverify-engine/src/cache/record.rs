@@ -14,7 +14,7 @@ const CHECKSUM_SIZE: u64 = blake3::OUT_LEN as u64;
 const FIELD_SIZE: u64 = 1 << 20;
 
 /// The error for a file that is not what was written.
-pub(crate) fn damaged() -> io::Error {
+pub fn damaged() -> io::Error {
     io::ErrorKind::InvalidData.into()
 }
 
@@ -63,7 +63,7 @@ impl<'a> Encoder<'a> {
     }
 
     /// An unsigned LEB128 number.
-    pub(crate) fn number(&mut self, number: impl Into<u64>) -> io::Result<()> {
+    pub fn number(&mut self, number: impl Into<u64>) -> io::Result<()> {
         let mut rest = number.into();
         while rest >= 0x80 {
             self.array(&[rest as u8 | 0x80])?;
@@ -104,7 +104,7 @@ impl Decoder {
         Ok(decoder)
     }
 
-    pub(crate) fn number<T: TryFrom<u64>>(&mut self) -> io::Result<T> {
+    pub fn number<T: TryFrom<u64>>(&mut self) -> io::Result<T> {
         let mut number = 0;
         for shift in (0..u64::BITS).step_by(7) {
             let [byte] = self.array()?;

@@ -6,9 +6,11 @@
 use std::{io, sync::Arc};
 
 use super::{
+    Bodies,
     codec::Compression,
     listing::{Action, Builder, Entry, Listing},
     meta::{IMPLICIT_DIRECTORY, Kind, Meta},
+    tar::Header,
 };
 use crate::{
     Digest,
@@ -41,7 +43,9 @@ const NEW_META: u8 = 0x20;
 
 /// Hashes the files of a layer as they stream past.
 #[derive(Default)]
-pub(super) struct FileHasher {
+pub struct FileHasher {
+    /// The entry that [`Bodies::begin`] has started.
+    entry: u32,
     current: blake3::Hasher,
     hashes: Vec<(u32, FileHash)>,
 }
@@ -59,8 +63,22 @@ impl FileHasher {
         }
     }
 
-    pub(super) fn finish(self) -> FileHashes {
+    pub fn finish(self) -> FileHashes {
         FileHashes(self.hashes)
+    }
+}
+
+impl Bodies for FileHasher {
+    fn begin(&mut self, index: u32, _: &[u8], _: &Header) {
+        self.entry = index;
+    }
+
+    fn chunk(&mut self, bytes: &[u8]) {
+        self.update(bytes);
+    }
+
+    fn end(&mut self) {
+        Self::end(self, self.entry);
     }
 }
 

@@ -108,7 +108,7 @@ impl Platform {
     }
 
     /// Attestation manifests carry `unknown/unknown`, and are never run.
-    pub(crate) fn is_attestation(&self) -> bool {
+    pub fn is_attestation(&self) -> bool {
         self.architecture == "unknown"
     }
 }

@@ -66,6 +66,8 @@ impl Step {
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Action {
+    /// Writes a database anew, or has a running containerd remove a stale record from it.
+    RebuildRecords,
     /// Puts a good copy of a blob in the content store.
     ReplaceBlob,
     /// Unpacks a layer into a new directory for its snapshot.
@@ -87,6 +89,7 @@ pub enum Action {
 impl fmt::Display for Action {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
+            Self::RebuildRecords => "rebuild-records",
             Self::ReplaceBlob => "replace-blob",
             Self::RebuildSnapshot => "rebuild-snapshot",
             Self::Restore => "restore",

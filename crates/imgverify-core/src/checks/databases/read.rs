@@ -132,7 +132,7 @@ impl CrossCheck<'_> {
         if let (true, Some(parent), Some(name)) = (found.is_dir(), path.parent(), path.file_name())
         {
             let folder = Folder::Below(parent.into(), [b"/", name.as_encoded_bytes()].concat());
-            bytes = usage::bytes(&folder).unwrap_or(bytes);
+            bytes = usage::count_all(&folder).map_or(bytes, |usage| usage.bytes);
         }
         self.inconsistencies.insert(Inconsistency::Leftover {
             kind,

@@ -126,8 +126,9 @@ impl PlatformFields {
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct Document {
+    /// What it says it is. The field is optional in the OCI forms.
     #[serde(rename = "mediatype")]
-    pub(crate) media_type: String,
+    pub media_type: String,
     /// An index's children.
     pub manifests: Vec<Descriptor>,
     /// A manifest's config.

@@ -36,6 +36,12 @@ pub fn diff_ids(config: &[u8]) -> Vec<Digest> {
     config.rootfs.diff_ids.iter().map_while(|text| text.parse().ok()).collect()
 }
 
+/// The platform in an image config, if it names one.
+pub fn platform(config: &[u8]) -> Option<Platform> {
+    let config: document::ConfigDocument = json::decode(config).ok()?;
+    Some(config.platform.normalised()).filter(|platform| !platform.architecture().is_empty())
+}
+
 /// A blob that an image needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Blob {
