@@ -200,11 +200,28 @@ impl Daemon {
         client!(self, snapshots::snapshots_client::SnapshotsClient<_>)
     }
 
-    /// Asks about a snapshot, which makes a proxy snapshotter open its database.
-    pub(crate) fn touch(&self, namespace: &str, snapshotter: &str, key: &str) -> Result<()> {
+    /// Whether the daemon says that it has no such snapshot. Asking makes a proxy open its database.
+    pub(crate) fn lacks_snapshot(
+        &self,
+        namespace: &str,
+        snapshotter: &str,
+        key: &str,
+    ) -> Result<bool> {
         let message =
             snapshots::StatSnapshotRequest { snapshotter: snapshotter.into(), key: key.into() };
-        self.try_call(self.snapshots().stat(request(namespace, message))).map(drop)
+        let answer = self.try_call(self.snapshots().stat(request(namespace, message)))?;
+        Ok(answer.is_err_and(|status| status.code() == tonic::Code::NotFound))
+    }
+
+    pub(crate) fn remove_snapshot(
+        &self,
+        namespace: &str,
+        snapshotter: &str,
+        key: &str,
+    ) -> Result<()> {
+        let message =
+            snapshots::RemoveSnapshotRequest { snapshotter: snapshotter.into(), key: key.into() };
+        self.call("Snapshots.Remove", self.snapshots().remove(request(namespace, message)))
     }
 
     /// The mounts of a container's snapshot, or what the daemon says in their place.

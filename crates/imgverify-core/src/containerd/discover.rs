@@ -350,6 +350,54 @@ pub(crate) fn reach(host: &Host, process: Option<&Process>, path: &Path) -> Opti
     }
 }
 
+/// Whether a process of `host` serves the store `root`, or has one of its `databases` open. It
+/// connects to nothing.
+pub(crate) fn is_in_use(
+    host: &Host,
+    root: &Path,
+    layout: Option<&Layout>,
+    databases: &[PathBuf],
+) -> bool {
+    let leads_to = |process: &Process, path: &Path, own: &Path| {
+        reach(host, Some(process), path).is_some_and(|found| process::same_file(&found, own))
+    };
+    // A daemon with an invalid meta.db stays up, and has no database open.
+    for daemon in daemons(host) {
+        let is_served = match (stated_root(&daemon, host), layout) {
+            (Some(stated), _) => leads_to(&daemon, &stated, root),
+            (None, Some(layout)) => {
+                daemon.listening().iter().any(|socket| socket == Path::new(layout.socket))
+                    && usual_roots(host).iter().any(|usual| leads_to(&daemon, usual, root))
+            }
+            (None, None) => false,
+        };
+        if is_served {
+            return true;
+        }
+    }
+    // A file that was deleted or replaced has lost its lock's name, and /proc says so after its path.
+    for process in Process::all(host) {
+        for file in process.open_files() {
+            let name = file.file_name().unwrap_or_default().to_string_lossy();
+            let name = name.trim_end_matches(" (deleted)");
+            let is_database = |own: &PathBuf| {
+                own.ends_with(name)
+                    && file
+                        .parent()
+                        .zip(own.parent())
+                        .is_some_and(|(one, other)| leads_to(&process, one, other))
+            };
+            if name.ends_with(".db")
+                && databases.iter().any(is_database)
+                && process.name() != Process::own().name()
+            {
+                return true;
+            }
+        }
+    }
+    false
+}
+
 /// The process behind `socket`.
 pub(crate) fn process_of(host: &Host, socket: &Path) -> Option<Process> {
     let serves =

@@ -28,7 +28,11 @@ impl Daemon {
         match *self {}
     }
 
-    pub(crate) fn touch(&self, _: &str, _: &str, _: &str) -> Result<()> {
+    pub(crate) fn lacks_snapshot(&self, _: &str, _: &str, _: &str) -> Result<bool> {
+        match *self {}
+    }
+
+    pub(crate) fn remove_snapshot(&self, _: &str, _: &str, _: &str) -> Result<()> {
         match *self {}
     }
 

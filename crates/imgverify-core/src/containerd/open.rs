@@ -259,6 +259,11 @@ impl Containerd {
         Some(IdMap { users: root(owner.uid()), groups: root(owner.gid()), complete: false })
     }
 
+    /// Whether a daemon runs on this store, or any process has one of its `databases` open.
+    pub fn is_in_use(&self, databases: &[PathBuf]) -> bool {
+        self.daemon.is_some() || discover::is_in_use(&self.host, &self.root, self.layout, databases)
+    }
+
     /// containerd's records, and those of Docker's containers.
     pub(crate) fn records(&self) -> Result<Records> {
         let mut records = self.own_records()?;

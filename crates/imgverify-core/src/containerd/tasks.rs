@@ -35,7 +35,7 @@ pub(crate) fn running_or_bundled(
     with_live_bundles(containerd, namespace)
 }
 
-fn with_live_bundles(containerd: &Containerd, namespace: &str) -> HashSet<String> {
+pub(super) fn with_live_bundles(containerd: &Containerd, namespace: &str) -> HashSet<String> {
     let mut ids = HashSet::new();
     for bundles in bundle_folders(containerd) {
         let Ok(entries) = bundles.path.join(namespace).read_dir() else { continue };

@@ -55,7 +55,7 @@ pub struct SnapshotRecord {
 }
 
 /// A snapshot as its snapshotter knows it.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct BackendRecord {
     /// The name of its directory.
     pub id: u64,

@@ -16,6 +16,7 @@ use crate::{
 };
 
 const PLUGIN: &str = "io.containerd.snapshotter.v1";
+const FUSE_OVERLAYFS: &str = "fuse-overlayfs";
 
 /// What the user said about snapshotters.
 #[derive(Clone, Debug, Default)]
@@ -38,8 +39,10 @@ pub(crate) fn find(
         if let Some(given) = &choice.root
             && (names.len() == 1 || snapshotter.root.is_none())
         {
-            let database = given.join("metadata.db");
-            database.metadata().map_err(error::reading(&database))?;
+            if !given.join("snapshots").is_dir() {
+                let database = given.join("metadata.db");
+                database.metadata().map_err(error::reading(&database))?;
+            }
             snapshotter.root = Some(given.clone());
         }
         if snapshotter.format.storage == Storage::Remote {
@@ -53,6 +56,83 @@ pub(crate) fn find(
         snapshotters.push(snapshotter);
     }
     Ok(snapshotters)
+}
+
+/// Every snapshotter that may hold snapshots, whichever the user chose. `used` have some by
+/// containerd's records, and `last_seen` are the folders in which an earlier scan found them.
+pub(crate) fn find_all(
+    containerd: &Containerd,
+    choice: &Choice,
+    used: &BTreeSet<String>,
+    last_seen: &BTreeMap<String, PathBuf>,
+) -> Result<Vec<Snapshotter>> {
+    let none = Records::default();
+    let mut names = known_names(containerd, &none);
+    names.extend(used.iter().cloned().chain(choice.name.clone()));
+    names.extend(containerd.config.cri_snapshotter().map(String::from));
+    // The only proxy that can be rebuilt. Rootless nerdctl keeps its folder beside the root.
+    names.insert(FUSE_OVERLAYFS.into());
+
+    let mut snapshotters = Vec::new();
+    for name in &names {
+        let mut snapshotter = locate(containerd, name, &none)?;
+        let last_seen = last_seen.get(name).filter(|root| containerd.may_read(root));
+        // The record may be of a disk that is mounted elsewhere now, and then its paths are not.
+        if snapshotter.root.is_none() && snapshotter.format.usually_proxy {
+            snapshotter.root = last_seen.filter(|root| root.is_dir()).cloned();
+        }
+        if snapshotter.format.storage == Storage::Remote {
+            snapshotter.root = None;
+        }
+        snapshotters.push(snapshotter);
+    }
+    if let Some(given) = &choice.root {
+        let is_unfound = |own: &Snapshotter| own.root.is_none() && used.contains(&own.name);
+        let is_meant = |own: &Snapshotter| match &choice.name {
+            Some(name) => own.name == *name,
+            None if used.is_empty() => {
+                given.to_string_lossy().contains("fuse") && own.name == FUSE_OVERLAYFS
+            }
+            None => used.contains(&own.name) && (used.len() == 1 || is_unfound(own)),
+        };
+        if !given.join("snapshots").is_dir() {
+            let database = given.join("metadata.db");
+            database.metadata().map_err(error::reading(&database))?;
+        }
+        if let Some(meant) = snapshotters.iter_mut().find(|own| is_meant(own)) {
+            meant.root = Some(given.clone());
+        }
+    }
+    for snapshotter in &mut snapshotters {
+        if snapshotter.root.is_none() && used.contains(&snapshotter.name) {
+            snapshotter.root =
+                lost_folder(containerd, snapshotter, last_seen.get(&snapshotter.name));
+        }
+    }
+    Ok(snapshotters)
+}
+
+/// Where a built-in snapshotter's folder was, if it is certain to be gone and not only elsewhere.
+fn lost_folder(
+    containerd: &Containerd,
+    snapshotter: &Snapshotter,
+    last_seen: Option<&PathBuf>,
+) -> Option<PathBuf> {
+    let name = format!("{PLUGIN}.{}", snapshotter.name);
+    let usual = containerd.root.join(&name);
+    let is_elsewhere = match last_seen {
+        Some(root) => !root.ends_with(&name),
+        None => snapshotter.format.usually_proxy,
+    };
+    let is_configured =
+        snapshotter.proxy || containerd.config.snapshotter_root(&snapshotter.name).is_some();
+    // A link that leads nowhere may only be waiting for its disk.
+    let is_waiting = usual.is_symlink() && !usual.exists();
+    if is_elsewhere || is_configured || is_waiting || !snapshotter.format.is_readable() {
+        None
+    } else {
+        Some(usual)
+    }
 }
 
 /// Adds the databases of `snapshotters` to `records`.
@@ -194,10 +274,8 @@ fn proxy_process(
     let any_snapshot = records.namespaces.iter().find_map(|(namespace, records)| {
         Some((namespace, records.snapshots.get(name)?.keys().next()?))
     });
-    if records.health.is_whole()
-        && let Some((namespace, key)) = any_snapshot
-    {
-        daemon.touch(namespace, name, key)?;
+    if let Some((namespace, key)) = any_snapshot {
+        daemon.lacks_snapshot(namespace, name, key)?;
     }
     if let Some(socket) = containerd.reach(containerd.process.as_ref(), address)
         && let Some(process) = Process::serving(&socket)

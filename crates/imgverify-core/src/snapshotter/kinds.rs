@@ -49,6 +49,11 @@ impl Snapshotter {
         Some(self.root.as_ref()?.join("snapshots"))
     }
 
+    /// The directory of the committed snapshot with this id.
+    pub(crate) fn folder_of(&self, id: u64) -> Option<Folder> {
+        self.folder(&BackendRecord { id, committed: true, ..BackendRecord::default() })
+    }
+
     /// The directory of one snapshot.
     pub fn folder(&self, record: &BackendRecord) -> Option<Folder> {
         Some((self.format.directory)(self.snapshots()?, record))

@@ -13,7 +13,7 @@ mod remote;
 
 pub use self::format::Format;
 pub(crate) use self::{
-    find::{Choice, find, read_databases, snapshot_counts},
+    find::{Choice, find, find_all, read_databases, snapshot_counts},
     format::{ContainerRoot, Storage},
     kinds::Snapshotter,
 };
