@@ -31,6 +31,18 @@ pub fn open(root: &Path, digest: Digest) -> io::Result<(File, u64)> {
     Ok((file, size))
 }
 
+/// The bytes of a blob, if it is an intact JSON object.
+pub(crate) fn read_json(root: &Path, digest: Digest) -> Option<Vec<u8>> {
+    let (mut file, size) = open(root, digest).ok()?;
+    let mut bytes = vec![0];
+    file.read_exact(&mut bytes).ok()?;
+    if bytes != b"{" || size > Limit::DocumentSize.value() {
+        return None;
+    }
+    file.take(size).read_to_end(&mut bytes).ok()?;
+    (Digest::of(&bytes) == digest).then_some(bytes)
+}
+
 /// The digests of all the blob files that can be listed.
 pub(crate) fn files(root: &Path) -> Vec<Digest> {
     let entries = root.join(FOLDER).join("blobs/sha256").read_dir().into_iter().flatten().flatten();

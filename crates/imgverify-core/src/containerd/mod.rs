@@ -18,6 +18,7 @@ pub(crate) mod inventory;
 pub(crate) mod layout;
 mod open;
 pub mod pulls;
+pub mod rebuild;
 mod records;
 mod release;
 mod service;

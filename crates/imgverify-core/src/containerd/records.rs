@@ -23,7 +23,7 @@ use crate::inventory::records::{
 pub(crate) const CRI_METADATA: &str = "io.cri-containerd.container.metadata";
 pub(crate) const UNCOMPRESSED_LABEL: &str = "containerd.io/uncompressed";
 
-const KIND_COMMITTED: u8 = 3;
+pub(super) const COMMITTED: u8 = 3;
 
 fn open(path: &Path) -> Result<(Bucket, Health)> {
     let mut health = Health { path: path.into(), ..Health::default() };
@@ -55,7 +55,11 @@ impl Records {
                 survivable: false,
             });
         }
-        Ok(Self { health, namespaces: namespaces(&root), backends: BTreeMap::new() })
+        Ok(Self { health, ..Self::of(&root) })
+    }
+
+    pub(super) fn of(root: &Bucket) -> Self {
+        Self { namespaces: namespaces(root), ..Self::default() }
     }
 }
 
@@ -63,6 +67,10 @@ impl Backend {
     /// Reads a snapshotter's metadata.db.
     pub(crate) fn read(path: &Path) -> Result<Self> {
         let (root, health) = open(path)?;
+        Ok(Self { health, ..Self::of(&root, path) })
+    }
+
+    pub(super) fn of(root: &Bucket, path: &Path) -> Self {
         let bucket = root.bucket("v1").bucket("snapshots");
         let mut snapshots = HashMap::new();
         for (key, record) in bucket.children() {
@@ -70,7 +78,7 @@ impl Backend {
             let usage = |field| record.signed(field).try_into().unwrap_or(0);
             let record = BackendRecord {
                 id,
-                committed: record.bytes("kind") == [KIND_COMMITTED],
+                committed: record.bytes("kind") == [COMMITTED],
                 parent: record.text("parent"),
                 bytes: usage("size"),
                 inodes: usage("inodes"),
@@ -80,7 +88,7 @@ impl Backend {
         }
         // A proxy snapshotter need not take its ids from the bucket's sequence.
         let last_id = snapshots.values().map(|record| record.id).fold(bucket.sequence, u64::max);
-        Ok(Self { health, snapshots, last_id })
+        Self { health: Health { path: path.into(), ..Health::default() }, snapshots, last_id }
     }
 }
 
@@ -150,7 +158,7 @@ fn lossy(bytes: &[u8]) -> String {
 }
 
 /// The payload of a `google.protobuf.Any`.
-fn any_value(bytes: &[u8]) -> Vec<u8> {
+pub(super) fn any_value(bytes: &[u8]) -> Vec<u8> {
     #[derive(Message)]
     struct Any {
         #[prost(bytes = "vec", tag = "2")]

@@ -60,7 +60,10 @@ pub fn accept_for(need: &Need, scan: io::Result<Scan>) -> Received<Scan> {
     })
 }
 
-fn accept_if(scan: io::Result<Scan>, is_right: impl Fn(&Scan) -> bool) -> Received<Scan> {
+pub(crate) fn accept_if(
+    scan: io::Result<Scan>,
+    is_right: impl Fn(&Scan) -> bool,
+) -> Received<Scan> {
     match scan {
         Ok(scan) if is_right(&scan) => Received::Accepted(scan),
         Ok(_) => Received::Wrong,

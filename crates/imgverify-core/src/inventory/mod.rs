@@ -7,6 +7,7 @@ pub(crate) mod details;
 #[cfg(test)]
 pub(crate) mod fixture;
 mod ids;
+pub mod inferred;
 pub(crate) mod link;
 pub(crate) mod model;
 pub mod records;

@@ -125,7 +125,7 @@ impl Namespace {
 }
 
 /// A page that is not what its parent says it is.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Damage {
     pub(crate) page: u64,
     pub(crate) why: &'static str,
@@ -161,6 +161,8 @@ pub struct Backend {
 #[derive(Clone, Default)]
 pub struct Records {
     pub(crate) health: Health,
+    /// Present if the databases are lost, damaged or out of step, so that these are not theirs.
+    pub inferred: Option<std::sync::Arc<super::inferred::Inferred>>,
     pub namespaces: BTreeMap<String, Namespace>,
     /// By snapshotter, for those whose database was found.
     pub backends: BTreeMap<String, Backend>,
