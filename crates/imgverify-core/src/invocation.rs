@@ -58,14 +58,26 @@ impl Invocation {
         Self { target, options, reach }
     }
 
+    /// For the same node once its daemon is stopped. `root` is its store.
+    pub fn stopped(&self, root: &Path) -> Self {
+        Self { target: Some(("--root", absolute(root))), ..self.clone() }
+    }
+
     /// Prints the plan for the whole node.
     pub fn plan(&self) -> Command {
-        let repair = Command::new("imgverify repair");
-        let repair = match &self.target {
-            Some((option, path)) => repair.literal(option).path(path),
-            None => repair,
-        };
-        repair.args(&self.options)
+        self.on_node("imgverify repair").args(&self.options)
+    }
+
+    /// Exports the images of one namespace.
+    pub fn export(&self, namespace: &str) -> Command {
+        self.on_node("imgverify export").literal("--namespace").arg(namespace)
+    }
+
+    fn on_node(&self, program: &'static str) -> Command {
+        match &self.target {
+            Some((option, path)) => Command::new(program).literal(option).path(path),
+            None => Command::new(program),
+        }
     }
 
     /// Repairs what this run has looked at, and no more.

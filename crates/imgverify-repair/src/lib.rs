@@ -1,12 +1,13 @@
 //! Mends a node's blobs and snapshots. This is the only code that writes to a store.
 //!
-//! It never edits a database, a container's own layer or a host setting: containerd keeps no
-//! record of a snapshot's files, so writing the right bytes is all that a repair takes.
+//! It never edits a container's own layer or a host setting. containerd keeps no record of a
+//! snapshot's files, so writing the right bytes mends those. `records` replaces faulty databases.
 
 mod apply;
 mod node;
 mod plan;
 mod quarantine;
+mod records;
 mod staging;
 
 use std::{fmt, sync::Arc, time::SystemTime};
@@ -67,8 +68,7 @@ impl Node {
     pub fn repair(&self, options: &Options) -> Result<Repair> {
         self.with_containerd(options, |containerd, run| {
             let lock = Lock::take(&containerd.root)?;
-            let plan = self.plan(containerd, run, options, None, &mut Batches::to_the_end())?;
-            Repairer::new(containerd, &lock, None).finish(plan)
+            Repairer::new(containerd, &lock, None).mend_all(self, run, options)
         })
     }
 
@@ -111,7 +111,7 @@ impl Node {
         let (mut work, mut advice) = plan::plan(containerd, &settings, run, &mut scan, unattended)?;
         advice.extend(work.halts.iter().map(|(_, advice)| advice.clone()));
         let mut changes = Changes::default();
-        changes.steps = steps::planned(&work);
+        changes.steps = [records::planned(&scan.inventory, run), steps::planned(&work)].concat();
         changes.advice = advice;
         changes.space = std::mem::take(&mut work.space);
         changes.command = Some(Invocation::of(&settings).apply().to_string());
@@ -164,16 +164,13 @@ impl Plan {
             let lock = Lock::take(&containerd.root)?;
             let repairer = Repairer::new(containerd, &lock, None);
             // An empty plan does not verify again, so its report must not be an old one.
-            if !lock.changed_since(self.began) && !self.steps().is_empty() {
+            if !lock.changed_since(self.began)
+                && !self.steps().is_empty()
+                && !self.work.needs_records
+            {
                 return repairer.finish(self);
             }
-            repairer.finish(node.plan(
-                containerd,
-                run,
-                &options,
-                None,
-                &mut Batches::to_the_end(),
-            )?)
+            repairer.mend_all(&node, run, &options)
         })
     }
 }

@@ -36,5 +36,10 @@ const CHECKS: [Check; 13] = [
 ];
 
 pub(crate) fn run(inventory: &Inventory, evidence: &Evidence) -> Vec<Problem> {
-    CHECKS.iter().flat_map(|check| check(inventory, evidence)).collect()
+    let mut problems: Vec<_> = CHECKS.iter().flat_map(|check| check(inventory, evidence)).collect();
+    // One cause is one finding: what else the records get wrong follows from the databases' fault.
+    if inventory.is_inferred() {
+        problems.retain(|problem| problem.kind.is_of_files());
+    }
+    problems
 }

@@ -12,7 +12,6 @@ use super::{
     containers::findings::ContainerProblem,
     coverage::findings::Gap,
     databases::findings::StoreProblem,
-    fix,
     host::findings::HostProblem,
     names::findings::NameProblem,
     snapshots::findings::{SnapshotProblem, word_unopened},
@@ -119,20 +118,14 @@ impl Kind {
         matches!(self, Self::Start(problem) if problem.is_note())
     }
 
-    /// Whether its own fix would remove a record, while the store has lost others. containerd would
-    /// then delete all that has no record, which may be the last copy of an image.
-    pub fn follows_from_lost_records(&self, inventory: &Inventory) -> bool {
-        let removes_record = matches!(
-            self,
-            Self::Container(_, ContainerProblem::OwnSnapshot(_))
-                | Self::Store(
-                    StoreProblem::UnusedSnapshotLost { .. }
-                        | StoreProblem::UnusedSnapshotEmptied { .. }
-                        | StoreProblem::UnusedBlobGone { .. }
-                        | StoreProblem::TakenIds { .. }
-                )
-        );
-        removes_record && inventory.has_lost_records()
+    /// Whether it holds whatever the databases say, and so also where the records are inferred.
+    pub(crate) fn is_of_files(&self) -> bool {
+        match self {
+            Self::Differences(..) | Self::Host(_) | Self::Store(_) => true,
+            Self::Blob(problem) => problem.fault.is_file_damage(),
+            Self::Snapshot(_, problem) => !matches!(problem, SnapshotProblem::Lost(_)),
+            _ => false,
+        }
     }
 
     /// Its finding, without the images and containers. [`Kind::Differences`] has one for each.
@@ -150,9 +143,6 @@ impl Kind {
             Self::Host(problem) => problem.word(inventory),
             Self::Gap(gap) => gap.word(inventory),
         };
-        if self.follows_from_lost_records(inventory) {
-            return Some(draft.fix(fix::Fix::Repair.word(inventory)));
-        }
         Some(draft)
     }
 

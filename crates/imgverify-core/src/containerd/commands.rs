@@ -13,8 +13,8 @@ use imgverify_engine::{
     report::{Container, command::Command, text},
 };
 
-use super::docker;
-use crate::inventory::{ImageId, Inventory, records::CRI_NAMESPACE};
+use super::{Containerd, docker};
+use crate::inventory::{ImageId, Inventory, inferred::ImageName, records::CRI_NAMESPACE};
 
 pub(crate) const CREATE_AGAIN_WITH_DOCKER: &str = "keep what the containers wrote outside volumes with docker cp, as the next step deletes it; \
     then docker compose up --force-recreate, or docker rm --force and docker run";
@@ -27,13 +27,22 @@ pub(crate) fn checks_only_docker(inventory: &Inventory) -> bool {
 
 fn ctr(inventory: &Inventory, namespace: &str, verb: &'static str) -> Command {
     let runtime = &inventory.runtime;
-    let mut ctr = runtime.client.as_deref().map_or(Command::new("ctr"), Command::program);
+    ctr_at(runtime.client.as_deref(), runtime.socket.as_deref(), namespace, verb)
+}
+
+fn ctr_at(
+    client: Option<&Path>,
+    socket: Option<&Path>,
+    namespace: &str,
+    verb: &'static str,
+) -> Command {
+    let mut ctr = client.map_or(Command::new("ctr"), Command::program);
     // k0s has it built in.
-    if runtime.client.as_ref().is_some_and(|program| !program.ends_with("ctr")) {
+    if client.is_some_and(|program| !program.ends_with("ctr")) {
         ctr = ctr.literal("ctr");
     }
     // A host can have several daemons with images of the same names.
-    if let Some(socket) = &runtime.socket {
+    if let Some(socket) = socket {
         ctr = ctr.literal("-a").path(socket);
     }
     ctr.literal("-n").arg(namespace).literal(verb)
@@ -93,6 +102,17 @@ pub(crate) fn copy_image(inventory: &Inventory, name: &str, from: &str, to: &str
     } else {
         with_daemon(inventory, &export.pipe(import))
     }
+}
+
+/// Gives `image` the name that the user puts in the place of `NAME`.
+pub fn tag_image(containerd: &Containerd, image: &ImageName) -> Command {
+    let tag = if docker::owns(&image.namespace) {
+        Command::new("docker tag").arg(image.name.trim_start_matches("moby-dangling@"))
+    } else {
+        let (client, socket) = (containerd.client(), containerd.socket());
+        ctr_at(client.as_deref(), Some(&socket), &image.namespace, "images tag").arg(&image.name)
+    };
+    tag.literal("NAME")
 }
 
 /// Saves `images`, which are all in `namespace`.

@@ -49,24 +49,11 @@ pub(crate) fn files(root: &Path) -> Vec<Digest> {
     entries.filter_map(|entry| Digest::from_hex(entry.file_name().as_encoded_bytes())).collect()
 }
 
-/// Whether a namespace can use a blob. With meta.db damaged, the record of one that has a file
-/// may only be out of reach.
-pub(crate) fn is_recorded(
-    root: &Path,
-    namespace: &Namespace,
-    has_whole_records: bool,
-    digest: Digest,
-) -> bool {
-    namespace.content.contains_key(&digest)
-        || (!has_whole_records && blob_path(root, digest).exists())
-}
-
 /// The documents of one namespace.
 pub(crate) struct Content<'a> {
     root: &'a Path,
     reading: &'a Reading,
     namespace: &'a Namespace,
-    has_whole_records: bool,
     /// Gives a good copy, from elsewhere, of a document that the node cannot read.
     fetched: &'a dyn Fn(Digest) -> Option<&'a [u8]>,
     faults: RefCell<HashMap<Digest, (Blob, BlobFault)>>,
@@ -77,10 +64,9 @@ impl<'a> Content<'a> {
         root: &'a Path,
         reading: &'a Reading,
         namespace: &'a Namespace,
-        has_whole_records: bool,
         fetched: &'a dyn Fn(Digest) -> Option<&'a [u8]>,
     ) -> Self {
-        Self { root, reading, namespace, has_whole_records, fetched, faults: RefCell::default() }
+        Self { root, reading, namespace, fetched, faults: RefCell::default() }
     }
 
     /// What was wrong with a document that was asked for.
@@ -120,7 +106,7 @@ fn read_document(file: impl Read, size: u64, expected: Digest) -> Result<Vec<u8>
 
 impl Store for Content<'_> {
     fn claims(&self, digest: Digest) -> bool {
-        is_recorded(self.root, self.namespace, self.has_whole_records, digest)
+        self.namespace.content.contains_key(&digest)
     }
 
     fn document(&self, blob: &Blob) -> (Option<Cow<'_, [u8]>>, Option<image::Problem>) {

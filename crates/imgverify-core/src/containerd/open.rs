@@ -309,13 +309,7 @@ impl Containerd {
     /// Reads meta.db, and asks a running daemon for the records that it serves.
     fn own_records(&self) -> Result<Records> {
         let file = self.root.join(META_DB);
-        let stored = Records::read(&file)?;
-        let Some(daemon) = &self.daemon else { return Ok(stored) };
-        // containerd panics when it comes to a damaged page, so it is not asked to look.
-        if !stored.health.is_whole() {
-            return Ok(stored);
-        }
-        drop(stored);
+        let Some(daemon) = &self.daemon else { return Records::read(&file) };
         let live = daemon.namespaces()?;
         // Snapshots are read last, as they are created before the containers that use them.
         let mut records = Records::read(&file)?;

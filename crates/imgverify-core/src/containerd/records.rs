@@ -6,18 +6,13 @@ use std::{
     path::Path,
 };
 
-use imgverify_engine::{
-    Result,
-    fs::disk::{self, ReadFailure},
-    oci::image::Descriptor,
-    run::error,
-};
+use imgverify_engine::{Result, fs::disk, oci::image::Descriptor, run::error};
 use prost::Message;
 
 use super::bolt::{Bucket, Database};
 use crate::inventory::records::{
-    Backend, BackendRecord, BlobRecord, ContainerRecord, Damage, Health, ImageRecord, Lease,
-    Namespace, Records, SnapshotRecord, Time,
+    Backend, BackendRecord, BlobRecord, ContainerRecord, ImageRecord, Lease, Namespace, Records,
+    SnapshotRecord,
 };
 
 pub(crate) const CRI_METADATA: &str = "io.cri-containerd.container.metadata";
@@ -25,37 +20,25 @@ pub(crate) const UNCOMPRESSED_LABEL: &str = "containerd.io/uncompressed";
 
 pub(super) const COMMITTED: u8 = 3;
 
-fn open(path: &Path) -> Result<(Bucket, Health)> {
-    let mut health = Health { path: path.into(), ..Health::default() };
-    let database = match disk::open_regular(path).and_then(|file| Database::read(&file)) {
-        Ok(database) => database,
-        Err(error) if error.kind() == io::ErrorKind::NotFound => {
-            health.absent = true;
-            Database::default()
+/// A file that is absent has no record. A scan has looked for damage before, and then infers the records.
+fn open(path: &Path) -> Result<Bucket> {
+    match disk::open_regular(path)
+        .and_then(|file| Ok((file.metadata()?.len(), Database::read(&file)?)))
+    {
+        Ok((0, _)) => Ok(Bucket::default()),
+        Ok((_, database)) if database.damage.iter().all(|page| page.survivable) => {
+            Ok(database.root)
         }
-        Err(error) if ReadFailure::of(&error).is_damage() => {
-            let why = "or a later one gives an I/O error";
-            let damage = vec![Damage { page: 0, why, survivable: false }];
-            Database { damage, ..Database::default() }
-        }
-        Err(source) => return Err(error::reading(path)(source)),
-    };
-    health.damage = database.damage;
-    Ok((database.root, health))
+        Ok(_) => Err(error::input(path.display(), "it has become damaged during this run")),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Bucket::default()),
+        Err(source) => Err(error::reading(path)(source)),
+    }
 }
 
 impl Records {
     /// Reads meta.db.
     pub(super) fn read(path: &Path) -> Result<Self> {
-        let (root, mut health) = open(path)?;
-        if health.absent {
-            health.damage.push(Damage {
-                page: 0,
-                why: "is gone, with the whole file",
-                survivable: false,
-            });
-        }
-        Ok(Self { health, ..Self::of(&root) })
+        Ok(Self::of(&open(path)?))
     }
 
     pub(super) fn of(root: &Bucket) -> Self {
@@ -66,8 +49,7 @@ impl Records {
 impl Backend {
     /// Reads a snapshotter's metadata.db.
     pub(crate) fn read(path: &Path) -> Result<Self> {
-        let (root, health) = open(path)?;
-        Ok(Self { health, ..Self::of(&root, path) })
+        Ok(Self::of(&open(path)?, path))
     }
 
     pub(super) fn of(root: &Bucket, path: &Path) -> Self {
@@ -82,13 +64,13 @@ impl Backend {
                 parent: record.text("parent"),
                 bytes: usage("size"),
                 inodes: usage("inodes"),
-                created: time(record.bytes("createdat")),
+                created: record.time("createdat"),
             };
             snapshots.insert(key, record);
         }
         // A proxy snapshotter need not take its ids from the bucket's sequence.
         let last_id = snapshots.values().map(|record| record.id).fold(bucket.sequence, u64::max);
-        Self { health: Health { path: path.into(), ..Health::default() }, snapshots, last_id }
+        Self { path: path.into(), snapshots, last_id }
     }
 }
 
@@ -135,7 +117,7 @@ fn image(name: String, record: &Bucket) -> Option<ImageRecord> {
     let target = record.buckets.get(&b"target"[..])?;
     let target =
         Descriptor::new(&target.text("mediatype"), target.text("digest"), target.signed("size"));
-    Some(ImageRecord { name, target, created: time(record.bytes("createdat")) })
+    Some(ImageRecord { name, target, created: record.time("createdat") })
 }
 
 fn container(id: String, record: &Bucket) -> ContainerRecord {
@@ -149,7 +131,7 @@ fn container(id: String, record: &Bucket) -> ContainerRecord {
         labels: labels.map(|(name, value)| (lossy(name), lossy(value))).collect(),
         spec: any_value(record.bytes("spec")),
         cri: any_value(record.bucket("extensions").bytes(CRI_METADATA)),
-        created: time(record.bytes("createdat")),
+        created: record.time("createdat"),
     }
 }
 
@@ -165,15 +147,4 @@ pub(super) fn any_value(bytes: &[u8]) -> Vec<u8> {
         value: Vec<u8>,
     }
     Any::decode(bytes).unwrap_or_default().value
-}
-
-/// Go's `Time.MarshalBinary`: a version, seconds since the year 1, then nanoseconds.
-fn time(bytes: &[u8]) -> Time {
-    const YEAR_ONE_TO_1970: i128 = 62_135_596_800;
-    let parse = || {
-        let (seconds, rest) = bytes.get(1..)?.split_first_chunk()?;
-        let seconds = i128::from(i64::from_be_bytes(*seconds)) - YEAR_ONE_TO_1970;
-        Some(seconds * 1_000_000_000 + i128::from(i32::from_be_bytes(*rest.first_chunk()?)))
-    };
-    parse().unwrap_or(0)
 }

@@ -20,8 +20,6 @@ pub enum Files {
     Open(Folder),
     /// It has no directory to read, and views of the top snapshots cover it.
     InViews,
-    /// Its snapshotter's database is damaged, and has no record of it.
-    Unrecorded,
     Lost(Loss),
     /// Its directory is there, and cannot be opened.
     Unreadable {
@@ -123,18 +121,14 @@ fn locate(inventory: &Inventory, id: SnapshotId, mounts_views: bool) -> Files {
     let through_view =
         if mounts_views { Files::InViews } else { Files::OutOfReach(Obstacle::NeedsView) };
 
-    let Some(database) = inventory.records.backends.get(&snapshotter.name) else {
+    if !inventory.records.backends.contains_key(&snapshotter.name) {
         return match storage {
             Storage::Remote => Files::OutOfReach(Obstacle::Remote),
             Storage::Unknown => through_view,
             _ => Files::OutOfReach(Obstacle::FolderNotFound),
         };
-    };
-    let backend = match &snapshot.backend {
-        Some(backend) => backend,
-        None if database.health.is_whole() => return Files::Lost(Loss::Record),
-        None => return Files::Unrecorded,
-    };
+    }
+    let Some(backend) = &snapshot.backend else { return Files::Lost(Loss::Record) };
     let init = docker::init_snapshot_below(inventory, id);
     let parent = init.or(snapshot.parent.map(|parent| &inventory.snapshots[parent].record));
     if backend.parent != parent.map_or("", |record| &record.backend_key) {

@@ -188,26 +188,10 @@ impl Container {
 }
 
 impl Inventory {
-    /// Whether meta.db is whole, so that the absence of a record proves something.
-    pub fn has_whole_records(&self) -> bool {
-        self.records.health.is_whole()
-    }
-
-    /// Whether a database is damaged, or a snapshotter has lost its record of a layer. containerd's
-    /// garbage collection then deletes files that are still needed.
-    pub fn has_lost_records(&self) -> bool {
-        for (name, database) in &self.records.backends {
-            let namespaces = self.records.namespaces.values();
-            let mut snapshots = namespaces.filter_map(|own| own.snapshots.get(name)).flatten();
-            let is_lost = |(key, record): (&String, &SnapshotRecord)| {
-                !database.snapshots.contains_key(&record.backend_key)
-                    && key.parse::<Digest>().is_ok()
-            };
-            if !database.health.is_whole() || snapshots.any(is_lost) {
-                return true;
-            }
-        }
-        !self.has_whole_records()
+    /// Whether the databases are faulty. The absence of a record then proves nothing, and a daemon
+    /// is asked nothing: it panics when it comes to a damaged page.
+    pub fn is_inferred(&self) -> bool {
+        self.records.inferred.is_some()
     }
 
     /// The records of a namespace that an image, snapshot or container of this inventory is in.

@@ -3,9 +3,12 @@
 use std::{
     collections::{BTreeMap, HashMap},
     path::PathBuf,
+    sync::Arc,
 };
 
 use imgverify_engine::{Digest, oci::image::Descriptor};
+
+use super::inferred::Inferred;
 
 /// The namespace of the images and containers of Kubernetes.
 pub(crate) const CRI_NAMESPACE: &str = "k8s.io";
@@ -133,25 +136,10 @@ pub(crate) struct Damage {
     pub(crate) survivable: bool,
 }
 
-/// One database file, and what is wrong with it.
-#[derive(Clone, Debug, Default)]
-pub struct Health {
-    pub(crate) path: PathBuf,
-    pub(crate) absent: bool,
-    pub(crate) damage: Vec<Damage>,
-}
-
-impl Health {
-    /// Whether the absence of a record from it proves anything.
-    pub fn is_whole(&self) -> bool {
-        self.damage.iter().all(|damage| damage.survivable)
-    }
-}
-
 /// A snapshotter's database.
 #[derive(Clone, Debug, Default)]
 pub struct Backend {
-    pub health: Health,
+    pub(crate) path: PathBuf,
     pub(crate) snapshots: HashMap<String, BackendRecord>,
     /// The id of the last snapshot that was made.
     pub(crate) last_id: u64,
@@ -160,9 +148,10 @@ pub struct Backend {
 /// All of a node's records at about one moment.
 #[derive(Clone, Default)]
 pub struct Records {
-    pub(crate) health: Health,
     /// Present if the databases are lost, damaged or out of step, so that these are not theirs.
-    pub inferred: Option<std::sync::Arc<super::inferred::Inferred>>,
+    pub inferred: Option<Arc<Inferred>>,
+    /// Each database that has a bad meta page and works from the other, with that page's number.
+    pub(crate) bad_meta_pages: Vec<(PathBuf, u64)>,
     pub namespaces: BTreeMap<String, Namespace>,
     /// By snapshotter, for those whose database was found.
     pub backends: BTreeMap<String, Backend>,

@@ -36,7 +36,7 @@ pub(crate) fn changes(
     inventory: &Inventory,
     problems: &[Problem],
 ) -> Result<RecordChanges> {
-    if !problems.iter().any(needs_confirming) {
+    if inventory.is_inferred() || !problems.iter().any(needs_confirming) {
         return Ok(RecordChanges::default());
     }
     // A container's snapshot is removed just before its record.

@@ -168,6 +168,6 @@ fn prune(cache: &Cache, inventory: &Inventory) {
             present.extend(snapshots.keys().filter_map(|key| key.parse::<Digest>().ok()));
         }
     }
-    let is_gone = |chain_id| inventory.has_whole_records() && !present.contains(&chain_id);
+    let is_gone = |chain_id| !inventory.is_inferred() && !present.contains(&chain_id);
     cache.prune(|holders| holders.hold(store, holds, is_gone));
 }

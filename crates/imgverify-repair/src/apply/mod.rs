@@ -1,6 +1,6 @@
 //! Carries work out: stages and proves everything, and then replaces one thing at a time.
 
-mod folders;
+pub(crate) mod folders;
 pub(crate) mod in_use;
 pub(crate) mod lock;
 mod mend;
@@ -80,7 +80,11 @@ impl Keeping {
     ) -> Result<Self> {
         let folder = quarantine::folder(containerd, settings, &work.homes)?;
         let quarantine = Quarantine::open(folder, !is_unattended)?;
-        Ok(Self { quarantine, record: is_unattended.then(Record::default) })
+        Ok(Self::new(quarantine, is_unattended))
+    }
+
+    pub(crate) fn new(quarantine: Quarantine, is_unattended: bool) -> Self {
+        Self { quarantine, record: is_unattended.then(Record::default) }
     }
 
     /// This repair's folder, if anything is listed in it.

@@ -4,9 +4,10 @@ use std::collections::BTreeSet;
 
 use imgverify_core::{containerd::Containerd, evidence::batches::Batches};
 use imgverify_engine::{
-    Error, Options, Result, Run,
+    Error, Options, Report, Result, Run,
     report::{
         Container,
+        collector::Collector,
         repair::{self, Advice, Changes, Halt, Repair, Step},
     },
     run::error,
@@ -18,6 +19,7 @@ use crate::{
     node::Node,
     plan::{advice, steps},
     quarantine::unattended::Unattended,
+    records,
     staging::Staging,
 };
 
@@ -49,6 +51,36 @@ impl<'a> Repairer<'a> {
         }
     }
 
+    /// Mends all that one scan finds.
+    pub(crate) fn mend_all(mut self, node: &Node, run: &Run, options: &Options) -> Result<Repair> {
+        match self.first_plan(node, run, options, &mut Batches::to_the_end()) {
+            Ok(plan) => self.finish(plan),
+            Err(cause) => Err(self.fail_unplanned(cause, run)),
+        }
+    }
+
+    /// The databases are mended before any snapshot is compared, since containerd may start at any time.
+    fn first_plan(
+        &mut self,
+        node: &Node,
+        run: &Run,
+        options: &Options,
+        batches: &mut Batches,
+    ) -> Result<Plan> {
+        let is_unattended = self.unattended.is_some();
+        let mut done = records::Done::default();
+        let settings = node.clone().quick(false).settings;
+        let mended = records::mend(self.containerd, &settings, run, is_unattended, &mut done);
+        if !done.steps.is_empty() {
+            self.lock.mark_changed();
+        }
+        self.steps.extend(done.steps);
+        self.advice.extend(done.advice);
+        self.keeping = done.quarantine.map(|quarantine| Keeping::new(quarantine, is_unattended));
+        mended?;
+        node.plan(self.containerd, run, options, self.unattended, batches)
+    }
+
     /// Mends each batch of snapshots before it reads on, since a deadline may come at any time.
     pub(crate) fn mend_as_it_goes(
         mut self,
@@ -58,7 +90,10 @@ impl<'a> Repairer<'a> {
     ) -> Result<Repair> {
         let (containerd, unattended) = (self.containerd, self.unattended);
         let mut batches = Batches::until_damage();
-        let mut part = node.plan(containerd, run, options, unattended, &mut batches)?;
+        let mut part = match self.first_plan(node, run, options, &mut batches) {
+            Ok(plan) => plan,
+            Err(cause) => return Err(self.fail_unplanned(cause, run)),
+        };
         if !batches.were_interrupted() {
             return self.finish(part);
         }
@@ -120,7 +155,7 @@ impl<'a> Repairer<'a> {
             folders::require_daemon_owns(self.containerd, home)?;
             removed_leftovers |= Staging::remove_leftover(home)?;
         }
-        if plan.steps().is_empty() {
+        if plan.steps().is_empty() || work.needs_records {
             return Ok(removed_leftovers);
         }
         let run = settings.run(options)?;
@@ -151,21 +186,35 @@ impl<'a> Repairer<'a> {
     /// The error for `cause`, with what has been done if that is anything.
     fn fail(self, cause: Error, plan: Plan) -> Error {
         let halted = plan.work.halts.first().map(|(halt, _)| *halt);
-        let done = self.into_repair(plan, Vec::new(), halted);
-        if done.steps.is_empty() && done.quarantine.is_none() {
-            return cause;
-        }
-        error::unfinished(cause, done)
+        unfinished(cause, self.into_repair(plan, Vec::new(), halted))
+    }
+
+    /// No scan has ended, so the report has no image, and is incomplete.
+    fn fail_unplanned(self, cause: Error, run: &Run) -> Error {
+        unfinished(cause, self.with_report(Collector::default().finish(run), Vec::new(), None))
     }
 
     /// The `last` plan says how the node is now. `more` adds to its advice.
     fn into_repair(self, last: Plan, more: Vec<Advice>, halted: Option<Halt>) -> Repair {
+        let advice = [last.advice(), &more].concat();
+        self.with_report(last.report, advice, halted)
+    }
+
+    fn with_report(self, report: Report, advice: Vec<Advice>, halted: Option<Halt>) -> Repair {
         let mut done = Changes::default();
         done.steps = self.steps;
-        done.advice = advice::without_repeats([last.advice(), &more, &self.advice].concat());
+        done.advice = advice::without_repeats([advice, self.advice].concat());
         done.quarantine = self.keeping.and_then(|keeping| keeping.folder());
         done.recreate = self.recreate.into_iter().collect();
         done.halted = halted;
-        repair::finished(last.report, done)
+        repair::finished(report, done)
     }
+}
+
+/// The error for `cause`, with `done` if that is anything.
+fn unfinished(cause: Error, done: Repair) -> Error {
+    if done.steps.is_empty() && done.quarantine.is_none() {
+        return cause;
+    }
+    error::unfinished(cause, done)
 }

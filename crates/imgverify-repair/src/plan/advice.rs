@@ -1,9 +1,6 @@
 //! The steps for what a repair does not mend itself. A step that can lose data says so.
 
-use std::{
-    collections::{BTreeSet, HashSet},
-    path::PathBuf,
-};
+use std::collections::{BTreeSet, HashSet};
 
 use imgverify_core::{
     checks::{
@@ -20,7 +17,7 @@ use imgverify_core::{
 use imgverify_engine::{
     Digest,
     oci::image::Blob,
-    report::{Container, command::Command, repair::Advice, text},
+    report::{Container, repair::Advice, text},
 };
 
 use super::{accepted::Accepted, by_hand, dependents::Dependents, work::SnapshotJob};
@@ -76,8 +73,6 @@ pub(crate) struct Advisor<'a> {
     scan: &'a Scan,
     inventory: &'a Inventory,
     dependents: &'a Dependents<'a>,
-    /// k3s's or rke2's list of the archives that it has imported, as the host sees it, if there is one.
-    import_cache: Option<PathBuf>,
 }
 
 impl<'a> Advisor<'a> {
@@ -86,13 +81,7 @@ impl<'a> Advisor<'a> {
         scan: &'a Scan,
         dependents: &'a Dependents<'a>,
     ) -> Self {
-        Self {
-            containerd,
-            scan,
-            inventory: &scan.inventory,
-            dependents,
-            import_cache: import_cache(containerd),
-        }
+        Self { containerd, scan, inventory: &scan.inventory, dependents }
     }
 
     pub(crate) fn no_blob(&self, blob: &Blob, images: &[ImageId]) -> Advice {
@@ -122,10 +111,13 @@ impl<'a> Advisor<'a> {
 
     /// containerd unpacks a layer again only once nothing holds its snapshot.
     pub(crate) fn unpack_again(&self, id: SnapshotId) -> Advice {
-        let is_of_records =
-            matches!(self.scan.evidence.files[id].loss(), Some(Loss::Record | Loss::Parent));
-        if is_of_records || self.inventory.has_lost_records() {
-            return self.lost_records();
+        // The databases have changed since the scan found them in step.
+        if matches!(self.scan.evidence.files[id].loss(), Some(Loss::Record | Loss::Parent)) {
+            let again = self.inventory.runtime.invocation.plan().to_string();
+            return Advice::new(
+                "a snapshot has lost its record during this run".into(),
+                vec![again],
+            );
         }
         let (snapshot, runtime) = (&self.inventory.snapshots[id], &self.inventory.runtime);
         let problem = format!(
@@ -173,11 +165,6 @@ impl<'a> Advisor<'a> {
         by_hand::saved(self.inventory, images, &root, label)
     }
 
-    fn lost_records(&self) -> Advice {
-        let problem = "the store has lost records, so any import, pull or removal can make containerd delete layers that are still needed; these steps start a new store, and delete nothing";
-        Advice::new(problem.into(), self.start_afresh())
-    }
-
     /// Advice for each error that is neither in a blob's file nor in an image's snapshot.
     pub(super) fn for_the_rest(&self, accepted: &Accepted<'_>) -> Vec<Advice> {
         let mut advice = Vec::new();
@@ -185,30 +172,13 @@ impl<'a> Advisor<'a> {
             if self.is_planned(&problem.kind) {
                 continue;
             }
-            if problem.kind.follows_from_lost_records(self.inventory) {
-                if self.has_whole_databases() {
-                    advice.push(self.lost_records());
-                }
-                continue;
-            }
             let Some((code, own)) = problem.kind.advice(self.inventory) else { continue };
             if accepted.for_all(code, &problem.images(self.inventory)) {
                 continue;
             }
-            advice.push(match problem.kind {
-                Kind::Store(StoreProblem::Database(_)) => {
-                    Advice::new(own.problem, self.start_afresh())
-                }
-                _ => own,
-            });
+            advice.push(own);
         }
         advice
-    }
-
-    /// If not, the advice for the damaged one has the steps.
-    fn has_whole_databases(&self) -> bool {
-        let mut backends = self.inventory.records.backends.values();
-        self.inventory.has_whole_records() && backends.all(|own| own.health.is_whole())
     }
 
     /// Whether the plan has steps or advice of its own for it.
@@ -219,46 +189,11 @@ impl<'a> Advisor<'a> {
                 matches!(self.scan.evidence.files[*id], Files::Unreadable { .. })
             }
             Kind::Snapshot(_, SnapshotProblem::Lost(_))
+            | Kind::Store(StoreProblem::Faulty(_))
             | Kind::Differences(..)
             | Kind::Start(StartProblem::Damage { .. }) => true,
             _ => false,
         }
-    }
-
-    fn start_afresh(&self) -> Vec<String> {
-        let service = &self.inventory.runtime.service;
-        let savable = by_hand::savable(self.scan);
-        let saved: Vec<_> =
-            savable.iter().map(|(namespace, images)| self.saved(images, namespace)).collect();
-        let mut steps: Vec<_> = saved.iter().map(|saved| saved.save.to_string()).collect();
-        steps.push(service.stop());
-        let moves = by_hand::set_aside(self.inventory, |path| self.containerd.on_host(path));
-        steps.extend(moves.iter().map(Command::to_string));
-        steps.extend(self.forget_imports());
-        if self.inventory.containers.values().iter().any(|container| container.is_running) {
-            steps.push("end the containers that still run, as containerd will not know them; a reboot does that".into());
-        }
-        steps.push(service.start());
-        steps.extend(saved.iter().map(|saved| saved.load.to_string()));
-
-        let mut others = Vec::from_iter(self.inventory.images.ids());
-        others.retain(|id| !savable.values().any(|images| images.contains(id)));
-        let among = if others.is_empty() {
-            String::new()
-        } else {
-            format!(", such as {}", self.tags(&others))
-        };
-        steps.push(format!(
-            "import or pull each image that is still missing{among}; until then, keep each folder damaged.XXXXXX, which holds the old store"
-        ));
-        steps
-    }
-
-    fn forget_imports(&self) -> Option<String> {
-        let empty = Command::new("truncate -s 0").path(self.import_cache.as_ref()?);
-        Some(format!(
-            "a restart does not import the archives that .cache.json lists, so empty it first: {empty}"
-        ))
     }
 
     /// The names by which a person knows `images`.
@@ -273,10 +208,4 @@ impl<'a> Advisor<'a> {
         }
         text::some_of(names, NAMED)
     }
-}
-
-fn import_cache(containerd: &Containerd) -> Option<PathBuf> {
-    let file = containerd.layout?.images_folder(&containerd.root)?.join(".cache.json");
-    file.symlink_metadata().ok()?;
-    Some(containerd.on_host(&file))
 }

@@ -3,7 +3,7 @@
 mod accepted;
 pub(crate) mod advice;
 mod blobs;
-mod by_hand;
+pub(crate) mod by_hand;
 mod dependents;
 mod fit;
 pub(crate) mod ingest;
@@ -26,7 +26,6 @@ use imgverify_core::{
 };
 use imgverify_engine::{Result, Run, report::repair::Advice};
 
-pub(super) use self::links::links_of;
 use self::{
     accepted::Accepted,
     advice::Advisor,
@@ -37,10 +36,15 @@ use self::{
     sources::SourceFinder,
     work::{SnapshotJob, Work},
 };
-use crate::quarantine::{
-    self,
-    unattended::{History, Unattended},
+use crate::{
+    quarantine::{
+        self,
+        unattended::{History, Unattended},
+    },
+    records,
 };
+
+pub(super) use self::links::links_of;
 
 /// The damage that may be mended, as far as is known yet.
 #[derive(Default)]
@@ -71,7 +75,20 @@ pub(crate) fn plan(
     }
     work.homes.push(containerd.root.join(content::FOLDER));
 
-    let (mut wanted, mut lost, mut advice) = survey(containerd, run, scan)?;
+    let mut advice = Vec::new();
+    if let Some(inferred) = &scan.inventory.records.inferred {
+        work.needs_records = true;
+        if records::is_accepted(run) {
+            return Ok((work, advice));
+        }
+        advice = records::advice::of_plan(containerd, &scan.inventory, inferred);
+        if inferred.is_in_use || inferred.refusal.is_some() {
+            return Ok((work, advice));
+        }
+    }
+
+    let (mut wanted, mut lost, more_advice) = survey(containerd, run, scan)?;
+    advice.extend(more_advice);
     if !settings.force {
         advice.extend(leave::running(containerd, settings, &mut wanted.snapshots)?);
     }

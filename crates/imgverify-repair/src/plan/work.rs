@@ -24,6 +24,8 @@ use imgverify_engine::{
 
 #[derive(Default)]
 pub(crate) struct Work {
+    /// Whether it goes by inferred records, and so cannot be done before those are written.
+    pub(crate) needs_records: bool,
     /// The folders of the content store and of the snapshotters, where staging folders go.
     pub(crate) homes: Vec<PathBuf>,
     /// What a report calls each layer source.

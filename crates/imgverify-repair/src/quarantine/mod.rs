@@ -186,9 +186,22 @@ impl Quarantine {
         let found = Inode::at(parent, name).map_err(error::writing(&provenance.location))?;
         let Some(inode) = found else { return Ok(()) };
         if inode.kind == Kind::Directory {
-            self.take_directory(parent, name, &inode, provenance)
+            self.take_away(parent, name, &inode, provenance)
         } else {
             self.keep_file(parent, name, &inode, provenance).map_err(error::writing(&self.top))
+        }
+    }
+
+    /// Takes `name` away, whatever it is, if it exists.
+    pub(crate) fn take(
+        &mut self,
+        parent: BorrowedFd<'_>,
+        name: &[u8],
+        provenance: &Provenance,
+    ) -> Result<()> {
+        match Inode::at(parent, name).map_err(error::writing(&provenance.location))? {
+            Some(inode) => self.take_away(parent, name, &inode, provenance),
+            None => Ok(()),
         }
     }
 
@@ -229,7 +242,7 @@ impl Quarantine {
         Ok(kept)
     }
 
-    fn take_directory(
+    fn take_away(
         &mut self,
         parent: BorrowedFd<'_>,
         name: &[u8],
@@ -317,7 +330,7 @@ impl RunFolder {
 }
 
 /// Opens the folder at the absolute `path`, and first makes it and its parents if need be.
-fn open_or_create(path: &Path) -> io::Result<OwnedFd> {
+pub(crate) fn open_or_create(path: &Path) -> io::Result<OwnedFd> {
     let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else {
         return links::open_directory(path);
     };

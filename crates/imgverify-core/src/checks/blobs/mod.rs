@@ -19,11 +19,8 @@ pub(crate) fn check(inventory: &Inventory, evidence: &Evidence) -> Vec<Problem> 
     let mut problems = Vec::new();
     for (id, image) in inventory.images.iter() {
         let mut add = |blob, fault, is_document| {
-            // With meta.db damaged, a record that is not seen may only be out of reach.
-            if fault != BlobFault::Unrecorded || inventory.has_whole_records() {
-                let problem = BlobProblem { blob, fault, is_document };
-                problems.push(Problem::of_image(id, Kind::Blob(problem)));
-            }
+            let problem = BlobProblem { blob, fault, is_document };
+            problems.push(Problem::of_image(id, Kind::Blob(problem)));
         };
         for (blob, fault) in &image.bad_documents {
             add(*blob, *fault, true);

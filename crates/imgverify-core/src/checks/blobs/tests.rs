@@ -13,7 +13,7 @@ use crate::{
     inventory::{
         BlobFault, Inventory,
         fixture::{Fixture, diff_id},
-        records::{CRI_NAMESPACE, Damage},
+        records::CRI_NAMESPACE,
     },
 };
 
@@ -120,14 +120,6 @@ fn a_layer_needs_its_blob_only_until_it_is_unpacked() {
             (
                 |inventory, _| discard_layers(inventory),
                 &["error blob-missing node app -: neither the blob nor a snapshot"],
-            ),
-            (
-                |inventory, _| {
-                    discard_layers(inventory);
-                    let damage = Damage { page: 3, why: "is zeroed", survivable: false };
-                    inventory.records.health.damage.push(damage);
-                },
-                &[],
             ),
         ],
     );

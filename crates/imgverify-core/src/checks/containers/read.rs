@@ -55,17 +55,12 @@ fn own_snapshot(
     let inventory = context.inventory;
     let Some(name) = &container.snapshot else { return Ok(None) };
     let namespace = inventory.namespace(&container.namespace);
-    let record = match namespace.snapshot(&name.snapshotter, &name.key) {
-        Some(record) => record,
-        None if inventory.has_whole_records() => return Ok(Some(OwnSnapshot::Gone)),
-        None => return Ok(None),
+    let Some(record) = namespace.snapshot(&name.snapshotter, &name.key) else {
+        return Ok(Some(OwnSnapshot::Gone));
     };
     let Some(snapshotter) = container.snapshotter else { return Ok(None) };
     let snapshotter = &inventory.snapshotters[snapshotter];
-    let database = match inventory.records.backends.get(&name.snapshotter) {
-        Some(database) if database.health.is_whole() => database,
-        _ => return Ok(None),
-    };
+    let Some(database) = inventory.records.backends.get(&name.snapshotter) else { return Ok(None) };
     let Some(backend) = database.snapshots.get(&record.backend_key) else {
         return Ok(Some(OwnSnapshot::RecordLost));
     };
@@ -76,7 +71,7 @@ fn own_snapshot(
     }
     // Damage to the image's snapshots or to meta.db has its own finding, and would show here again.
     let has_loss = container.base.is_some_and(|base| files::chain_has_loss(inventory, files, base));
-    if has_loss || !inventory.has_whole_records() {
+    if has_loss || inventory.is_inferred() {
         return Ok(None);
     }
 

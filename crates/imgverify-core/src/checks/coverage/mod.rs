@@ -98,7 +98,7 @@ fn why_uncompared(inventory: &Inventory, evidence: &Evidence, id: SnapshotId) ->
     }
 
     gaps.extend(reasons.into_iter().map(Gap::LayerUnfetched));
-    if has_discarded_layer && inventory.has_whole_records() {
+    if has_discarded_layer {
         gaps.push(Gap::LayerDiscarded);
     }
     if has_all_layers && !files::chain_has_loss(inventory, &evidence.files, id) {

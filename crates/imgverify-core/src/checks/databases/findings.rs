@@ -1,8 +1,8 @@
 //! What is wrong with containerd's store as a whole: its databases, and what it has left over.
 
 use std::{
-    collections::BTreeSet,
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use imgverify_engine::{
@@ -11,19 +11,24 @@ use imgverify_engine::{
     report::{Draft, command::Command, text},
 };
 
-use super::read::Leftover;
+use super::{faults, read::Leftover};
 use crate::{
     checks::fix::Fix,
     containerd::{commands, content},
-    inventory::{Inventory, SnapshotterId, records::Health},
+    inventory::{Inventory, SnapshotterId, inferred::Inferred},
 };
 
 const WOULD_BE_REUSED: &str = "no image that was checked has it, but containerd would use it for the next one that has its layer";
 
 #[derive(Debug)]
 pub enum StoreProblem {
-    /// meta.db, or a snapshotter's database, has damaged pages or is gone.
-    Database(Health),
+    /// The databases are lost, damaged or out of step.
+    Faulty(Arc<Inferred>),
+    /// One of a database's two meta pages is bad, and the other serves.
+    BadMetaPage {
+        database: PathBuf,
+        page: u64,
+    },
     /// A snapshot that no image has is in meta.db, and its directory or its backend record is gone.
     UnusedSnapshotLost {
         snapshotter: SnapshotterId,
@@ -42,11 +47,6 @@ pub enum StoreProblem {
         namespace: String,
         digest: Digest,
     },
-    /// Directories in a `snapshots` folder have ids that are going to be given out again.
-    TakenIds {
-        folder: PathBuf,
-        ids: BTreeSet<u64>,
-    },
     Leftovers {
         kind: Leftover,
         paths: Vec<PathBuf>,
@@ -57,7 +57,18 @@ pub enum StoreProblem {
 impl StoreProblem {
     pub(crate) fn word(&self, inventory: &Inventory) -> Draft {
         match self {
-            Self::Database(health) => word_database(inventory, health),
+            Self::Faulty(inferred) => faults::word(inventory, inferred),
+            Self::BadMetaPage { database, page } => {
+                let file = database.file_name().unwrap_or_default().display();
+                Draft::new(
+                    Code::MetadataCorrupt,
+                    format!("{file} is damaged: page {page} is not a valid meta page"),
+                )
+                .severity(Severity::Warning)
+                .location(database.display())
+                .cause("the other meta page serves, so at most the last transaction is lost")
+                .fix("check the disk; containerd's next write mends the page")
+            }
             Self::UnusedSnapshotLost { snapshotter, namespace, key } => {
                 let snapshotter = &inventory.snapshotters[*snapshotter].name;
                 let message = format!(
@@ -92,17 +103,6 @@ impl StoreProblem {
                     )
                     .fix(commands::remove_blob(inventory, namespace, *digest))
             }
-            // A snapshotter that cannot take the next id tries that same id again every time.
-            Self::TakenIds { folder, ids } => Draft::new(
-                Code::Leftover,
-                "directories with no record stand where new snapshots must go",
-            )
-            .severity(Severity::Error)
-            .location(folder.display())
-            .found(text::some_of(ids, 10))
-            .cause("metadata.db was lost, or is older than its folder")
-            .symptom("failed to rename: file exists")
-            .fix(move_aside(folder, ids)),
             Self::Leftovers { kind, paths, bytes } => {
                 let (what, fix) = word_leftover(inventory, *kind, paths);
                 let message = format!("{what}: {}, which take {}", paths.len(), text::size(*bytes));
@@ -113,14 +113,6 @@ impl StoreProblem {
             }
         }
     }
-}
-
-/// Moves the directories with these ids out of a `snapshots` folder.
-fn move_aside(folder: &Path, ids: &BTreeSet<u64>) -> Command {
-    let moving = Command::new("mv")
-        .args(ids.iter().map(u64::to_string))
-        .literal(r#""$(mktemp -d ../unrecorded.XXXXXX)""#);
-    Command::new("(cd").path(folder).and(moving).suffix(")")
 }
 
 /// What they are, and what to do.
@@ -168,26 +160,4 @@ fn keep(folder: &Path, link: Command) -> String {
         "the next import, pull or removal makes containerd delete them; if it has forgotten an image, they may be the last copy, so keep them first: {}",
         Command::new("(cd").path(folder).and(link).suffix(")")
     )
-}
-
-fn word_database(inventory: &Inventory, health: &Health) -> Draft {
-    let file = health.path.file_name().unwrap_or_default().to_string_lossy();
-    let message = match health.damage.iter().min_by_key(|damage| damage.survivable) {
-        Some(worst) if !health.absent => {
-            format!("{file} is damaged: page {} {}", worst.page, worst.why)
-        }
-        _ => format!("{file} is gone"),
-    };
-    let mut draft = Draft::new(Code::MetadataCorrupt, message).location(health.path.display());
-    if health.damage.len() > 1 && !health.absent {
-        let pages = text::some_of(health.damage.iter().map(|damage| damage.page), 20);
-        draft = draft.found(format!("damaged pages: {pages}"));
-    }
-    if health.is_whole() {
-        return draft
-            .severity(Severity::Warning)
-            .cause("the other meta page serves, so at most the last transaction is lost")
-            .fix("check the disk; containerd's next write mends the page");
-    }
-    draft.symptom("containerd panics, or has forgotten its images").fix(Fix::Repair.word(inventory))
 }

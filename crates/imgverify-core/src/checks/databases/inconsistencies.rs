@@ -30,9 +30,6 @@ pub(crate) fn check(_: &Inventory, evidence: &Evidence) -> Vec<Problem> {
                     files,
                 });
             }
-            Inconsistency::TakenIds { folder, ids } => {
-                problems.push(StoreProblem::TakenIds { folder, ids })
-            }
             Inconsistency::Blob { namespace, digest } => {
                 problems.push(StoreProblem::UnusedBlobGone { namespace, digest });
             }

@@ -1,5 +1,6 @@
-//! Whether meta.db and the snapshotters' databases are whole.
+//! Whether meta.db and the snapshotters' databases are whole, and in step with each other and the disk.
 
+mod faults;
 pub mod findings;
 pub(super) mod inconsistencies;
 pub mod read;
@@ -12,24 +13,13 @@ use crate::{evidence::Evidence, inventory::Inventory};
 
 pub(crate) fn check(inventory: &Inventory, _: &Evidence) -> Vec<Problem> {
     let mut problems = Vec::new();
-    let health = &inventory.records.health;
-    if !health.damage.is_empty() {
-        let kind = Kind::Store(StoreProblem::Database(health.clone()));
-        problems.push(Problem::of_images(inventory.images.ids().collect(), kind));
+    if let Some(inferred) = &inventory.records.inferred {
+        problems.push(StoreProblem::Faulty(inferred.clone()));
     }
-    for (id, snapshotter) in inventory.snapshotters.iter() {
-        let Some(database) = inventory.records.backends.get(&snapshotter.name) else { continue };
-        if database.health.damage.is_empty() {
-            continue;
-        }
-        let mut images = Vec::new();
-        for snapshot in inventory.snapshots.values() {
-            if snapshot.snapshotter == id && snapshot.backend.is_none() {
-                images.extend(&snapshot.images);
-            }
-        }
-        let kind = Kind::Store(StoreProblem::Database(database.health.clone()));
-        problems.push(Problem::of_images(images, kind));
+    for (database, page) in inventory.records.bad_meta_pages.iter().cloned() {
+        problems.push(StoreProblem::BadMetaPage { database, page });
     }
-    problems
+    let of_all =
+        |problem| Problem::of_images(inventory.images.ids().collect(), Kind::Store(problem));
+    problems.into_iter().map(of_all).collect()
 }

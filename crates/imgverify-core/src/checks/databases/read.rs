@@ -25,8 +25,6 @@ use crate::{
 pub const STAGING_FOLDER: &str = "imgverify-staging";
 /// containerd changes its databases and folders one after another. This is long enough for a step between them.
 pub(crate) const GRACE: Duration = Duration::from_millis(250);
-/// A new snapshot's directory has its number before the record is on disk, which a slow disk drags out.
-const SLOW_COMMIT: Duration = Duration::from_secs(3);
 /// For this long, the snapshot of a removed container is taken to wait for the next collection.
 const RECENT: Duration = Duration::from_secs(3600);
 
@@ -39,8 +37,6 @@ pub(crate) enum Inconsistency {
     Snapshot { snapshotter: SnapshotterId, namespace: String, key: String, backend_key: String },
     /// A committed snapshot whose layer is not known, that has lost bytes and holds empty files.
     Emptied { snapshotter: SnapshotterId, namespace: String, key: String, files: Vec<Vec<u8>> },
-    /// Directories in a `snapshots` folder with ids that its database is going to give out again.
-    TakenIds { folder: PathBuf, ids: BTreeSet<u64> },
     /// A blob that has a record and no file.
     Blob { namespace: String, digest: Digest },
 }
@@ -79,12 +75,6 @@ pub(crate) fn find(context: &Context<'_>, layers: &Layers) -> Result<BTreeSet<In
     if may_be_live && !inconsistencies.is_empty() {
         inconsistencies = still_there(&inconsistencies, GRACE)?;
     }
-    let has_taken_ids = inconsistencies
-        .iter()
-        .any(|inconsistency| matches!(inconsistency, Inconsistency::TakenIds { .. }));
-    if has_taken_ids && inventory.runtime.is_running {
-        inconsistencies = still_there(&inconsistencies, SLOW_COMMIT)?;
-    }
     Ok(inconsistencies)
 }
 
@@ -97,13 +87,12 @@ struct CrossCheck<'a> {
 
 impl CrossCheck<'_> {
     fn run(&mut self) {
-        if self.inventory.scope.some_images || !self.records.health.is_whole() {
+        if self.inventory.scope.some_images || self.inventory.is_inferred() {
             return;
         }
         for (id, snapshotter) in self.inventory.snapshotters.iter() {
             if let (Some(database), Some(folder)) =
                 (self.records.backends.get(&snapshotter.name), snapshotter.snapshots())
-                && database.health.is_whole()
             {
                 self.lost_snapshots(id, database);
                 self.unused_snapshots(id, database, &folder);
@@ -239,16 +228,12 @@ impl CrossCheck<'_> {
         let recorded: HashSet<_> = database.snapshots.values().map(|backend| backend.id).collect();
         let paths = entries(&folder);
         let number = |path: &PathBuf| path.file_name()?.to_str()?.parse::<u64>().ok();
-        let mut ahead: BTreeSet<_> =
-            paths.iter().filter_map(number).filter(|own| *own > database.last_id).collect();
-        // Those that are further off block nothing yet, unless the database is new.
-        if database.last_id > 0 && !ahead.contains(&database.last_id.saturating_add(1)) {
-            ahead.clear();
-        }
+        // A new directory has its number before its record is on disk, which a slow disk drags out.
+        let next = database.last_id.saturating_add(1);
 
         for path in paths {
             let is_accounted_for = match number(&path) {
-                Some(own) => recorded.contains(&own) || ahead.contains(&own),
+                Some(own) => recorded.contains(&own) || own == next,
                 // A running snapshotter fills a new directory under another name before it numbers it.
                 None => {
                     let name = path.file_name().unwrap_or_default().as_encoded_bytes();
@@ -258,9 +243,6 @@ impl CrossCheck<'_> {
             if !is_accounted_for {
                 self.leftover(Leftover::Directory(id), path);
             }
-        }
-        if !ahead.is_empty() {
-            self.inconsistencies.insert(Inconsistency::TakenIds { folder, ids: ahead });
         }
     }
 }

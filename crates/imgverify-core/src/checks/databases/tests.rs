@@ -6,11 +6,22 @@ use super::{
 };
 use crate::{
     checks::{databases, table::assert_cases},
-    inventory::{fixture::diff_id, records::Damage},
+    inventory::{
+        Inventory,
+        fixture::diff_id,
+        inferred::{Cause, Fault, Inferred, State},
+        records::Damage,
+    },
 };
 
-fn damage(survivable: bool) -> Damage {
-    Damage { page: 7, why: "is zeroed", survivable }
+/// Makes the records inferred, for these faults of meta.db and of metadata.db.
+fn infer(inventory: &mut Inventory, of_meta: &[Cause], of_backend: &[Cause]) {
+    let mut inferred = Inferred::default();
+    for (database, causes) in [("/bolt/meta.db", of_meta), ("/overlayfs/metadata.db", of_backend)] {
+        let fault = |cause| Fault { cause, database: database.into(), witness: "w".into() };
+        inferred.faults.extend(causes.iter().cloned().map(fault));
+    }
+    inventory.records.inferred = Some(inferred.into());
 }
 
 #[test]
@@ -20,21 +31,26 @@ fn databases() {
         &[
             (|_, _| {}, &[]),
             (
-                |inventory, _| inventory.records.health.damage.push(damage(false)),
-                &["error metadata-corrupt node app,sibling -: page 7 is zeroed"],
-            ),
-            (
-                |inventory, _| inventory.records.health.damage.push(damage(true)),
+                |inventory, _| inventory.records.bad_meta_pages.push(("/meta.db".into(), 1)),
                 &["warning metadata-corrupt node app,sibling -: the other meta page serves"],
             ),
             (
                 |inventory, _| {
-                    let database = inventory.records.backends.get_mut("overlayfs").unwrap();
-                    database.health.damage.push(damage(false));
-                    let app = inventory.snapshot_of_layer("app");
-                    inventory.snapshots[app].backend = None;
+                    let page = Damage { page: 7, why: "is zeroed", survivable: false };
+                    infer(inventory, &[Cause::File(State::BadPages(vec![page]))], &[]);
                 },
-                &["error metadata-corrupt node app -: page 7"],
+                &[
+                    "error metadata-corrupt node app,sibling -: meta.db is damaged: page 7 is zeroed",
+                ],
+            ),
+            (
+                |inventory, _| {
+                    let of_backend = [Cause::SnapshotRecordLost, Cause::OlderThanDisk];
+                    infer(inventory, &[Cause::File(State::Gone)], &of_backend);
+                },
+                &[
+                    "error metadata-corrupt node app,sibling -: meta.db is gone, and the snapshotter's metadata.db is older than what is on the disk",
+                ],
             ),
         ],
     );
@@ -61,15 +77,6 @@ fn inconsistencies() {
                     "note leftover node - -: staging folders of a repair",
                     "note leftover node - -: unfinished downloads: 2, which take 2.0 KiB",
                 ],
-            ),
-            (
-                |_, evidence| {
-                    evidence.inconsistencies.insert(Inconsistency::TakenIds {
-                        folder: "/my store".into(),
-                        ids: [4, 5].into(),
-                    });
-                },
-                &["error leftover node - -: (cd '/my store' && mv 4 5 "],
             ),
             (
                 |inventory, evidence| {

@@ -68,7 +68,7 @@ fn unreachable_names(inventory: &Inventory) -> Vec<Problem> {
 fn sandbox_image(inventory: &Inventory) -> Option<Problem> {
     let scope = &inventory.scope;
     let leaves_out_cri = scope.some_namespaces && !scope.namespaces.contains(CRI_NAMESPACE);
-    if scope.some_images || leaves_out_cri || !inventory.has_whole_records() {
+    if scope.some_images || leaves_out_cri {
         return None;
     }
     let name = inventory.runtime.sandbox_image.as_ref()?;

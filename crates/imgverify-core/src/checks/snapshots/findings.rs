@@ -139,7 +139,7 @@ pub(crate) fn word_unopened(inventory: &Inventory, id: SnapshotId, why: &Unopene
 fn word_loss(inventory: &Inventory, id: SnapshotId, name: &str, loss: &Loss) -> Draft {
     let lost = |what: &str| Draft::new(Code::SnapshotMissing, format!("{name} has lost {what}"));
     let database = inventory.records.backends.get(&inventory.snapshotter_of(id).name);
-    let database = database.map(|own| own.health.path.display().to_string()).unwrap_or_default();
+    let database = database.map(|own| own.path.display().to_string()).unwrap_or_default();
     let draft = match loss {
         Loss::Record => {
             lost("its record").location(database).symptom("missing parent bucket: not found")

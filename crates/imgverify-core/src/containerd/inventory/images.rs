@@ -110,7 +110,6 @@ impl Resolver<'_> {
             &self.inventory.runtime.root,
             self.run.reading(),
             self.inventory.namespace(group.namespace),
-            self.inventory.has_whole_records(),
             &fetched,
         );
         let mut images = Vec::new();
@@ -225,7 +224,7 @@ impl Resolver<'_> {
                     chosen.insert(position);
                 }
             }
-            if !found && self.inventory.has_whole_records() {
+            if !found && !self.inventory.is_inferred() {
                 let records = groups.iter().flat_map(|group| &group.records);
                 return Err(select::unknown_image(typed, records));
             }

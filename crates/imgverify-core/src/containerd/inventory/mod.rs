@@ -9,7 +9,7 @@ use std::collections::BTreeSet;
 
 use imgverify_engine::{Platform, Result, Run, run::error};
 
-use super::{Containerd, tasks};
+use super::{Containerd, rebuild::Survey, tasks};
 use crate::{
     inventory::{
         details::Details,
@@ -22,9 +22,24 @@ use crate::{
     snapshotter::{self, Snapshotter},
 };
 
-/// The inventory that the databases and the daemon give.
+/// The inventory that the databases and the daemon give. If the databases are faulty, it is of
+/// the records that a rebuild would write.
 pub(crate) fn read(containerd: &Containerd, settings: &Settings, run: &Run) -> Result<Inventory> {
-    let mut records = containerd.records()?;
+    let survey = Survey::take(containerd, settings, run)?;
+    if !survey.is_sound() {
+        let mut records = survey.inferred_records(containerd, settings, run)?;
+        containerd.add_docker_containers(&mut records);
+        let mut snapshotters: Vec<_> = survey.snapshotters().cloned().collect();
+        if let Some(chosen) = &settings.snapshotter.name {
+            snapshotters.retain(|snapshotter| snapshotter.name == *chosen);
+        }
+        return from_records(containerd, settings, run, records, snapshotters);
+    }
+    survey.back_up(run);
+    let bad_meta_pages = survey.bad_meta_pages();
+    drop(survey);
+
+    let mut records = Records { bad_meta_pages, ..containerd.records()? };
     let namespaces = namespaces(settings, &records)?;
     let snapshotters = snapshotter::find(containerd, &settings.snapshotter, &records, &namespaces)?;
     snapshotter::read_databases(&mut records, &snapshotters)?;
@@ -74,7 +89,7 @@ pub(crate) fn fresh_records(
 fn namespaces(settings: &Settings, records: &Records) -> Result<BTreeSet<String>> {
     let mut known: Vec<_> = records.namespaces.keys().cloned().collect();
     for name in &settings.namespaces {
-        if !known.contains(name) && records.health.is_whole() {
+        if !known.contains(name) && records.inferred.is_none() {
             return Err(error::unknown("namespace", name.clone(), known));
         }
     }
@@ -136,7 +151,7 @@ fn containers(containerd: &Containerd, inventory: &Inventory) -> Vec<Container> 
         if namespace.containers.is_empty() {
             continue;
         }
-        let running = tasks::running_or_bundled(containerd, name, inventory.has_whole_records());
+        let running = tasks::running_or_bundled(containerd, name, !inventory.is_inferred());
         for record in &namespace.containers {
             let details = Details::read(&containerd.root, name, record);
             let mut container = unlinked(inventory, name, record, details);

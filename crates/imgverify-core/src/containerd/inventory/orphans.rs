@@ -5,13 +5,12 @@
 
 use std::{
     collections::{BTreeSet, HashMap, HashSet},
-    io::Read,
     path::Path,
     sync::Arc,
 };
 
 use imgverify_engine::{
-    Digest, Limit, Result, Run,
+    Digest, Result, Run,
     oci::{
         digest,
         image::{self, Blob, BlobType, Document, json},
@@ -160,7 +159,9 @@ impl Layers {
 
     fn add_manifest(&mut self, root: &Path, manifest: &Document) {
         let config = manifest.config.as_ref().and_then(|config| config.sha256());
-        let Some(config) = config.and_then(|digest| read_document(root, digest)) else { return };
+        let Some(config) = config.and_then(|digest| content::read_json(root, digest)) else {
+            return;
+        };
         let mut parent = None;
         for (diff_id, layer) in image::diff_ids(&config).into_iter().zip(&manifest.layers) {
             let chain_id = digest::chain_id(parent, diff_id);
@@ -191,7 +192,7 @@ fn layers_on_node(inventory: &Inventory, run: &Run) -> Result<Layers> {
             }
             if let Some(diff_id) = record.diff_id {
                 layers.diff_ids.insert(diff_id);
-            } else if let Some(bytes) = read_document(root, *digest) {
+            } else if let Some(bytes) = content::read_json(root, *digest) {
                 layers.add_manifest(root, &json::decode(&bytes).unwrap_or_default());
             } else {
                 // The digest of a plain layer is its diff ID.
@@ -200,16 +201,4 @@ fn layers_on_node(inventory: &Inventory, run: &Run) -> Result<Layers> {
         }
     }
     Ok(layers)
-}
-
-/// The bytes of a blob, if it is an intact JSON object.
-fn read_document(root: &Path, digest: Digest) -> Option<Vec<u8>> {
-    let (mut file, size) = content::open(root, digest).ok()?;
-    let mut bytes = vec![0];
-    file.read_exact(&mut bytes).ok()?;
-    if bytes != b"{" || size > Limit::DocumentSize.value() {
-        return None;
-    }
-    file.take(size).read_to_end(&mut bytes).ok()?;
-    (Digest::of(&bytes) == digest).then_some(bytes)
 }

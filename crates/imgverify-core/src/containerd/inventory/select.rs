@@ -15,7 +15,7 @@ const SHORT_ID: usize = 12;
 pub(super) fn check_pods_exist(inventory: &Inventory, containers: &[Container]) -> Result<()> {
     for typed in &inventory.scope.pods {
         let exists = containers.iter().any(|container| container.is_in_pod(typed));
-        if exists || !inventory.has_whole_records() {
+        if exists || inventory.is_inferred() {
             continue;
         }
         let mut known = BTreeSet::new();

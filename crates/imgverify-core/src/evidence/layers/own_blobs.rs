@@ -9,7 +9,7 @@ use imgverify_engine::{
     Digest, Result,
     fs::disk::ReadFailure,
     layer::{Scan, cached::CachedBlob},
-    oci::image::{Blob, BlobType, Problem},
+    oci::image::{Blob, Problem},
     source::Received,
 };
 
@@ -39,17 +39,14 @@ pub(crate) fn recorded_blobs(
     misstated: &mut Vec<(ImageId, Problem)>,
 ) -> BTreeMap<Digest, RecordedBlob> {
     let inventory = context.inventory;
-    let (root, whole) = (&inventory.runtime.root, inventory.has_whole_records());
+    let root = &inventory.runtime.root;
     let mut blobs = BTreeMap::new();
     for (id, image) in inventory.images.iter() {
         let namespace = inventory.namespace(&image.namespace);
         for blob in image.content.blobs() {
-            if !content::is_recorded(root, namespace, whole, blob.digest) {
-                continue;
-            }
+            let Some(record) = namespace.content.get(&blob.digest) else { continue };
             let mut blob = *blob;
-            if let Some(record) = namespace.content.get(&blob.digest)
-                && let Some(warning) = blob.misstated_size(record.size)
+            if let Some(warning) = blob.misstated_size(record.size)
                 && content::open(root, blob.digest).is_ok_and(|(_, size)| size == record.size)
             {
                 blob.size = record.size;
@@ -218,26 +215,6 @@ impl LayerReader<'_> {
                 }
             }
         }
-        Ok(())
-    }
-
-    /// With records out of reach, a blob's name is all that says what it should hold.
-    pub(crate) fn hash_unreached_blobs(&mut self, intact: &HashMap<Digest, Scan>) -> Result<()> {
-        let Context { containerd, inventory, .. } = self.context;
-        let mut done: BTreeSet<_> = intact.keys().chain(self.layers.bad_blobs.keys()).collect();
-        for image in inventory.images.values() {
-            done.extend(image.content.documents.iter().map(|blob| &blob.digest));
-        }
-        let mut blobs = Vec::new();
-        for digest in content::files(&containerd.root) {
-            if !done.contains(&digest)
-                && let Ok((_, size)) = content::open(&containerd.root, digest)
-            {
-                let blob = Blob { digest, size, kind: BlobType::Other };
-                blobs.push(RecordedBlob { blob, diff_id: None, images: Vec::new() });
-            }
-        }
-        self.hash_blobs(&Vec::from_iter(&blobs), &HashMap::new())?;
         Ok(())
     }
 }

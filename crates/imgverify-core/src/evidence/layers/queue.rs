@@ -84,11 +84,7 @@ impl<'a> LayerQueue<'a> {
         self.read_blobs(&blobs)?;
         let mut lacking = self.needed.listed.clone();
         lacking.retain(|diff_id| !self.reader.layers.good.contains_key(diff_id));
-        self.reader.read_elsewhere(lacking, &self.intact, &self.skipped.absent_layers)?;
-        if !inventory.has_whole_records() {
-            self.reader.hash_unreached_blobs(&self.intact)?;
-        }
-        Ok(())
+        self.reader.read_elsewhere(lacking, &self.intact, &self.skipped.absent_layers)
     }
 
     fn read_blobs(&mut self, blobs: &BTreeMap<Digest, RecordedBlob>) -> Result<()> {
