@@ -3,7 +3,12 @@
 use containerd_client::services::v1::{
     GetContainerRequest, UpdateContainerRequest, containers_client::ContainersClient,
 };
+use containerd_client::{
+    services::v1::sandbox::{StoreCreateRequest, store_client::StoreClient},
+    types::{Sandbox, sandbox},
+};
 use serde_json::{Value, json};
+use tonic::transport::{Channel, Endpoint};
 
 use crate::{Image, Node, archive::save, node::unique};
 
@@ -14,6 +19,52 @@ fn request<T>(message: T) -> tonic::Request<T> {
 }
 
 impl Node {
+    fn call<T>(&self, call: impl AsyncFnOnce(Channel) -> T) -> T {
+        let address = format!("unix://{}", self.socket.display());
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        runtime
+            .block_on(async { call(Endpoint::from_shared(address).unwrap().connect_lazy()).await })
+    }
+
+    /// Creates a record as CRI does for a `container` or a `sandbox`, with `name` as CRI's name.
+    pub fn cri_record(&self, kind: &str, id: &str, name: &str, image: &Image) {
+        let label = format!("--label=io.cri-containerd.kind={kind}");
+        self.container(&["containers", "create"], &[&label], image, id, &[]).success();
+        let config = json!({"metadata": {"name": name}, "linux": {"security_context": {}}});
+        self.set_metadata(kind, id, json!({"ID": id, "Name": name, "Config": config}));
+    }
+
+    /// Adds a record with no metadata to the sandbox store, as a creation that was cut off does.
+    pub fn bare_sandbox(&self, id: &str) {
+        let runtime =
+            Some(sandbox::Runtime { name: "io.containerd.runc.v2".into(), options: None });
+        let sandbox = Sandbox {
+            sandbox_id: id.into(),
+            runtime,
+            sandboxer: "podsandbox".into(),
+            ..Sandbox::default()
+        };
+        let message = StoreCreateRequest { sandbox: Some(sandbox) };
+        self.call(async |channel| StoreClient::new(channel).create(request(message)).await)
+            .unwrap();
+    }
+
+    fn set_metadata(&self, kind: &str, id: &str, metadata: Value) {
+        self.call(async |channel| {
+            let mut client = ContainersClient::new(channel);
+            let found = client.get(request(GetContainerRequest { id: id.into() })).await;
+            let mut container = found.unwrap().into_inner().container.unwrap();
+            let extension = container
+                .extensions
+                .entry(format!("io.cri-containerd.{kind}.metadata"))
+                .or_default();
+            extension.type_url = format!("github.com/containerd/cri/pkg/store/{kind}/Metadata");
+            extension.value = json!({"Version": "v1", "Metadata": metadata}).to_string().into();
+            let update = UpdateContainerRequest { container: Some(container), update_mask: None };
+            client.update(request(update)).await.unwrap();
+        });
+    }
+
     /// Creates one attempt of the container `main` in the pod `default/POD`, with `status` as its status file.
     pub fn pod_container(
         &self,
@@ -40,40 +91,7 @@ impl Node {
             status.to_string(),
         );
 
-        let metadata = json!({"Version": "v1", "Metadata": {"ImageRef": image.id(), "Config": {"metadata": {"attempt": attempt}}}});
-        tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(
-            async {
-                let mut client = ContainersClient::new(
-                    tonic::transport::Endpoint::from_shared(format!(
-                        "unix://{}",
-                        self.socket.display()
-                    ))
-                    .unwrap()
-                    .connect_lazy(),
-                );
-                let mut container = client
-                    .get(request(GetContainerRequest { id }))
-                    .await
-                    .unwrap()
-                    .into_inner()
-                    .container
-                    .unwrap();
-                let extension = container
-                    .extensions
-                    .entry("io.cri-containerd.container.metadata".into())
-                    .or_default();
-                (extension.type_url, extension.value) = (
-                    "github.com/containerd/cri/pkg/store/container/Metadata".into(),
-                    metadata.to_string().into(),
-                );
-                client
-                    .update(request(UpdateContainerRequest {
-                        container: Some(container),
-                        update_mask: None,
-                    }))
-                    .await
-                    .unwrap();
-            },
-        );
+        let config = json!({"metadata": {"attempt": attempt}});
+        self.set_metadata("container", &id, json!({"ImageRef": image.id(), "Config": config}));
     }
 }

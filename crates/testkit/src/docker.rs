@@ -28,6 +28,7 @@ pub enum Containerd {
 
 pub struct Docker<'a> {
     node: &'a Node,
+    pid: String,
 }
 
 impl<'a> Docker<'a> {
@@ -68,7 +69,12 @@ impl<'a> Docker<'a> {
             assert_eq!(node.sh(&format!("kill -0 {pid}")).status, 0, "dockerd ended:\n{log}");
             log.contains("API listen on")
         });
-        Self { node }
+        Self { node, pid }
+    }
+
+    pub fn stop(self) {
+        self.node.sh(&format!("kill {}", self.pid)).success();
+        wait_for("dockerd to end", || self.node.sh("[ -e /run/docker.pid ]").status != 0);
     }
 
     /// The `docker` program, pointed at this daemon.

@@ -51,6 +51,8 @@ pub struct Setup {
     pub rootless: bool,
     /// Gives a rootless daemon a pid namespace of its own, as k3s does.
     pub pid_namespace: bool,
+    /// On a damaged database containerd can take all the machine's memory.
+    pub limits_memory: bool,
     /// Runs the CRI plugin.
     pub cri: bool,
     /// Variables that only the daemon has.
@@ -71,6 +73,7 @@ impl Setup {
             umask: "022",
             rootless: false,
             pid_namespace: false,
+            limits_memory: false,
             cri: false,
             environment: &[],
             config: String::new(),
@@ -166,6 +169,15 @@ impl Node {
         self.folder.path()
     }
 
+    /// The home of the daemon's user.
+    pub fn home(&self) -> &Path {
+        &self.home
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.daemon.is_some()
+    }
+
     /// A shell command as root in the namespaces. Its arguments are `"$@"`.
     pub fn command(&self, script: &str) -> Command {
         let mut command = Command::new("nsenter");
@@ -228,7 +240,8 @@ impl Node {
             daemons += "rm -f $HOME/fuse.sock\nfuse-overlayfs-proxy $HOME/fuse.sock $HOME/fuse &\necho $! >$HOME/proxy.pid\n";
             daemons += "until [ -S $HOME/fuse.sock ]; do kill -0 $!; sleep 0.02; done\n";
         }
-        daemons += &format!("exec containerd --config {:?}\n", self.config);
+        let limit = if setup.limits_memory { "prlimit --data=1073741824" } else { "" };
+        daemons += &format!("exec {limit} containerd --config {:?}\n", self.config);
         fs::write(self.folder().join("daemons.sh"), daemons).unwrap();
         let write_config = format!(
             "{0} mkdir -p {1:?}; {0} tee {2:?}",
@@ -302,6 +315,11 @@ impl Node {
     pub fn stop(&mut self) {
         // containerd does not finish a collection before it exits, and half of one leaves directories.
         self.collect_garbage();
+        self.kill();
+    }
+
+    /// Like [`stop`](Self::stop), for a daemon that cannot or must not collect garbage.
+    pub fn kill(&mut self) {
         // With a pid namespace of its own, the shell that sends the signal dies with the daemon.
         Ran::of(
             &mut self.beside_daemon("kill $(cat $HOME/proxy.pid 2>/dev/null) $(cat $HOME/pid)"),

@@ -6,6 +6,7 @@ mod docker;
 mod links;
 mod live;
 mod plans;
+mod records;
 mod space;
 mod store;
 mod unattended;
