@@ -4,6 +4,7 @@
 //! snapshot's files, so writing the right bytes mends those. `records` replaces faulty databases.
 
 mod apply;
+mod export;
 mod node;
 mod plan;
 mod quarantine;
@@ -28,6 +29,7 @@ use self::{
 };
 
 pub use self::{
+    export::{Export, LeftOut},
     node::{Node, pull_config},
     quarantine::unattended::Unattended,
 };

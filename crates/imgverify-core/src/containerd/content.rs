@@ -12,7 +12,7 @@ use std::{
 use imgverify_engine::{
     Digest, Limit, Result,
     fs::{disk, reading::Reading},
-    oci::image::{self, Blob, Store},
+    oci::image::{self, Blob, BlobType, Store},
 };
 
 use crate::inventory::{BlobFault, records::Namespace};
@@ -28,6 +28,15 @@ pub fn blob_path(root: &Path, digest: Digest) -> PathBuf {
 pub fn open(root: &Path, digest: Digest) -> io::Result<(File, u64)> {
     let file = disk::open_regular(&blob_path(root, digest))?;
     let size = file.metadata()?.len();
+    Ok((file, size))
+}
+
+/// Opens a blob that has the size in its descriptor. containerd reads a document whatever its size.
+pub fn open_sized(root: &Path, blob: &Blob) -> Result<(File, u64), BlobFault> {
+    let (file, size) = open(root, blob.digest).map_err(|error| BlobFault::of_error(&error))?;
+    if size != blob.size && matches!(blob.kind, BlobType::Layer | BlobType::Other) {
+        return Err(BlobFault::Differs { size, digest: None });
+    }
     Ok((file, size))
 }
 

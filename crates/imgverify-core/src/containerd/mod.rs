@@ -14,7 +14,7 @@ pub(crate) mod data_dirs;
 pub mod discover;
 pub(crate) mod docker;
 pub mod fuzz;
-pub(crate) mod inventory;
+pub mod inventory;
 pub(crate) mod layout;
 mod open;
 pub mod pulls;

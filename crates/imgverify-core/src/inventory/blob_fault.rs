@@ -24,7 +24,7 @@ pub enum BlobFault {
 }
 
 impl BlobFault {
-    pub(crate) fn of_error(error: &io::Error) -> Self {
+    pub fn of_error(error: &io::Error) -> Self {
         match error.kind() {
             _ if disk::is_absence(error) => Self::Gone,
             io::ErrorKind::InvalidInput => Self::NotAFile,

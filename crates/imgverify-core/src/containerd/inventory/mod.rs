@@ -4,6 +4,7 @@ mod images;
 mod orphans;
 mod sandbox;
 mod select;
+pub mod stored;
 
 use std::collections::BTreeSet;
 

@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashSet};
 use imgverify_engine::{Error, Result, oci::name, run::error};
 
 use crate::inventory::{
-    model::{Container, Inventory, Scope},
+    model::{Container, Image, Inventory, Scope},
     records::ImageRecord,
 };
 
@@ -45,6 +45,11 @@ pub(super) fn names_record(typed: &str, record: &ImageRecord) -> bool {
     let target = record.target.digest.trim_start_matches("sha256:");
     let is_docker_id = id_prefix(typed).is_some_and(|prefix| target.starts_with(prefix));
     is_docker_id || name::selects(typed, &record.name) || record.target.digest == typed
+}
+
+pub(super) fn names_image(typed: &str, image: &Image) -> bool {
+    let is_id = id_prefix(typed).is_some_and(|prefix| image.content.id.hex().starts_with(prefix));
+    is_id || image.records.iter().any(|record| names_record(typed, record))
 }
 
 /// The hex digits of `typed`, if it can be the start of an image id.
