@@ -14,7 +14,7 @@ pub fn options(args: &args::Common) -> Result<Options, Failure> {
     if let Some(jobs) = args.jobs {
         options = options.jobs(jobs.get());
     }
-    if let Some(folder) = args.cache() {
+    if let Some(folder) = args.cache.folder() {
         options = options.cache(folder);
     }
     for list in &args.expect {

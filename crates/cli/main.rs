@@ -2,6 +2,7 @@
 
 mod airgap;
 mod args;
+mod export;
 mod generate;
 mod inputs;
 mod node;
@@ -60,6 +61,8 @@ enum Failure {
     NoReports,
     #[error("standard input is a terminal; pipe an archive into it, or name a file")]
     Terminal,
+    #[error("an archive is not written to a terminal; give --output FILE, or pipe it")]
+    ArchiveToTerminal,
     #[error("internal fault; please report it, with the lines above")]
     Panic,
 }
@@ -124,6 +127,7 @@ fn run(command: &Command, output: &Output) -> Result<Verdict, Failure> {
         Command::Registry(args) => return registry::run(args, output),
         Command::Node(args) => return node::run(args, output),
         Command::Repair(args) => return repair::run(args, output),
+        Command::Export(args) => return export::run(args),
         Command::Watch(args) => match args.child {
             Some(task) => return watch::perform(task, args, output),
             None => watch::run(args),

@@ -16,18 +16,34 @@ use crate::{
 
 /// Finds the node, and enters a rootless daemon's namespace. No thread may have started yet.
 pub fn open(args: &args::Node) -> Result<Node, Failure> {
+    let node = configure(find(&args.place)?, args)?;
+    node.enter_namespace()?;
+    with_images_folder(node)
+}
+
+pub fn find(args: &args::Place) -> Result<Node, Failure> {
     let from_environment = std::env::var_os("CONTAINERD_ADDRESS")
         .filter(|address| !address.is_empty())
         .map(PathBuf::from);
-    let node = match (&args.root, args.address.clone().or(from_environment), &args.host_root) {
+    Ok(match (&args.root, args.address.clone().or(from_environment), &args.host_root) {
         (Some(root), ..) => Node::open_root(root)?,
         (None, Some(address), _) => Node::connect(address)?,
         (None, None, Some(host_root)) => Node::discover_under(host_root)?,
         (None, None, None) => discover()?,
-    };
-    let node = configure(node, args)?;
-    node.enter_namespace()?;
-    with_images_folder(node)
+    })
+}
+
+/// Applies the arguments that say where the node keeps its images.
+pub fn narrow(mut node: Node, args: &args::Place) -> Node {
+    node = args.namespace.iter().filter(is_given).fold(node, Node::namespace);
+    node = args.snapshotter.iter().filter(is_given).fold(node, Node::snapshotter);
+    node = args.snapshotter_root.iter().fold(node, Node::snapshotter_root);
+    args.host_root.iter().fold(node, Node::host_root)
+}
+
+/// A variable that is set and empty counts as not set.
+fn is_given(text: &&String) -> bool {
+    !text.is_empty()
 }
 
 /// Adds the archives that the distribution imports at its start.
@@ -53,8 +69,7 @@ fn discover() -> Result<Node, Failure> {
 
 /// Applies every argument but those that say where the node is.
 pub fn configure(mut node: Node, args: &args::Node) -> Result<Node, Failure> {
-    // A variable that is set and empty counts as not set.
-    let given = |text: &&String| !text.is_empty();
+    node = narrow(node, &args.place);
     node =
         args.images.iter().fold(node, Node::image).mount_views(args.mount_views).quick(args.quick);
     node = node.only_new(args.new).direct(!args.common.no_direct);
@@ -62,11 +77,7 @@ pub fn configure(mut node: Node, args: &args::Node) -> Result<Node, Failure> {
         node = node.limit_rate(rate);
     }
     node = args.pod.iter().fold(node, Node::pod);
-    node = args.namespace.iter().filter(given).fold(node, Node::namespace);
-    node = args.snapshotter.iter().filter(given).fold(node, Node::snapshotter);
-    node = args.node_name.iter().filter(given).fold(node, Node::name);
-    node = args.snapshotter_root.iter().fold(node, Node::snapshotter_root);
-    node = args.host_root.iter().fold(node, Node::host_root);
+    node = args.node_name.iter().filter(is_given).fold(node, Node::name);
     node = node.repeat_in_fixes(repeated(args));
     if !args.against.is_empty() {
         node = node.against(inputs::archives(&args.against)?);
@@ -104,8 +115,8 @@ fn repeated(args: &args::Node) -> Vec<OsString> {
         }
         words.push("--fetch".into());
     }
-    match args.common.cache() {
-        _ if !args.common.names_cache() => {}
+    match args.common.cache.folder() {
+        _ if !args.common.cache.is_named() => {}
         Some(folder) => words.extend(["--cache".into(), absolute(&folder)]),
         None => words.push("--no-cache".into()),
     }

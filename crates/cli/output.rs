@@ -14,7 +14,7 @@ use crate::{
     args::{self, Format},
 };
 
-const PRIVATE: u32 = 0o600;
+pub const PRIVATE: u32 = 0o600;
 /// The mode that a shell gives a new file, less the umask.
 const NEW_FILE: u32 = 0o666;
 
@@ -38,7 +38,7 @@ impl Output {
             quiet: args.quiet,
             verbose: args.verbose,
             node: node.map(node_name),
-            machine: node.and_then(|node| Node::machine(node.host_root.as_deref())),
+            machine: node.and_then(|node| Node::machine(node.place.host_root.as_deref())),
         }
     }
 
@@ -115,7 +115,7 @@ fn node_name(args: &args::Node) -> String {
     {
         return name.trim().into();
     }
-    if let Some(root) = &args.host_root
+    if let Some(root) = &args.place.host_root
         && let Ok(name) = fs::read_to_string(root.join("etc/hostname"))
     {
         return name.trim().into();
@@ -141,12 +141,12 @@ pub fn print(text: &str) -> Result<(), Failure> {
 }
 
 /// A rename would replace /dev/null itself.
-fn is_special(path: &Path) -> bool {
+pub fn is_special(path: &Path) -> bool {
     let is_device = path.starts_with("/dev") && !path.starts_with("/dev/shm");
     is_device || path.metadata().is_ok_and(|old| !old.is_file())
 }
 
-fn beside(path: &Path, mode: u32) -> io::Result<tempfile::NamedTempFile> {
+pub fn beside(path: &Path, mode: u32) -> io::Result<tempfile::NamedTempFile> {
     let folder =
         path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
     tempfile::Builder::new()
@@ -175,14 +175,18 @@ pub fn replace(path: &Path, contents: &str) -> Result<(), Failure> {
         if is_special(path) {
             return fs::write(path, contents);
         }
-        let old = path.metadata().ok();
-        let mut file = beside(path, if old.is_some() { PRIVATE } else { NEW_FILE })?;
+        let mut file = beside(path, if path.exists() { PRIVATE } else { NEW_FILE })?;
         file.write_all(contents.as_bytes())?;
-        if let Some(old) = &old {
-            inherit(file.as_file(), old)?;
-        }
-        file.as_file().sync_all()?;
-        file.persist(path).map(drop).map_err(|error| error.error)
+        put_in_place(file, path)
     };
     write().map_err(|source| Failure::Write { path: path.into(), source })
+}
+
+/// Gives a file from [`beside`] its name, and the rights of the file that it replaces.
+pub fn put_in_place(file: tempfile::NamedTempFile, path: &Path) -> io::Result<()> {
+    if let Ok(old) = path.metadata() {
+        inherit(file.as_file(), &old)?;
+    }
+    file.as_file().sync_all()?;
+    file.persist(path).map(drop).map_err(|error| error.error)
 }

@@ -17,7 +17,12 @@ pub struct Bar(ProgressBar);
 impl Bar {
     /// Runs `work` with options that drive a bar, if a person is watching.
     pub fn show<T>(output: &Output, options: Options, work: impl FnOnce(&Options) -> T) -> T {
-        if output.quiet || !io::stderr().is_terminal() || !io::stdout().is_terminal() {
+        Self::unless(output.quiet || !io::stdout().is_terminal(), options, work)
+    }
+
+    /// The same, wherever standard output goes.
+    pub fn unless<T>(is_hidden: bool, options: Options, work: impl FnOnce(&Options) -> T) -> T {
+        if is_hidden || !io::stderr().is_terminal() {
             return work(&options);
         }
         let style = |template| {

@@ -29,13 +29,8 @@ pub struct Common {
     /// Report that finding, or every warning, as an error, unless --allow names it; repeatable
     #[arg(long, value_name = "CODE|warnings", value_parser = denial)]
     pub deny: Vec<Denial>,
-    /// Keep each verified layer's file list here, for later scans of a node [env: IMGVERIFY_CACHE]
-    /// [default: /var/cache/imgverify for root, else ~/.cache/imgverify]
-    #[arg(long, value_name = "DIR", overrides_with = "no_cache")]
-    cache: Option<PathBuf>,
-    /// Read and write no cache
-    #[arg(long)]
-    no_cache: bool,
+    #[command(flatten)]
+    pub cache: Cache,
     /// Read files from the disk, and check their cached pages too. This is the default
     #[arg(long, overrides_with = "no_direct")]
     direct: bool,
@@ -60,23 +55,6 @@ pub struct Common {
 }
 
 impl Common {
-    /// Whether the command line chooses the cache.
-    pub fn names_cache(&self) -> bool {
-        self.no_cache || self.cache.is_some()
-    }
-
-    /// The cache's folder, unless there is to be none.
-    pub fn cache(&self) -> Option<PathBuf> {
-        if self.no_cache {
-            return None;
-        }
-        match self.cache.clone().or(env::var_os("IMGVERIFY_CACHE").map(PathBuf::from)) {
-            Some(folder) if folder.as_os_str().is_empty() => None,
-            Some(folder) => Some(folder),
-            None => default_cache(),
-        }
-    }
-
     /// Adds `--allow` and `--deny` to `options`.
     pub fn with_severities(&self, mut options: Options) -> Options {
         for (code, image) in &self.allow {
@@ -92,6 +70,37 @@ impl Common {
             };
         }
         options
+    }
+}
+
+#[derive(Args)]
+pub struct Cache {
+    /// The folder for verified layers' file lists, and the record of a node's images
+    /// [env: IMGVERIFY_CACHE]
+    /// [default: /var/cache/imgverify for root, else ~/.cache/imgverify]
+    #[arg(long, value_name = "DIR", overrides_with = "no_cache")]
+    cache: Option<PathBuf>,
+    /// Read and write no cache
+    #[arg(long)]
+    no_cache: bool,
+}
+
+impl Cache {
+    /// Whether the command line chooses the cache.
+    pub fn is_named(&self) -> bool {
+        self.no_cache || self.cache.is_some()
+    }
+
+    /// The cache's folder, unless there is to be none.
+    pub fn folder(&self) -> Option<PathBuf> {
+        if self.no_cache {
+            return None;
+        }
+        match self.cache.clone().or(env::var_os("IMGVERIFY_CACHE").map(PathBuf::from)) {
+            Some(folder) if folder.as_os_str().is_empty() => None,
+            Some(folder) => Some(folder),
+            None => default_cache(),
+        }
     }
 }
 

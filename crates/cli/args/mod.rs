@@ -4,6 +4,7 @@
 mod access;
 mod airgap;
 mod common;
+mod export;
 mod node;
 mod plugin;
 #[cfg(feature = "registry")]
@@ -23,7 +24,8 @@ pub use self::registry::Registry;
 pub use self::{
     airgap::Airgap,
     common::{Common, Format},
-    node::Node,
+    export::Export,
+    node::{Node, Place},
     plugin::Plugin,
     repair::Repair,
     summary::Summary,
@@ -64,9 +66,12 @@ pub enum Command {
     /// Verify the images, snapshots and containers of a node
     #[command(after_help = node::EXAMPLES)]
     Node(Node),
-    /// Mend a node's damaged snapshots and blobs
+    /// Mend a node's damaged snapshots, blobs and databases
     #[command(after_help = repair::EXAMPLES)]
     Repair(Repair),
+    /// Write a node's images as an OCI archive, also from a stopped or damaged store
+    #[command(after_help = export::EXAMPLES)]
+    Export(Export),
     /// Verify a node again and again, and serve metrics
     #[command(after_help = watch::EXAMPLES)]
     Watch(Watch),

@@ -26,24 +26,8 @@ pub struct Node {
     /// Check only this pod's containers and their images; repeatable
     #[arg(long, value_name = "[NAMESPACE/]NAME")]
     pub pod: Vec<String>,
-    /// A running containerd [env: CONTAINERD_ADDRESS] [default: discovered]
-    #[arg(long, value_name = "SOCKET", conflicts_with = "root")]
-    pub address: Option<PathBuf>,
-    /// Read a containerd root with no daemon: a dead node, or a mounted disk
-    #[arg(long, value_name = "DIR")]
-    pub root: Option<PathBuf>,
-    /// Check only this snapshotter [default: every one in use]
-    #[arg(long, value_name = "NAME", env = "CONTAINERD_SNAPSHOTTER", hide_env_values = true)]
-    pub snapshotter: Option<String>,
-    /// The folder of a proxy snapshotter whose data cannot be found
-    #[arg(long, value_name = "DIR")]
-    pub snapshotter_root: Option<PathBuf>,
-    /// Check only this containerd namespace; repeatable [default: all]
-    #[arg(long, short, value_name = "NAME", env = "CONTAINERD_NAMESPACE", hide_env_values = true)]
-    pub namespace: Vec<String>,
-    /// The host's /, with its /proc and /sys, is mounted here
-    #[arg(long, value_name = "DIR")]
-    pub host_root: Option<PathBuf>,
+    #[command(flatten)]
+    pub place: Place,
     /// An archive, a folder of archives, or - for standard input, with layers that the node has
     /// discarded or damaged; repeatable
     #[arg(long, value_name = "ARCHIVE")]
@@ -82,4 +66,27 @@ impl Node {
         let inputs = inputs.chain(self.access.files());
         inputs.collect()
     }
+}
+
+/// Where the node is.
+#[derive(Args)]
+pub struct Place {
+    /// A running containerd [env: CONTAINERD_ADDRESS] [default: discovered]
+    #[arg(long, value_name = "SOCKET", conflicts_with = "root")]
+    pub address: Option<PathBuf>,
+    /// Read a containerd root with no daemon: a dead node, or a mounted disk
+    #[arg(long, value_name = "DIR")]
+    pub root: Option<PathBuf>,
+    /// Only this snapshotter [default: every one in use]
+    #[arg(long, value_name = "NAME", env = "CONTAINERD_SNAPSHOTTER", hide_env_values = true)]
+    pub snapshotter: Option<String>,
+    /// The folder of a proxy snapshotter whose data cannot be found
+    #[arg(long, value_name = "DIR")]
+    pub snapshotter_root: Option<PathBuf>,
+    /// Only this containerd namespace; repeatable [default: all]
+    #[arg(long, short, value_name = "NAME", env = "CONTAINERD_NAMESPACE", hide_env_values = true)]
+    pub namespace: Vec<String>,
+    /// The host's /, with its /proc and /sys, is mounted here
+    #[arg(long, value_name = "DIR")]
+    pub host_root: Option<PathBuf>,
 }

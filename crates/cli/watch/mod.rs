@@ -23,7 +23,7 @@ pub fn run(args: &args::Watch) -> Result<(), Failure> {
     let options = inputs::options(&args.node.common)?;
     let mut host_mount = None;
     if args.read_only_host
-        && let Some(folder) = &args.node.host_root
+        && let Some(folder) = &args.node.place.host_root
     {
         host_mount = HostMount::isolate(folder).map_err(warn_writable).ok();
     }

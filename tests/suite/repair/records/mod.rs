@@ -2,6 +2,7 @@
 
 mod cri;
 mod damages;
+mod export;
 mod interrupted;
 mod kept;
 mod pages;
