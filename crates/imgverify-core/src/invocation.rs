@@ -13,6 +13,8 @@ use crate::{containerd::discover::Target, settings::Settings};
 pub struct Invocation {
     /// The option that names the node, unless discovery chooses this one by itself.
     target: Option<(&'static str, PathBuf)>,
+    /// The options that say where its folders are.
+    folders: Vec<OsString>,
     /// The options that say how to read the node, and where its layers are.
     options: Vec<OsString>,
     /// The options that say what a repair may change.
@@ -22,15 +24,18 @@ pub struct Invocation {
 impl Invocation {
     pub fn of(settings: &Settings) -> Self {
         let location = &settings.location;
-        let mut options: Vec<OsString> = Vec::new();
+        let mut folders: Vec<OsString> = Vec::new();
         for (name, path) in [
             ("--host-root", &location.host_root),
             ("--snapshotter-root", &settings.snapshotter.root),
-            ("--quarantine", &settings.quarantine),
         ] {
             if let Some(path) = path {
-                options.extend([name.into(), absolute(path).into()]);
+                folders.extend([name.into(), absolute(path).into()]);
             }
+        }
+        let mut options = folders.clone();
+        if let Some(path) = &settings.quarantine {
+            options.extend(["--quarantine".into(), absolute(path).into()]);
         }
         if let Some(name) = &settings.snapshotter.name {
             options.extend(["--snapshotter".into(), name.into()]);
@@ -55,7 +60,7 @@ impl Invocation {
             Target::Socket(address) => Some(("--address", absolute(address))),
             Target::Root(root) => Some(("--root", absolute(root))),
         };
-        Self { target, options, reach }
+        Self { target, folders, options, reach }
     }
 
     /// For the same node once its daemon is stopped. `root` is its store.
@@ -70,7 +75,7 @@ impl Invocation {
 
     /// Exports the images of one namespace.
     pub fn export(&self, namespace: &str) -> Command {
-        self.on_node("imgverify export").literal("--namespace").arg(namespace)
+        self.on_node("imgverify export").args(&self.folders).literal("--namespace").arg(namespace)
     }
 
     fn on_node(&self, program: &'static str) -> Command {

@@ -125,7 +125,8 @@ pub fn save_images(
     let save = if docker::owns(namespace) {
         Command::new("docker save -o")
     } else {
-        ctr(inventory, namespace, "images export")
+        // On a busy machine, `ctr images export` can leave a short file and exit 0.
+        inventory.runtime.invocation.export(namespace).literal("--output")
     };
     save.path(file).args(names(inventory, namespace, images))
 }

@@ -128,7 +128,7 @@ pub(crate) fn word_unopened(inventory: &Inventory, id: SnapshotId, why: &Unopene
         }
         _ => (
             Code::ReadError,
-            "save the images that use it with ctr images export; only if that works, remove them and import the file",
+            "save the images that use it with imgverify export; only if that works, remove them and import the file",
         ),
     };
     let (snapshotter, key) = (&inventory.snapshotter_of(id).name, inventory.snapshots[id].chain_id);
