@@ -1,10 +1,12 @@
-//! Container records as CRI leaves them, for tests that have no kubelet.
+//! Records as CRI leaves them, for tests that have no kubelet.
 
-use containerd_client::services::v1::{
-    GetContainerRequest, UpdateContainerRequest, containers_client::ContainersClient,
-};
 use containerd_client::{
-    services::v1::sandbox::{StoreCreateRequest, store_client::StoreClient},
+    services::v1::{
+        GetContainerRequest, UpdateContainerRequest, WriteAction, WriteContentRequest,
+        containers_client::ContainersClient,
+        content_client::ContentClient,
+        sandbox::{StoreCreateRequest, store_client::StoreClient},
+    },
     types::{Sandbox, sandbox},
 };
 use serde_json::{Value, json};
@@ -47,6 +49,26 @@ impl Node {
         let message = StoreCreateRequest { sandbox: Some(sandbox) };
         self.call(async |channel| StoreClient::new(channel).create(request(message)).await)
             .unwrap();
+    }
+
+    /// Begins to write a layer as a pull does, and breaks off after `bytes`.
+    pub fn unfinished_download(&self, digest: &str, total: usize, bytes: &[u8]) {
+        self.ctr(&["leases", "create", "--id", "pull"]).success();
+        let write = WriteContentRequest {
+            action: WriteAction::Write.into(),
+            r#ref: format!("layer-{digest}"),
+            total: total as i64,
+            expected: digest.into(),
+            data: bytes.into(),
+            ..WriteContentRequest::default()
+        };
+        self.call(async |channel| {
+            let mut request = request(tonic::codegen::tokio_stream::once(write));
+            request.metadata_mut().insert("containerd-lease", "pull".parse().unwrap());
+            let mut answers =
+                ContentClient::new(channel).write(request).await.unwrap().into_inner();
+            while answers.message().await.unwrap().is_some() {}
+        });
     }
 
     fn set_metadata(&self, kind: &str, id: &str, metadata: Value) {

@@ -5,6 +5,7 @@ mod faults;
 mod fetch;
 mod files;
 mod hostile;
+mod ingests;
 mod logins;
 mod settings;
 

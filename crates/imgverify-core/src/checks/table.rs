@@ -79,5 +79,6 @@ fn sound_evidence(inventory: &Inventory) -> Evidence {
         starts: Default::default(),
         host: Default::default(),
         inconsistencies: Default::default(),
+        bad_state: Vec::new(),
     }
 }

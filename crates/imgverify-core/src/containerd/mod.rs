@@ -23,6 +23,7 @@ mod records;
 mod release;
 mod service;
 mod start_error;
+pub mod state;
 pub mod tasks;
 pub mod transactions;
 

@@ -35,6 +35,7 @@ use crate::{
         host::{self, read::HostState},
         starts::{self, read::Starts, roots::Root},
     },
+    containerd::state::BadState,
     inventory::{ContainerId, SnapshotId, SnapshotterId, Table},
 };
 
@@ -61,6 +62,7 @@ pub struct Evidence {
     pub(crate) starts: Starts,
     pub(crate) host: HostState,
     pub(crate) inconsistencies: BTreeSet<Inconsistency>,
+    pub(crate) bad_state: Vec<BadState>,
     /// Whether the scan has ended at a batch with damage. What it did not reach counts as skipped.
     pub ended_early: bool,
 }
@@ -153,6 +155,7 @@ fn gather_once(
         starts,
         host,
         inconsistencies,
+        bad_state: databases::read::bad_state(context)?,
         ended_early,
     })
 }

@@ -11,7 +11,7 @@ pub(crate) mod write;
 use std::{
     collections::{BTreeMap, BTreeSet},
     os::fd::AsFd,
-    path::PathBuf,
+    path::{Path, PathBuf},
 };
 
 use imgverify_core::{
@@ -21,7 +21,7 @@ use imgverify_core::{
 };
 use imgverify_engine::{
     Result, Run,
-    fs::disk::{self, Inode},
+    fs::disk::{self, Inode, links},
     layer::meta::Meta,
     report::{Container, repair::Advice},
     run::error,
@@ -43,6 +43,8 @@ use crate::{
 /// What has been done so far.
 #[derive(Default)]
 pub(crate) struct Progress {
+    /// How many of the work's removals.
+    pub(crate) removals: usize,
     /// For each blob of the work.
     pub(crate) blobs: Vec<Status>,
     /// For each snapshot of the work, and each of its changes.
@@ -122,6 +124,10 @@ impl<'a> Applier<'a> {
     }
 
     fn apply(&mut self, work: &Work) -> Result<()> {
+        for path in &work.removals {
+            self.remove(path)?;
+            self.progress.removals += 1;
+        }
         let mut stagings = BTreeMap::new();
         for job in &work.snapshots {
             if !stagings.contains_key(&job.home) {
@@ -138,6 +144,13 @@ impl<'a> Applier<'a> {
             self.mend_snapshot(position, job, staging)?;
         }
         Ok(())
+    }
+
+    fn remove(&mut self, path: &Path) -> Result<()> {
+        let (folder, name) = (path.parent().unwrap_or(path), path.file_name().unwrap_or_default());
+        let parent = links::open_directory(folder).map_err(error::reading(folder))?;
+        self.quarantine.take(parent.as_fd(), name.as_encoded_bytes(), &Provenance::at(path))?;
+        rustix::fs::fsync(parent).map_err(error::writing(folder))
     }
 
     fn replace_blobs(&mut self, jobs: &[BlobJob]) -> Result<()> {

@@ -170,6 +170,7 @@ impl<'a> Repairer<'a> {
 
         let done = steps::list(
             work,
+            progress.removals,
             |blob| progress.blobs[blob] == Status::Done,
             |snapshot, change| progress.snapshots[snapshot][change] == Status::Done,
         );

@@ -189,7 +189,7 @@ impl<'a> Advisor<'a> {
                 matches!(self.scan.evidence.files[*id], Files::Unreadable { .. })
             }
             Kind::Snapshot(_, SnapshotProblem::Lost(_))
-            | Kind::Store(StoreProblem::Faulty(_))
+            | Kind::Store(StoreProblem::Faulty(_) | StoreProblem::BadState(_))
             | Kind::Differences(..)
             | Kind::Start(StartProblem::Damage { .. }) => true,
             _ => false,

@@ -19,6 +19,7 @@ pub(crate) mod work;
 use std::collections::{BTreeMap, HashSet};
 
 use imgverify_core::{
+    checks::{databases::findings::StoreProblem, problem::Kind},
     containerd::{Containerd, content},
     inventory::SnapshotId,
     scan::Scan,
@@ -87,6 +88,13 @@ pub(crate) fn plan(
         }
     }
 
+    for problem in &scan.problems {
+        if let Kind::Store(StoreProblem::BadState(state)) = &problem.kind
+            && !run.allowed().contains(&(state.code(), None))
+        {
+            work.removals.push(state.path.clone());
+        }
+    }
     let (mut wanted, mut lost, more_advice) = survey(containerd, run, scan)?;
     advice.extend(more_advice);
     if !settings.force {

@@ -13,16 +13,21 @@ use super::work::{Change, SnapshotJob, Work};
 const MOST_NAMES: usize = 20_000;
 
 pub(crate) fn planned(work: &Work) -> Vec<Step> {
-    list(work, |_| true, |_, _| true)
+    list(work, work.removals.len(), |_| true, |_, _| true)
 }
 
-/// The steps for some blobs and some changes, which are chosen by their positions in `work`.
+/// The steps for the first `removals`, and for the blobs and changes that are chosen by their
+/// positions in `work`.
 pub(crate) fn list(
     work: &Work,
+    removals: usize,
     has_blob: impl Fn(usize) -> bool,
     has_change: impl Fn(usize, usize) -> bool,
 ) -> Vec<Step> {
     let mut steps = Vec::new();
+    for path in work.removals.iter().take(removals) {
+        steps.push(Step::new(Action::Remove, path.display().to_string(), Vec::new()));
+    }
     for (position, job) in work.blobs.iter().enumerate() {
         if has_blob(position) {
             steps.push(job.step.clone());

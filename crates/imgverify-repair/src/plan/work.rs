@@ -30,6 +30,8 @@ pub(crate) struct Work {
     pub(crate) homes: Vec<PathBuf>,
     /// What a report calls each layer source.
     pub(crate) sources: Vec<String>,
+    /// The files and folders that containerd makes anew once they are gone.
+    pub(crate) removals: Vec<PathBuf>,
     pub(crate) blobs: Vec<BlobJob>,
     pub(crate) snapshots: Vec<SnapshotJob>,
     pub(crate) space: Vec<Space>,

@@ -14,7 +14,10 @@ use imgverify_engine::{
 use super::{faults, read::Leftover};
 use crate::{
     checks::fix::Fix,
-    containerd::{commands, content},
+    containerd::{
+        commands, content,
+        state::{BadState, StateFault},
+    },
     inventory::{Inventory, SnapshotterId, inferred::Inferred},
 };
 
@@ -29,6 +32,7 @@ pub enum StoreProblem {
         database: PathBuf,
         page: u64,
     },
+    BadState(BadState),
     /// A snapshot that no image has is in meta.db, and its directory or its backend record is gone.
     UnusedSnapshotLost {
         snapshotter: SnapshotterId,
@@ -58,6 +62,7 @@ impl StoreProblem {
     pub(crate) fn word(&self, inventory: &Inventory) -> Draft {
         match self {
             Self::Faulty(inferred) => faults::word(inventory, inferred),
+            Self::BadState(state) => state.word().fix(Fix::Repair.word(inventory)),
             Self::BadMetaPage { database, page } => {
                 let file = database.file_name().unwrap_or_default().display();
                 Draft::new(
@@ -110,6 +115,31 @@ impl StoreProblem {
                     .location(text::some_of(paths.iter().map(|path| path.display()), 3))
                     .found(text::count(*bytes, "byte"))
                     .fix(fix)
+            }
+        }
+    }
+}
+
+impl BadState {
+    pub fn code(&self) -> Code {
+        match self.kind {
+            StateFault::Uuid | StateFault::EmptyUuid => Code::MetadataCorrupt,
+            StateFault::Ingest(_) => Code::BlobCorrupt,
+        }
+    }
+
+    fn word(&self) -> Draft {
+        let draft = |message: &str| Draft::new(self.code(), message).location(self.path.display());
+        match self.kind {
+            StateFault::Uuid => draft("containerd's introspection uuid is damaged")
+                .cause("CRI's Status call fails with it, so the node does not become ready"),
+            StateFault::EmptyUuid => draft("containerd's introspection uuid is empty")
+                .severity(Severity::Warning)
+                .cause("CRI's Status call fails with it, unless containerd is new enough to replace it"),
+            StateFault::Ingest(digest) => {
+                draft(&format!("an unfinished download of blob {} has wrong bytes", digest.short()))
+                    .blob(digest)
+                    .cause("each pull goes on from those bytes, and fails with unexpected commit digest")
             }
         }
     }

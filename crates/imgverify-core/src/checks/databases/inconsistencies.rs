@@ -12,8 +12,11 @@ use crate::{
 pub(crate) fn check(_: &Inventory, evidence: &Evidence) -> Vec<Problem> {
     let mut problems = Vec::new();
     let mut leftovers: BTreeMap<_, (Vec<PathBuf>, u64)> = BTreeMap::new();
+    problems.extend(evidence.bad_state.iter().cloned().map(StoreProblem::BadState));
+    let is_bad_state = |path: &PathBuf| evidence.bad_state.iter().any(|own| own.path == *path);
     for inconsistency in evidence.inconsistencies.iter().cloned() {
         match inconsistency {
+            Inconsistency::Leftover { path, .. } if is_bad_state(&path) => {}
             Inconsistency::Leftover { kind, path, bytes, .. } => {
                 let (paths, total) = leftovers.entry(kind).or_default();
                 paths.push(path);

@@ -11,7 +11,10 @@ use std::{
 use imgverify_engine::{Digest, Result, fs::disk::Folder};
 
 use crate::{
-    containerd::{content, inventory},
+    containerd::{
+        content, inventory,
+        state::{self, BadState},
+    },
     diff::usage,
     evidence::{context::Context, layers::Layers},
     inventory::{
@@ -76,6 +79,19 @@ pub(crate) fn find(context: &Context<'_>, layers: &Layers) -> Result<BTreeSet<In
         inconsistencies = still_there(&inconsistencies, GRACE)?;
     }
     Ok(inconsistencies)
+}
+
+/// It is the node's, so a scan of some images leaves it out.
+pub(crate) fn bad_state(context: &Context<'_>) -> Result<Vec<BadState>> {
+    let (scope, root) = (&context.inventory.scope, &context.containerd.root);
+    let mut bad = Vec::new();
+    if !scope.some_images {
+        bad.extend(state::bad_uuid(root));
+        if !scope.quick {
+            bad.extend(state::bad_ingests(root, context.run)?);
+        }
+    }
+    Ok(bad)
 }
 
 struct CrossCheck<'a> {

@@ -1,0 +1,153 @@
+//! Files that containerd trusts without a check, and would make anew if they were gone.
+
+use std::{
+    fs::File,
+    io::{self, BufRead, BufReader, Read},
+    path::{Path, PathBuf},
+};
+
+use imgverify_engine::{
+    Digest, Result, Run,
+    fs::disk,
+    layer::codec::{self, Compression, Zstd},
+    oci::digest::Hasher,
+};
+
+use super::content;
+
+const UUID: &str = "io.containerd.grpc.v1.introspection/uuid";
+/// How the refs of pulls and imports begin. Those of other writers may end in a digest that is not
+/// their content's.
+const REF_KINDS: [&str; 7] =
+    ["layer-", "manifest-", "index-", "config-", "attestation-", "unknown-", "tar-blobs/"];
+/// A power cut zeroes whole blocks. Only an empty tar, of up to 10 KiB, begins with a zero block.
+const BLOCK: usize = 4096;
+const EMPTY_TAR: u64 = 10240;
+/// A part of a blob is decompressed up to this many times its size.
+const EXPANSION: u64 = 100;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct BadState {
+    /// The file, or the ingest's folder.
+    pub path: PathBuf,
+    pub(crate) kind: StateFault,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum StateFault {
+    /// The daemon's id is no UUID.
+    Uuid,
+    /// Releases since 1.6.35 and 1.7.21 replace an empty one.
+    EmptyUuid,
+    /// An unfinished download of this blob has bytes that are not the blob's.
+    Ingest(Digest),
+}
+
+pub(crate) fn bad_uuid(root: &Path) -> Option<BadState> {
+    let path = root.join(UUID);
+    let kind = match small_file(&path)?.as_slice() {
+        [] => StateFault::EmptyUuid,
+        text if uuid::Uuid::try_parse_ascii(text).is_err() => StateFault::Uuid,
+        _ => return None,
+    };
+    Some(BadState { path, kind })
+}
+
+/// A pull goes on from the end of its ingest, and keeps the ingest when the commit fails.
+pub(crate) fn bad_ingests(root: &Path, run: &Run) -> Result<Vec<BadState>> {
+    let entries = root.join(content::FOLDER).join("ingest").read_dir();
+    let mut bad = Vec::new();
+    for path in entries.into_iter().flatten().flatten().map(|entry| entry.path()) {
+        if let Some(digest) = wrong_ingest(&path, run) {
+            bad.push(BadState { path, kind: StateFault::Ingest(digest) });
+        }
+        run.proceed()?;
+    }
+    bad.sort_by(|one, other| one.path.cmp(&other.path));
+    Ok(bad)
+}
+
+fn small_file(path: &Path) -> Option<Vec<u8>> {
+    let mut bytes = Vec::new();
+    disk::open_regular(path).ok()?.take(BLOCK as u64).read_to_end(&mut bytes).ok()?;
+    Some(bytes)
+}
+
+/// The blob that the ingest in `folder` is for, if it cannot become that blob.
+fn wrong_ingest(folder: &Path, run: &Run) -> Option<Digest> {
+    let text = |name| String::from_utf8(small_file(&folder.join(name))?).ok();
+    // The file has NAMESPACE/NUMBER/REF.
+    let own_ref = text("ref")?.splitn(3, '/').nth(2)?.to_owned();
+    let kind = REF_KINDS.into_iter().find(|kind| own_ref.starts_with(kind))?;
+    let digest = Digest::from_hex(own_ref.rsplit([':', '/']).next()?)?;
+    let total = text("total")?.parse::<u64>().ok().filter(|total| *total > 0)?;
+
+    let data = disk::open_regular(&folder.join("data")).ok()?;
+    let version = |data: &File| data.metadata().ok().map(|own| (own.len(), own.modified().ok()));
+    let before @ (size, _) = version(&data)?;
+    let mut input = BufReader::new(run.reading().stream(&data, size).take(size));
+    let is_wrong = if size >= total {
+        size > total || hash(&mut input, run).ok()? != digest
+    } else {
+        kind == "layer-" && total > EMPTY_TAR && is_no_layer(&mut input, size).ok()?
+    };
+    // A writer may have started again meanwhile.
+    (is_wrong && version(&data)? == before).then_some(digest)
+}
+
+fn hash(input: &mut impl BufRead, run: &Run) -> io::Result<Digest> {
+    let mut hasher = Hasher::default();
+    loop {
+        run.proceed().map_err(io::Error::other)?;
+        let bytes = input.fill_buf()?;
+        let size = bytes.len();
+        if size == 0 {
+            return Ok(hasher.finish());
+        }
+        hasher.update(bytes);
+        input.consume(size);
+        run.throttle(size as u64);
+    }
+}
+
+/// Whether no layer begins with these `size` bytes.
+fn is_no_layer(input: &mut impl BufRead, size: u64) -> io::Result<bool> {
+    let (head, most) = (input.fill_buf()?, size.saturating_mul(EXPANSION));
+    let decoded = match Compression::sniff(head) {
+        Compression::Gzip => io::copy(&mut codec::gzip(&mut *input).take(most), &mut io::sink()),
+        Compression::Zstd => {
+            io::copy(&mut Zstd::new(&mut *input, &mut 0)?.take(most), &mut io::sink())
+        }
+        _ => return Ok(head.get(..BLOCK).is_some_and(|block| block == [0; BLOCK])),
+    };
+    // A good beginning fails only at its end.
+    let has_more = !input.fill_buf()?.is_empty();
+    Ok(has_more && decoded.is_err_and(|error| error.raw_os_error().is_none()))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+
+    #[test]
+    fn no_beginning_of_a_good_layer_is_wrong() {
+        let mut random = fastrand::Rng::with_seed(22);
+        let plain: Vec<u8> = (0..200_000).map(|_| random.u8(b'a'..b'k')).collect();
+        let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+        gzip.write_all(&plain).unwrap();
+        let is_wrong = |mut bytes: &[u8]| {
+            let size = bytes.len() as u64;
+            is_no_layer(&mut bytes, size).unwrap()
+        };
+        for blob in [gzip.finish().unwrap(), zstd::encode_all(&plain[..], 1).unwrap()] {
+            for size in (0..40).chain((0..40).map(|_| random.usize(..blob.len()))) {
+                assert!(!is_wrong(&blob[..size]), "{size}");
+            }
+            assert!(is_wrong(&[&blob[..], &[0; 9000][..]].concat()));
+        }
+        assert!(!is_wrong(&plain));
+        assert!(is_wrong(&[0; 9000]));
+    }
+}
