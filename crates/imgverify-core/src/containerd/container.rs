@@ -87,11 +87,16 @@ impl Details {
     }
 }
 
-/// CRI keeps a container's state in a file of its own. Other containers have none.
+/// CRI's own folder for a container. Other containers have none.
+pub(super) fn cri_folder(root: &Path, id: &str) -> Option<PathBuf> {
+    let is_name = !id.contains('/') && id != "..";
+    is_name.then(|| root.join("io.containerd.grpc.v1.cri/containers").join(id))
+}
+
 fn status(root: &Path, id: &str) -> Value {
     let mut bytes = Vec::new();
-    if !id.contains('/') && id != ".." {
-        let path = root.join("io.containerd.grpc.v1.cri/containers").join(id).join("status");
+    if let Some(folder) = cri_folder(root, id) {
+        let path = folder.join("status");
         let _ =
             disk::open_regular(&path).and_then(|file| file.take(1 << 20).read_to_end(&mut bytes));
     }

@@ -1,12 +1,16 @@
 //! Records that CRI cannot load when containerd starts. containerd then exits, every time.
 
-use std::collections::{BTreeMap, HashSet};
+use std::{
+    collections::{BTreeMap, HashSet},
+    path::Path,
+};
 
 use serde::Deserialize;
 
 use crate::{
     containerd::{
         bolt::Bucket,
+        container::cri_folder,
         records::{CRI_METADATA, any_value},
     },
     inventory::records::CRI_NAMESPACE,
@@ -41,11 +45,12 @@ fn containers(root: &Bucket) -> &Bucket {
 
 /// Each name that several containers, or several sandboxes, hold, with their ids. CRI leaves
 /// such records when a creation fails and its cleanup does too.
-pub(super) fn shared_names(root: &Bucket) -> Vec<(String, Vec<String>)> {
+pub(super) fn shared_names(root: &Bucket, store: &Path) -> Vec<(String, Vec<String>)> {
     let mut holders: BTreeMap<_, Vec<String>> = BTreeMap::new();
     for (id, record) in containers(root).children() {
         let extension = match record.bucket("labels").bytes(KIND_LABEL) {
-            b"container" => CRI_METADATA,
+            // CRI passes over a container that has no folder.
+            b"container" if cri_folder(store, &id).is_some_and(|own| own.is_dir()) => CRI_METADATA,
             b"sandbox" => SANDBOX_METADATA,
             _ => continue,
         };
@@ -76,10 +81,11 @@ pub(super) fn bare_sandboxes(root: &Bucket) -> Vec<String> {
 /// the newest. Returns the ids and records of the containers that it dropped.
 pub(super) fn drop_unloadable(
     root: &mut Bucket,
+    store: &Path,
     running: &HashSet<String>,
 ) -> Vec<(String, Bucket)> {
     let mut dropped = Vec::new();
-    for (_, mut ids) in shared_names(root) {
+    for (_, mut ids) in shared_names(root, store) {
         ids.sort_by_key(|id| (running.contains(id), containers(root).bucket(id).time("createdat")));
         ids.pop();
         let records = root.bucket_mut("v1").bucket_mut(CRI_NAMESPACE).bucket_mut("containers");

@@ -80,7 +80,7 @@ pub(super) fn diagnose(store: &Store, has_daemon: bool) -> Diagnosis {
     if is_understood {
         check_blobs(store, &mut diagnosis);
         check_against_backup(store, &mut diagnosis);
-        for (name, _) in cri::shared_names(&meta.root) {
+        for (name, _) in cri::shared_names(&meta.root, &store.root) {
             diagnosis.add(&meta.path, Cause::SharedName, name);
         }
         // A running daemon may be setting up that sandbox's network.

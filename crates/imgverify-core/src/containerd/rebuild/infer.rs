@@ -247,7 +247,7 @@ impl<'a> Inference<'a> {
 
     fn drop_what_cri_cannot_load(&mut self, root: &mut Bucket) {
         let running = tasks::with_live_bundles(self.containerd, CRI_NAMESPACE);
-        for (id, record) in cri::drop_unloadable(root, &running) {
+        for (id, record) in cri::drop_unloadable(root, &self.containerd.root, &running) {
             // With no record its directory goes to the quarantine, where the collector would delete it.
             if let Some((snapshotter, key)) = schema::own_snapshot(&record)
                 && self
