@@ -25,7 +25,8 @@ metadata: {name: chart}
 /// A good image, a broken one, a missing one, a warning and a gap.
 fn run(format: &str) -> String {
     let folder = folder();
-    Archive::oci(&[&image("good"), &image("bad").command(&[HOSTILE])]).save(&folder, "a.tar");
+    let bad = image("bad").layer(&testkit::Layer::new().symlink("app", HOSTILE)).command(&["/app"]);
+    Archive::oci(&[&image("good"), &bad]).save(&folder, "a.tar");
     save(&folder, "my app.yaml", MANIFESTS);
     let arguments = ["airgap", "a.tar", "--manifests", "./my app.yaml", "--format", format];
     let ran = Ran::of(imgverify().current_dir(&folder).args(arguments)).exits(1);

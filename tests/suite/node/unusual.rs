@@ -302,7 +302,7 @@ fn a_leftover_says_whether_containerd_removes_it(setup: Setup, removes: bool) {
     node.collect_garbage();
     let leftover = node.snapshotter_root().join("snapshots/rm-9");
     node.sh(&format!("mkdir {leftover:?}")).success();
-    let fix = if removes { "garbage collection removes them" } else { "delete them" };
+    let fix = if removes { "makes containerd delete them" } else { "never removes them" };
     node.verify(&[]).finds(&["note:leftover"]).says(fix);
     node.ctr(&["images", "rm", "--sync", &other.name]).success();
     node.sh(&format!("test -d {leftover:?}")).exits(removes.into());
@@ -376,7 +376,9 @@ fn erofs_is_read_through_views_that_leave_nothing_behind() {
             + &node.ctr(&["leases", "ls"]).success().stdout
     };
     let before = state();
-    assert_eq!(node.verify(&["--mount-views"]).finds(&[]).json()["totals"]["snapshots"], 3);
+    // Not every kernel reads erofs directly, and a note says so.
+    let viewed = node.verify(&["--mount-views", "--no-direct"]).finds(&[]);
+    assert_eq!(viewed.json()["totals"]["snapshots"], 3);
     assert_eq!(state(), before);
     node.sh("! grep -E ' /(sys|mnt) .* - (erofs|overlay) ' /proc/self/mountinfo").success();
 

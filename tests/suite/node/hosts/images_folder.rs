@@ -12,6 +12,7 @@ use crate::{
 fn the_images_folder_supplies_discarded_layers_to_a_scan() {
     let fixture = Fixture::imported(k3s(), &["--discard-unpacked-layers"]);
     let node = &fixture.node;
+    node.collect_garbage();
     node.verify(&[]).finds(&["warning:layer-discarded"]);
     node.sh(&format!(
         "mkdir {K3S}/images; cd {K3S}/images; zstd -q {:?} -o all.tar.zst

@@ -27,6 +27,10 @@ fn one_name_in_two_records_is_mended(version: &'static str, kind: &str) {
         );
         Ran::of(&mut store.node.command(&script))
     };
+    if kind == "container" {
+        store.verify().finds(&[]);
+        store.sh("mkdir -p $ROOT/io.containerd.grpc.v1.cri/containers/{dead,alive,next}");
+    }
     with_cri(&store, 50).exits(1).says(&format!("failed to reserve {kind} name"));
 
     store.verify().finds(&["metadata-corrupt"]).says("web_default_0");

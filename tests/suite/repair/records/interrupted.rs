@@ -34,7 +34,8 @@ fn a_kill_at_any_step_loses_nothing_and_the_next_run_finishes() {
                 store.node.kill();
             }
             assert_clean(&store.repair(), &case);
-            store.sh("! ls $META.imgverify-* $BACKEND.imgverify-*; cmp $HOME/older/meta.db $(grep -l k8s.io $ROOT/imgverify-quarantine/*/0* 2>/dev/null)");
+            assert_eq!(store.sh("find $ROOT -name '*.db.imgverify-*'").stdout, "", "{case}");
+            store.sh("find $ROOT/imgverify-quarantine -type f -exec cmp -s $HOME/older/meta.db {} ';' -print | grep .");
             store.start_and_collect();
             store.assert_images_run(&case);
             store.assert_nothing_is_deleted();
@@ -52,7 +53,8 @@ fn nothing_is_written_under_a_running_daemon() {
         store.restore();
         store.sh(damage);
         store.node.start();
-        let files = "sha256sum $META $BACKEND; ls $ROOT $FOLDER/snapshots $(dirname $META)";
+        // The daemon writes to its files, and a rebuild replaces them.
+        let files = "ls -i $META $BACKEND $ROOT $FOLDER/snapshots $(dirname $META)";
         let before = store.sh(files).stdout;
         store.verify().finds(&["metadata-corrupt"]);
         let plan = store.repair().exits(1).json();

@@ -76,7 +76,8 @@ fn namespaces_leases_and_a_running_container_are_kept() {
             "namespaces ls",
             "-n tools images ls",
             "-n tools snapshots ls",
-            "leases ls -q",
+            // With both meta pages gone, the lease of the last transaction but one may come back.
+            "leases ls -q id==held",
             "tasks ls",
         ];
         lists.map(|list| store.node.ctr(&Vec::from_iter(list.split(' '))).success().stdout)
@@ -180,7 +181,9 @@ fn docker_keeps_its_images_and_the_files_of_its_containers() {
     assert_clean(&store.repair(), "");
     store.start_and_collect();
     let docker = Docker::start(&store.node, DockerStore::Containerd, Containerd::OfTheNode);
-    docker.docker(&["start", "--attach", "counter"]).success().says("x\nx\n");
+    docker.docker(&["start", "counter"]).success();
+    assert_eq!(docker.docker(&["wait", "counter"]).success().stdout, "0\n");
+    docker.docker(&["cp", "counter:/count", "-"]).success().says("x\nx\n");
     docker.docker(&["run", "--network=none", "--rm", &sibling.name]).success();
     docker.docker(&["rm", "counter"]).success();
 }

@@ -130,8 +130,9 @@ impl Store {
     fn assert_images_run(&self, case: &str) {
         let names = self.node.ctr(&["images", "ls", "-q"]).success().stdout;
         for (image, says) in self.images.iter().zip(["started", "", ""]) {
-            let has_name = names.lines().any(|name| name == image.name);
-            let name = if has_name { image.name.clone() } else { image.id() };
+            let second = image.name.replace(":v1", ":second");
+            let kept = names.lines().find(|name| *name == image.name || *name == second);
+            let name = kept.map_or(image.id(), String::from);
             let ran = self.node.run(&image.clone().named(&name), &[]);
             assert!(ran.status == 0 && ran.stdout.contains(says), "{case}: {ran:?}");
         }
