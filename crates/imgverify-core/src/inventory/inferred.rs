@@ -53,7 +53,7 @@ pub(crate) enum Cause {
 /// The state of a database file.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum State {
-    /// One meta page may be bad. bbolt then uses the other.
+    /// One meta page may be bad. The other then serves.
     Whole,
     Gone,
     Empty,

@@ -162,7 +162,7 @@ codes! {
         "An export that lacked the content, a file deleted from the content store, or a discarded layer that the snapshotter in use has no snapshot of."
         "For an archive, pull the image again and export it again. On a node, import or pull the image again, or run `imgverify repair` with `--fetch` or `--against ARCHIVE`. In a registry, push the image again.";
     BlobCorrupt "blob-corrupt" Content Error [Node]
-        "A blob's size or digest is not the one that names it."
+        "A blob's size or digest is not the one that names it, or an unfinished download of it has wrong bytes."
         "A bad disk, a power loss, or an edited file. containerd hashes a blob only when it writes it."
         "For an archive, copy or save it again. In a registry, delete the blob from its storage and push the image again. On a node, run `imgverify repair` with `--fetch` or `--against ARCHIVE`. An import alone keeps the bad blob.";
     ManifestInvalid "manifest-invalid" Content Error [Image]
@@ -210,9 +210,9 @@ codes! {
         "A failing disk or SD card, or a damaged filesystem."
         "Read the kernel log and check the filesystem. Then run `imgverify repair`.";
     MetadataCorrupt "metadata-corrupt" Snapshot Error [Node]
-        "One of containerd's bolt databases is damaged or gone. What can still be read is checked."
-        "A power loss on a disk that ignores flushes, a bad disk, or a copy taken while containerd was writing."
-        "Do not delete the database: containerd would then delete the images too. `imgverify repair` lists the steps that set the store aside, and start a new one.";
+        "One of containerd's databases is lost, damaged, or older than the other or than the disk; or it has a record, or containerd a uuid file, that stops CRI. The files are checked all the same."
+        "A power loss on a disk that ignores flushes, a bad disk, a restored backup, or a copy taken while containerd was writing."
+        "Do not delete a database, and import, pull or remove nothing: containerd would then delete the images too. Stop containerd, and run `imgverify repair --apply`. It rebuilds the databases with no pull.";
     SnapshotShrunk "snapshot-shrunk" Snapshot Warning [Node]
         "A snapshot that was not compared with its layer has fewer bytes or inodes than containerd recorded. It is an error, unless a program that links equal files can be the cause."
         "Emptied or deleted files, as after a power cut. A move to another filesystem, or compression, does not cause it."
@@ -220,7 +220,7 @@ codes! {
     Leftover "leftover" Snapshot Note [Node]
         "A directory, blob or record that nothing refers to takes up space."
         "An interrupted pull, removal or repair, or garbage collection that has not run yet."
-        "containerd's next garbage collection removes it. If containerd has forgotten an image, this may be the last copy: keep it first, with the finding's command. The native and btrfs snapshotters never remove a directory that has no record. It is an error where a directory has the id of the next snapshot, as after the loss of `metadata.db`: no image unpacks and no container starts until it is moved aside.";
+        "containerd's next garbage collection removes it. If containerd has forgotten an image, this may be the last copy: keep it first, with the finding's command. The native and btrfs snapshotters never remove a directory that has no record.";
     EntrypointNotFound "entrypoint-not-found" Start Error [Image]
         "The command is not in the image, or not in its PATH."
         "A wrong name, a file outside PATH, a dangling link, or a file that a later layer deleted."

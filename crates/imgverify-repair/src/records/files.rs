@@ -36,14 +36,14 @@ use crate::{
 };
 
 pub(super) const NEW: &str = ".imgverify-new";
-/// bbolt takes a file that is shorter than two pages for a new one, or maps past its end.
+/// containerd takes a file that is shorter than two pages for a new one, or maps past its end.
 const FENCE_SIZE: u64 = 128 << 10;
 
 /// The databases of a store whose fence stands.
 pub(super) struct Databases {
     /// meta.db is the first.
     paths: Vec<PathBuf>,
-    /// bbolt's own locks on the old files, which keep a snapshotter that starts now waiting.
+    /// The locks that a daemon takes on the old files, which keep a snapshotter that starts now waiting.
     _locks: Vec<File>,
 }
 
