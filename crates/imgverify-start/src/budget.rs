@@ -8,10 +8,12 @@ use std::{
     cell::Cell,
     collections::HashMap,
     hash::{BuildHasher, Hash, RandomState},
-    sync::{Mutex, MutexGuard, PoisonError},
+    sync::Mutex,
 };
 
-use crate::memo::Memo;
+use imgverify_engine::{report::End, run::parallel::lock};
+
+use crate::{failure::Halt, memo::Memo};
 
 /// The most that one check may take.
 const LONGEST_CHECK: usize = 100_000;
@@ -73,7 +75,7 @@ impl Budget {
     /// Begins one check. `image` is the same for all checks on one root filesystem.
     pub fn meter(&self, image: impl Hash) -> Meter<'_> {
         let image = self.hasher.hash_one(image);
-        let mut accounts = self.accounts();
+        let mut accounts = lock(&self.accounts);
         let reserve = RESERVE.saturating_sub(accounts.drawn);
         let account = accounts.of(image);
         let limit = LONGEST_CHECK.min(account.available() + account.share.min(reserve));
@@ -85,10 +87,6 @@ impl Budget {
             read: Cell::new(0),
             depth: Cell::new(0),
         }
-    }
-
-    fn accounts(&self) -> MutexGuard<'_, Accounts> {
-        self.accounts.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -115,6 +113,11 @@ impl Meter<'_> {
     pub fn spend_bytes(&self, bytes: usize) -> bool {
         self.bytes.set(self.bytes.get().saturating_add(bytes));
         !self.is_spent()
+    }
+
+    /// As [`Self::spend_bytes`], for a step that ends the check if it is past the budget.
+    pub(crate) fn charge(&self, bytes: usize) -> Result<(), Halt> {
+        if self.spend_bytes(bytes) { Ok(()) } else { Err(Halt::Undecided(End::Limit)) }
     }
 
     /// Whether the check has run out. Nothing that it works out from then on counts.
@@ -144,7 +147,7 @@ impl Meter<'_> {
 
 impl Drop for Meter<'_> {
     fn drop(&mut self) {
-        let mut accounts = self.budget.accounts();
+        let mut accounts = lock(&self.budget.accounts);
         let account = accounts.of(self.image);
         let own = account.available();
         account.ran_out += usize::from(self.is_spent());

@@ -218,7 +218,7 @@ fn work_out(inputs: &Inputs<'_>) -> (Outcome, BTreeSet<String>) {
 fn prepare(container: &mut Container<'_>, identity: Identity) -> Result<(), Halt> {
     let workload = container.workload;
     if workload.arguments.is_empty() {
-        let problem = Fault::NoCommand.into_problem().printing("no command specified");
+        let problem = Fault::NoCommand.printing("no command specified");
         return Err(Halt::early(Reason::CommandUnset.of(""), problem));
     }
     if workload.runs_webassembly() {

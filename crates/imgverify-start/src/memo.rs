@@ -8,8 +8,10 @@ use std::{
     collections::{BTreeSet, HashMap},
     hash::{BuildHasher, Hash, Hasher},
     mem,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex},
 };
+
+use imgverify_engine::run::parallel::lock;
 
 use crate::{
     Outcome,
@@ -99,7 +101,7 @@ impl Inputs<'_> {
 
 impl Memo {
     pub(crate) fn recall(&self, key: u64, inputs: &Inputs<'_>) -> Option<Outcome> {
-        let entries = self.entries().get(&key)?.clone();
+        let entries = lock(&self.0).get(&key)?.clone();
         let entry = entries.iter().rev().find(|entry| inputs.suit(entry))?;
         Some(entry.outcome.clone())
     }
@@ -121,15 +123,11 @@ impl Memo {
             asked: inputs.files.iter().map(Files::asked).collect(),
             outcome: outcome.clone(),
         };
-        let mut entries = self.entries();
+        let mut entries = lock(&self.0);
         let variants = entries.entry(key).or_default();
         if variants.len() == VARIANTS {
             variants.remove(0);
         }
         variants.push(entry.into());
-    }
-
-    fn entries(&self) -> MutexGuard<'_, HashMap<u64, Vec<Arc<Entry>>>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -17,12 +17,8 @@ pub fn correct(run: &Run, image: &mut Image, tree: &Tree, wanted: &[Platform]) {
     let budget = Budget::default();
     let check = |workload: &Workload, machine: &Machine| {
         let meter = budget.meter(());
-        let outcome = crate::check_within(
-            &TreeView { tree, reread: &Reread::default() },
-            workload,
-            machine,
-            &meter,
-        );
+        let view = TreeView { tree, reread: &Reread::default() };
+        let outcome = crate::check_within(&view, workload, machine, &meter);
         crate::charge_run(run, &meter);
         outcome
     };

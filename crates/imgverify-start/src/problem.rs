@@ -272,6 +272,11 @@ impl Fault {
         }
     }
 
+    /// The problem of no one path, with the `symptom` that the runtime would print.
+    pub(crate) fn printing(self, symptom: impl Into<String>) -> Problem {
+        self.into_problem().printing(symptom)
+    }
+
     /// The problem of the rooted `path`.
     pub(crate) fn at(self, path: &[u8]) -> Problem {
         Problem { path: Some(path.into()), ..self.into_problem() }

@@ -260,9 +260,7 @@ impl<'a> Container<'a> {
     }
 
     pub(crate) fn resolve(&mut self, path: &[u8]) -> Result<Opened, Halt> {
-        if !self.budget.spend_bytes(32 + 4 * path.len()) {
-            return Err(Halt::Undecided(End::Limit));
-        }
+        self.budget.charge(32 + 4 * path.len())?;
         let Some(start) = self.start_of(path) else {
             return Ok(Err(Refusal::Undecided(End::Undecided)));
         };

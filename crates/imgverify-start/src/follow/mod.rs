@@ -166,10 +166,9 @@ impl Container<'_> {
             }
             // Once the file is removed, a search may find another.
             _ => {
-                self.may_have_changed(
-                    mark,
-                    &[Effect::Owner, Effect::Mode, Effect::Data, Effect::Anything],
-                ) || self.process.changes.name(&failed.failure.subject, &[Effect::Entry])
+                let effects = [Effect::Owner, Effect::Mode, Effect::Data, Effect::Anything];
+                self.may_have_changed(mark, &effects)
+                    || self.process.changes.name(&failed.failure.subject, &[Effect::Entry])
             }
         }
     }

@@ -251,9 +251,8 @@ impl Container<'_> {
             arguments.iter().filter(|argument| !is_option(argument)).collect();
         if name == "install" && has_option(arguments, 'd', "--directory") {
             for operand in operands {
-                [Effect::Entry, Effect::Mode]
-                    .into_iter()
-                    .for_each(|effect| self.note_change(effect, operand));
+                self.note_change(Effect::Entry, operand);
+                self.note_change(Effect::Mode, operand);
             }
             return;
         }
@@ -282,10 +281,8 @@ impl Container<'_> {
             }
             match source.known().and_then(|source| source.rsplit('/').next()) {
                 Some(last) if into_directory && last != ".." => {
-                    self.note_change(
-                        Effect::Anything,
-                        &target.followed_by(&format!("/{last}").into()),
-                    );
+                    let copy = target.followed_by(&format!("/{last}").into());
+                    self.note_change(Effect::Anything, &copy);
                 }
                 _ => self.note_change(Effect::Anything, target),
             }

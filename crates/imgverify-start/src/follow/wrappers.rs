@@ -104,13 +104,8 @@ fn split_string(arguments: &[Text]) -> Option<Vec<Text>> {
     if words.contains(['$', '"', '\'', '\\', '#']) {
         return None;
     }
-    Some(
-        words
-            .split_ascii_whitespace()
-            .map(|word| source.part(word))
-            .chain(rest.iter().cloned())
-            .collect(),
-    )
+    let words = words.split_ascii_whitespace().map(|word| source.part(word));
+    Some(words.chain(rest.iter().cloned()).collect())
 }
 
 /// Marks the first word of `command` as a command, if it was written where `wrapper` was.

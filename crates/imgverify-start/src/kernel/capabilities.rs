@@ -85,19 +85,11 @@ impl Capabilities {
     /// The set of `names`, spelled without `CAP_`. Unknown names are ignored, as runc does.
     pub fn named(names: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
         let number = |name: &str| NAMES.iter().position(|known| known.eq_ignore_ascii_case(name));
-        Self(
-            names
-                .into_iter()
-                .filter_map(|name| number(name.as_ref()))
-                .fold(0, |set, bit| set | 1 << bit),
-        )
+        let bits = names.into_iter().filter_map(|name| number(name.as_ref()));
+        Self(bits.fold(0, |set, bit| set | 1 << bit))
     }
 
     pub fn names(self) -> impl Iterator<Item = &'static str> {
-        NAMES
-            .into_iter()
-            .enumerate()
-            .filter(move |(bit, _)| self.0 >> bit & 1 == 1)
-            .map(|(_, name)| name)
+        (0..NAMES.len()).filter(move |bit| self.has(1 << bit)).map(|bit| NAMES[bit])
     }
 }

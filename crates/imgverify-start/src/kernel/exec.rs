@@ -19,6 +19,7 @@ use super::{
 use crate::{
     container::{Container, Refusal},
     failure::{Halt, Reason, Step},
+    findings::cpu_level,
     problem::{Fault, Format, Hint, Need},
     runc::lookup::Caller,
     workload::text::Text,
@@ -120,7 +121,6 @@ impl Container<'_> {
             script = Some(std::mem::replace(&mut next, interpreter.to_vec()));
         }
         let problem = Fault::TooManyScripts(program.into())
-            .into_problem()
             .printing(call.symptom("too many levels of symbolic links"));
         Err(self.fail(Reason::Format.of(program), problem))
     }
@@ -199,11 +199,8 @@ impl Container<'_> {
             }
         };
         let file = self.program(&real)?;
-        if file
-            .elf
-            .as_ref()
-            .is_some_and(|elf| elf.loadable && !elf.cut && elf.target == program.target)
-        {
+        let suits = |elf: &Elf| elf.loadable && !elf.cut && elf.target == program.target;
+        if file.elf.as_ref().is_some_and(suits) {
             return Ok(real);
         }
         let errno = if file.head.is_empty() {
@@ -213,6 +210,34 @@ impl Container<'_> {
         };
         let problem = Fault::BadLoader(name.into()).at(&real).printing(call.symptom(errno));
         Err(self.fail(Reason::Format.of(&real), problem))
+    }
+
+    /// glibc refuses a file that is marked for an x86-64 level that the CPU lacks.
+    pub(crate) fn check_cpu_level(&self, real: &[u8], elf: &Elf) -> Result<(), Halt> {
+        let needed = u32::BITS - elf.x86_levels.leading_zeros();
+        let Some(level) = self.machine.cpu_level else { return Ok(()) };
+        if needed <= level {
+            return Ok(());
+        }
+        let symptom = format!(
+            "CPU ISA level is lower than required, or: CPU does not support {}",
+            cpu_level(needed)
+        );
+        let problem = Fault::CpuLevel { needed, found: level }.at(real).printing(symptom);
+        Err(self.fail(Reason::Machine.of(real), problem))
+    }
+
+    /// A segment can be mapped only if its address and its offset agree within a page.
+    pub(crate) fn check_page_size(&self, real: &[u8], elf: &Elf) -> Result<(), Halt> {
+        let page = self.machine.page_size;
+        // An emulator maps the segments itself.
+        if elf.largest_page >= page || !self.machine.runs(elf.target) {
+            return Ok(());
+        }
+        let problem = Fault::PageSize { page, largest: elf.largest_page }
+            .at(real)
+            .printing("SIGSEGV at once, or: ELF load command address/offset not page-aligned");
+        Err(self.fail(Reason::Machine.of(real), problem))
     }
 
     /// Applies setuid, setgid and file capabilities. Says whether the loader is in secure mode.
@@ -268,7 +293,6 @@ impl Container<'_> {
         let option = arguments.get(1).map_or("", Text::prefix);
         if interpreter.ends_with(b"sh") && option.starts_with('-') && option.ends_with('\r') {
             let problem = Fault::CarriageReturn(script.to_vec())
-                .into_problem()
                 .printing(format!("{interpreter}: illegal option -"));
             return Err(self.fail(Reason::Format.of(script), problem).because_of_crlf());
         }

@@ -118,13 +118,9 @@ impl Handler {
         }
         let mask = self.mask.iter().chain(std::iter::repeat(&0xff));
         let head = head.get(self.offset..).unwrap_or_default();
+        let mut bytes = self.magic.iter().zip(head).zip(mask);
         !self.magic.is_empty()
             && head.len() >= self.magic.len()
-            && self
-                .magic
-                .iter()
-                .zip(head)
-                .zip(mask)
-                .all(|((magic, byte), mask)| (magic ^ byte) & mask == 0)
+            && bytes.all(|((magic, byte), mask)| (magic ^ byte) & mask == 0)
     }
 }

@@ -3,5 +3,4 @@
 pub(crate) mod access;
 pub(crate) mod capabilities;
 pub(crate) mod exec;
-mod hardware;
 pub(crate) mod machine;

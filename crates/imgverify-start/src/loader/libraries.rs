@@ -20,19 +20,15 @@ const NVIDIA_LIBRARIES: [&str; 4] = ["libcuda.so", "libnvidia-", "libnvcuvid.so"
 /// The loader's own place among the objects, after the program.
 const LOADER: usize = 1;
 
-/// What the loader prints when it cannot load `name` for `requester`.
-fn symptom(
-    loader: &Loader,
-    requester: &Object,
-    name: &[u8],
-    of_glibc: &str,
-    of_musl: &str,
-) -> String {
-    let (name, requester) = (name.as_bstr(), requester.path.as_bstr());
-    if loader.musl {
-        format!("Error loading shared library {name}: {of_musl} (needed by {requester})")
-    } else {
-        format!("error while loading shared libraries: {name}: {of_glibc}")
+impl Loader {
+    /// What it prints when it cannot load `name` for `objects[index]`.
+    fn symptom(&self, index: usize, name: &[u8], of_glibc: &str, of_musl: &str) -> String {
+        let (name, requester) = (name.as_bstr(), self.objects[index].path.as_bstr());
+        if self.musl {
+            format!("Error loading shared library {name}: {of_musl} (needed by {requester})")
+        } else {
+            format!("error while loading shared libraries: {name}: {of_glibc}")
+        }
     }
 }
 
@@ -51,11 +47,8 @@ impl Container<'_> {
             _ => Text::from(""),
         };
         self.budget.spend_bytes(library_path.prefix().len() / 4);
-        let key = (
-            real.to_vec(),
-            self.process.credentials.identity.uid,
-            library_path.prefix().to_owned(),
-        );
+        let uid = self.process.credentials.identity.uid;
+        let key = (real.to_vec(), uid, library_path.prefix().to_owned());
         if self.linked.contains(&key) {
             return Ok(());
         }
@@ -141,9 +134,7 @@ impl Container<'_> {
             let prefix = path::split(path::split(name).0).0;
             let path_file =
                 self.read_if_present(&[prefix, b"/etc/ld-musl-", cpu, b".path"].concat())?;
-            if !self.budget.spend_bytes(path_file.as_ref().map_or(0, |text| 8 * text.len())) {
-                return Err(Halt::Undecided(End::Limit));
-            }
+            self.budget.charge(path_file.as_ref().map_or(0, |text| 8 * text.len()))?;
             return Ok(Loader::musl(path_file.as_deref()));
         }
         let cache = self.read_if_present(b"/etc/ld.so.cache")?;
@@ -168,9 +159,7 @@ impl Container<'_> {
         index: usize,
         name: &[u8],
     ) -> Result<(Vec<u8>, Elf), Halt> {
-        if !self.budget.spend_bytes(loader.cost_of_search(index, name)) {
-            return Err(Halt::Undecided(End::Limit));
-        }
+        self.budget.charge(loader.cost_of_search(index, name))?;
         let requester = &loader.objects[index];
         let subject = format!("the library {}", name.as_bstr());
         let (mut refused, mut absent, mut near_miss, mut undecided) =
@@ -212,7 +201,7 @@ impl Container<'_> {
                 None => (LibraryFault::NotElf, "invalid ELF header"),
             };
             self.retrace(loader, index, Some(name));
-            let symptom = symptom(loader, requester, name, of_glibc, "Exec format error");
+            let symptom = loader.symptom(index, name, of_glibc, "Exec format error");
             let problem = Fault::BadLibrary(name.into(), fault).at(&real).printing(symptom);
             return Err(self.fail(Reason::Format.of(&real), problem));
         }
@@ -222,26 +211,13 @@ impl Container<'_> {
 
         self.retrace(loader, index, Some(name));
         let unopened = |errno: &str| {
-            symptom(
-                loader,
-                requester,
-                name,
-                &format!("cannot open shared object file: {errno}"),
-                errno,
-            )
+            loader.symptom(index, name, &format!("cannot open shared object file: {errno}"), errno)
         };
         if let Some((candidate, refusal)) = refused {
-            return Err(self.refuse(
-                &subject,
-                &candidate,
-                &refusal,
-                Need::Library,
-                unopened("Permission denied"),
-            ));
+            let symptom = unopened("Permission denied");
+            return Err(self.refuse(&subject, &candidate, &refusal, Need::Library, symptom));
         }
-        let problem = Fault::NoLibrary(name.into())
-            .into_problem()
-            .printing(unopened("No such file or directory"));
+        let problem = Fault::NoLibrary(name.into()).printing(unopened("No such file or directory"));
         let deleted = || {
             absent.iter().find_map(|(candidate, at)| self.near_miss(&path::rooted(candidate), at))
         };

@@ -122,12 +122,10 @@ impl Loader {
                     .extend(glibc_folders(object.elf.rpath.as_deref().unwrap_or_default(), object));
             }
         }
-        folders.extend(glibc_folders(
-            self.library_path.replace(';', ":").as_bytes(),
-            &self.objects[0],
-        ));
-        folders
-            .extend(glibc_folders(requester.elf.runpath.as_deref().unwrap_or_default(), requester));
+        let library_path = self.library_path.replace(';', ":");
+        folders.extend(glibc_folders(library_path.as_bytes(), &self.objects[0]));
+        let runpath = requester.elf.runpath.as_deref().unwrap_or_default();
+        folders.extend(glibc_folders(runpath, requester));
 
         let inside =
             |folder: &Vec<u8>| HWCAPS.map(|level| [folder, level.as_bytes(), b"/", name].concat());

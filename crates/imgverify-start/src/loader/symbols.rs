@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use bstr::ByteSlice;
-use imgverify_engine::{fs::path, layer::program::Symbols, report::End};
+use imgverify_engine::{fs::path, layer::program::Symbols};
 
 use super::{HWCAPS, Loader, Object};
 use crate::{
@@ -25,9 +25,7 @@ impl Container<'_> {
                 continue;
             };
             let defined = &library.elf.versions_defined;
-            if !self.budget.spend_bytes(defined.len() * (1 + version.len() / 64)) {
-                return Err(Halt::Undecided(End::Limit));
-            }
+            self.budget.charge(defined.len() * (1 + version.len() / 64))?;
             if defined.is_empty() || defined.contains(version) {
                 continue;
             }

@@ -77,9 +77,8 @@ impl Container<'_> {
     pub(crate) fn enter_working_dir(&mut self) -> Result<(), Halt> {
         let wanted = &self.workload.working_dir;
         if !wanted.starts_with('/') {
-            let problem = Fault::RelativeWorkingDir(wanted.clone())
-                .into_problem()
-                .printing("Cwd must be an absolute path");
+            let problem =
+                Fault::RelativeWorkingDir(wanted.clone()).printing("Cwd must be an absolute path");
             return Err(Halt::early(Reason::WorkingDirectory.of(wanted), problem));
         }
         for name in path::names(wanted.as_bytes()) {
@@ -172,13 +171,8 @@ impl Container<'_> {
             if matches!(refusal, Refusal::Undecided(End::Volume)) {
                 self.warn_if_hidden(command.as_bytes());
             }
-            let halt = self.refuse(
-                &subject,
-                command.as_bytes(),
-                &refusal,
-                need,
-                symptom(&of_runc, refusal.errno()),
-            );
+            let symptom = symptom(&of_runc, refusal.errno());
+            let halt = self.refuse(&subject, command.as_bytes(), &refusal, need, symptom);
             return Err(halt.or_hint(|| self.elsewhere(path::split(command.as_bytes()).1)));
         }
 
@@ -194,17 +188,11 @@ impl Container<'_> {
             PathLookup::Found(found) => Ok(found),
             PathLookup::Refused(candidate, refusal) => {
                 self.step(Step::Program(candidate.clone()));
-                Err(self.refuse(
-                    &subject,
-                    &candidate,
-                    &refusal,
-                    need,
-                    symptom(not_in_path, refusal.errno()),
-                ))
+                let symptom = symptom(not_in_path, refusal.errno());
+                Err(self.refuse(&subject, &candidate, &refusal, need, symptom))
             }
             PathLookup::Nothing(near_miss) => {
                 let problem = Fault::NotInPath { subject, need }
-                    .into_problem()
                     .printing(symptom(not_in_path, "no such file or directory"));
                 let outside = || {
                     let path = self.find_anywhere(command.as_bytes())?;
@@ -234,9 +222,7 @@ impl Container<'_> {
             None if matches!(caller, Caller::Shell(_)) => Text::Any,
             None => FALLBACK_PATH.into(),
         };
-        if !self.budget.spend_bytes(2 * search_path.prefix().len()) {
-            return Err(Halt::Undecided(End::Limit));
-        }
+        self.budget.charge(2 * search_path.prefix().len())?;
         let mut entries: Vec<&str> = search_path.prefix().split(':').collect();
         let mut undecided = None;
         if search_path.known().is_none() {

@@ -44,16 +44,13 @@ impl Container<'_> {
                 changes = ending.changes;
             }
             let Some(fault) = ending.fault else { continue };
-            problems.push(Problem {
-                condition: Some(Condition::Probe(probe.occasion)),
-                origin: Some(Origin::Workload),
-                severity: if probe.occasion == Occasion::PreStop {
-                    Severity::Warning
-                } else {
-                    fault.problem.severity
-                },
-                ..fault.problem.clone()
-            });
+            let mut problem = fault.problem.clone();
+            problem.condition = Some(Condition::Probe(probe.occasion));
+            problem.origin = Some(Origin::Workload);
+            if probe.occasion == Occasion::PreStop {
+                problem.severity = Severity::Warning;
+            }
+            problems.push(problem);
         }
         problems
     }

@@ -107,12 +107,9 @@ pub(crate) fn resolve(
     let out_of_range =
         |part: &&str| id(part).is_some_and(|id| !(0..=i32::MAX.into()).contains(&id));
     if parts.len() > 2 || parts.iter().any(out_of_range) {
-        return Err(Halt::early(
-            Reason::UnknownUser.of(spelled),
-            Fault::InvalidUser(spelled.into())
-                .into_problem()
-                .printing(format!("invalid USER value {spelled:?}")),
-        ));
+        let problem =
+            Fault::InvalidUser(spelled.into()).printing(format!("invalid USER value {spelled:?}"));
+        return Err(Halt::early(Reason::UnknownUser.of(spelled), problem));
     }
 
     let passwd = Database::read(view, "/etc/passwd", touched, meter)?;
@@ -139,8 +136,7 @@ pub(crate) fn resolve(
 pub(crate) fn check_mapped(identity: &Identity, highest: u32) -> Result<(), Halt> {
     let ids = [identity.uid, identity.gid].into_iter().chain(identity.groups.iter().copied());
     let Some(id) = ids.max().filter(|id| *id > highest) else { return Ok(()) };
-    let problem = Fault::UnmappedId { id, highest }
-        .into_problem()
-        .printing("unable to setup user: invalid argument");
+    let problem =
+        Fault::UnmappedId { id, highest }.printing("unable to setup user: invalid argument");
     Err(Halt::early(Reason::UnknownUser.of(id.to_string()), problem))
 }

@@ -3,7 +3,6 @@
 use brush_parser::ast::{
     ArithmeticExpr, ArithmeticTarget, BinaryOperator, UnaryAssignmentOperator, UnaryOperator,
 };
-use imgverify_engine::report::End;
 
 use super::{
     interpreter::{Abort, Shell, UNDECIDED},
@@ -72,12 +71,8 @@ impl Shell<'_, '_> {
         text: &str,
         state: &mut State,
     ) -> Result<Option<i64>, Abort> {
-        if !self.container.budget.enter() {
-            return Err(Abort::Undecided(End::Limit));
-        }
-        let expanded = self.expand_document(text, state);
-        self.container.budget.leave();
-        match expanded?.known() {
+        let expanded = self.deeper(|shell| shell.expand_document(text, state))?;
+        match expanded.known() {
             Some(expanded) => self.calculate(expanded, state),
             None if may_assign(text) => Err(UNDECIDED),
             None => Ok(None),
@@ -133,11 +128,8 @@ impl Shell<'_, '_> {
             }
             ArithmeticExpr::BinaryAssignment(operator, target, right) => {
                 let operands = self.load(target, state).zip(self.value(right, state)?);
-                self.store(
-                    target,
-                    operands.and_then(|(left, right)| binary(*operator, left, right)),
-                    state,
-                )?
+                let value = operands.and_then(|(left, right)| binary(*operator, left, right));
+                self.store(target, value, state)?
             }
             ArithmeticExpr::UnaryAssignment(operator, target) => {
                 use UnaryAssignmentOperator::{

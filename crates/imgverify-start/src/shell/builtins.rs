@@ -189,10 +189,8 @@ impl Shell<'_, '_> {
         }
     }
 
-    fn exec(&mut self, mut arguments: &[Text], mut state: State) -> State {
-        if arguments.first().is_some_and(|first| first.is("--")) {
-            arguments = &arguments[1..];
-        }
+    fn exec(&mut self, operands: &[Text], mut state: State) -> State {
+        let arguments = after_dashes(operands);
         let Some(command) = arguments.first() else {
             self.print(&mut state, &Text::unknown());
             return state.with_status(Status::Success);
@@ -402,11 +400,7 @@ impl Shell<'_, '_> {
     }
 
     fn trap(&mut self, operands: &[Text], state: &mut State) -> Result<(), Abort> {
-        let operands = if operands.first().is_some_and(|first| first.is("--")) {
-            &operands[1..]
-        } else {
-            operands
-        };
+        let operands = after_dashes(operands);
         let (handler, signals) = match operands {
             [] => return Err(UNDECIDED),
             [_] => ("".into(), operands),
@@ -436,6 +430,11 @@ impl Shell<'_, '_> {
         }
         Ok(Status::Unknown)
     }
+}
+
+/// `operands`, without a leading `--`.
+fn after_dashes(operands: &[Text]) -> &[Text] {
+    if operands.first().is_some_and(|first| first.is("--")) { &operands[1..] } else { operands }
 }
 
 fn is_keyword(name: &str) -> bool {

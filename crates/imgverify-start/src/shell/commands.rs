@@ -339,11 +339,9 @@ impl Shell<'_, '_> {
             after.extend(self.conditional(taken, |shell, state| shell.list(body, vec![state])));
             after = self.merge(after);
         }
-        after.extend(
-            undecided
-                .into_iter()
-                .map(|branch| State { reach: None, ..branch.with_status(Status::Success) }),
-        );
+        for branch in undecided {
+            after.push(State { reach: None, ..branch.with_status(Status::Success) });
+        }
         after
     }
 

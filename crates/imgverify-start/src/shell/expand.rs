@@ -131,22 +131,14 @@ impl Shell<'_, '_> {
     ) -> Result<Vec<Part>, Abort> {
         if !word.contains(['$', '`', '\\', '"', '\'']) {
             self.spend_bytes(32 + word.len())?;
-            return Ok(vec![if quoted {
-                Part::Quoted(word.into())
-            } else {
-                Part::Literal(word.into())
-            }]);
+            let part = if quoted { Part::Quoted(word.into()) } else { Part::Literal(word.into()) };
+            return Ok(vec![part]);
         }
         let Some(pieces) = self.container.parsed.word(word, self.container.budget) else {
             self.unparsed(word, state)?;
             return Ok(vec![Part::Unquoted(Text::Any)]);
         };
-        if !self.container.budget.enter() {
-            return Err(Abort::Undecided(End::Limit));
-        }
-        let parts = self.expand_pieces(&pieces, quoted, state);
-        self.container.budget.leave();
-        parts
+        self.deeper(|shell| shell.expand_pieces(&pieces, quoted, state))
     }
 
     /// Allows for what a word that cannot be parsed may do.
@@ -168,7 +160,7 @@ impl Shell<'_, '_> {
         quoted: bool,
         state: &mut State,
     ) -> Result<Vec<Part>, Abort> {
-        let result = |text: Text| if quoted { Part::Quoted(text) } else { Part::Unquoted(text) };
+        let result = |text: Text| Part::expanded(text, quoted);
         let mut parts = Vec::new();
         for piece in pieces {
             let before = parts.len();
@@ -191,11 +183,10 @@ impl Shell<'_, '_> {
                 WordPiece::ParameterExpansion(expression) => {
                     parts.extend(self.expand_parameter(expression, quoted, state)?)
                 }
-                WordPiece::CommandSubstitution(commands) => parts.push(result(self.substitute(
-                    &commands.as_str().into(),
-                    before > 0,
-                    state,
-                ))),
+                WordPiece::CommandSubstitution(commands) => {
+                    let commands = commands.as_str().into();
+                    parts.push(result(self.substitute(&commands, before > 0, state)));
+                }
                 // Backslashes are removed once more in there.
                 WordPiece::BackquotedCommandSubstitution(commands) => {
                     let commands = if commands.contains('\\') {

@@ -18,6 +18,11 @@ pub(super) enum Part {
 }
 
 impl Part {
+    /// What an expansion gave, inside double quotes or not.
+    pub(super) fn expanded(text: Text, quoted: bool) -> Self {
+        if quoted { Self::Quoted(text) } else { Self::Unquoted(text) }
+    }
+
     fn text(&self) -> Text {
         match self {
             Self::Literal(text) => text.as_str().into(),
@@ -109,27 +114,19 @@ impl Splitter {
     }
 
     fn end_field(&mut self) {
-        let Self {
-            mut fields,
-            text,
-            provenance,
-            clear,
-            pattern,
-            started,
-            incomplete,
-            has_wildcard,
-        } = std::mem::take(self);
+        let Self { fields, text, provenance, clear, pattern, started, incomplete, has_wildcard } =
+            std::mem::take(self);
+        self.fields = fields;
         let text = if incomplete { Text::Starts(text.as_str().into()) } else { text.into() };
         let text = text.with(provenance, clear);
         match (started, has_wildcard, text.known()) {
             (false, ..) => {}
-            (true, true, None) => fields.extend(unknown_fields(&text)),
+            (true, true, None) => self.fields.extend(unknown_fields(&text)),
             (true, true, Some(known)) if known != "[" => {
-                fields.push(Field { text, glob: Some(pattern) })
+                self.fields.push(Field { text, glob: Some(pattern) })
             }
-            _ => fields.push(Field { text, glob: None }),
+            _ => self.fields.push(Field { text, glob: None }),
         }
-        self.fields = fields;
     }
 
     /// Ends with a field that may go on in any way, and may be followed by any others.

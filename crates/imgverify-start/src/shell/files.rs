@@ -61,7 +61,7 @@ impl Container<'_> {
         (!in_volume && !self.may_have_changed(mark, effects)).then_some(found)
     }
 
-    fn test_file(&mut self, operator: &str, file: &str) -> Option<bool> {
+    pub(super) fn test_file(&mut self, operator: &str, file: &str) -> Option<bool> {
         let access = match operator {
             "-e" | "-f" | "-d" | "-s" => None,
             "-r" => Some(READ),
@@ -164,10 +164,6 @@ impl Container<'_> {
 }
 
 impl Shell<'_, '_> {
-    pub(super) fn test_file(&mut self, operator: &str, file: &str, state: &State) -> Option<bool> {
-        self.as_process(state, |container| container.test_file(operator, file))
-    }
-
     /// The fields that `glob` becomes. It stays as `written` if nothing matches.
     pub(super) fn glob(&mut self, glob: &str, written: Text, state: &State) -> Vec<Text> {
         if self.spend_bytes(48 * glob.len()).is_err() {
@@ -180,13 +176,10 @@ impl Shell<'_, '_> {
         match self.as_process(state, |container| container.glob(glob)) {
             Some(paths) if paths.is_empty() => vec![written],
             Some(paths) => paths.into_iter().map(Text::from).collect(),
-            None => vec![
-                Text::Starts(
-                    pattern.map(|pattern| pattern.start()).unwrap_or_default().as_str().into(),
-                )
-                .with(written.provenance(), 0),
-                Text::Any,
-            ],
+            None => {
+                let start = pattern.map(|pattern| pattern.start()).unwrap_or_default();
+                vec![Text::Starts(start.as_str().into()).with(written.provenance(), 0), Text::Any]
+            }
         }
     }
 

@@ -308,6 +308,19 @@ impl Shell<'_, '_> {
         branches
     }
 
+    /// Works out a value one level deeper, if the budget allows.
+    pub(super) fn deeper<T>(
+        &mut self,
+        work: impl FnOnce(&mut Self) -> Result<T, Abort>,
+    ) -> Result<T, Abort> {
+        if !self.container.budget.enter() {
+            return Err(Abort::Undecided(End::Limit));
+        }
+        let value = work(self);
+        self.container.budget.leave();
+        value
+    }
+
     /// Follows `body` one level deeper, if the budget allows.
     pub(super) fn nested(
         &mut self,

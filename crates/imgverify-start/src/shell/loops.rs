@@ -74,11 +74,10 @@ impl Shell<'_, '_> {
             round
         };
 
-        let mut branches = vec![if items.first().is_none_or(|item| *item == Text::Any) {
-            state.with_status(Status::Success)
-        } else {
-            state
-        }];
+        if items.first().is_none_or(|item| *item == Text::Any) {
+            state = state.with_status(Status::Success);
+        }
+        let mut branches = vec![state];
         let mut left = Vec::new();
         self.container.budget.spend_bytes(8 * items.len());
         for item in &items {
@@ -123,13 +122,7 @@ impl Shell<'_, '_> {
             round.add(left);
             round.add(shell.body(&body.list, taken));
             // The loop's status is that of its body's last round.
-            status = round
-                .again
-                .iter()
-                .map(|branch| branch.status)
-                .reduce(Status::join)
-                .unwrap_or(status)
-                .join(status);
+            status = round.again.iter().map(|branch| branch.status).fold(status, Status::join);
             round
         })
     }

@@ -61,7 +61,7 @@ fn count(items: &[Text]) -> Text {
 
 fn one(text: Text, quoted: bool) -> Vec<Part> {
     let text = if text == Text::Any { Text::unknown() } else { text };
-    vec![if quoted { Part::Quoted(text) } else { Part::Unquoted(text) }]
+    vec![Part::expanded(text, quoted)]
 }
 
 impl Shell<'_, '_> {
@@ -79,28 +79,20 @@ impl Shell<'_, '_> {
             }
             Expr::UseDefaultValues { parameter, indirect, test_type, default_value } => {
                 let contents = self.contents(parameter, *indirect, state)?;
+                let word = default_value.as_deref();
                 return match contents.is_set(test_type) {
                     Some(true) => Ok(self.parts_of(contents, quoted, state)),
-                    Some(false) => self.expand_operand(default_value.as_deref(), quoted, state),
-                    None => self.maybe_expand_operand(
-                        &contents,
-                        default_value.as_deref(),
-                        quoted,
-                        state,
-                    ),
+                    Some(false) => self.expand_operand(word, quoted, state),
+                    None => self.maybe_expand_operand(&contents, word, quoted, state),
                 };
             }
             Expr::UseAlternativeValue { parameter, indirect, test_type, alternative_value } => {
                 let contents = self.contents(parameter, *indirect, state)?;
+                let word = alternative_value.as_deref();
                 return match contents.is_set(test_type) {
-                    Some(true) => self.expand_operand(alternative_value.as_deref(), quoted, state),
+                    Some(true) => self.expand_operand(word, quoted, state),
                     Some(false) => Ok(one("".into(), quoted)),
-                    None => self.maybe_expand_operand(
-                        &contents,
-                        alternative_value.as_deref(),
-                        quoted,
-                        state,
-                    ),
+                    None => self.maybe_expand_operand(&contents, word, quoted, state),
                 };
             }
             Expr::AssignDefaultValues {
@@ -163,13 +155,8 @@ impl Shell<'_, '_> {
                     return Ok(vec![Part::Unquoted(Text::Any)]);
                 };
                 let text = text.unwrap_or_else(|| "".into());
-                self.replace(
-                    &text,
-                    pattern,
-                    replacement.as_deref().unwrap_or_default(),
-                    match_kind,
-                    state,
-                )?
+                let replacement = replacement.as_deref().unwrap_or_default();
+                self.replace(&text, pattern, replacement, match_kind, state)?
             }
             Expr::UppercasePattern { parameter, indirect, pattern }
             | Expr::LowercasePattern { parameter, indirect, pattern }
@@ -206,18 +193,14 @@ impl Shell<'_, '_> {
             }
             Parameter::NamedWithAllIndices { name, concatenate } if !indirect => {
                 self.require_bash()?;
-                return Ok(Contents::Many {
-                    items: self.value_of(name, state).items(),
-                    joined: *concatenate,
-                });
+                let items = self.value_of(name, state).items();
+                return Ok(Contents::Many { items, joined: *concatenate });
             }
             Parameter::Special(SpecialParameter::AllPositionalParameters { concatenate })
                 if !indirect =>
             {
-                return Ok(Contents::Many {
-                    items: state.arguments.to_vec(),
-                    joined: *concatenate,
-                });
+                let items = state.arguments.to_vec();
+                return Ok(Contents::Many { items, joined: *concatenate });
             }
             Parameter::Special(SpecialParameter::PositionalParameterCount) => {
                 Some(count(&state.arguments))
@@ -266,10 +249,8 @@ impl Shell<'_, '_> {
         let separators = state.process.environment.get("IFS").unwrap_or_else(|| " ".into());
         if joined && quoted {
             let separator = separators.known().map(|all| all.get(..1).unwrap_or_default());
-            return one(
-                separator.map_or(Text::unknown(), |separator| text::concatenate(&items, separator)),
-                true,
-            );
+            let text = separator.map(|separator| text::concatenate(&items, separator));
+            return one(text.unwrap_or_else(Text::unknown), true);
         }
         // In an assignment, shells differ in what they put between the items.
         if items.len() > 1 && !quoted && !separators.prefix().starts_with(' ') {
@@ -280,7 +261,7 @@ impl Shell<'_, '_> {
             if index > 0 {
                 parts.push(Part::Boundary);
             }
-            parts.push(if quoted { Part::Quoted(item) } else { Part::Unquoted(item) });
+            parts.push(Part::expanded(item, quoted));
         }
         parts
     }

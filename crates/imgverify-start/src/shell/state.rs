@@ -281,7 +281,7 @@ fn join_frames(own: &Frame, other: &Frame) -> Frame {
     for name in own.keys().chain(other.keys()) {
         let saved = match (own.get(name), other.get(name)) {
             (Some(own), Some(other)) => own.join(other),
-            _ => Variable { value: Value::ANY, exported: true, ..Variable::default() },
+            _ => Variable::exported(Value::ANY),
         };
         joined.insert(name.clone(), saved);
     }

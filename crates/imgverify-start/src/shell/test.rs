@@ -1,7 +1,6 @@
 //! `test`, `[` and `[[`. A result of `None` is not known.
 
 use brush_parser::ast::{BinaryPredicate, ExtendedTestExpr, UnaryPredicate};
-use imgverify_engine::report::End;
 
 use super::{
     arithmetic::number,
@@ -108,7 +107,10 @@ impl Shell<'_, '_> {
         match operator {
             "-z" => operand.is_empty(),
             "-n" => not(operand.is_empty()),
-            _ => self.test_file(operator, operand.known()?, state),
+            _ => {
+                let file = operand.known()?;
+                self.as_process(state, |container| container.test_file(operator, file))
+            }
         }
     }
 
@@ -126,12 +128,7 @@ impl Shell<'_, '_> {
             }
         }
         self.require_bash()?;
-        if !self.container.budget.enter() {
-            return Err(Abort::Undecided(End::Limit));
-        }
-        let truth = self.extended_expression(expression, state);
-        self.container.budget.leave();
-        truth
+        self.deeper(|shell| shell.extended_expression(expression, state))
     }
 
     fn extended_expression(

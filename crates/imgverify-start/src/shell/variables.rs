@@ -63,10 +63,8 @@ impl Shell<'_, '_> {
         }
         // An inherited PWD is kept if it leads to the same directory.
         let cwd = process.cwd.as_deref().map_or(Text::unknown(), |cwd| path::show(cwd).into());
-        environment.export(
-            "PWD",
-            environment.listed("PWD").map_or(cwd.clone(), |inherited| inherited.join(&cwd)),
-        );
+        let pwd = environment.listed("PWD").map_or(cwd.clone(), |inherited| inherited.join(&cwd));
+        environment.export("PWD", pwd);
         if may_be_bash {
             let is_known = self.is_bash() && process.credentials.is_known();
             for name in ["UID", "EUID"] {
@@ -87,11 +85,8 @@ impl Shell<'_, '_> {
                 if self.calls.first().is_some_and(|call| call == "main") =>
             {
                 let own = Text::from(&*self.source.name);
-                Value::Array(if self.calls.len() == 1 {
-                    [own].into()
-                } else {
-                    [own, Text::Any].into()
-                })
+                let items = if self.calls.len() == 1 { vec![own] } else { vec![own, Text::Any] };
+                Value::Array(items.into())
             }
             ("FUNCNAME", Dialect::Bash) if !state.frames.is_empty() => {
                 Value::Array(self.calls.iter().rev().map(|call| call.as_str().into()).collect())

@@ -71,6 +71,10 @@ pub(crate) struct Variable {
 }
 
 impl Variable {
+    pub(crate) fn exported(value: Value) -> Self {
+        Self { value, exported: true, ..Self::default() }
+    }
+
     pub(crate) fn join(&self, other: &Self) -> Self {
         Self {
             value: if self.exported == other.exported {
@@ -121,10 +125,7 @@ impl Environment {
 
     /// Sets a variable that child processes inherit.
     pub fn export(&mut self, name: &str, text: Text) {
-        self.put(
-            name,
-            Variable { value: Value::Scalar(text), exported: true, ..Variable::default() },
-        );
+        self.put(name, Variable::exported(Value::Scalar(text)));
     }
 
     /// Takes into account a source of variables that cannot be seen. The search paths are taken to stay.
@@ -234,11 +235,7 @@ impl Environment {
         let mut child = BTreeMap::new();
         for (name, variable) in self.variables.iter() {
             if variable.exported && matches!(variable.value, Value::Scalar(_)) {
-                let value = variable.value.clone();
-                child.insert(
-                    name.clone(),
-                    Variable { value, exported: true, ..Variable::default() },
-                );
+                child.insert(name.clone(), Variable::exported(variable.value.clone()));
             } else if self.base.contains_key(name) {
                 child.insert(name.clone(), Variable::default());
             }

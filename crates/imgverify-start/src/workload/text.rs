@@ -160,10 +160,7 @@ impl Text {
 
     /// As much of the string as is known.
     pub(crate) fn prefix(&self) -> &str {
-        match self {
-            Self::Known(text) | Self::Starts(text) => text,
-            Self::Any => "",
-        }
+        self.traced().map_or("", |text| text)
     }
 
     pub(crate) fn is(&self, text: &str) -> bool {

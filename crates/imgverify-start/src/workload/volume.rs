@@ -145,9 +145,7 @@ impl Listed {
         let later = self.entries.range(start..).map(|(path, _)| path.as_slice());
         later.take_while(move |path| path::within(path, directory))
     }
-}
 
-impl Listed {
     /// The bytes of a file, and whether they are secret.
     fn file(&self, path: &[u8]) -> Result<(Arc<[u8]>, bool), Unreadable> {
         match self.entries.get(path) {

@@ -17,7 +17,9 @@ use crate::{
 /// Makes the records inferred, for these faults of meta.db and of metadata.db.
 fn infer(inventory: &mut Inventory, of_meta: &[Cause], of_backend: &[Cause]) {
     let mut inferred = Inferred::default();
-    for (database, causes) in [("/metadata/meta.db", of_meta), ("/overlayfs/metadata.db", of_backend)] {
+    for (database, causes) in
+        [("/metadata/meta.db", of_meta), ("/overlayfs/metadata.db", of_backend)]
+    {
         let fault = |cause| Fault { cause, database: database.into(), witness: "w".into() };
         inferred.faults.extend(causes.iter().cloned().map(fault));
     }
