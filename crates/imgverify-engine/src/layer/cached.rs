@@ -51,18 +51,6 @@ pub struct FileHasher {
 }
 
 impl FileHasher {
-    pub(super) fn update(&mut self, bytes: &[u8]) {
-        self.current.update(bytes);
-    }
-
-    /// Ends the body of the entry `index`.
-    pub(super) fn end(&mut self, index: u32) {
-        if self.current.count() > 0 {
-            self.hashes.push((index, self.current.finalize().into()));
-            self.current.reset();
-        }
-    }
-
     pub fn finish(self) -> FileHashes {
         FileHashes(self.hashes)
     }
@@ -74,11 +62,14 @@ impl Bodies for FileHasher {
     }
 
     fn chunk(&mut self, bytes: &[u8]) {
-        self.update(bytes);
+        self.current.update(bytes);
     }
 
     fn end(&mut self) {
-        Self::end(self, self.entry);
+        if self.current.count() > 0 {
+            self.hashes.push((self.entry, self.current.finalize().into()));
+            self.current.reset();
+        }
     }
 }
 

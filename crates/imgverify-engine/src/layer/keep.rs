@@ -68,31 +68,21 @@ impl Requests {
     }
 }
 
-/// What was kept of one layer's files. Equal files share a slot.
-#[derive(Debug, Default)]
-pub(super) struct KeptFiles(Vec<Kept>);
+/// The slot of a file of which nothing is known.
+pub(super) const NO_SLOT: u32 = u32::MAX;
 
-impl KeptFiles {
-    /// The slot of a file of which nothing is known.
-    pub(super) const NOTHING: u32 = u32::MAX;
-
-    pub(super) fn get(&self, slot: u32) -> &Kept {
-        static NOTHING: Kept = Kept::Lacking(Vec::new());
-        self.0.get(slot as usize).unwrap_or(&NOTHING)
-    }
-}
-
-/// Builds [`KeptFiles`] within the budget.
+/// What is kept of one layer's files, within the budget. Equal files share a slot.
 #[derive(Default)]
-pub(super) struct KeptFilesBuilder {
-    files: KeptFiles,
+pub(super) struct KeptFiles {
+    /// By slot.
+    pub(super) files: Vec<Kept>,
     slots: HashMap<Kept, u32>,
     bytes: usize,
     script_bytes: usize,
     symbol_bytes: usize,
 }
 
-impl KeptFilesBuilder {
+impl KeptFiles {
     /// Gives the slot of `kept`. What was `requested` is kept whatever the budget says.
     pub(super) fn add(&mut self, mut kept: Kept, requested: bool) -> u32 {
         if let Some(slot) = self.slots.get(&kept) {
@@ -104,11 +94,11 @@ impl KeptFilesBuilder {
                 return *slot;
             }
             if !matches!(kept, Kept::Script(_)) && !spend(&mut self.bytes, kept.weight(), BUDGET) {
-                return KeptFiles::NOTHING;
+                return NO_SLOT;
             }
         }
-        let slot = self.files.0.len() as u32;
-        self.files.0.push(kept.clone());
+        let slot = self.files.len() as u32;
+        self.files.push(kept.clone());
         self.slots.insert(kept, slot);
         slot
     }
@@ -133,10 +123,6 @@ impl KeptFilesBuilder {
             }
             _ => kept,
         }
-    }
-
-    pub(super) fn finish(self) -> KeptFiles {
-        self.files
     }
 }
 

@@ -9,7 +9,7 @@ use bstr::ByteSlice;
 
 use super::{
     Fault,
-    keep::{Kept, KeptFiles, KeptFilesBuilder},
+    keep::{Kept, KeptFiles, NO_SLOT},
     meta::{self, Kind, Meta},
     tar::{EntryType, Header},
 };
@@ -48,7 +48,7 @@ pub struct Listing {
     text: Vec<u8>,
     parents: Vec<Range<u32>>,
     metas: Vec<Meta>,
-    kept: KeptFiles,
+    kept: Vec<Kept>,
     /// Absent if it was not made from a whole layer.
     diff_id: Option<Digest>,
 }
@@ -84,7 +84,6 @@ pub(crate) fn device(major: u32, minor: u32) -> u64 {
 }
 
 impl Listing {
-    /// The number of entries.
     pub fn count(&self) -> u32 {
         self.entries.len() as u32
     }
@@ -128,16 +127,16 @@ impl Listing {
 
     /// What was kept of a regular file's bytes.
     pub(crate) fn kept(&self, index: u32) -> &Kept {
-        self.kept.get(self.entries[index as usize].kept)
+        static NOTHING: Kept = Kept::Lacking(Vec::new());
+        self.kept.get(self.entries[index as usize].kept as usize).unwrap_or(&NOTHING)
     }
 }
 
-/// Builds a [`Listing`].
 #[derive(Default)]
 pub struct Builder {
     listing: Listing,
     metas: HashMap<Meta, u32>,
-    kept: KeptFilesBuilder,
+    kept: KeptFiles,
     meta_bytes: usize,
 }
 
@@ -183,10 +182,8 @@ impl Builder {
         let listing = &mut self.listing;
         limit::check(Limit::Entries, u64::from(listing.count()) + 1)?;
         limit::check(Limit::ListingSize, (listing.text.len() + self.meta_bytes) as u64)?;
-        limit::check(
-            Limit::PathLength,
-            (entry.parent.len() + entry.name.len()).max(entry.link.len()) as u64,
-        )?;
+        let longest = (entry.parent.len() + entry.name.len()).max(entry.link.len());
+        limit::check(Limit::PathLength, longest as u64)?;
 
         let last = listing
             .parents
@@ -198,12 +195,9 @@ impl Builder {
             listing.parents.push(start..listing.text.len() as u32);
         }
         let meta = self.metas.get(entry.meta).copied().unwrap_or_else(|| {
-            self.meta_bytes += entry
-                .meta
-                .xattrs
-                .iter()
-                .map(|(name, value)| 128 + 2 * (name.len() + value.len()))
-                .sum::<usize>();
+            for (name, value) in &entry.meta.xattrs {
+                self.meta_bytes += 128 + 2 * (name.len() + value.len());
+            }
             listing.metas.push(entry.meta.clone());
             *self.metas.entry(entry.meta.clone()).or_insert(listing.metas.len() as u32 - 1)
         });
@@ -212,7 +206,7 @@ impl Builder {
             parent: listing.parents.len() as u32 - 1,
             name: listing.text.len() as u32,
             meta,
-            kept: KeptFiles::NOTHING,
+            kept: NO_SLOT,
             name_len: entry.name.len() as u16,
             link_len: entry.link.len() as u16,
             action: entry.action,
@@ -230,7 +224,7 @@ impl Builder {
     }
 
     pub fn finish(mut self) -> Listing {
-        self.listing.kept = self.kept.finish();
+        self.listing.kept = self.kept.files;
         self.listing.entries.shrink_to_fit();
         self.listing.text.shrink_to_fit();
         self.listing
@@ -245,17 +239,11 @@ fn meta_of(header: &Header, action: Action) -> Meta {
     };
     // lchown takes 32 bits, and leaves the owner alone for -1.
     let id = |id: u64| if id as u32 == u32::MAX { 0 } else { id as u32 };
+    let xattrs: BTreeMap<_, _> = header.xattrs.iter().filter(kept).cloned().collect();
     Meta {
         mode: if action == Action::Create(Kind::Symlink) { 0o777 } else { header.mode & 0o7777 },
         uid: id(header.uid),
         gid: id(header.gid),
-        xattrs: header
-            .xattrs
-            .iter()
-            .filter(kept)
-            .cloned()
-            .collect::<BTreeMap<_, _>>()
-            .into_iter()
-            .collect(),
+        xattrs: xattrs.into_iter().collect(),
     }
 }

@@ -30,7 +30,12 @@ pub use self::{
     reread::{Reread, Wanted},
     source::Source,
 };
-use crate::{Digest, Limit, Result, Run, fs::path, oci::digest::Hasher, run::limit};
+use crate::{
+    Digest, Limit, Result, Run,
+    fs::path,
+    oci::digest::Hasher,
+    run::{limit, parallel},
+};
 
 /// What one pass learned about a blob. The blob need not be a layer at all.
 #[derive(Clone, Debug)]
@@ -39,13 +44,11 @@ pub struct Scan {
     pub digest: Digest,
     /// Its size as it is stored.
     pub size: u64,
-    /// How it is compressed.
     pub compression: Compression,
     /// The digest of the uncompressed stream, if that could be decoded to its end.
     pub diff_id: Option<Digest>,
     /// The size of the uncompressed stream.
     pub unpacked_size: u64,
-    /// Its entries.
     pub listing: Result<Arc<Listing>, Fault>,
 }
 
@@ -96,7 +99,6 @@ struct Unpacked {
 /// How to make one pass.
 #[derive(Clone, Copy)]
 pub struct Pass<'a> {
-    /// The run that it belongs to.
     pub run: &'a Run,
     /// The size of the blob, which bounds what it may unpack to.
     pub size: u64,
@@ -143,10 +145,7 @@ impl<'a> Pass<'a> {
             }
             Compression::Zstd => {
                 let (input, mut window) = (BufReader::with_capacity(buffer, &mut source), 0);
-                pump(
-                    &mut codec::Zstd::new(input, &mut window)
-                        .map_err(crate::run::parallel::internal)?,
-                )
+                pump(&mut codec::Zstd::new(input, &mut window).map_err(parallel::internal)?)
             }
             _ => pump(&mut source),
         }?;
@@ -207,7 +206,14 @@ impl<'a> Pass<'a> {
         let fills_cache = self.run.cache().is_some() && self.requests.is_none();
         let mut hasher = fills_cache.then(FileHasher::default);
         let reader = tar::Reader::new(&mut chunks, limit::unpacked_size(self.size));
-        let listing = self.list(reader, bodies, hasher.as_mut());
+        let mut watchers: Vec<&mut dyn Bodies> = Vec::new();
+        if let Some(bodies) = bodies {
+            watchers.push(bodies);
+        }
+        if let Some(hasher) = &mut hasher {
+            watchers.push(hasher);
+        }
+        let listing = self.list(reader, watchers);
         let complete = if !compressed {
             // What is stored is no bomb, and its digest is needed whatever it holds.
             tar::discard(&mut chunks, u64::MAX).map(drop).map_err(Fault::from)
@@ -227,8 +233,7 @@ impl<'a> Pass<'a> {
     fn list(
         self,
         mut reader: tar::Reader<impl BufRead>,
-        mut bodies: Option<&mut dyn Bodies>,
-        mut hasher: Option<&mut FileHasher>,
+        mut watchers: Vec<&mut dyn Bodies>,
     ) -> Result<Listing, Fault> {
         let (mut builder, mut keeper) = (Builder::default(), Keeper::default());
         while let Some(header) = reader.next_header()? {
@@ -246,26 +251,14 @@ impl<'a> Pass<'a> {
             }
             let asked = self.requests.and_then(|requests| requests.of(index));
             keeper.begin(&path, header.mode, header.size, asked);
-            if let Some(bodies) = &mut bodies {
-                bodies.begin(index, &path, &header);
-            }
+            watchers.iter_mut().for_each(|watcher| watcher.begin(index, &path, &header));
             while let chunk @ [_, ..] = reader.fill_buf()? {
                 keeper.feed(chunk);
-                if let Some(bodies) = &mut bodies {
-                    bodies.chunk(chunk);
-                }
-                if let Some(hasher) = &mut hasher {
-                    hasher.update(chunk);
-                }
+                watchers.iter_mut().for_each(|watcher| watcher.chunk(chunk));
                 let size = chunk.len();
                 reader.consume(size);
             }
-            if let Some(bodies) = &mut bodies {
-                bodies.end();
-            }
-            if let Some(hasher) = &mut hasher {
-                hasher.end(index);
-            }
+            watchers.iter_mut().for_each(|watcher| watcher.end());
             builder.keep(keeper.end(), asked.is_some());
         }
         Ok(builder.finish())
