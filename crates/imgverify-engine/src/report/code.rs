@@ -4,7 +4,7 @@ use std::{fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
-use super::{origin::Origin, severity::Severity};
+use super::{Severity, origin::Origin};
 use crate::{Error, run::error};
 
 macro_rules! codes {

@@ -5,7 +5,7 @@ use std::{ffi::OsStr, fmt, os::unix::ffi::OsStrExt, path::Path};
 use bstr::ByteSlice;
 use serde::{Deserialize, Serialize};
 
-use super::{code::Code, origin::Origin, severity::Severity};
+use super::{code::Code, origin::Origin};
 use crate::{Digest, fs::path};
 
 /// One cause, with the images and containers that it affects.
@@ -66,6 +66,29 @@ pub struct Finding {
     /// How many more paths have this code in this layer, past the 100 that are listed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub omitted: Option<u64>,
+}
+
+/// How much a finding matters. Only an error fails a run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(rename_all = "lowercase")]
+pub enum Severity {
+    /// Worth knowing, or allowed by the user.
+    Note,
+    /// A risk, or something that was not checked.
+    Warning,
+    /// Damage, or something that will not start.
+    Error,
+}
+
+impl fmt::Display for Severity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Note => "note",
+            Self::Warning => "warning",
+            Self::Error => "error",
+        })
+    }
 }
 
 /// A container on a node; or a container or another use of an image in a Kubernetes manifest.

@@ -10,7 +10,6 @@ mod reach;
 pub mod render;
 pub mod repair;
 mod scope;
-mod severity;
 pub mod text;
 pub mod verdict;
 
@@ -24,11 +23,10 @@ pub use self::{
     code::{Code, Explanation},
     collector::Draft,
     failed::FailedRun,
-    finding::{Container, Finding, ImagePath},
+    finding::{Container, Finding, ImagePath, Severity},
     origin::Origin,
     reach::{End, Reach},
     scope::Scope,
-    severity::Severity,
     verdict::Verdict,
 };
 use crate::Digest;

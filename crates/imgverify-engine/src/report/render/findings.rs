@@ -1,6 +1,9 @@
 //! Findings as text, folded as far as it takes to fit them in a number of lines.
 
-use std::collections::{BTreeSet, HashMap};
+use std::{
+    collections::{BTreeSet, HashMap},
+    hash::Hash,
+};
 
 use super::{
     page::Page,
@@ -8,7 +11,7 @@ use super::{
 };
 use crate::Digest;
 use crate::report::{
-    Code, Container, Finding, Origin, Severity,
+    Code, Container, Finding,
     text::{self, count},
 };
 
@@ -23,14 +26,6 @@ const HEADINGS: usize = 20;
 
 /// Findings that are shown together. The collector has put those that matter most first.
 type Group<'a> = Vec<&'a Finding>;
-
-#[derive(PartialEq, Eq, Hash)]
-struct GroupKey {
-    code: Code,
-    severity: Severity,
-    origin: Option<Origin>,
-    subject: Subject,
-}
 
 #[derive(PartialEq, Eq, Hash)]
 enum Subject {
@@ -101,18 +96,26 @@ fn fit(page: &Page<'_>, groups: &[Group<'_>], listed: usize, room: usize) -> (St
 
 /// Unfolded, only the paths of one layer are a group. Folded, all findings of one kind are.
 fn group(findings: &[Finding], folded: bool) -> Vec<Group<'_>> {
-    let mut groups: Vec<Group<'_>> = Vec::new();
-    let mut positions = HashMap::new();
-    for (index, finding) in findings.iter().enumerate() {
+    group_by(findings, |index, finding| {
         let subject = match (is_plain_path(finding), folded) {
             (true, false) => Subject::PathsInLayer(finding.layer),
             (true, true) => Subject::Paths,
             (false, false) => Subject::Single(index),
             (false, true) => Subject::Others,
         };
-        let Finding { code, severity, origin, .. } = *finding;
-        let key = GroupKey { code, severity, origin, subject };
-        let position = *positions.entry(key).or_insert(groups.len());
+        (finding.code, finding.severity, finding.origin, subject)
+    })
+}
+
+/// Groups the findings that have the same `key`, in the order of each group's first.
+fn group_by<'a, K: Eq + Hash>(
+    findings: impl IntoIterator<Item = &'a Finding>,
+    key: impl Fn(usize, &'a Finding) -> K,
+) -> Vec<Group<'a>> {
+    let mut groups: Vec<Group<'_>> = Vec::new();
+    let mut positions = HashMap::new();
+    for (index, finding) in findings.into_iter().enumerate() {
+        let position = *positions.entry(key(index, finding)).or_insert(groups.len());
         match groups.get_mut(position) {
             Some(group) => group.push(finding),
             None => groups.push(vec![finding]),
@@ -206,7 +209,9 @@ fn paths(page: &mut Page<'_>, group: &[&Finding], listed: usize) {
     heading(page, first, &format!("{} in {place}", count(total(group), "path")));
 
     let mut shown = 0;
-    for same in by_message(group).iter().take(listed) {
+    // One path that is damaged in the same way in many layers needs only one line.
+    let by_message = group_by(group.iter().copied(), |_, finding| &finding.message);
+    for same in by_message.iter().take(listed) {
         let message = &same[0].message;
         let line = if is_one_layer { message.clone() } else { with_affected(page, message, same) };
         page.field("", Some(line));
@@ -224,20 +229,6 @@ fn paths(page: &mut Page<'_>, group: &[&Finding], listed: usize) {
     for fix in fixes.into_iter().take(listed) {
         page.field("fix", Some(fix));
     }
-}
-
-/// One path that is damaged in the same way in many layers needs only one line.
-fn by_message<'a>(group: &[&'a Finding]) -> Vec<Group<'a>> {
-    let mut lines: Vec<Group<'_>> = Vec::new();
-    let mut positions = HashMap::new();
-    for finding in group {
-        let position = *positions.entry(&finding.message).or_insert(lines.len());
-        match lines.get_mut(position) {
-            Some(same) => same.push(finding),
-            None => lines.push(vec![finding]),
-        }
-    }
-    lines
 }
 
 /// `message`, and the first image or else container that `findings` affect.

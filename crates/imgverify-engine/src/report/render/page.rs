@@ -1,6 +1,10 @@
 //! Lines of a text report, with the names of the images that they speak of.
 
-use std::{collections::HashMap, fmt::Write, rc::Rc};
+use std::{
+    collections::{BTreeSet, HashMap},
+    fmt::Write,
+    rc::Rc,
+};
 
 use super::style::{DIM, PLAIN, paint};
 use crate::Digest;
@@ -81,8 +85,5 @@ impl<'a> Page<'a> {
 }
 
 fn sorted_list(items: impl Iterator<Item = String>, most: usize) -> String {
-    let mut items: Vec<_> = items.collect();
-    items.sort();
-    items.dedup();
-    text::some_of(items, most)
+    text::some_of(items.collect::<BTreeSet<_>>(), most)
 }

@@ -51,10 +51,8 @@ pub fn done(page: &mut Page<'_>, repair: &Changes) {
     page.field("kept in", repair.quarantine.as_ref().map(|folder| folder.display()));
     if !repair.recreate.is_empty() {
         let containers = text::some_of(&repair.recreate, usize::MAX);
-        page.field(
-            "recreate",
-            Some(format!("{containers}: they keep the old bytes while they run")),
-        );
+        let warning = format!("{containers}: they keep the old bytes while they run");
+        page.field("recreate", Some(warning));
     }
     page.line("");
     steps(page, &repair.steps);
@@ -124,10 +122,8 @@ pub fn advice(page: &mut Page<'_>, all: &[Advice]) {
         page.line("");
     }
     if !rest.is_empty() {
-        page.line(format!(
-            "and {} to mend by hand; --verbose lists them",
-            count(rest.len(), "problem")
-        ));
+        let problems = count(rest.len(), "problem");
+        page.line(format!("and {problems} to mend by hand; --verbose lists them"));
         page.line("");
     }
 }

@@ -141,12 +141,8 @@ impl fmt::Display for Repairs {
         writeln!(f, r#"imgverify_repairs_total{{result="failed"}} {}"#, self.failed)?;
         header(f, "repair_steps_total", "counter", "Files and blobs that repairs have changed.")?;
         writeln!(f, "imgverify_repair_steps_total {}", self.steps)?;
-        header(
-            f,
-            "repair_stopped",
-            "gauge",
-            "Whether the last repair left damage for this reason.",
-        )?;
+        let help = "Whether the last repair left damage for this reason.";
+        header(f, "repair_stopped", "gauge", help)?;
         for (reason, stopped) in [
             ("damaged-again", self.damaged_again),
             ("quarantine-full", self.quarantine_full),
