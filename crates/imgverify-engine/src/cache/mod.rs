@@ -87,7 +87,7 @@ impl<T> Lookup<T> {
 /// One run's handle on a cache. The folder is opened, and made if need be, at its first use.
 ///
 /// Nothing here ends a run: a node with a full disk is one that most needs its scan.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Cache {
     path: PathBuf,
     /// It holds nothing if the folder cannot be made, read or trusted.
@@ -100,13 +100,7 @@ pub struct Cache {
 
 impl Cache {
     pub(crate) fn new(path: &Path) -> Self {
-        Self {
-            path: path.into(),
-            folder: OnceLock::new(),
-            failure: OnceLock::new(),
-            unsynced: AtomicBool::new(false),
-            size: OnceLock::new(),
-        }
+        Self { path: path.into(), ..Self::default() }
     }
 
     /// The first thing that has kept this run from using or writing the cache.

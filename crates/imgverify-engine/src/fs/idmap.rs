@@ -90,7 +90,8 @@ impl IdMap {
 
     /// A file's metadata as the container sees it.
     pub fn inward(&self, inode: &Inode, xattrs: &Xattrs) -> Meta {
-        let translate = |ids: &Ids, id| Some(ids.inward(id).unwrap_or(UNKNOWN_ID));
+        let inward = |ids: &Ids, id| ids.inward(id).unwrap_or(UNKNOWN_ID);
+        let translate = |ids: &Ids, id| Some(inward(ids, id));
         let own = xattrs
             .iter()
             .filter(|(name, value)| meta::is_compared_xattr(name) && !value.is_empty());
@@ -99,8 +100,7 @@ impl IdMap {
                 Some((name.clone(), self.translate_xattr(name, value, false, translate)?))
             })
             .collect();
-        let [uid, gid] = [(&self.users, inode.uid), (&self.groups, inode.gid)]
-            .map(|(ids, id)| ids.inward(id).unwrap_or(UNKNOWN_ID));
+        let (uid, gid) = (inward(&self.users, inode.uid), inward(&self.groups, inode.gid));
         Meta { mode: inode.mode, uid, gid, xattrs }
     }
 

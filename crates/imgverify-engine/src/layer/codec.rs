@@ -11,7 +11,6 @@ use crate::{Limit, run::limit};
 
 /// How a stream is compressed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[allow(missing_docs)]
 pub enum Compression {
     #[default]
     None,

@@ -15,7 +15,6 @@ pub struct Source<'a, R> {
     pub metered: bool,
     /// How many bytes have been read.
     pub size: u64,
-    /// Whether the input has ended.
     pub ended: bool,
     /// The first error of the input.
     pub failure: Option<io::Error>,

@@ -21,7 +21,6 @@ static ZEROS: [u8; 1 << 16] = [0; 1 << 16];
 /// One entry's header, with its extensions applied.
 #[derive(Clone, Debug)]
 pub struct Header {
-    /// The type flag.
     pub kind: EntryType,
     /// The name as it is written.
     pub path: Vec<u8>,

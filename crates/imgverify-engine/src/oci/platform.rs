@@ -71,14 +71,13 @@ impl Platform {
         if self.os != image.os {
             return None;
         }
-        let below = |own: u32, other: u32| own.checked_sub(other);
         match (self.architecture.as_str(), image.architecture.as_str()) {
             _ if self == image => Some(0),
             ("amd64", "amd64") | ("arm", "arm") | ("arm64", "arm64") => {
-                below(self.level()?, image.level()?)
+                self.level()?.checked_sub(image.level()?)
             }
             ("amd64", "386") => Some(1000),
-            ("arm64", "arm") => below(1080, image.level()?).filter(|rank| *rank >= 1000),
+            ("arm64", "arm") => 1080u32.checked_sub(image.level()?).filter(|rank| *rank >= 1000),
             _ => None,
         }
     }

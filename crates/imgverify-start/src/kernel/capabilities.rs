@@ -50,7 +50,6 @@ const NAMES: [&str; 41] = [
 pub struct Capabilities(pub u64);
 
 impl Capabilities {
-    /// Every capability.
     pub const ALL: Self = Self((1 << NAMES.len()) - 1);
     pub(crate) const DAC_OVERRIDE: u64 = 1 << 1;
     pub(crate) const DAC_READ_SEARCH: u64 = 1 << 2;

@@ -60,15 +60,10 @@ pub struct Overrides {
 /// When kubelet runs a command beside the container's own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Occasion {
-    /// `startupProbe`.
     Startup,
-    /// `livenessProbe`.
     Liveness,
-    /// `readinessProbe`.
     Readiness,
-    /// `lifecycle.postStart`.
     PostStart,
-    /// `lifecycle.preStop`.
     PreStop,
 }
 
@@ -87,7 +82,6 @@ impl fmt::Display for Occasion {
 /// An exec probe or a lifecycle hook.
 #[derive(Clone, Hash)]
 pub struct Probe {
-    /// When it runs.
     pub occasion: Occasion,
     /// The command and its arguments.
     pub arguments: Vec<Text>,
@@ -98,10 +92,8 @@ pub struct Probe {
 pub struct Workload {
     /// The command and its arguments.
     pub arguments: Vec<Text>,
-    /// Its variables.
     pub environment: Environment,
     pub(crate) working_dir: String,
-    /// Who runs it.
     pub user: User,
     /// The effective set while runc looks the command up.
     pub effective: Capabilities,

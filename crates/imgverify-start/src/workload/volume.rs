@@ -16,13 +16,9 @@ use imgverify_engine::{
 pub struct Mount {
     /// The path in the container.
     pub destination: String,
-    /// What is mounted.
     pub source: Source,
-    /// Whether nothing can be created in it.
     pub read_only: bool,
-    /// Whether nothing in it can be executed.
     pub no_exec: bool,
-    /// Who asked for it.
     pub purpose: Purpose,
 }
 

@@ -2,9 +2,11 @@
 
 use std::{
     num::NonZero,
-    sync::{Mutex, PoisonError},
+    sync::Mutex,
     time::{Duration, Instant},
 };
+
+use crate::run::parallel::lock;
 
 /// Time that went unused counts for this long, which makes up for sleeps that end late.
 const CREDIT: Duration = Duration::from_millis(50);
@@ -25,7 +27,7 @@ impl RateLimit {
     pub(crate) fn charge(&self, bytes: u64, now: Instant) -> Instant {
         let nanoseconds = u128::from(bytes) * 1_000_000_000 / u128::from(self.bytes_a_second.get());
         let cost = Duration::from_nanos(nanoseconds.try_into().unwrap_or(u64::MAX));
-        let mut due = self.due.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut due = lock(&self.due);
         let start = now.checked_sub(CREDIT).unwrap_or(now).max(*due);
         *due = start.checked_add(cost).unwrap_or(start);
         *due

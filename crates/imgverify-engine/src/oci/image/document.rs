@@ -10,12 +10,10 @@ use crate::{Digest, Platform};
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct Descriptor {
-    /// What the blob is.
     #[serde(rename = "mediatype")]
     pub media_type: String,
     /// The digest as it is written, which need not be valid.
     pub digest: String,
-    /// The size in bytes.
     pub size: i64,
     /// The blob itself, in base64.
     pub data: String,

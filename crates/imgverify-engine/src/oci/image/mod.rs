@@ -45,7 +45,6 @@ pub fn platform(config: &[u8]) -> Option<Platform> {
 /// A blob that an image needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Blob {
-    /// Its digest.
     pub digest: Digest,
     /// The size in its descriptor.
     pub size: u64,
@@ -55,7 +54,6 @@ pub struct Blob {
 
 /// What a blob is to its image.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs, reason = "these are the OCI specification's terms")]
 pub enum BlobType {
     Index,
     Manifest,
@@ -157,9 +155,7 @@ impl Image {
 /// The parts of an image config that decide whether it starts.
 #[derive(Clone, Debug)]
 pub struct Config {
-    /// The platform that it names.
     pub platform: Platform,
-    /// Its process.
     pub process: Process,
 }
 

@@ -12,7 +12,6 @@ use crate::{
 
 /// One thing that is wrong with an image, wherever it is stored.
 #[derive(Clone, Debug)]
-#[allow(missing_docs, reason = "the variants explain their fields")]
 pub enum Problem {
     /// The store cannot give the blob. It knows why.
     Missing(Blob),

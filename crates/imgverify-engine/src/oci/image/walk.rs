@@ -206,12 +206,13 @@ impl<'a> Walk<'a> {
         let kind = if node.role() == Role::Index { BlobType::Index } else { BlobType::Manifest };
         let Some(bytes) = self.fetch(node, kind, image)? else { return Ok(None) };
         match json::decode(&bytes).and_then(|document| validate(node, document)) {
-            Ok(document) => return Ok(Some(document)),
-            Err(why) => image
-                .problems
-                .extend(node.sha256().map(|digest| Problem::InvalidDocument { kind, digest, why })),
+            Ok(document) => Ok(Some(document)),
+            Err(why) => {
+                let invalid = |digest| Problem::InvalidDocument { kind, digest, why };
+                image.problems.extend(node.sha256().map(invalid));
+                Ok(None)
+            }
         }
-        Ok(None)
     }
 
     fn fetch(
