@@ -8,7 +8,7 @@ use imgverify_engine::{
 use super::{files::Files, layers::Layers, trees::Trees};
 use crate::{
     diff::{reader::Reader, stack::Stack},
-    inventory::{Container, Inventory, SnapshotId, SnapshotterId, Table},
+    inventory::{Container, ImageId, Inventory, SnapshotId, SnapshotterId, Table},
 };
 
 #[derive(Clone, Copy)]
@@ -60,6 +60,14 @@ impl<'a> Filesystems<'a> {
         self.trees.snapshots[top].as_deref()
     }
 
+    /// The tree of an image's layers. `top` is absent if it is not unpacked.
+    pub(crate) fn of_image(&self, image: ImageId, top: Option<SnapshotId>) -> Option<&'a Tree> {
+        match top {
+            Some(top) => self.of_layers(top),
+            None => self.trees.images.get(&image)?.as_deref().ok(),
+        }
+    }
+
     pub(crate) fn on_disk(&self, top: SnapshotId) -> Option<OnDisk<'a>> {
         let mut folders = Vec::new();
         for id in self.inventory.visible_from(top) {
@@ -69,13 +77,10 @@ impl<'a> Filesystems<'a> {
     }
 
     pub(crate) fn of_container(&self, container: &Container) -> ContainerOnDisk<'a> {
-        match self.own_and_below(container) {
-            Some(on_disk) => on_disk,
-            None => {
-                let unwritten = container.base.and_then(|base| self.on_disk(base));
-                ContainerOnDisk { current: None, unwritten }
-            }
-        }
+        self.own_and_below(container).unwrap_or_else(|| ContainerOnDisk {
+            current: None,
+            unwritten: container.base.and_then(|base| self.on_disk(base)),
+        })
     }
 
     fn own_and_below(&self, container: &Container) -> Option<ContainerOnDisk<'a>> {

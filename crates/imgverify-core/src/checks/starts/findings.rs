@@ -3,7 +3,7 @@
 use imgverify_engine::{
     Code, Severity,
     fs::idmap::Unmapped,
-    report::{Draft, Origin},
+    report::{Draft, Origin, command::Command},
 };
 use imgverify_start::Problem;
 
@@ -13,7 +13,9 @@ use crate::{
         fix::{Fix, LOST_WITH_POD, repair_uncompared},
         snapshots::findings::files::word_difference,
     },
+    containerd::commands,
     diff::difference::Difference,
+    host::service::Service,
     inventory::{Inventory, SnapshotId, SnapshotterId},
 };
 
@@ -70,7 +72,7 @@ impl StartProblem {
                 .cause(
                     "the container changed this in its own layer; a new container is not affected",
                 )
-                .fix(Fix::CreateAgain("create the container again").word(inventory)),
+                .fix(create_again(inventory, "create the container again")),
             Self::UnmappedUser(user) => user.word(),
             Self::Unexplained { error } => Draft::new(
                 Code::StartFailed,
@@ -79,10 +81,15 @@ impl StartProblem {
             .cause("the start check finds nothing wrong with its files")
             .fix("read the error; hooks, devices, limits and security profiles are not checked"),
             Self::Mended { error } => {
+                let fix = if commands::checks_only_docker(inventory) {
+                    "start it again with docker start"
+                } else {
+                    "wait for the next attempt"
+                };
                 Draft::new(Code::StartFailed, format!("an earlier start failed: {error}"))
                     .severity(Severity::Note)
                     .cause("its files have changed since, and the start check now passes")
-                    .fix(Fix::StartAgain.word(inventory))
+                    .fix(fix)
             }
             Self::LockedOut { root, symptom } => {
                 word_lock(inventory, root).with(symptom.as_ref(), Draft::symptom)
@@ -130,7 +137,10 @@ fn word_lock(inventory: &Inventory, root: &Root) -> Draft {
                 "{} has a default ACL, so each container's root is made {mode:04o} and inherits it",
                 folder.display()
             ))
-            .fix(Fix::RemoveDefaultAcl { folder }.word(inventory)),
+            .fix(format!(
+                "{}, and remove the ACL that it came from; no re-import is needed",
+                Command::new("setfacl -k").path(folder)
+            )),
         RootCause::NoAcls(folder) => draft
             .cause(format!(
                 "{} is on a filesystem without POSIX ACLs, where fuse-overlayfs lets only a file's owner in",
@@ -156,22 +166,32 @@ fn word_lock(inventory: &Inventory, root: &Root) -> Draft {
         }
         RootCause::Copied(location) => draft
             .cause(format!("{location} has mode {mode:04o}, which each container's root copies"))
-            .fix(Fix::OpenDirectory { location }.word(inventory)),
+            .fix(Command::new("chmod 755").path(location)),
         RootCause::Past => draft
             .cause(format!(
                 "the container's own root was made {mode:04o}, by a umask or a default ACL that no longer applies"
             ))
-            .fix(Fix::CreateAgain(&format!("no re-import is needed: delete the pod or the container, so that it is created again; {LOST_WITH_POD}")).word(inventory)),
+            .fix(create_again(inventory, &format!("no re-import is needed: delete the pod or the container, so that it is created again; {LOST_WITH_POD}"))),
     }
+}
+
+/// `words` are for a container that is not Docker's.
+fn create_again<'a>(inventory: &Inventory, words: &'a str) -> &'a str {
+    if commands::checks_only_docker(inventory) { commands::CREATE_AGAIN_WITH_DOCKER } else { words }
 }
 
 /// What to call the process that makes a snapshotter's directories, and how to mend its umask.
 fn process_and_fix(inventory: &Inventory, id: SnapshotterId) -> (String, String) {
-    let snapshotter = &inventory.snapshotters[id];
-    let fix = Fix::SetUmask { of_proxy: snapshotter.proxy }.word(inventory);
-    if snapshotter.proxy {
-        (format!("the {} snapshotter", snapshotter.name), fix)
+    let (snapshotter, service) = (&inventory.snapshotters[id], &inventory.runtime.service);
+    let (process, place) = if snapshotter.proxy {
+        (
+            format!("the {} snapshotter", snapshotter.name),
+            "snapshotter's unit and restart it".into(),
+        )
+    } else if *service == Service::Unknown {
+        ("containerd".into(), "containerd unit and restart it".into())
     } else {
-        ("containerd".into(), fix)
-    }
+        ("containerd".into(), format!("{} unit and run {}", service.unit(), service.restart()))
+    };
+    (process, format!("set UMask=0022 in the {place}; no re-import is needed"))
 }

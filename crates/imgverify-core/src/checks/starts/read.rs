@@ -1,14 +1,18 @@
 //! Runs the start check on the tree that is on disk and, where that fails, on the tree that the
 //! layers give.
 
-use std::{cell::RefCell, collections::BTreeSet};
+use std::{collections::BTreeSet, sync::Mutex};
 
 use imgverify_engine::{
     Platform, Result,
     layer::{Reread, Wanted, reread},
     oci::image::Config,
-    rootfs::{Tree, tree::TreeView, view::Stat},
-    run::parallel,
+    rootfs::{
+        Tree,
+        tree::TreeView,
+        view::{Stat, View},
+    },
+    run::parallel::{self, lock},
 };
 use imgverify_start::{
     Budget, Capabilities, Identity, Machine, Outcome, Overrides, Problem, Workload, platform,
@@ -89,16 +93,6 @@ impl DryRun {
             }
         }
     }
-
-    fn on_disk(mut outcome: Outcome, on_layers: impl FnOnce(&Outcome) -> Option<Outcome>) -> Self {
-        if outcome.fails() {
-            let on_layers = on_layers(&outcome).map(Box::new);
-            return Self::OnDisk { outcome, on_layers };
-        }
-        // They only serve to find the damage behind a failure.
-        outcome.touched = Vec::new();
-        Self::OnDisk { outcome, on_layers: None }
-    }
 }
 
 pub(crate) fn check(
@@ -119,7 +113,7 @@ pub(crate) fn check(
 
     let volumes = Volumes::new(context.containerd);
     let check_all = |reread: &Reread| {
-        let checker = || Checker {
+        let checker = Checker {
             budget: &budget,
             containerd: context.containerd,
             volumes: &volumes,
@@ -130,31 +124,20 @@ pub(crate) fn check(
             usual_platform,
             mislabelled: &mislabelled,
             reread,
-            wanted: RefCell::default(),
+            wanted: Mutex::default(),
         };
-        let of_images = parallel::map(context.run, &images, |id| {
-            let checker = checker();
-            Ok((checker.image(*id), checker.wanted.take()))
-        })?;
-        let of_containers = parallel::map(context.run, &containers, |id| {
-            let checker = checker();
-            Ok((checker.container(*id), checker.wanted.take()))
-        })?;
-
-        let (mut starts, mut wanted) = (Starts::default(), Wanted::default());
-        for (start, lacked) in of_images {
-            starts.images.extend(start);
-            wanted.merge(&lacked);
-        }
-        for (start, lacked) in of_containers {
-            starts.containers.extend(start);
-            wanted.merge(&lacked);
-        }
-        Ok((starts, wanted))
+        let of_images = parallel::map(context.run, &images, |id| Ok(checker.image(*id)))?;
+        let of_containers =
+            parallel::map(context.run, &containers, |id| Ok(checker.container(*id)))?;
+        let starts = Starts {
+            images: of_images.into_iter().flatten().collect(),
+            containers: of_containers.into_iter().flatten().collect(),
+            mislabelled: mislabelled.clone(),
+        };
+        Ok((starts, std::mem::take(&mut *lock(&checker.wanted))))
     };
     let read_again = |wanted: &Wanted| layers::read_again(context, filesystems.layers, wanted);
-    let starts = reread::until_complete(check_all, read_again)?;
-    Ok(Starts { mislabelled, ..starts })
+    reread::until_complete(check_all, read_again)
 }
 
 fn is_mislabelled(filesystems: &Filesystems<'_>, id: ImageId, budget: &Budget) -> bool {
@@ -163,30 +146,18 @@ fn is_mislabelled(filesystems: &Filesystems<'_>, id: ImageId, budget: &Budget) -
     if !image.content.foreign {
         return false;
     }
-    if let Some(disk) = image.tops().find_map(|top| filesystems.on_disk(top)) {
-        let view = disk.view(open_root());
-        return platform::is_wrong(&image.content, wanted, |workload, machine| {
-            imgverify_start::check_within(
-                &view,
-                workload,
-                machine,
-                &budget.meter(Payer::image(image.tops().next(), id)),
-            )
-        });
-    }
-    let tree = match image.tops().next() {
-        Some(top) => filesystems.of_layers(top),
-        None => filesystems.trees.images.get(&id).and_then(|tree| tree.as_deref().ok()),
+    let top = image.tops().next();
+    let is_wrong = |view: &dyn View| {
+        platform::is_wrong(&image.content, wanted, |workload, machine| {
+            let meter = budget.meter(Payer::image(top, id));
+            imgverify_start::check_within(view, workload, machine, &meter)
+        })
     };
-    let Some(tree) = tree else { return false };
-    platform::is_wrong(&image.content, wanted, |workload, machine| {
-        imgverify_start::check_within(
-            &TreeView { tree, reread: &Reread::default() },
-            workload,
-            machine,
-            &budget.meter(Payer::image(image.tops().next(), id)),
-        )
-    })
+    if let Some(disk) = image.tops().find_map(|top| filesystems.on_disk(top)) {
+        return is_wrong(&disk.view(open_root()));
+    }
+    let Some(tree) = filesystems.of_image(id, top) else { return false };
+    is_wrong(&TreeView { tree, reread: &Reread::default() })
 }
 
 /// What a container whose image is gone is taken to be built for.
@@ -213,7 +184,7 @@ impl Payer {
     }
 }
 
-/// Checks one image or container.
+/// One round of checks. Another follows if it lacked bytes.
 struct Checker<'a> {
     budget: &'a Budget,
     containerd: &'a Containerd,
@@ -226,7 +197,7 @@ struct Checker<'a> {
     mislabelled: &'a BTreeSet<ImageId>,
     reread: &'a Reread,
     /// The bytes that the checks on layers lacked.
-    wanted: RefCell<Wanted>,
+    wanted: Mutex<Wanted>,
 }
 
 impl Checker<'_> {
@@ -244,37 +215,32 @@ impl Checker<'_> {
         if self.containerd.sees_host() { machine.on_this_host() } else { machine }
     }
 
-    fn on_tree(
-        &self,
-        tree: &Tree,
-        workload: &Workload,
-        machine: &Machine,
-        payer: Payer,
-    ) -> Outcome {
-        let outcome = imgverify_start::check_within(
-            &TreeView { tree, reread: self.reread },
-            workload,
-            machine,
-            &self.budget.meter(payer),
-        );
-        self.wanted.borrow_mut().merge(&outcome.wanted);
+    fn check(&self, view: &dyn View, workload: &Workload, on: &Machine, payer: Payer) -> Outcome {
+        imgverify_start::check_within(view, workload, on, &self.budget.meter(payer))
+    }
+
+    fn on_tree(&self, tree: &Tree, workload: &Workload, on: &Machine, payer: Payer) -> Outcome {
+        let outcome = self.check(&TreeView { tree, reread: self.reread }, workload, on, payer);
+        lock(&self.wanted).merge(&outcome.wanted);
         outcome
     }
 
     /// Intact snapshots fail as their layers would. That spares reading layers that came from the cache.
     fn dry_run(
         &self,
-        on_disk: Outcome,
+        mut outcome: Outcome,
         top: Option<SnapshotId>,
         on_layers: impl FnOnce() -> Option<Outcome>,
     ) -> DryRun {
+        if !outcome.fails() {
+            // They only serve to find the damage behind a failure.
+            outcome.touched = Vec::new();
+            return DryRun::OnDisk { outcome, on_layers: None };
+        }
         let inventory = self.filesystems.inventory;
-        DryRun::on_disk(on_disk, |failed| match top {
-            Some(top) if contents::are_intact(inventory, self.contents, top) => {
-                Some(failed.clone())
-            }
-            _ => on_layers(),
-        })
+        let is_intact = top.is_some_and(|top| contents::are_intact(inventory, self.contents, top));
+        let on_layers = if is_intact { Some(outcome.clone()) } else { on_layers() };
+        DryRun::OnDisk { outcome, on_layers: on_layers.map(Box::new) }
     }
 
     fn image(&self, id: ImageId) -> Vec<ImageStart> {
@@ -289,13 +255,9 @@ impl Checker<'_> {
     fn image_on(&self, id: ImageId, config: &Config, top: Option<SnapshotId>) -> ImageStart {
         let machine = self.machine(Some(id));
         let payer = Payer::image(top, id);
-        let meter = || self.budget.meter(payer);
         let own = Workload::new(&config.process, &Overrides::default());
         let disk = top.and_then(|top| self.filesystems.on_disk(top));
-        let tree = match top {
-            Some(top) => self.filesystems.of_layers(top),
-            None => self.filesystems.trees.images.get(&id).and_then(|tree| tree.as_deref().ok()),
-        };
+        let tree = self.filesystems.of_image(id, top);
         let on_layers = |tree: &Tree| {
             imgverify_start::check_image(config, |workload| {
                 self.on_tree(tree, workload, &machine, payer)
@@ -304,12 +266,9 @@ impl Checker<'_> {
         let dry_run = match (&disk, tree) {
             (Some(disk), _) => {
                 let view = disk.view(open_root());
-                let check = |workload: &Workload| {
-                    imgverify_start::check_within(&view, workload, &machine, &meter())
-                };
-                self.dry_run(imgverify_start::check_image(config, check), top, || {
-                    tree.map(on_layers)
-                })
+                let check = |workload: &Workload| self.check(&view, workload, &machine, payer);
+                let outcome = imgverify_start::check_image(config, check);
+                self.dry_run(outcome, top, || tree.map(on_layers))
             }
             (None, Some(tree)) => DryRun::OnLayers(on_layers(tree)),
             (None, None) => {
@@ -326,12 +285,8 @@ impl Checker<'_> {
             let workload = own.with_capabilities(Capabilities::default());
             let stat = root.stat.clone();
             let outcome = match &disk {
-                Some(disk) => {
-                    imgverify_start::check_within(&disk.view(stat), &workload, &machine, &meter())
-                }
-                None => {
-                    imgverify_start::check_within(&EmptyRoot(stat), &workload, &machine, &meter())
-                }
+                Some(disk) => self.check(&disk.view(stat), &workload, &machine, payer),
+                None => self.check(&EmptyRoot(stat), &workload, &machine, payer),
             };
             lockout = Some(Lockout { root, symptom: symptom_of_lockout(outcome) });
         }
@@ -345,14 +300,12 @@ impl Checker<'_> {
         let snapshotter = container.snapshotter?;
         let machine = self.machine(container.image);
         let payer = Payer::ContainersOn(container.base);
-        let meter = || self.budget.meter(payer);
         let on_layers = || {
             let tree = self.filesystems.of_layers(container.base?)?;
             Some(self.on_tree(tree, workload, &machine, payer))
         };
-        let on_disk = |disk: &OnDisk<'_>, root: Stat| {
-            imgverify_start::check_within(&disk.view(root), workload, &machine, &meter())
-        };
+        let on_disk =
+            |disk: &OnDisk<'_>, root| self.check(&disk.view(root), workload, &machine, payer);
 
         let ContainerOnDisk { current, unwritten } = self.filesystems.of_container(container);
         let disk = current.as_ref().or(unwritten.as_ref());
