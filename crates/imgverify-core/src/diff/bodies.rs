@@ -39,23 +39,18 @@ pub struct Compared {
     unopened: HashMap<u32, ReadFailure>,
 }
 
-pub(crate) enum Verdict {
-    Same,
-    Fault(Fault),
-}
-
 impl Compared {
     /// Absent if that inode was not compared with that entry.
-    pub(crate) fn verdict(&self, entry: u32, inode: u64) -> Option<Verdict> {
+    pub(crate) fn verdict(&self, entry: u32, inode: u64) -> Option<Result<(), Fault>> {
         if let Some(fault) = self.faults.get(&(entry, inode)) {
-            return Some(Verdict::Fault(fault.clone()));
+            return Some(Err(fault.clone()));
         }
         if self.same.get(entry as usize) == Some(&inode)
             || self.also_same.get(&inode) == Some(&entry)
         {
-            return Some(Verdict::Same);
+            return Some(Ok(()));
         }
-        self.unopened.get(&entry).map(|failure| Verdict::Fault(Fault::Unreadable(*failure)))
+        self.unopened.get(&entry).map(|failure| Err(Fault::Unreadable(*failure)))
     }
 
     fn record_same(&mut self, entry: u32, inode: u64) {

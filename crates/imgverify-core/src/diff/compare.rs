@@ -23,7 +23,7 @@ use imgverify_engine::{
 };
 
 use super::{
-    bodies::{Compared, Verdict},
+    bodies::Compared,
     difference::{Change, Difference, Exposed, Fault, Hidden, Remedy},
     hashes::FileHasher,
     metadata::{self, Pairing},
@@ -107,7 +107,7 @@ impl PendingFile {
     }
 }
 
-impl Comparison<'_> {
+impl<'a> Comparison<'a> {
     pub fn run(&self, run: &Run) -> Result<Outcome> {
         let mut walk = Walk {
             comparison: self,
@@ -130,9 +130,7 @@ impl Comparison<'_> {
         walk.outcome.differences.shrink_to_fit();
         Ok(walk.outcome)
     }
-}
 
-impl<'a> Comparison<'a> {
     fn top_level(&self) -> io::Result<Level<'a>> {
         let lower = match &self.tree.parent {
             Some(parent) if self.is_layered() => Some(&*parent.root),
@@ -419,8 +417,7 @@ impl<'a> Walk<'a, '_> {
                 }
                 let bodies = (comparison.bodies)(id.layer);
                 match bodies.and_then(|bodies| bodies.verdict(id.index, inode.number)) {
-                    Some(Verdict::Same) => None,
-                    Some(Verdict::Fault(fault)) => Some(fault),
+                    Some(verdict) => verdict.err(),
                     None => {
                         self.outcome.pending.push(PendingFile {
                             path: entry.path.clone(),

@@ -77,10 +77,9 @@ impl Reader<'_> {
             .then(|| disk::open_seen(&directory, name, inode));
         let file = opened.transpose()?;
         let xattrs = file.as_ref().map(disk::xattrs).transpose()?.unwrap_or_default();
-        let link = if inode.kind == Kind::Symlink {
-            disk::link_target(directory, name)?
-        } else {
-            Vec::new()
+        let link = match inode.kind {
+            Kind::Symlink => disk::link_target(directory, name)?,
+            _ => Vec::new(),
         };
         let opaque = match &file {
             Some(file) if inode.kind == Kind::Directory => self.is_opaque(file, &xattrs)?,

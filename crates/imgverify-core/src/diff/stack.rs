@@ -104,10 +104,9 @@ impl View for Stack<'_> {
             let mut bytes = Vec::with_capacity(size.min(TEXT_SIZE) as usize);
             file.take(TEXT_SIZE).read_to_end(&mut bytes)?;
             if size > TEXT_SIZE {
-                Err(io::ErrorKind::FileTooLarge.into())
-            } else {
-                Ok(bytes.into())
+                return Err(io::ErrorKind::FileTooLarge.into());
             }
+            Ok(bytes.into())
         })
     }
 

@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     diff::{
-        bodies::{Comparer, Places, Verdict},
+        bodies::{Comparer, Places},
         compare::{Comparison, Outcome, PendingFile},
         difference::{Difference, Fault},
         usage::{self, Usage},
@@ -67,12 +67,6 @@ pub(crate) fn are_intact(
     })
 }
 
-/// A snapshot whose comparison may still have files pending.
-enum FirstPass {
-    Compared(Outcome),
-    Done(Contents),
-}
-
 /// What a second pass over one layer is to compare.
 struct SecondPass {
     copy: BlobCopy,
@@ -109,7 +103,7 @@ pub(crate) fn compare(
     }
     // The largest start first, so that no thread is left with one at the end.
     queue.sort_by_key(|(_, bytes)| Reverse(*bytes));
-    let mut first_passes = parallel::map(run, &queue, |&(id, bytes)| {
+    let first_passes = parallel::map(run, &queue, |&(id, bytes)| {
         let first = first_pass(context, filesystems, bodies, marks_hidden, id)?;
         if bytes > 0 {
             run.add_progress(bytes);
@@ -120,25 +114,17 @@ pub(crate) fn compare(
     bodies.retain(|(id, _), _| !done.contains(id));
 
     let mut pending = Vec::new();
-    for (id, first) in &mut first_passes {
-        if let FirstPass::Compared(outcome) = first {
-            pending.extend(outcome.pending.drain(..).map(|file| (*id, file)));
-        }
+    for (id, (found, files)) in first_passes {
+        contents[id] = found;
+        pending.extend(files.into_iter().map(|file| (id, file)));
     }
-    let mut late = second_passes(context, filesystems, pending)?;
-
-    for (id, first) in first_passes {
-        contents[id] = match first {
-            FirstPass::Done(contents) => contents,
-            FirstPass::Compared(Outcome { mut differences, .. }) => {
-                if let Some(by_path) = late.remove(&id) {
-                    // Wrong bytes take the place of wrong metadata, so that one path is one finding.
-                    differences.retain(|difference| !by_path.contains_key(&difference.path));
-                    differences.extend(by_path.into_values());
-                }
-                Contents::Compared(differences.into())
-            }
-        };
+    for (id, by_path) in second_passes(context, filesystems, pending)? {
+        if let Contents::Compared(differences) = &mut contents[id] {
+            // Wrong bytes take the place of wrong metadata, so that one path is one finding.
+            let differences = Arc::make_mut(differences);
+            differences.retain(|difference| !by_path.contains_key(&difference.path));
+            differences.extend(by_path.into_values());
+        }
     }
     Ok(())
 }
@@ -151,16 +137,17 @@ pub(super) fn bytes_to_hash(inventory: &Inventory, layers: &Layers, id: Snapshot
     }
 }
 
+/// Also returns the files whose bytes are left for a second pass.
 fn first_pass(
     context: &Context<'_>,
     filesystems: &Filesystems<'_>,
     bodies: &Bodies,
     marks_hidden: bool,
     id: SnapshotId,
-) -> Result<FirstPass> {
+) -> Result<(Contents, Vec<PendingFile>)> {
     let snapshot = &context.inventory.snapshots[id];
     let Some(folder) = filesystems.files[id].folder() else {
-        return Ok(FirstPass::Done(Contents::Unread));
+        return Ok((Contents::Unread, Vec::new()));
     };
     if filesystems.layers.good.contains_key(&snapshot.diff_id)
         && let Some(tree) = &filesystems.trees.snapshots[id]
@@ -178,7 +165,8 @@ fn first_pass(
             },
             marks_hidden: marks_hidden && reader.format.marks.need_sys_admin(reader.rootless),
         };
-        return Ok(FirstPass::Compared(comparison.run(context.run)?));
+        let Outcome { differences, pending } = comparison.run(context.run)?;
+        return Ok((Contents::Compared(differences.into()), pending));
     }
     let usage = match (folder, &snapshot.backend) {
         (Folder::Detached(_), _) | (_, None) => None,
@@ -186,7 +174,7 @@ fn first_pass(
             Some(usage::measure(folder, record).map_err(|error| ReadFailure::of(&error)))
         }
     };
-    Ok(FirstPass::Done(Contents::Uncompared(usage)))
+    Ok((Contents::Uncompared(usage), Vec::new()))
 }
 
 /// Reads layers again for the files that were not compared as they first streamed past. Returns
@@ -211,8 +199,8 @@ fn second_passes(
         for (position, file) in pass.files {
             let fault = match &result {
                 Ok(compared) => match compared[position].verdict(file.entry.index, file.inode) {
-                    Some(Verdict::Same) => continue,
-                    Some(Verdict::Fault(fault)) => fault,
+                    Some(Ok(())) => continue,
+                    Some(Err(fault)) => fault,
                     None => Fault::Unreadable(ReadFailure::Changed),
                 },
                 // Whatever is wrong with the layer's blob now, it says nothing against the file.

@@ -15,11 +15,11 @@ use imgverify_engine::{
 };
 use imgverify_start::Failure;
 
-use super::{context::Context, files::Files, skipped::Skipped};
+use super::{context::Context, files::Files};
 use crate::{
     checks::starts::read::{DryRun, Starts},
     containerd::content,
-    inventory::{Container, Image, Inventory, SnapshotId, Table, details::Exit},
+    inventory::{Container, Image, ImageId, Inventory, SnapshotId, Table, details::Exit},
 };
 
 /// It is empty without a cache.
@@ -34,6 +34,17 @@ pub(crate) struct History {
     /// The layer sources as they are now, if each has a version.
     sources: Option<Vec<u8>>,
     pub(crate) skipped: Skipped,
+}
+
+/// What a scan with `--new` need not check.
+#[derive(Default)]
+pub(crate) struct Skipped {
+    pub(crate) snapshots: HashSet<SnapshotId>,
+    pub(crate) blobs: HashSet<Digest>,
+    /// Images that are not unpacked, and whose start has been checked on their layers.
+    pub(crate) images: HashSet<ImageId>,
+    /// By diff ID, the layers that the sources were searched for in vain.
+    pub(crate) absent_layers: HashSet<Digest>,
 }
 
 /// `suspects` are not skipped, whatever the record says.

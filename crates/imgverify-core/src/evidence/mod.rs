@@ -8,7 +8,6 @@ pub mod files;
 pub(crate) mod history;
 pub(crate) mod layers;
 pub(crate) mod rootfs;
-mod skipped;
 pub(crate) mod synced;
 #[cfg(test)]
 mod tests;

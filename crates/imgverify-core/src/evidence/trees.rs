@@ -7,7 +7,7 @@ use imgverify_engine::{
     rootfs::{Forest, Merged, Rules, Tree},
 };
 
-use super::{context::Context, files::Files, layers::Layers, skipped::Skipped};
+use super::{context::Context, files::Files, history::Skipped, layers::Layers};
 use crate::{
     diff::owners,
     inventory::{ImageId, Inventory, SnapshotId, Table},

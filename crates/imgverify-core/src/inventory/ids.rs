@@ -82,12 +82,3 @@ impl<I: Id, T> IndexMut<I> for Table<I, T> {
         &mut self.0[id.position()]
     }
 }
-
-impl<I, T> IntoIterator for Table<I, T> {
-    type Item = T;
-    type IntoIter = std::vec::IntoIter<T>;
-
-    fn into_iter(self) -> Self::IntoIter {
-        self.0.into_iter()
-    }
-}

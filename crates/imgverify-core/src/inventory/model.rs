@@ -185,6 +185,17 @@ impl Container {
     pub(crate) fn is_current(&self) -> bool {
         self.next_attempt.is_none()
     }
+
+    /// Whether it belongs to the pod that was typed as `NAME` or `NAMESPACE/NAME`.
+    pub(crate) fn is_in_pod(&self, typed: &str) -> bool {
+        let label = &self.details.label;
+        match typed.split_once('/') {
+            Some((namespace, pod)) => {
+                label.namespace.as_deref() == Some(namespace) && label.pod.as_deref() == Some(pod)
+            }
+            None => label.pod.as_deref() == Some(typed),
+        }
+    }
 }
 
 impl Inventory {
@@ -234,19 +245,6 @@ impl Inventory {
     pub fn reader<'a>(&self, snapshotter: SnapshotterId, idmap: &'a IdMap) -> Reader<'a> {
         let format = self.snapshotters[snapshotter].format;
         Reader { format, rootless: self.runtime.is_rootless, idmap }
-    }
-}
-
-impl Container {
-    /// Whether it belongs to the pod that was typed as `NAME` or `NAMESPACE/NAME`.
-    pub(crate) fn is_in_pod(&self, typed: &str) -> bool {
-        let label = &self.details.label;
-        match typed.split_once('/') {
-            Some((namespace, pod)) => {
-                label.namespace.as_deref() == Some(namespace) && label.pod.as_deref() == Some(pod)
-            }
-            None => label.pod.as_deref() == Some(typed),
-        }
     }
 }
 

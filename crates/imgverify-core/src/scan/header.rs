@@ -1,14 +1,11 @@
 //! Which node was checked, for the top of a report.
 
-use std::collections::BTreeSet;
-
 use imgverify_engine::report::text;
 
 use crate::{
     containerd::{Containerd, discover::Target},
-    inventory::records::CRI_NAMESPACE,
+    inventory::{Inventory, records::CRI_NAMESPACE},
     settings::Settings,
-    snapshotter::Snapshotter,
 };
 
 /// The name of the node.
@@ -25,11 +22,8 @@ pub(crate) fn node_name(containerd: &Containerd, settings: &Settings) -> String 
 }
 
 /// One line for the runtime, one for where it is, and one if the host has others.
-pub(crate) fn sources(
-    containerd: &Containerd,
-    snapshotters: &[Snapshotter],
-    namespaces: &BTreeSet<String>,
-) -> Vec<String> {
+pub(crate) fn sources(containerd: &Containerd, inventory: &Inventory) -> Vec<String> {
+    let (snapshotters, namespaces) = (inventory.snapshotters.values(), &inventory.scope.namespaces);
     let names: Vec<_> = snapshotters.iter().map(|snapshotter| &*snapshotter.name).collect();
     let mut parts = vec![runtime(containerd), names.join(" and ")];
     if !namespaces.is_empty() {

@@ -60,10 +60,8 @@ pub fn scan(
         }
         remember(&context, &evidence, &problems);
         let problems = changes.confirm(&inventory, problems);
-        let (snapshotters, namespaces) =
-            (inventory.snapshotters.values(), &inventory.scope.namespaces);
         collector.node = Some(header::node_name(containerd, settings));
-        collector.sources = header::sources(containerd, snapshotters, namespaces);
+        collector.sources = header::sources(containerd, &inventory);
         return Ok(Scan { inventory, evidence, problems, changes, collector });
     }
 }
@@ -86,11 +84,12 @@ impl Scan {
         layers::find_copies(&context, &mut self.evidence.layers, diff_ids)
     }
 
-    pub fn into_report(self, run: &Run) -> Report {
-        let Self { inventory, evidence, problems, changes, mut collector } = self;
-        report::add_images(&mut collector, &inventory, &changes);
-        report::add_starts(&mut collector, &inventory, &evidence, &changes);
-        report::add_totals(&mut collector, &inventory, &evidence, &changes);
+    pub fn into_report(mut self, run: &Run) -> Report {
+        let mut collector = std::mem::take(&mut self.collector);
+        report::add_images(&mut collector, &self.inventory, &self.changes);
+        report::add_starts(&mut collector, &self);
+        report::add_totals(&mut collector, &self);
+        let Self { inventory, evidence, problems, changes, .. } = self;
         drop(evidence);
         for problem in &problems {
             report::add_problem(&mut collector, &inventory, &changes, problem);

@@ -7,13 +7,13 @@ use imgverify_engine::report::{
     collector::{Affected, Collector},
 };
 
-use super::confirm::RecordChanges;
+use super::{Scan, confirm::RecordChanges};
 use crate::{
     checks::{
         problem::{Kind, Problem},
         snapshots::findings::files::word_difference,
     },
-    evidence::{Evidence, contents::Contents},
+    evidence::contents::Contents,
     inventory::Inventory,
     snapshotter,
 };
@@ -37,18 +37,13 @@ pub(crate) fn add_images(
 }
 
 /// Says how far the start of each image was followed.
-pub(crate) fn add_starts(
-    collector: &mut Collector,
-    inventory: &Inventory,
-    evidence: &Evidence,
-    changes: &RecordChanges,
-) {
-    for start in &evidence.starts.images {
-        if let (Some(reach), false) =
-            (&start.dry_run.outcome().reach, changes.removed_images.contains(&start.image))
+pub(crate) fn add_starts(collector: &mut Collector, scan: &Scan) {
+    for start in &scan.evidence.starts.images {
+        if let Some(reach) = &start.dry_run.outcome().reach
+            && !scan.changes.removed_images.contains(&start.image)
         {
-            collector.image(&inventory.images[start.image].content, &[]).start =
-                Some(reach.clone());
+            let image = &scan.inventory.images[start.image];
+            collector.image(&image.content, &[]).start = Some(reach.clone());
         }
     }
 }
@@ -73,12 +68,8 @@ fn scope(inventory: &Inventory) -> Scope {
     scope
 }
 
-pub(crate) fn add_totals(
-    collector: &mut Collector,
-    inventory: &Inventory,
-    evidence: &Evidence,
-    changes: &RecordChanges,
-) {
+pub(crate) fn add_totals(collector: &mut Collector, scan: &Scan) {
+    let Scan { inventory, evidence, changes, .. } = scan;
     collector.machine.clone_from(&inventory.runtime.machine);
     collector.scope = scope(inventory);
     collector.mode = if inventory.scope.quick {

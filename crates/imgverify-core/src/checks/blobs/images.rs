@@ -36,10 +36,8 @@ pub(crate) fn check(inventory: &Inventory, evidence: &Evidence) -> Vec<Problem> 
         let is_emulated = problem.is_of_platform()
             && inventory.images[id].is_unpacked()
             && !evidence.host.handlers.is_empty();
-        problems.push(Problem::of_image(
-            id,
-            Kind::Image(Box::new(ImageProblem { problem, is_emulated })),
-        ));
+        let problem = ImageProblem { problem, is_emulated };
+        problems.push(Problem::of_image(id, Kind::Image(problem.into())));
     }
     problems
 }

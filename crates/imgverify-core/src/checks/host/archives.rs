@@ -5,10 +5,10 @@
 use imgverify_engine::{
     Digest, Result,
     cache::{Cache, Key},
-    report::Draft,
     source::{self, Damage, LayerSource},
 };
 
+use super::findings::HostProblem;
 use crate::evidence::context::Context;
 
 /// What the last reading of a source found.
@@ -17,7 +17,7 @@ struct Record {
     damaged: Vec<Damage>,
 }
 
-pub(crate) fn check(context: &Context<'_>) -> Result<Vec<Draft>> {
+pub(crate) fn check(context: &Context<'_>) -> Result<Vec<HostProblem>> {
     let scope = &context.inventory.scope;
     let mut damaged = Vec::new();
     if !scope.some_images {
@@ -25,7 +25,7 @@ pub(crate) fn check(context: &Context<'_>) -> Result<Vec<Draft>> {
             damaged.extend(damage(context, &**source)?);
         }
     }
-    Ok(damaged.iter().map(source::word_damage).collect())
+    Ok(damaged.into_iter().map(HostProblem::Archive).collect())
 }
 
 fn damage(context: &Context<'_>, source: &dyn LayerSource) -> Result<Vec<Damage>> {

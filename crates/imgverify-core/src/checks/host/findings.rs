@@ -6,6 +6,7 @@ use imgverify_engine::{
     Code, Severity,
     fs::host::Unread,
     report::{Draft, command::Command, text},
+    source::{self, Damage},
 };
 
 use super::{machine::CONTROLLERS, selinux::Mislabelled};
@@ -51,8 +52,8 @@ pub enum HostProblem {
     },
     /// With the reason.
     LabelsUnchecked(String),
-    /// Damage to an archive that the node imports, as the archive's own check gives it.
-    Archive(Box<Draft>),
+    /// Damage to an archive that the node imports.
+    Archive(Damage),
 }
 
 /// Who withholds a cgroup controller.
@@ -109,7 +110,7 @@ impl HostProblem {
                 unverified(format!("SELinux labels were not checked: {reason}"))
                     .severity(Severity::Note)
             }
-            Self::Archive(finding) => Draft::clone(finding),
+            Self::Archive(damage) => source::word_damage(damage),
         }
     }
 }

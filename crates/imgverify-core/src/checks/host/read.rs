@@ -59,8 +59,7 @@ pub(crate) fn inspect(context: &Context<'_>, files: &Table<SnapshotId, Files>) -
 impl HostState {
     /// This comes last in a scan, as it can take long and no other check waits for it.
     pub(crate) fn add_archives(&mut self, context: &Context<'_>) -> Result<()> {
-        let damage = archives::check(context)?.into_iter();
-        self.problems.extend(damage.map(|finding| HostProblem::Archive(finding.into())));
+        self.problems.extend(archives::check(context)?);
         Ok(())
     }
 }

@@ -61,14 +61,12 @@ fn word_missing(
 
 fn word_sandbox_image(inventory: &Inventory, name: &str) -> Draft {
     let message = format!("the sandbox image {name} is not present");
-    let mut draft = Draft::new(Code::SandboxImageMissing, message)
+    let present = inventory.image_names(CRI_NAMESPACE);
+    let draft = Draft::new(Code::SandboxImageMissing, message)
         .expected(name)
+        .with(name::near_miss(name, present.iter().map(String::as_str)), Draft::found)
         .symptom(format!("failed to get sandbox image {name:?}"))
         .fix("import it, and label it io.cri-containerd.pinned=pinned so that kubelet keeps it");
-    let present = inventory.image_names(CRI_NAMESPACE);
-    if let Some(near) = name::near_miss(name, present.iter().map(String::as_str)) {
-        draft = draft.found(near);
-    }
     let Some(ignored) = &inventory.runtime.ignored_sandbox_image else { return draft };
     draft
         .cause(format!(

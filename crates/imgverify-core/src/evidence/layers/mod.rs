@@ -33,7 +33,7 @@ use super::{
     blobs::{self, BlobCopy, Unread},
     context::Context,
     files::Files,
-    skipped::Skipped,
+    history::Skipped,
 };
 use crate::{
     diff::bodies::{Compared, Comparer},

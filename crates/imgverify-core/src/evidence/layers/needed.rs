@@ -4,9 +4,10 @@ use std::collections::{BTreeSet, HashSet};
 
 use imgverify_engine::Digest;
 
-use crate::{evidence::skipped::Skipped, inventory::Inventory};
+use crate::{evidence::history::Skipped, inventory::Inventory};
 
 /// Diff IDs. Unless something is skipped, these are all the layers of the images and snapshots.
+#[derive(Default)]
 pub(crate) struct Needed {
     /// The layers whose file lists are needed.
     pub(crate) listed: BTreeSet<Digest>,
@@ -19,8 +20,7 @@ pub(crate) struct Needed {
 
 impl Needed {
     pub(crate) fn of(inventory: &Inventory, skipped: &Skipped) -> Self {
-        let mut needed =
-            Self { listed: BTreeSet::new(), compared: HashSet::new(), read: HashSet::new() };
+        let mut needed = Self::default();
         let mut needs_tree = inventory.snapshots.map(|id, _| !skipped.snapshots.contains(&id));
         for (id, snapshot) in inventory.snapshots.iter().rev() {
             if !skipped.snapshots.contains(&id) {

@@ -19,7 +19,7 @@ use crate::{
     evidence::{
         blobs::{BlobCopy, Unread},
         context::Context,
-        skipped::Skipped,
+        history::Skipped,
     },
     inventory::{BlobFault, ImageId},
 };
@@ -71,14 +71,15 @@ impl LayerReader<'_> {
             Ok((_, size)) => BlobFault::of_file(&recorded.blob, size, None),
             Err(error) => Some(BlobFault::of_error(&error)),
         };
-        let Some(fault) = fault else { return true };
-        self.add_bad_blob(recorded, fault);
-        false
+        self.passes(recorded, fault)
     }
 
-    fn add_bad_blob(&mut self, recorded: &RecordedBlob, fault: BlobFault) {
+    /// Notes the blob's `fault`, or says that it has none.
+    fn passes(&mut self, recorded: &RecordedBlob, fault: Option<BlobFault>) -> bool {
+        let Some(fault) = fault else { return true };
         let bad = BadBlob { blob: recorded.blob, fault, images: recorded.images.clone() };
         self.layers.bad_blobs.insert(recorded.blob.digest, bad);
+        false
     }
 
     /// Hashes `blobs`, and returns the scans of those that are intact.
@@ -179,9 +180,7 @@ impl LayerReader<'_> {
             Err(Unread::Failed(error)) => Some(BlobFault::of_error(error)),
             Err(Unread::Changed) => Some(BlobFault::Unreadable(ReadFailure::Changed)),
         };
-        let Some(fault) = fault else { return true };
-        self.add_bad_blob(recorded, fault);
-        false
+        self.passes(recorded, fault)
     }
 
     /// `diff_ids` says which layer a blob should prove to be.

@@ -10,7 +10,7 @@ use super::{
     own_blobs::{self, RecordedBlob},
 };
 use crate::{
-    evidence::{context::Context, files::Files, skipped::Skipped},
+    evidence::{context::Context, files::Files, history::Skipped},
     inventory::{SnapshotId, Table},
 };
 
