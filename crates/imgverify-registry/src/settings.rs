@@ -57,7 +57,7 @@ impl RegistryConfig {
             return Err(error::input(root.display(), problem));
         }
         for folder in folders {
-            hosts.tree().read(&folder, "localhost")?;
+            hosts.read_file(&folder, "localhost")?;
         }
         self.hosts_dirs.push(root.into());
         Ok(self)
@@ -71,7 +71,7 @@ impl RegistryConfig {
     pub fn registries_file(mut self, path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let file = RegistriesFile::parse(path, &list::read_text(path)?)?;
-        AuthFile::from_logins(&path.display().to_string(), file.logins())?;
+        file.credentials()?;
         self.registries_file = Some(file);
         Ok(self)
     }
@@ -120,7 +120,7 @@ impl RegistryConfig {
         let mut keychain = Keychain::default();
         keychain.files = self.auth_files.clone();
         if let Some(file) = &self.registries_file {
-            keychain.add(AuthFile::from_logins(&file.path.display().to_string(), file.logins()));
+            keychain.add(file.credentials());
         }
         keychain
     }

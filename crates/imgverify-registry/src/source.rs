@@ -67,13 +67,8 @@ impl Fetcher<'_> {
             for name in &names {
                 let Some(blob) = self.find_layer(name, diff_id, &mut failures) else { continue };
                 if (blob.digest, Some(blob.size)) != (wanted.digest(), wanted.size()) {
-                    self.offer_blob(
-                        wanted,
-                        &Repository::of(name),
-                        blob.digest,
-                        blob.size,
-                        &mut failures,
-                    )?;
+                    let repository = Repository::of(name);
+                    self.offer_blob(wanted, &repository, blob.digest, blob.size, &mut failures)?;
                 }
                 if wanted.is_delivered() {
                     return Ok(());

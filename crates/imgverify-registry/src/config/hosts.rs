@@ -7,24 +7,16 @@ use std::{
     time::Duration,
 };
 
-use imgverify_engine::{Result, fs::files::Files, report::text, run::error};
+use imgverify_engine::{Result, report::text, run::error};
 use serde::Deserialize;
 
-use super::endpoint::{ApiPath, Endpoint, Tls};
+use super::{
+    Hosts,
+    endpoint::{ApiPath, Endpoint, Tls},
+};
 use crate::{decode, repository};
 
 pub const FILE: &str = "hosts.toml";
-
-/// The folders that `config_path` or `--hosts-dir` names.
-pub struct HostsTree<'a> {
-    pub roots: &'a [PathBuf],
-    pub files: &'a Files,
-    /// k3s's containerd reads it, which goes to the registry itself only if a file has `server`.
-    pub k3s: bool,
-    /// The daemon is known to be containerd 1. Otherwise a file is read as strictly as by 2.
-    pub version_1: bool,
-    pub plain_http: bool,
-}
 
 /// A host's table, or the top of the file, which has the settings of `server`.
 #[derive(Default, Deserialize)]
@@ -98,7 +90,7 @@ impl<T> OneOrMany<T> {
     }
 }
 
-impl HostsTree<'_> {
+impl Hosts {
     /// The first folder that exists for `registry`. Folders are never merged.
     pub fn folder_of(&self, registry: &str) -> Option<PathBuf> {
         let mut names = vec![registry.to_owned(), "_default".into()];
@@ -111,7 +103,7 @@ impl HostsTree<'_> {
     }
 
     /// The hosts that the file in `folder` gives for `registry`, or `None` if it is absent or empty.
-    pub fn read(&self, folder: &Path, registry: &str) -> Result<Option<Vec<Endpoint>>> {
+    pub fn read_file(&self, folder: &Path, registry: &str) -> Result<Option<Vec<Endpoint>>> {
         let path = folder.join(FILE);
         let invalid = |problem: String| error::input(path.display(), problem);
         let bytes = match self.files.read(&path) {

@@ -14,18 +14,13 @@ use super::{
     inline::{self, HostConfig},
     k3s_yaml::Normalised,
 };
-use crate::{credentials::Login, decode, repository};
+use crate::{credentials::AuthFile, decode, repository};
 
-#[derive(Clone)]
-pub struct RegistriesFile {
-    pub path: PathBuf,
-    mirrors: BTreeMap<String, Mirror>,
-    configs: BTreeMap<String, HostConfig>,
-}
-
-#[derive(Default, Deserialize)]
+#[derive(Clone, Default, Deserialize)]
 #[serde(default)]
-struct Document {
+pub struct RegistriesFile {
+    #[serde(skip)]
+    pub path: PathBuf,
     mirrors: BTreeMap<String, Mirror>,
     configs: BTreeMap<String, HostConfig>,
 }
@@ -49,7 +44,7 @@ impl RegistriesFile {
         // Empty sections are what a template leaves. Beside other keys, they are wrong indentation.
         let is_blank_form =
             !fields.is_empty() && fields.keys().all(|key| key == "mirrors" || key == "configs");
-        let Document { mirrors, configs } = serde_json::from_value(fields.into())
+        let Self { mirrors, configs, .. } = serde_json::from_value(fields.into())
             .map_err(|_| invalid("a setting is given under two names; remove one"))?;
         if mirrors.is_empty() && configs.is_empty() && !is_blank_form {
             return Err(invalid("it has no mirrors and no configs; give a registries.yaml"));
@@ -78,10 +73,12 @@ impl RegistriesFile {
         Ok(())
     }
 
-    /// Each host that has credentials, and those.
-    pub fn logins(&self) -> Vec<(&str, &Login)> {
+    /// The credentials that it gives for hosts.
+    pub fn credentials(&self) -> Result<AuthFile> {
         let configs = self.configs.iter();
-        configs.filter_map(|(host, config)| Some((host.as_str(), config.auth.as_ref()?))).collect()
+        let logins =
+            configs.filter_map(|(host, config)| Some((host.as_str(), config.auth.as_ref()?)));
+        AuthFile::from_logins(&self.path.display().to_string(), logins)
     }
 
     fn mirror_endpoints(&self, mirror: &Mirror, plain_http: bool) -> Result<Vec<Endpoint>, String> {

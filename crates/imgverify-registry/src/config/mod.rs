@@ -12,7 +12,7 @@ use std::path::PathBuf;
 
 use imgverify_engine::fs::files::Files;
 
-use self::{endpoint::Endpoint, hosts::HostsTree, inline::Inline, k3s::RegistriesFile};
+use self::{endpoint::Endpoint, inline::Inline, k3s::RegistriesFile};
 
 /// Every source of hosts. The first that has a registry decides for it.
 #[derive(Default)]
@@ -23,8 +23,9 @@ pub struct Hosts {
     pub inline: Inline,
     /// Where the trees, and the certificates that any source names, are read.
     pub files: Files,
+    /// k3s's containerd reads the trees, and goes to the registry itself only if a file has `server`.
     pub k3s: bool,
-    /// The daemon is known to be containerd 1.
+    /// The daemon is known to be containerd 1. Otherwise a file is read as strictly as by 2.
     pub version_1: bool,
     pub plain_http: bool,
     /// A registry that has mirrors is not asked itself, as it would hide what they lack.
@@ -63,16 +64,6 @@ impl Route {
 }
 
 impl Hosts {
-    pub fn tree(&self) -> HostsTree<'_> {
-        HostsTree {
-            roots: &self.roots,
-            files: &self.files,
-            k3s: self.k3s,
-            version_1: self.version_1,
-            plain_http: self.plain_http,
-        }
-    }
-
     pub fn route(&self, registry: &str) -> Route {
         let mut route = match self.try_route(registry) {
             Ok(route) => route,
@@ -91,15 +82,14 @@ impl Hosts {
             return Ok(Route { endpoints, problem: None });
         }
         let mut route = Route::default();
-        let tree = self.tree();
-        route.endpoints = match tree.folder_of(registry) {
-            Some(folder) => match tree.read(&folder, registry) {
+        route.endpoints = match self.folder_of(registry) {
+            Some(folder) => match self.read_file(&folder, registry) {
                 Ok(Some(endpoints)) => endpoints,
-                Ok(None) => vec![tree.docker_layout(&folder, registry)?],
+                Ok(None) => vec![self.docker_layout(&folder, registry)?],
                 // containerd passes over an invalid file too.
                 Err(error @ imgverify_engine::Error::Input { .. }) => {
                     route.problem = Some(error.to_string());
-                    vec![tree.docker_layout(&folder, registry)?]
+                    vec![self.docker_layout(&folder, registry)?]
                 }
                 // The daemon can read it, and it may forbid the registry itself.
                 Err(error) => return Err(error.to_string()),

@@ -8,12 +8,9 @@ pub(crate) mod provider;
 #[cfg(test)]
 mod tests;
 
-use std::{
-    collections::HashMap,
-    sync::{Mutex, PoisonError},
-};
+use std::{collections::HashMap, sync::Mutex};
 
-use imgverify_engine::Run;
+use imgverify_engine::{Run, run::parallel::lock};
 
 use self::provider::Provider;
 pub use self::{
@@ -82,7 +79,7 @@ impl Keychain {
     }
 
     fn ask_helper(&self, run: &Run, helper: &str, host: &str) -> HelperAnswer {
-        let mut answers = self.helper_answers.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut answers = lock(&self.helper_answers);
         let entry = answers.entry((helper.into(), host.into()));
         entry.or_insert_with(|| docker::ask_helper(run, helper, host)).clone()
     }

@@ -5,11 +5,16 @@ use std::{
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     process::Command,
-    sync::{Mutex, PoisonError},
+    sync::Mutex,
     time::Instant,
 };
 
-use imgverify_engine::{Result, Run, fs::files::Files, run::error, source::ProviderPaths};
+use imgverify_engine::{
+    Result, Run,
+    fs::files::Files,
+    run::{error, parallel::lock},
+    source::ProviderPaths,
+};
 use serde::Deserialize;
 use serde_saphyr::options::DuplicateKeyPolicy;
 
@@ -131,7 +136,7 @@ impl Provider {
         let registry = repository::canonical(host);
         let image = format!("{registry}/{path}");
         // The lock is held while it runs, so that workers share one answer.
-        let mut answers = self.answers.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut answers = lock(&self.answers);
         answers.retain(|_, answer| answer.expires.is_none_or(|time| time > Instant::now()));
         let known = [image.as_str(), registry, ""].iter().find_map(|key| answers.get(*key));
         let credentials = match known {

@@ -23,12 +23,11 @@ impl Environment {
     /// This process's own variables, over those of the daemon that it stands in for.
     pub fn over(mut daemon: BTreeMap<String, String>) -> Self {
         let mut own = BTreeMap::new();
-        for (name, value) in std::env::vars_os() {
+        for (name, value) in std::env::vars_os().filter(|(_, value)| !value.is_empty()) {
             if let (Ok(name), Ok(value)) = (name.into_string(), value.into_string()) {
                 own.insert(name, value);
             }
         }
-        own.retain(|_, value: &mut String| !value.is_empty());
         // The exceptions to one proxy say nothing about another.
         if PROXY_NAMES.iter().any(|name| own.contains_key(*name)) {
             daemon.retain(|name, _| !name.to_ascii_uppercase().ends_with("_PROXY"));

@@ -9,11 +9,11 @@ mod tls;
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex, OnceLock, PoisonError},
+    sync::{Arc, Mutex, OnceLock},
     time::Duration,
 };
 
-use imgverify_engine::fs::files::Files;
+use imgverify_engine::{fs::files::Files, run::parallel::lock};
 use reqwest::{
     Method, Url,
     blocking::{Client, Response},
@@ -86,16 +86,8 @@ impl Http {
         environment: Environment,
         timeout: Duration,
     ) -> Self {
-        let (system_authorities, pools) = (OnceLock::new(), Mutex::default());
-        Self {
-            files,
-            system_files,
-            environment,
-            timeout,
-            sent: Default::default(),
-            system_authorities,
-            pools,
-        }
+        let (sent, system_authorities, pools) = Default::default();
+        Self { files, system_files, environment, timeout, sent, system_authorities, pools }
     }
 
     /// Sends `request`, which is for `endpoint` or for a host that it has named. Any status counts
@@ -161,7 +153,7 @@ impl Http {
             key.referrer = Some(endpoint.host());
             key.tls.clients.clear();
         }
-        let mut pools = self.pools.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut pools = lock(&self.pools);
         if let Some(pool) = pools.get(&key) {
             return Ok(pool.clone());
         }
@@ -190,13 +182,11 @@ impl Http {
                 builder = builder.resolve_to_addrs(name, &addresses);
             }
         }
-        let mut proxy = None;
-        if let Some(chosen) = chosen {
-            builder = builder.proxy(chosen.proxy);
-            proxy = Some(chosen.host);
+        if let Some(chosen) = &chosen {
+            builder = builder.proxy(chosen.proxy.clone());
         }
         let client = builder.build().map_err(|error| cause::of_request(&error, None))?;
-        Ok(Pool { client, proxy })
+        Ok(Pool { client, proxy: chosen.map(|chosen| chosen.host) })
     }
 
     fn system_authorities(&self) -> &[CertificateDer<'static>] {

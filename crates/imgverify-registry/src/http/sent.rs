@@ -1,10 +1,8 @@
 //! The credentials that a run has sent. An answer that repeats one could carry it into a report.
 
-use std::{
-    collections::HashSet,
-    sync::{Mutex, MutexGuard, PoisonError},
-};
+use std::{collections::HashSet, sync::Mutex};
 
+use imgverify_engine::run::parallel::lock;
 use reqwest::header::HeaderMap;
 
 /// Anything shorter can be in an answer by chance.
@@ -15,10 +13,6 @@ const SHORTEST: usize = 8;
 pub struct Sent(Mutex<HashSet<String>>);
 
 impl Sent {
-    fn secrets(&self) -> MutexGuard<'_, HashSet<String>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Notes the `Authorization` among `headers`, without its scheme.
     pub fn note(&self, headers: &HeaderMap) {
         let value =
@@ -26,12 +20,12 @@ impl Sent {
         if let Some(secret) = value.and_then(|value| value.rsplit(' ').next())
             && secret.len() >= SHORTEST
         {
-            self.secrets().insert(secret.to_ascii_lowercase());
+            lock(&self.0).insert(secret.to_ascii_lowercase());
         }
     }
 
     pub fn is_repeated_in(&self, answer: &[u8]) -> bool {
         let answer = String::from_utf8_lossy(answer).to_ascii_lowercase();
-        self.secrets().iter().any(|secret| answer.contains(secret))
+        lock(&self.0).iter().any(|secret| answer.contains(secret))
     }
 }

@@ -26,14 +26,7 @@ use crate::{
 type Key = (Digest, u64);
 
 /// The blobs to check, each with the repositories that must have it.
-#[derive(Default)]
-pub struct Needed(BTreeMap<Key, BTreeSet<Repository>>);
-
-impl Needed {
-    pub fn add(&mut self, blob: &Blob, repository: &Repository) {
-        self.0.entry((blob.digest, blob.size)).or_default().insert(repository.clone());
-    }
-}
+pub type Needed = BTreeMap<Key, BTreeSet<Repository>>;
 
 /// What became of one blob.
 #[derive(Default)]
@@ -52,7 +45,7 @@ impl<'a> Blobs<'a> {
     /// Reads each blob once from each host that serves it. If `quick`, it only asks for it.
     pub fn check(search: &'a HostSearch<'a>, needed: Needed, quick: bool) -> Result<Self> {
         let run = search.client.run;
-        let mut work: Vec<_> = needed.0.into_iter().collect();
+        let mut work: Vec<_> = needed.into_iter().collect();
         // The largest come first, so that the threads end together.
         work.sort_by_key(|((_, size), _)| Reverse(*size));
         let sizes: Vec<_> = work.iter().map(|((_, size), _)| *size).collect();

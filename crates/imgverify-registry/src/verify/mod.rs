@@ -175,7 +175,7 @@ fn needed_blobs(names: &[Reference], resolved: &[Result<Resolved, Failures>]) ->
         // An image that lacks the platform has failed already, and may have a dozen others.
         for image in resolved.images.iter().filter(|image| !image.foreign) {
             for blob in image.blobs() {
-                needed.add(blob, &repository);
+                needed.entry((blob.digest, blob.size)).or_default().insert(repository.clone());
             }
         }
     }
@@ -206,14 +206,12 @@ fn add_images(
                         .failures_of(&repository, blob)
                         .or_else(|| documents.failures_of(&repository, blob))
                 };
+                let scans = blobs.of(&repository);
                 for image in images {
                     let id = image.id;
-                    for problem in
-                        bundle.add_image(image, listed.clone(), &blobs.of(&repository))?
-                    {
-                        bundle.collector.add(
-                            findings::of_image(&problem, &repository, failures_of).images([id]),
-                        );
+                    for problem in bundle.add_image(image, listed.clone(), &scans)? {
+                        let draft = findings::of_image(&problem, &repository, failures_of);
+                        bundle.collector.add(draft.images([id]));
                     }
                 }
             }
@@ -221,11 +219,9 @@ fn add_images(
             Err(failures) if failures.all_not_found() => {}
             Err(failures) => {
                 bundle.unknown_names.push(name.clone());
-                unresolved
-                    .entry(failures.to_string())
-                    .or_insert((failures, Vec::new()))
-                    .1
-                    .push(name);
+                let (_, alike) =
+                    unresolved.entry(failures.to_string()).or_insert((failures, Vec::new()));
+                alike.push(name);
             }
         }
     }
