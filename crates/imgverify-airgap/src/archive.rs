@@ -156,7 +156,7 @@ impl LayerSource for Archive {
     fn version(&self) -> Option<Vec<u8>> {
         let mut version = Vec::new();
         for item in &self.inputs.items {
-            version.extend(item.input.stamp()?.to_bytes());
+            version.extend(item.input.stamp()?);
         }
         Some(version)
     }

@@ -17,19 +17,11 @@ pub enum Problem {
     Differs {
         list: PathBuf,
         found: Digest,
-        how: Mismatch,
+        /// Absent for a stream, which has no name.
+        expected: Option<Digest>,
+        /// Another name that is listed with the file's checksum.
+        twin: Option<String>,
     },
-}
-
-pub enum Mismatch {
-    Expected(Digest),
-    /// The file has the checksum that is listed for the name `with`.
-    Swapped {
-        expected: Digest,
-        with: String,
-    },
-    /// A stream has no name, and no line has its checksum.
-    NoLine,
 }
 
 /// The problem, unless `list` vouches for `input`, whose checksum is `found`.
@@ -47,21 +39,19 @@ pub fn check(
     }
     let twin = list.entries().find(|(_, digest)| *digest == found).map(|(name, _)| name);
     let bare = list.entries().find(|(name, _)| name.is_empty());
-    let how = match (by_name.first().copied(), twin, bare) {
-        (Some(expected), Some(twin), _) if !twin.is_empty() => {
-            Mismatch::Swapped { expected, with: twin.into() }
-        }
-        (Some(expected), ..) => Mismatch::Expected(expected),
+    let expected = match (by_name.first().copied(), twin, bare) {
+        (Some(expected), ..) => Some(expected),
         // It was renamed on the way, is read from a pipe, or has a bare hash.
         (None, Some(_), _) => return None,
-        (None, None, Some((_, expected))) if only => Mismatch::Expected(expected),
-        _ if input.is_stream() => Mismatch::NoLine,
+        (None, None, Some((_, expected))) if only => Some(expected),
+        _ if input.is_stream() => None,
         _ => {
             let names = list.entries().map(|(name, _)| name.into()).collect();
             return Some(Problem::Unlisted { list: list.path().into(), names });
         }
     };
-    Some(Problem::Differs { list: list.path().into(), found, how })
+    let twin = twin.filter(|name| !name.is_empty()).map(String::from);
+    Some(Problem::Differs { list: list.path().into(), found, expected, twin })
 }
 
 /// The checksums on the lines that have the file's name. Among those, the lines with the most

@@ -179,20 +179,15 @@ impl Contents {
         if input.is_stream() || !any_wanted {
             return Ok(Vec::new());
         }
-        let visit = |place: Place<'_>, pass: Pass<'_>, body: &mut dyn Read| match requests(
-            place.position,
-        ) {
-            None => Ok(Ok(None)),
-            requests => {
-                Ok(Pass { requests, ..pass }.scan(body, None)?.map(|scan| scan.listing.ok()))
+        let visit = |place: Place<'_>, pass: Pass<'_>, body: &mut dyn Read| {
+            let pass = Pass { requests: requests(place.position), ..pass };
+            if pass.requests.is_none() {
+                return Ok(Ok(None));
             }
+            Ok(pass.scan(body, None)?.map(|scan| scan.listing.ok()))
         };
         let (_, members) = input.read(&Reading::new(run, &visit))?;
-        let listings = members.into_iter().filter_map(|member| match member.body {
-            Body::File(listing) => listing,
-            _ => None,
-        });
-        Ok(listings.collect())
+        Ok(members.into_iter().filter_map(Member::into_file).flatten().collect())
     }
 }
 

@@ -79,9 +79,8 @@ pub fn verify(inputs: &Inputs, settings: &Settings, run: &Run) -> Result<Report>
     // What is expected and absent may well have been in a damaged archive.
     for (input, contents) in &read {
         if unindexed.contains(&input.name()) {
-            bundle
-                .collector
-                .add(Problem::Damaged(Loss::Index(absent.clone())).word(input, contents));
+            let problem = Problem::Damaged(Loss::Index(absent.clone()));
+            bundle.collector.add(problem.word(input, contents));
         }
     }
     if unindexed.is_empty() {
@@ -180,11 +179,9 @@ impl Inspection<'_> {
         }
 
         if catalog.entries.is_empty() {
-            let is_explained = catalog.format == Format::Zarf
-                || catalog
-                    .problems
-                    .iter()
-                    .any(|own| matches!(own, catalog::Problem::Invalid { .. }));
+            let is_invalid = |own: &_| matches!(own, catalog::Problem::Invalid { .. });
+            let is_explained =
+                catalog.format == Format::Zarf || catalog.problems.iter().any(is_invalid);
             if contents.is_damaged() {
                 self.unindexed.insert(name.clone());
             } else if !is_explained {
@@ -206,12 +203,8 @@ impl Inspection<'_> {
             outcome.of_file.push(Problem::Diverged);
         }
         self.formats.push(catalog.format);
-        self.bundle.collector.sources.push(describe(
-            input,
-            catalog.format,
-            envelope,
-            outcome.artifacts,
-        ));
+        let line = describe(input, catalog.format, envelope, outcome.artifacts);
+        self.bundle.collector.sources.push(line);
         Ok(outcome)
     }
 

@@ -44,12 +44,7 @@ pub type ReadAgain<'a> = &'a dyn Fn(&Wanted) -> Result<Vec<Arc<Listing>>>;
 /// An image of the bundle.
 struct Member {
     image: Image,
-    /// See [`Listed::names`].
-    names: Vec<String>,
-    /// See [`Listed::target`].
-    target: Option<Digest>,
-    /// See [`Listed::origin`].
-    origin: (String, usize),
+    listed: Listed,
     /// Its root filesystem, if all its layers are sound.
     tree: Option<Arc<Tree>>,
 }
@@ -77,12 +72,6 @@ pub struct Bundle<'a> {
     members: Vec<Member>,
     /// By diff ID.
     layers: HashMap<Digest, LayerSize>,
-}
-
-impl std::fmt::Debug for Bundle<'_> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Bundle").field("wanted", &self.wanted).finish_non_exhaustive()
-    }
 }
 
 impl<'a> Bundle<'a> {
@@ -125,8 +114,7 @@ impl<'a> Bundle<'a> {
         }
         let problems = [std::mem::take(&mut image.problems), of_layers].concat();
         self.collector.image(&image, &listed.names);
-        let Listed { names, target, origin } = listed;
-        self.members.push(Member { image, names, target, origin, tree });
+        self.members.push(Member { image, listed, tree });
         Ok(problems)
     }
 

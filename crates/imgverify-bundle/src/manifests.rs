@@ -9,7 +9,7 @@ use imgverify_engine::{
 
 use crate::{
     Bundle, Member,
-    kubernetes::{self, ForcedPull, Gap, ImageUse, Manifests, Named, PodContainer},
+    kubernetes::{self, ForcedPull, Gap, ImageUse, Named, PodContainer},
     names::Present,
 };
 
@@ -46,7 +46,7 @@ impl<'a> Bundle<'a> {
         let mut absent = Absent::new();
         for manifests in self.manifests {
             self.collector.sources.push(manifests.describe(&self.wanted));
-            for gap in manifests.gaps() {
+            for gap in &manifests.found.gaps {
                 self.collector.add(gap.word());
             }
 
@@ -79,7 +79,7 @@ impl<'a> Bundle<'a> {
                 }
             }
         }
-        let has_pods = self.manifests.iter().any(Manifests::has_containers);
+        let has_pods = self.manifests.iter().any(|each| !each.found.containers.is_empty());
         if has_pods && self.collector.totals.containers == Some(0) {
             self.collector.add(Gap::NoPodFor(self.wanted.clone()).word());
         }

@@ -47,9 +47,9 @@ impl Bundle<'_> {
 
 /// Its names, each of their repositories at its digest, and its id.
 fn all_names(member: &Member) -> Vec<String> {
-    let mut names = member.names.clone();
-    if let Some(target) = member.target {
-        for reference in member.names.iter().filter_map(|name| Reference::parse(name)) {
+    let mut names = member.listed.names.clone();
+    if let Some(target) = member.listed.target {
+        for reference in member.listed.names.iter().filter_map(|name| Reference::parse(name)) {
             names.push(format!("{}@{target}", reference.repository));
         }
     }
@@ -66,7 +66,7 @@ fn conflict(members: &[&Member]) -> Option<Conflict> {
     for member in members {
         // A signature that has its image's name displaces the image.
         if member.image.config.is_some() || member.image.artifact.is_some() {
-            entries.entry(member.origin.clone()).or_default().insert(member.image.id);
+            entries.entry(member.listed.origin.clone()).or_default().insert(member.image.id);
         }
     }
     let first = entries.values().next()?;

@@ -49,7 +49,7 @@ impl Bundle<'_> {
         read_again: ReadAgain<'_>,
     ) -> Result<()> {
         let uses = self.check_manifests(present);
-        let objects = Objects::new(self.manifests.iter().flat_map(|each| &each.objects));
+        let objects = Objects::new(self.manifests.iter().flat_map(|each| &each.found.objects));
         let work: Vec<_> = self.members.iter().zip(uses).collect();
         let budget = Budget::default();
         let check = |reread: &Reread| {
@@ -110,11 +110,8 @@ impl Bundle<'_> {
             let workload = match container.workload(&config.process, objects, &meter) {
                 Ok(workload) => workload,
                 Err(why) => {
-                    add(Problem::Unstarted(if meter.is_spent() {
-                        Unstarted::OutOfBudget
-                    } else {
-                        why
-                    }));
+                    let why = if meter.is_spent() { Unstarted::OutOfBudget } else { why };
+                    add(Problem::Unstarted(why));
                     continue;
                 }
             };

@@ -14,7 +14,7 @@ pub use self::{
     not_image::message as not_image,
 };
 use crate::{
-    checksum::{self, Mismatch},
+    checksum,
     contents::Contents,
     envelope::{Damage, Envelope},
     input::Input,
@@ -122,18 +122,16 @@ fn word_checksum(problem: &checksum::Problem, name: &str) -> Draft {
                 .found(text::some_of(names, 6))
                 .fix("give the list of the same release and architecture")
         }
-        checksum::Problem::Differs { list, found, how } => {
+        checksum::Problem::Differs { list, found, expected, twin } => {
             let message = format!("{name} does not match {}", list.display());
             let draft = Draft::new(Code::ChecksumMismatch, message)
                 .found(found)
                 .fix("fetch the archive and the list again, from the same release");
-            match how {
-                Mismatch::Expected(digest) => draft.expected(digest),
-                Mismatch::Swapped { expected, with } => {
-                    draft.expected(expected).cause(format!("it has the checksum of {with}"))
-                }
-                Mismatch::NoLine => draft.cause("no line of the list has its checksum"),
-            }
+            let Some(expected) = expected else {
+                return draft.cause("no line of the list has its checksum");
+            };
+            let cause = twin.as_ref().map(|twin| format!("it has the checksum of {twin}"));
+            draft.expected(expected).with(cause, Draft::cause)
         }
     }
 }

@@ -12,10 +12,15 @@ use std::{
     io::{self, Read},
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
-    sync::{Mutex, OnceLock, PoisonError, atomic::AtomicBool},
+    sync::{Mutex, OnceLock, atomic::AtomicBool},
 };
 
-use imgverify_engine::{Result, Run, fs::reading, layer::Source, run::error};
+use imgverify_engine::{
+    Result, Run,
+    fs::reading,
+    layer::Source,
+    run::{error, parallel::lock},
+};
 
 pub use self::member::{Body, Member, Place, Reading, is_tar_header};
 use self::slice::Opened;
@@ -28,22 +33,6 @@ pub enum Input {
     Stream(Stream),
 }
 
-/// Differs once a file has been changed or replaced.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Stamp {
-    inode: u64,
-    size: u64,
-    changed: (i64, i64),
-}
-
-impl Stamp {
-    pub fn to_bytes(self) -> Vec<u8> {
-        let Self { inode, size, changed: (seconds, nanoseconds) } = self;
-        [inode.to_le_bytes(), size.to_le_bytes(), seconds.to_le_bytes(), nanoseconds.to_le_bytes()]
-            .concat()
-    }
-}
-
 /// Something that can be read only once, unless it is first copied to a file.
 pub struct Stream {
     name: String,
@@ -53,7 +42,7 @@ pub struct Stream {
 
 impl Stream {
     fn take(&self) -> Result<Box<dyn Read + Send>> {
-        let reader = self.reader.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let reader = lock(&self.reader).take();
         reader
             .ok_or_else(|| error::input(&self.name, "a stream can be read only once; give a file"))
     }
@@ -86,15 +75,12 @@ impl Input {
         }
     }
 
-    /// The stamp of the file. For a folder it is that of the index, if it has one.
-    pub fn stamp(&self) -> Option<Stamp> {
+    /// Differs once the file has been changed or replaced. For a folder, its index counts if it has one.
+    pub fn stamp(&self) -> Option<Vec<u8>> {
         let path = self.path()?;
         let file = path.join("index.json").metadata().or_else(|_| path.metadata()).ok()?;
-        Some(Stamp {
-            inode: file.ino(),
-            size: file.size(),
-            changed: (file.ctime(), file.ctime_nsec()),
-        })
+        let numbers = [file.ino(), file.size(), file.ctime() as u64, file.ctime_nsec() as u64];
+        Some(numbers.map(u64::to_le_bytes).concat())
     }
 
     pub fn is_stream(&self) -> bool {

@@ -38,9 +38,8 @@ pub fn read_plain_tar<T: Send>(
     file: &Opened<'_>,
     reading: &Reading<'_, T>,
 ) -> Result<Option<Vec<Member<T>>>> {
-    list_plain_tar(file, reading.run)
-        .map(|members| visit_all(members, reading, file.diverged))
-        .transpose()
+    let Some(members) = list_plain_tar(file, reading.run) else { return Ok(None) };
+    visit_all(members, reading, file.diverged).map(Some)
 }
 
 fn list_plain_tar<'a>(file: &'a Opened<'a>, run: &Run) -> Option<Vec<Member<Extent<'a>>>> {

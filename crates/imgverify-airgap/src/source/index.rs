@@ -12,7 +12,7 @@ use imgverify_engine::{
     source::{BlobKind, Wanted},
 };
 
-use crate::{catalog::Saved, contents::Contents, input::Stamp};
+use crate::{catalog::Saved, contents::Contents};
 
 /// A regular file in an archive. Its digests are claims until the archive has been hashed.
 #[derive(Debug)]
@@ -66,7 +66,7 @@ pub enum Depth {
 #[derive(Debug, Default)]
 pub struct Index {
     /// The state of the input that this was learned from.
-    pub stamp: Option<Stamp>,
+    pub stamp: Option<Vec<u8>>,
     pub depth: Depth,
     /// By their positions among the members.
     pub files: BTreeMap<usize, Candidate>,

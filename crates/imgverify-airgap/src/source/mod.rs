@@ -109,7 +109,7 @@ fn tolerate(result: Result<()>, role: Role, index: &mut Index, run: &Run) -> Res
     run.proceed()?;
     match result {
         Err(error @ (Error::Read { .. } | Error::Limit { .. })) if role != Role::Named => {
-            *index = Index { stamp: index.stamp, depth: Depth::Hashed, ..Index::default() };
+            *index = Index { stamp: index.stamp.take(), depth: Depth::Hashed, ..Index::default() };
             index.damage = Some(error.to_string());
             Ok(())
         }

@@ -52,10 +52,8 @@ use crate::pasting;
 /// The workloads in Kubernetes YAML or JSON, and the other images that it names.
 #[derive(Clone)]
 pub struct Manifests {
-    pub(crate) source: String,
-    /// The ConfigMaps and Secrets.
-    pub(crate) objects: Vec<Value>,
-    found: Contents,
+    source: String,
+    pub(crate) found: Contents,
 }
 
 impl fmt::Debug for Manifests {
@@ -117,7 +115,7 @@ impl Manifests {
         if names_no_image && !is_explained {
             found.gaps.push(Gap::NoContainer(source.clone()));
         }
-        Self { source, objects: std::mem::take(&mut found.objects), found }
+        Self { source, found }
     }
 
     /// The images that a cluster with nodes of `platforms` would ask for, sorted and normalised as
@@ -142,18 +140,8 @@ impl Manifests {
         self.found.containers.iter().filter(|each| admits_any(&each.pod, platforms)).collect()
     }
 
-    /// Whether it has a pod for any platform.
-    pub(crate) fn has_containers(&self) -> bool {
-        !self.found.containers.is_empty()
-    }
-
     pub(crate) fn other_uses(&self, platforms: &[Platform]) -> Vec<&ImageUse> {
         self.found.other_uses.iter().filter(|each| admits_any(&each.placement, platforms)).collect()
-    }
-
-    /// The findings for what could not be looked into.
-    pub(crate) fn gaps(&self) -> &[Gap] {
-        &self.found.gaps
     }
 
     /// What is checked and what is left out, for the head of the report.

@@ -7,6 +7,9 @@ use serde_json::Value;
 /// The kinds that [`Objects`] holds.
 pub const KINDS: [&str; 3] = ["ConfigMap", "Secret", "ServiceAccount"];
 
+/// The fields in which a ConfigMap or a Secret has its keys.
+pub const DATA_FIELDS: [&str; 3] = ["data", "binaryData", "stringData"];
+
 /// Objects by kind, namespace and name. They hold secrets, so there is no `Debug`.
 #[derive(Default)]
 pub struct Objects<'a>(HashMap<(&'a str, Option<&'a str>, &'a str), &'a Value>);
@@ -34,8 +37,6 @@ impl<'a> Objects<'a> {
 
 /// The keys of a ConfigMap or a Secret.
 pub fn keys(object: &Value) -> Vec<&str> {
-    let maps = ["data", "binaryData", "stringData"]
-        .into_iter()
-        .filter_map(|field| object[field].as_object());
+    let maps = DATA_FIELDS.into_iter().filter_map(|field| object[field].as_object());
     maps.flat_map(|map| map.keys().map(String::as_str)).collect()
 }

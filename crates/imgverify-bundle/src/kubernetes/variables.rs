@@ -48,11 +48,8 @@ impl Variables {
             }
             for key in keys {
                 let value = config_map.and_then(|object| scalar(&object["data"][key]));
-                if !variables.set(
-                    format!("{prefix}{key}"),
-                    value.map_or(Text::unknown(), Text::from),
-                    meter,
-                ) {
+                let value = value.map_or(Text::unknown(), Text::from);
+                if !variables.set(format!("{prefix}{key}"), value, meter) {
                     return variables;
                 }
             }

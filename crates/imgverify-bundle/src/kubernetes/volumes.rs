@@ -75,21 +75,14 @@ impl Volumes<'_> {
                 continue;
             };
             for source in items(&volume["projected"]["sources"]).iter().chain([volume]) {
-                for (field, kind) in
-                    [("configMap", "ConfigMap"), ("secret", "Secret"), ("downwardAPI", "")]
-                {
-                    let source = &source[field];
-                    let name = source["name"]
-                        .as_str()
-                        .or(source["secretName"].as_str())
-                        .unwrap_or_default();
-                    let object =
-                        self.objects.get(kind, self.namespace, name).unwrap_or(&Value::Null);
+                for kind in ["configMap", "secret", "downwardAPI"] {
+                    let source = &source[kind];
+                    let object = self.object_of(kind, source).unwrap_or(&Value::Null);
                     let of_items = items(&source["items"]).iter().map(|item| {
                         let key = item["key"].as_str().unwrap_or_default();
-                        ["data", "binaryData", "stringData"]
-                            .map(|map| weight(&object[map][key]))
+                        objects::DATA_FIELDS
                             .iter()
+                            .map(|map| weight(&object[map][key]))
                             .sum::<usize>()
                     });
                     let reads = 1 + if source["optional"].is_null() { 0 } else { of_items.len() };
@@ -222,6 +215,16 @@ impl Volumes<'_> {
         Some(files)
     }
 
+    /// The ConfigMap or the Secret that a volume's `source` of this `kind` names.
+    fn object_of(&self, kind: &str, source: &Value) -> Option<&Value> {
+        let name = source["name"].as_str().or(source["secretName"].as_str()).unwrap_or_default();
+        match kind {
+            "configMap" => self.objects.get("ConfigMap", self.namespace, name),
+            "secret" => self.objects.get("Secret", self.namespace, name),
+            _ => None,
+        }
+    }
+
     fn add_files(
         &self,
         kind: &str,
@@ -229,13 +232,10 @@ impl Volumes<'_> {
         default_mode: u32,
         files: &mut BTreeMap<String, VolumeFile>,
     ) -> Option<()> {
-        let name = source["name"].as_str().or(source["secretName"].as_str()).unwrap_or_default();
-        let object = match kind {
-            "configMap" => self.objects.get("ConfigMap", self.namespace, name),
-            "secret" => self.objects.get("Secret", self.namespace, name),
-            "downwardAPI" => None,
-            _ => return None,
-        };
+        if !["configMap", "secret", "downwardAPI"].contains(&kind) {
+            return None;
+        }
+        let object = self.object_of(kind, source);
         let group = id(&self.pod["securityContext"]["fsGroup"]);
         let mut add = |path: String, key: &str, mode: u32| {
             // With fsGroup, kubelet lets that group read every file.
