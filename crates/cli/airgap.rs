@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use imgverify::{Checksums, Manifests, Verdict};
+use imgverify::{Checksums, Verdict};
 
 use crate::{Failure, args, inputs, output::Output, progress::Bar};
 
@@ -22,11 +22,7 @@ pub fn run(args: &args::Airgap, output: &Output) -> Result<Verdict, Failure> {
         archive = archive.subids(count);
     }
     for path in &args.manifests {
-        archive = archive.manifests(Manifests::read(if path == "-" {
-            Path::new("/dev/stdin")
-        } else {
-            path
-        })?);
+        archive = archive.manifests(inputs::manifests(path)?);
     }
     let report = Bar::show(output, options, |options| archive.verify(options))?;
     output.write(&report)

@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use imgverify::{Archive, ImageList, Options};
+use imgverify::{Archive, ImageList, Manifests, Options};
 
 use crate::{Failure, args};
 
@@ -29,4 +29,8 @@ pub fn archives(paths: &[PathBuf]) -> Result<Archive, Failure> {
         true => Ok(all.and(Archive::from_reader(io::stdin()))),
         false => Ok(all.and(Archive::open(path)?)),
     })
+}
+
+pub fn manifests(path: &Path) -> imgverify::Result<Manifests> {
+    Manifests::read(if path == "-" { Path::new("/dev/stdin") } else { path })
 }

@@ -1,8 +1,6 @@
 //! `registry`: verifies the images in a registry or a mirror.
 
-use std::path::Path;
-
-use imgverify::{Manifests, Registry, Verdict};
+use imgverify::{Registry, Verdict};
 
 use crate::{Failure, args, inputs, output::Output, progress::Bar};
 
@@ -13,8 +11,7 @@ pub fn run(args: &args::Registry, output: &Output) -> Result<Verdict, Failure> {
         registry = registry.image(image);
     }
     for path in &args.manifests {
-        let path = if path == "-" { Path::new("/dev/stdin") } else { path };
-        registry = registry.manifests(Manifests::read(path)?);
+        registry = registry.manifests(inputs::manifests(path)?);
     }
     if let Some(count) = args.subids {
         registry = registry.subids(count);

@@ -52,11 +52,8 @@ pub fn prepare(
     // A plugin that was killed has left its pod. If this fails, the next run tries again.
     let ours = format!("--selector=app={LABEL}");
     let ended = "--field-selector=status.phase!=Running,status.phase!=Pending";
-    kubectl.call(
-        Some(namespace),
-        &["delete", "pods", &ours, ended, "--wait=false", TIMEOUT],
-        "",
-    )?;
+    let words = ["delete", "pods", &ours, ended, "--wait=false", TIMEOUT];
+    kubectl.call(Some(namespace), &words, "")?;
     Ok(namespace.into())
 }
 

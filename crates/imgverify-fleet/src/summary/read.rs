@@ -21,15 +21,6 @@ pub struct Fragment {
     pod: Option<String>,
 }
 
-impl std::fmt::Display for Fragment {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match &self.pod {
-            Some(pod) => write!(f, "{} ({pod})", self.place),
-            None => f.write_str(&self.place),
-        }
-    }
-}
-
 /// The JSON reports of many nodes, from files and logs. Give them to a [`Summary`](super::Summary).
 #[derive(Debug, Default)]
 pub struct Reports {
@@ -83,7 +74,11 @@ impl Reports {
 
     /// The places of reports that cannot be read, as when a log was cut.
     pub fn unreadable(&self) -> Vec<String> {
-        self.broken.iter().map(ToString::to_string).collect()
+        let describe = |Fragment { place, pod }: &Fragment| match pod {
+            Some(pod) => format!("{place} ({pod})"),
+            None => place.clone(),
+        };
+        self.broken.iter().map(describe).collect()
     }
 
     /// The places of other lines, such as those of standard error, which `kubectl logs` mixes in.

@@ -47,21 +47,15 @@ impl<'a> Row<'a> {
             jiff::Timestamp::now().duration_since(finished).try_into().unwrap_or_default()
         });
         let stale = age.is_none_or(|age| age > max_age);
-        let counted: Vec<_> = report
-            .findings
-            .iter()
-            .filter(|finding| finding.verdict_for(origins).is_some())
-            .collect();
+        let mut counted = Vec::from_iter(&report.findings);
+        counted.retain(|finding| finding.verdict_for(origins).is_some());
         let verdict = if stale {
             Verdict::Incomplete
         } else if origins.is_empty() || report.findings.is_empty() {
             report.verdict()
         } else {
-            counted
-                .iter()
-                .filter_map(|finding| finding.verdict_for(origins))
-                .max()
-                .unwrap_or(Verdict::Ok)
+            let verdicts = counted.iter().filter_map(|finding| finding.verdict_for(origins));
+            verdicts.max().unwrap_or(Verdict::Ok)
         };
         let reason = reason(report, &counted, stale);
         Self { node: name.into(), report: Some(report), age, verdict, reason }

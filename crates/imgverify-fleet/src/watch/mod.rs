@@ -14,7 +14,7 @@ pub mod triggers;
 
 use std::{
     collections::BTreeSet,
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
     thread,
     time::{Duration, Instant},
 };
@@ -22,6 +22,7 @@ use std::{
 use imgverify_engine::{
     Options,
     report::{FailedRun, Finding, Mode, Report, render::prometheus::Metrics},
+    run::parallel::lock,
 };
 use imgverify_repair::{Node, Unattended};
 
@@ -262,7 +263,7 @@ impl Watch {
 
     fn serve_metrics(&mut self) {
         self.metrics.repairs = self.repairs.as_ref().map(|repairs| repairs.metrics.clone());
-        *self.served.lock().unwrap_or_else(PoisonError::into_inner) = self.metrics.clone();
+        *lock(&self.served) = self.metrics.clone();
     }
 }
 

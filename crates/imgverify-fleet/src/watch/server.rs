@@ -5,7 +5,7 @@ use std::{
     convert::Infallible,
     io,
     net::SocketAddr,
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
     thread,
     time::Duration,
 };
@@ -25,7 +25,7 @@ use tokio::{
     task::JoinHandle,
 };
 
-use imgverify_engine::report::render::prometheus::Metrics;
+use imgverify_engine::{report::render::prometheus::Metrics, run::parallel::lock};
 
 /// The time for one request, from the connection to the last byte of the answer.
 const DEADLINE: Duration = Duration::from_secs(5);
@@ -37,10 +37,7 @@ const REQUEST_SIZE: usize = 16 << 10;
 const ACCEPT_RETRY: Duration = Duration::from_millis(50);
 
 /// Dropping it closes the port.
-#[derive(Debug)]
-pub struct Server {
-    _running: oneshot::Sender<()>,
-}
+pub type Server = oneshot::Sender<()>;
 
 /// Serves in the background, and gives the address that it is bound to.
 pub fn start(
@@ -53,7 +50,7 @@ pub fn start(
     runtime.spawn(accept(listener, metrics));
     let (running, dropped) = oneshot::channel();
     thread::Builder::new().spawn(move || runtime.block_on(dropped))?;
-    Ok((Server { _running: running }, bound))
+    Ok((running, bound))
 }
 
 async fn accept(listener: TcpListener, metrics: Arc<Mutex<Metrics>>) {
@@ -89,9 +86,7 @@ fn answer(request: &Request<Incoming>, metrics: &Mutex<Metrics>) -> Response<Ful
     let reads = [Method::GET, Method::HEAD].contains(request.method());
     let (status, body) = match request.uri().path() {
         _ if !reads => (StatusCode::METHOD_NOT_ALLOWED, String::new()),
-        "/metrics" => {
-            (StatusCode::OK, metrics.lock().unwrap_or_else(PoisonError::into_inner).to_string())
-        }
+        "/metrics" => (StatusCode::OK, lock(metrics).to_string()),
         // Damage on the node is no reason to restart this process, so health says only that it runs.
         "/healthz" => (StatusCode::OK, "ok\n".into()),
         _ => (StatusCode::NOT_FOUND, "try /metrics or /healthz\n".into()),
