@@ -1,7 +1,7 @@
 //! Runs the start check on the tree that is on disk and, where that fails, on the tree that the
 //! layers give.
 
-use std::{collections::BTreeSet, sync::Mutex};
+use std::{cell::RefCell, collections::BTreeSet};
 
 use imgverify_engine::{
     Platform, Result,
@@ -12,7 +12,7 @@ use imgverify_engine::{
         tree::TreeView,
         view::{Stat, View},
     },
-    run::parallel::{self, lock},
+    run::parallel,
 };
 use imgverify_start::{
     Budget, Capabilities, Identity, Machine, Outcome, Overrides, Problem, Workload, platform,
@@ -113,7 +113,7 @@ pub(crate) fn check(
 
     let volumes = Volumes::new(context.containerd);
     let check_all = |reread: &Reread| {
-        let checker = Checker {
+        let checker = || Checker {
             budget: &budget,
             containerd: context.containerd,
             volumes: &volumes,
@@ -124,20 +124,31 @@ pub(crate) fn check(
             usual_platform,
             mislabelled: &mislabelled,
             reread,
-            wanted: Mutex::default(),
+            wanted: RefCell::default(),
         };
-        let of_images = parallel::map(context.run, &images, |id| Ok(checker.image(*id)))?;
-        let of_containers =
-            parallel::map(context.run, &containers, |id| Ok(checker.container(*id)))?;
-        let starts = Starts {
-            images: of_images.into_iter().flatten().collect(),
-            containers: of_containers.into_iter().flatten().collect(),
-            mislabelled: mislabelled.clone(),
-        };
-        Ok((starts, std::mem::take(&mut *lock(&checker.wanted))))
+        let of_images = parallel::map(context.run, &images, |id| {
+            let checker = checker();
+            Ok((checker.image(*id), checker.wanted.take()))
+        })?;
+        let of_containers = parallel::map(context.run, &containers, |id| {
+            let checker = checker();
+            Ok((checker.container(*id), checker.wanted.take()))
+        })?;
+
+        let (mut starts, mut wanted) = (Starts::default(), Wanted::default());
+        for (start, lacked) in of_images {
+            starts.images.extend(start);
+            wanted.merge(&lacked);
+        }
+        for (start, lacked) in of_containers {
+            starts.containers.extend(start);
+            wanted.merge(&lacked);
+        }
+        Ok((starts, wanted))
     };
     let read_again = |wanted: &Wanted| layers::read_again(context, filesystems.layers, wanted);
-    reread::until_complete(check_all, read_again)
+    let starts = reread::until_complete(check_all, read_again)?;
+    Ok(Starts { mislabelled, ..starts })
 }
 
 fn is_mislabelled(filesystems: &Filesystems<'_>, id: ImageId, budget: &Budget) -> bool {
@@ -184,7 +195,7 @@ impl Payer {
     }
 }
 
-/// One round of checks. Another follows if it lacked bytes.
+/// Checks one image or container.
 struct Checker<'a> {
     budget: &'a Budget,
     containerd: &'a Containerd,
@@ -197,7 +208,7 @@ struct Checker<'a> {
     mislabelled: &'a BTreeSet<ImageId>,
     reread: &'a Reread,
     /// The bytes that the checks on layers lacked.
-    wanted: Mutex<Wanted>,
+    wanted: RefCell<Wanted>,
 }
 
 impl Checker<'_> {
@@ -221,7 +232,7 @@ impl Checker<'_> {
 
     fn on_tree(&self, tree: &Tree, workload: &Workload, on: &Machine, payer: Payer) -> Outcome {
         let outcome = self.check(&TreeView { tree, reread: self.reread }, workload, on, payer);
-        lock(&self.wanted).merge(&outcome.wanted);
+        self.wanted.borrow_mut().merge(&outcome.wanted);
         outcome
     }
 
