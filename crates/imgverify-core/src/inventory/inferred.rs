@@ -38,6 +38,8 @@ pub(crate) enum Cause {
     /// The snapshotter's folder is gone or empty: it has no database and no directory.
     FolderGone,
     File(State),
+    /// It was lost, and containerd has made a new one.
+    MadeAnew,
     /// It is older than the other database.
     OlderThanOther,
     /// The disk holds directories or images that were made after it was written.

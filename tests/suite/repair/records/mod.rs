@@ -5,6 +5,7 @@ mod damages;
 mod export;
 mod interrupted;
 mod kept;
+mod out_of_step;
 mod pages;
 mod refused;
 

@@ -57,6 +57,7 @@ fn message(Fault { cause, database, witness }: &Fault) -> String {
             ),
         },
         Cause::File(_) => format!("{file} gives an I/O error"),
+        Cause::MadeAnew => format!("{file} was lost, and containerd has made a new one"),
         Cause::OlderThanOther => format!("{file} is older than {other}"),
         Cause::OlderThanDisk => format!("{file} is older than what is on the disk"),
         Cause::SnapshotRecordLost => {

@@ -151,4 +151,11 @@ impl Bucket {
         let own = self.time("updatedat").max(self.time("createdat"));
         self.buckets.values().map(Self::newest_time).fold(own, Time::max)
     }
+
+    /// When the oldest was made.
+    pub(crate) fn oldest_time(&self) -> Time {
+        let own =
+            if self.bytes("createdat").is_empty() { Time::MAX } else { self.time("createdat") };
+        self.buckets.values().map(Self::oldest_time).fold(own, Time::min)
+    }
 }

@@ -4,7 +4,7 @@
 //! no fault here. A fault is what makes containerd fail, or delete something that is still wanted.
 
 use std::{
-    collections::{BTreeSet, HashSet},
+    collections::{BTreeMap, BTreeSet, HashSet},
     path::Path,
 };
 
@@ -14,6 +14,7 @@ use super::{
     cri,
     documents::Documents,
     schema::{self, BackendKey, Name},
+    stamp::Stamp,
     store::{Backend, Store},
 };
 use crate::{
@@ -59,8 +60,9 @@ impl Diagnosis {
 
     /// Whether `database` is whole, and of an earlier time.
     pub(super) fn is_older(&self, database: &Path) -> bool {
-        self.causes(database)
-            .any(|cause| matches!(cause, Cause::OlderThanOther | Cause::OlderThanDisk))
+        self.causes(database).any(|cause| {
+            matches!(cause, Cause::MadeAnew | Cause::OlderThanOther | Cause::OlderThanDisk)
+        })
     }
 
     fn add(&mut self, database: &Path, cause: Cause, witness: impl ToString) {
@@ -191,8 +193,7 @@ fn check_snapshots(store: &Store, backend: &Backend, diagnosis: &mut Diagnosis) 
             diagnosis.add(&store.meta.path, Cause::SnapshotRecordLost, &key.name.key);
         }
     }
-    let last = last_id(backend);
-    let is_older = backend.directories.last().is_some_and(|id| *id > last);
+    let is_older = has_directories_ahead(backend);
     for name in unknown_to_backend.iter().filter(|name| !name.is_unfinished()) {
         let cause = if is_older { Cause::OlderThanOther } else { Cause::SnapshotRecordLost };
         diagnosis.add(&backend.database.path, cause, &name.key);
@@ -253,20 +254,36 @@ fn check_blobs(store: &Store, diagnosis: &mut Diagnosis) {
         }
     }
 
-    // A whole image that came after the last record. A collection that was cut off leaves one
-    // too, and also the snapshots that it had yet to remove.
-    let last_record = store.meta.root.newest_time();
-    let is_newer = |digest| store.blob_stamp(digest).is_some_and(|own| own.modified > last_record);
-    let newer: BTreeSet<_> = unrecorded.into_iter().filter(|digest| is_newer(*digest)).collect();
-    let documents = Documents::read(&store.root, &newer);
+    // An image that this meta.db has never known: it came after the last record, or before the
+    // file was made. A collection that was cut off leaves one too, or a part of one.
+    let (first, last) = (store.meta.root.oldest_time(), store.meta.root.newest_time());
+    let made = Stamp::of(&store.meta.source).map_or(0, |own| own.born);
+    let mut causes = BTreeMap::new();
+    for digest in unrecorded {
+        match store.blob_stamp(digest) {
+            Some(own) if own.modified > last => causes.insert(digest, Cause::OlderThanDisk),
+            Some(own) if own.modified < first && own.born <= made => {
+                causes.insert(digest, Cause::MadeAnew)
+            }
+            _ => None,
+        };
+    }
+    let has_lost_directories = store.backends.iter().any(has_directories_ahead);
+    let documents = Documents::read(&store.root, &causes.keys().copied().collect());
     for (digest, manifest) in documents.manifests() {
-        let is_whole = newer.contains(&manifest.config)
-            && documents.children(*digest).iter().all(|(_, child)| store.blobs.contains(child));
+        let Some(cause) = causes.get(&manifest.config) else { continue };
+        let has_layers = has_lost_directories
+            || documents.children(*digest).iter().all(|(_, child)| store.blobs.contains(child));
         let top = manifest.layers.last().map(|layer| layer.chain_id);
-        if is_whole && !top.is_some_and(|top| awaits_removal(store, top)) {
-            diagnosis.add(&store.meta.path, Cause::OlderThanDisk, digest);
+        let is_removed = top.is_some_and(|top| awaits_removal(store, top));
+        if *cause == Cause::MadeAnew || (has_layers && !is_removed) {
+            diagnosis.add(&store.meta.path, cause.clone(), digest);
         }
     }
+}
+
+fn has_directories_ahead(backend: &Backend) -> bool {
+    backend.directories.last().is_some_and(|id| *id > last_id(backend))
 }
 
 /// Whether a snapshotter still has a layer that meta.db had once, and has removed.
