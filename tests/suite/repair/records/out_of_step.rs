@@ -34,3 +34,43 @@ fn an_image_that_only_the_disk_knows_comes_back_with_no_blobs() {
     store.sh("cp $HOME/older/meta.db $META; cp $HOME/older/metadata.db $BACKEND; rm $HOME/cache-root/v1/*.store");
     assert_cured(&mut store);
 }
+
+#[test]
+#[ignore = "needs root: run scripts/test"]
+fn a_database_from_before_a_removal_is_older() {
+    let mut store = Store::new(Setup::new("overlayfs"), Has::BlobsAndCache);
+    let other = store.images[2].clone();
+    for files in ["$META", "$META $BACKEND"] {
+        store.restore();
+        store.sh(&format!("cp --parents {files} $HOME/older"));
+        store.node.start();
+        store.node.ctr(&["images", "rm", "--sync", &other.name]).success();
+        store.node.stop();
+        store.sh(&format!("for file in {files}; do cp $HOME/older$file $file; done"));
+        store.verify().finds(&["metadata-corrupt"]).says("meta.db is older");
+        assert_clean(&store.repair(), files);
+        store.start_and_collect();
+        assert!(!store.image_lines().iter().any(|line| line.contains("other")), "{files}");
+        store.node.import_file(&store.archive, &[]).success();
+        store.assert_images_run(files);
+        store.node.stop();
+    }
+}
+
+#[test]
+#[ignore = "needs root: run scripts/test"]
+fn an_image_stays_removed_from_one_of_two_namespaces() {
+    let mut store = Store::new(Setup::new("overlayfs"), Has::BlobsAndCache);
+    store.node.start();
+    let in_tools = |store: &Store, words: &[&str]| {
+        store.node.ctr(&[&["-n", "tools", "images"], words].concat()).success().stdout
+    };
+    in_tools(&store, &["import", "--local", store.archive.to_str().unwrap()]);
+    store.verify().finds(&[]);
+    in_tools(&store, &["rm", "--sync", &store.images[2].name]);
+    let left = in_tools(&store, &["ls", "-q"]);
+    store.node.stop();
+    store.sh("rm $META");
+    assert_cured(&mut store);
+    assert_eq!(in_tools(&store, &["ls", "-q"]), left);
+}

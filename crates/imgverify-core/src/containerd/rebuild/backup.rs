@@ -20,7 +20,7 @@ use imgverify_engine::{
 };
 
 use super::{
-    schema,
+    schema::{self, BackendKey, Name},
     stamp::Stamp,
     store::{Backend, Store},
 };
@@ -79,6 +79,12 @@ impl Backup {
     /// Whether `namespace` had an image of this name.
     pub(super) fn had_image(&self, namespace: &str, name: &str) -> bool {
         self.tree.bucket("namespaces").bucket(namespace).bucket("images").get(name).is_some()
+    }
+
+    pub(super) fn had_layer(&self, name: &Name) -> bool {
+        let snapshotters = self.tree.bucket("snapshotters").buckets.values();
+        let mut keys = snapshotters.flat_map(|own| own.bucket("snapshots").children());
+        keys.any(|(key, _)| BackendKey::parse(&key).is_some_and(|key| key.name == *name))
     }
 
     /// When the newest of its records was written.

@@ -13,6 +13,7 @@ use imgverify_engine::Digest;
 use super::{
     cri,
     documents::Documents,
+    images,
     schema::{self, BackendKey, Name},
     stamp::Stamp,
     store::{Backend, Store},
@@ -140,6 +141,11 @@ fn check_snapshots(store: &Store, backend: &Backend, diagnosis: &mut Diagnosis) 
     let records_in =
         |namespace: &str| v1.bucket(namespace).bucket("snapshots").bucket(backend.name());
 
+    if let Some(name) = removed_image(store, backend) {
+        diagnosis.add(&store.meta.path, Cause::OlderThanDisk, name);
+        return;
+    }
+
     // Records that only one of the two databases has.
     let (mut unknown_to_backend, mut unknown_to_meta) = (Vec::new(), Vec::new());
     for (namespace, _) in store.namespaces() {
@@ -200,6 +206,35 @@ fn check_snapshots(store: &Store, backend: &Backend, diagnosis: &mut Diagnosis) 
     }
 }
 
+/// An image of which neither the target nor the top layer is left. No damage takes just those.
+fn removed_image(store: &Store, backend: &Backend) -> Option<String> {
+    for (_, namespace) in store.namespaces() {
+        let has_directory = |key: &str| {
+            let record = namespace.bucket("snapshots").bucket(backend.name()).bucket(key);
+            let id = backend.records().bucket(&record.text("name")).unsigned("id");
+            id.is_some_and(|id| backend.directories.contains(&id))
+        };
+        for (name, image) in namespace.bucket("images").children() {
+            let Some(target) = schema::target(image) else { continue };
+            if store.blobs.contains(&target) {
+                continue;
+            }
+            for digest in blobs_below(namespace, vec![target]) {
+                let record = schema::blob_records(namespace).bucket(&digest.to_string());
+                let is_gone = |(snapshotter, key): &(String, String)| {
+                    snapshotter == backend.name() && !has_directory(key)
+                };
+                if !store.blobs.contains(&digest)
+                    && schema::held_snapshots(record).iter().any(is_gone)
+                {
+                    return Some(name);
+                }
+            }
+        }
+    }
+    None
+}
+
 /// The snapshots of `backend` that an image or a container refers to.
 fn wanted(store: &Store, backend: &Backend) -> HashSet<Name> {
     let mut names = HashSet::new();
@@ -224,8 +259,10 @@ fn wanted(store: &Store, backend: &Backend) -> HashSet<Name> {
 
 /// The blobs that the images of a namespace refer to, by their targets and then by labels.
 fn blobs_of_images(namespace: &Bucket) -> BTreeSet<Digest> {
-    let images = namespace.bucket("images").buckets.values();
-    let mut pending: Vec<_> = images.filter_map(schema::target).collect();
+    blobs_below(namespace, images::targets(namespace))
+}
+
+fn blobs_below(namespace: &Bucket, mut pending: Vec<Digest>) -> BTreeSet<Digest> {
     let mut reached = BTreeSet::new();
     while let Some(digest) = pending.pop() {
         if reached.insert(digest) {

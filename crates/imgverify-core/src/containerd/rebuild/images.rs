@@ -5,8 +5,9 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use imgverify_engine::{Digest, Platform, oci::name};
 
 use super::{
+    backup::Backup,
     documents::{Documents, Manifest},
-    schema::{self, BackendKey},
+    schema::{self, BackendKey, Name},
     store::Store,
 };
 use crate::{
@@ -117,7 +118,11 @@ impl Images<'_> {
                 let is_wanted = match v1.bucket(&namespace).bucket("images").get(&image.name) {
                     Some(own) if own.is_whole() => own.time("updatedat") < record.time("updatedat"),
                     Some(own) => schema::target(own) == schema::target(&record),
-                    None => self.may_lack_names(&namespace) || broken.contains(&image),
+                    None if broken.contains(&image) => true,
+                    None => {
+                        self.may_lack_names(&namespace)
+                            && !self.has_left(backup, &namespace, &record)
+                    }
                 };
                 if is_wanted && self.may_lack_images(&namespace) {
                     *v1.bucket_mut(&namespace).bucket_mut("images").bucket_mut(&image.name) =
@@ -125,6 +130,15 @@ impl Images<'_> {
                 }
             }
         }
+    }
+
+    /// Whether an image was removed from `namespace`, and another namespace keeps its blobs.
+    fn has_left(&self, backup: &Backup, namespace: &str, image: &Bucket) -> bool {
+        let manifests = self.documents.manifests_below(schema::target(image));
+        manifests.iter().filter_map(|manifest| manifest.layers.last()).any(|top| {
+            self.unpacked_in.get(&top.chain_id).is_some_and(|now| !now.contains(namespace))
+                && backup.had_layer(&Name::new(namespace, top.chain_id))
+        })
     }
 
     /// A freed leaf can point at a page that another image has now. So a stray leaf is used only
