@@ -74,3 +74,19 @@ fn an_image_stays_removed_from_one_of_two_namespaces() {
     assert_cured(&mut store);
     assert_eq!(in_tools(&store, &["ls", "-q"]), left);
 }
+
+#[test]
+#[ignore = "needs root: run scripts/test"]
+fn a_store_that_was_restored_whole_or_has_discarded_a_layer_is_sound() {
+    let mut store = Store::new(Setup::new("overlayfs"), Has::BlobsAndCache);
+    store.node.start();
+    store.node.ctr(&["images", "tag", &store.images[2].name, "example.test/later:1"]).success();
+    store.verify().finds(&[]);
+    store.node.stop();
+    store.restore();
+    store.verify().finds(&[]);
+
+    // As after `ctr content rm`, with no collection yet.
+    drop_record(&meta_db(&store.node), &store.images[0].blob_digest(2));
+    assert_clean(&store.verify(), "");
+}

@@ -92,13 +92,19 @@ impl Backup {
         self.tree.newest_time()
     }
 
-    /// The names and records of the images in `namespace` whose targets are still there.
-    pub(super) fn images(&self, store: &Store, namespace: &str) -> Vec<(String, Bucket)> {
+    /// The names and records of the images in `namespace` whose targets are still there, as
+    /// `is_same` tells by their stamps.
+    pub(super) fn images(
+        &self,
+        store: &Store,
+        namespace: &str,
+        is_same: fn(&Stamp, &Stamp) -> bool,
+    ) -> Vec<(String, Bucket)> {
         let mut images = Vec::new();
         let records = self.tree.bucket("namespaces").bucket(namespace).bucket("images");
         for (name, record) in records.children() {
             let now = schema::target(record).and_then(|target| store.blob_stamp(target));
-            if Stamp::read(record).zip(now).is_some_and(|(then, now)| then.is_same_or_copy(&now)) {
+            if Stamp::read(record).zip(now).is_some_and(|(then, now)| is_same(&then, &now)) {
                 images.push((name, without_stamp(record)));
             }
         }

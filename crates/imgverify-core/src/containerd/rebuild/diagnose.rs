@@ -14,7 +14,7 @@ use super::{
     cri,
     documents::Documents,
     images,
-    schema::{self, BackendKey, Name},
+    schema::{self, BackendKey, CONTENT_LABEL, Name},
     stamp::Stamp,
     store::{Backend, Store},
 };
@@ -273,6 +273,21 @@ fn blobs_below(namespace: &Bucket, mut pending: Vec<Digest>) -> BTreeSet<Digest>
     reached
 }
 
+/// `ctr content rm` discards these, and their files stay until the next collection.
+fn unpacked_layers(namespace: &Bucket) -> BTreeSet<Digest> {
+    let records = schema::blob_records(namespace);
+    let mut layers = BTreeSet::new();
+    for manifest in records.buckets.values() {
+        let config = manifest.bucket("labels").text(&format!("{CONTENT_LABEL}.config"));
+        if !schema::held_snapshots(records.bucket(&config)).is_empty() {
+            layers.extend(
+                schema::held_blobs(manifest).into_iter().filter(|own| own.to_string() != config),
+            );
+        }
+    }
+    layers
+}
+
 fn check_blobs(store: &Store, diagnosis: &mut Diagnosis) {
     let mut unrecorded = store.blobs.clone();
     for (_, namespace) in store.namespaces() {
@@ -286,7 +301,8 @@ fn check_blobs(store: &Store, diagnosis: &mut Diagnosis) {
         return;
     }
     for (_, namespace) in store.namespaces() {
-        for digest in blobs_of_images(namespace).intersection(&unrecorded) {
+        let needed = &blobs_of_images(namespace) - &unpacked_layers(namespace);
+        for digest in needed.intersection(&unrecorded) {
             diagnosis.add(&store.meta.path, Cause::BlobRecordLost, digest);
         }
     }
@@ -348,7 +364,8 @@ fn check_against_backup(store: &Store, diagnosis: &mut Diagnosis) {
     }
     for (namespace, _) in backup.namespaces() {
         let images = store.meta.root.bucket("v1").bucket(&namespace).bucket("images");
-        for (name, record) in backup.images(store, &namespace) {
+        // A store that was restored whole is older too, and its blobs are copies.
+        for (name, record) in backup.images(store, &namespace, Stamp::is_same_inode) {
             if images.bucket(&name).time("updatedat") < record.time("updatedat") {
                 diagnosis.add(&store.meta.path, Cause::OlderThanDisk, name);
             }

@@ -8,6 +8,7 @@ use super::{
     backup::Backup,
     documents::{Documents, Manifest},
     schema::{self, BackendKey, Name},
+    stamp::Stamp,
     store::Store,
 };
 use crate::{
@@ -113,7 +114,7 @@ impl Images<'_> {
             if !labels.values.is_empty() && v1.may_lack_keys(&[&namespace, "labels"]) {
                 *v1.bucket_mut(&namespace).bucket_mut("labels") = labels.clone();
             }
-            for (name, record) in backup.images(self.store, &namespace) {
+            for (name, record) in backup.images(self.store, &namespace, Stamp::is_same_or_copy) {
                 let image = ImageName { namespace: namespace.clone(), name };
                 let is_wanted = match v1.bucket(&namespace).bucket("images").get(&image.name) {
                     Some(own) if own.is_whole() => own.time("updatedat") < record.time("updatedat"),
