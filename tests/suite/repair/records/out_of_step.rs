@@ -90,3 +90,12 @@ fn a_store_that_was_restored_whole_or_has_discarded_a_layer_is_sound() {
     drop_record(&meta_db(&store.node), &store.images[0].blob_digest(2));
     assert_clean(&store.verify(), "");
 }
+
+#[test]
+#[ignore = "needs root: run scripts/test"]
+fn a_copy_of_a_store_gets_its_names_from_the_cache() {
+    let store = Store::new(Setup::new("overlayfs"), Has::BlobsAndCache);
+    let options = "--root $HOME/sound/root --cache $HOME/cache-root";
+    store.sh(&format!("rm $HOME/sound/root/*/meta*.db; imgverify repair --apply {options}"));
+    store.sh(&format!("imgverify node --verbose {options}")).says("example.test/app:second");
+}

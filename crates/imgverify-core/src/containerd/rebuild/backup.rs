@@ -58,6 +58,21 @@ impl Backup {
         None
     }
 
+    /// The names in the record of a store of which `store` is a copy. Its folders are not the copy's.
+    pub(super) fn of_original(store: &Store, run: &Run) -> Option<Self> {
+        let cache = run.cache()?;
+        let mut others =
+            cache.stores().into_iter().filter_map(|key| cache.read(key, Self::decode).found());
+        let has_copies = |other: &Self| {
+            other
+                .namespaces()
+                .any(|(name, _)| !other.images(store, &name, Stamp::is_same_or_copy).is_empty())
+        };
+        let mut original = others.find(has_copies)?;
+        original.tree.buckets.remove(&b"snapshotters"[..]);
+        Some(original)
+    }
+
     fn decode(input: &mut Decoder) -> io::Result<Self> {
         Ok(Self { transaction: input.number()?, tree: decode(input, 0)? })
     }

@@ -115,7 +115,11 @@ impl Store {
         }
         let blobs = content::files(&containerd.root).into_iter().collect();
         let root = containerd.root.clone();
-        Ok(Self { root, meta, backends, unfound, blobs, backup, is_fenced })
+        let mut store = Self { root, meta, backends, unfound, blobs, backup, is_fenced };
+        if store.backup.is_none() && store.meta.state != State::Whole {
+            store.backup = Backup::of_original(&store, run);
+        }
+        Ok(store)
     }
 
     /// The namespaces in meta.db.
