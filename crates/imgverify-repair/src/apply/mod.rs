@@ -68,25 +68,28 @@ impl Progress {
 
 /// What one repair keeps in the quarantine, however many plans it carries out.
 pub(crate) struct Keeping {
-    quarantine: Quarantine,
+    pub(crate) quarantine: Quarantine,
     /// Present in an unattended repair.
     record: Option<Record>,
 }
 
 impl Keeping {
-    pub(crate) fn open(
+    /// The one in `opened`, or else a new one. It may not be in one of `homes`.
+    pub(crate) fn open<'a>(
+        opened: &'a mut Option<Self>,
         containerd: &Containerd,
         settings: &Settings,
-        work: &Work,
+        homes: &[PathBuf],
         is_unattended: bool,
-    ) -> Result<Self> {
-        let folder = quarantine::folder(containerd, settings, &work.homes)?;
-        let quarantine = Quarantine::open(folder, !is_unattended)?;
-        Ok(Self::new(quarantine, is_unattended))
-    }
-
-    pub(crate) fn new(quarantine: Quarantine, is_unattended: bool) -> Self {
-        Self { quarantine, record: is_unattended.then(Record::default) }
+    ) -> Result<&'a mut Self> {
+        match opened {
+            Some(keeping) => Ok(keeping),
+            None => {
+                let folder = quarantine::folder(containerd, settings, homes)?;
+                let quarantine = Quarantine::open(folder, !is_unattended)?;
+                Ok(opened.insert(Self { quarantine, record: is_unattended.then(Record::default) }))
+            }
+        }
     }
 
     /// This repair's folder, if anything is listed in it.

@@ -67,18 +67,41 @@ impl<'a> Repairer<'a> {
         options: &Options,
         batches: &mut Batches,
     ) -> Result<Plan> {
-        let is_unattended = self.unattended.is_some();
+        let (containerd, unattended) = (self.containerd, self.unattended);
+        // A blob with wrong bytes gets no record, and a document hides all that it names. So
+        // these are replaced first: an index, then a manifest, then a config and layers.
+        let mut rounds = 3;
+        while self.mend_records(node, run, rounds > 0)? {
+            let mut plan =
+                node.plan(containerd, run, options, unattended, &mut Batches::to_the_end())?;
+            plan.work.snapshots.clear();
+            plan.work.needs_records = false;
+            self.apply(&plan)?;
+            rounds = if plan.work.blobs.is_empty() { 0 } else { rounds - 1 };
+        }
+        node.plan(containerd, run, options, unattended, batches)
+    }
+
+    /// Says whether the rebuild waits for blobs.
+    fn mend_records(&mut self, node: &Node, run: &Run, may_wait: bool) -> Result<bool> {
+        let (settings, is_unattended) =
+            (node.clone().quick(false).settings, self.unattended.is_some());
         let mut done = records::Done::default();
-        let settings = node.clone().quick(false).settings;
-        let mended = records::mend(self.containerd, &settings, run, is_unattended, &mut done);
+        let mended = records::mend(
+            self.containerd,
+            &settings,
+            run,
+            is_unattended,
+            may_wait,
+            &mut self.keeping,
+            &mut done,
+        );
         if !done.steps.is_empty() {
             self.lock.mark_changed();
         }
         self.steps.extend(done.steps);
         self.advice.extend(done.advice);
-        self.keeping = done.quarantine.map(|quarantine| Keeping::new(quarantine, is_unattended));
-        mended?;
-        node.plan(self.containerd, run, options, self.unattended, batches)
+        mended.map(|()| done.waits_for_blobs)
     }
 
     /// Mends each batch of snapshots before it reads on, since a deadline may come at any time.
@@ -159,11 +182,14 @@ impl<'a> Repairer<'a> {
             return Ok(removed_leftovers);
         }
         let run = settings.run(options)?;
-        let keeping = match self.keeping.take() {
-            Some(keeping) => keeping,
-            None => Keeping::open(self.containerd, settings, work, self.unattended.is_some())?,
-        };
-        let keeping = self.keeping.insert(keeping);
+        let is_unattended = self.unattended.is_some();
+        let keeping = Keeping::open(
+            &mut self.keeping,
+            self.containerd,
+            settings,
+            &work.homes,
+            is_unattended,
+        )?;
         let had_folder = keeping.folder().is_some();
         let mut progress = Progress::new(work);
         let applied = apply::apply(self.containerd, settings, &run, work, keeping, &mut progress);

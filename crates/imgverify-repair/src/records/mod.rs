@@ -32,7 +32,7 @@ use imgverify_engine::{
 
 use self::files::Databases;
 use crate::{
-    apply::{folders, write},
+    apply::{Keeping, folders, write},
     quarantine::{self, Provenance, Quarantine},
 };
 
@@ -41,8 +41,8 @@ use crate::{
 pub(crate) struct Done {
     pub(crate) steps: Vec<Step>,
     pub(crate) advice: Vec<Advice>,
-    /// Present once it has been opened.
-    pub(crate) quarantine: Option<Quarantine>,
+    /// Whether it has stopped behind its fence, for blobs with wrong bytes to be replaced.
+    pub(crate) waits_for_blobs: bool,
 }
 
 fn step(action: Action, location: &Path) -> Step {
@@ -85,6 +85,8 @@ pub(crate) fn mend(
     settings: &Settings,
     run: &Run,
     is_unattended: bool,
+    may_wait_for_blobs: bool,
+    keeping: &mut Option<Keeping>,
     done: &mut Done,
 ) -> Result<()> {
     if is_accepted(run) {
@@ -101,8 +103,8 @@ pub(crate) fn mend(
     for home in &homes {
         folders::require_daemon_owns(containerd, home)?;
     }
-    let top = quarantine::folder(containerd, settings, &homes)?;
-    let quarantine = done.quarantine.insert(Quarantine::open(top, !is_unattended)?);
+    let quarantine =
+        &mut Keeping::open(keeping, containerd, settings, &homes, is_unattended)?.quarantine;
     if survey.is_sound() {
         return files::put_leftovers_away(&paths, quarantine);
     }
@@ -125,6 +127,11 @@ pub(crate) fn mend(
             done.advice.push(preserve::preserve(containerd, &survey, quarantine.top())?);
         }
         return databases.put_back();
+    }
+
+    if rebuilt.has_wrong_blobs && may_wait_for_blobs {
+        done.waits_for_blobs = true;
+        return Ok(());
     }
 
     for database in rebuilt.databases() {

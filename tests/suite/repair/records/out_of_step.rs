@@ -99,3 +99,15 @@ fn a_copy_of_a_store_gets_its_names_from_the_cache() {
     store.sh(&format!("rm $HOME/sound/root/*/meta*.db; imgverify repair --apply {options}"));
     store.sh(&format!("imgverify node --verbose {options}")).says("example.test/app:second");
 }
+
+#[test]
+#[ignore = "needs root: run scripts/test"]
+fn blobs_that_the_same_cut_emptied_are_replaced() {
+    let mut store = Store::new(Setup::new("overlayfs"), Has::BlobsAndCache);
+    store.sh("truncate -s 0 $ROOT/io.containerd.content.v1.content/blobs/sha256/*; rm $META");
+    let repaired = store.run("repair", &["--apply", "--against", store.archive.to_str().unwrap()]);
+    assert_clean(&repaired.says("replace-blob"), "");
+    store.start_and_collect();
+    store.assert_images_run("");
+    assert_eq!(store.image_lines(), store.names);
+}

@@ -43,6 +43,8 @@ pub struct Rebuilt {
     pub backends: Vec<NewDatabase>,
     /// The directories and blobs that get no record, so that containerd would delete them.
     pub unrecorded: Vec<PathBuf>,
+    /// Whether an image needs one of those blobs, which has wrong bytes.
+    pub has_wrong_blobs: bool,
     pub losses: Losses,
     /// Present if these databases must not be written.
     pub refusal: Option<Refusal>,
@@ -124,7 +126,7 @@ pub(super) fn infer(
     inference.losses.containers = containers::restore(v1, &strays);
     inference.drop_what_cri_cannot_load(&mut root);
     let v1 = root.bucket_mut("v1");
-    inference.restore_blobs(v1, hashing)?;
+    let has_wrong_blobs = inference.restore_blobs(v1, hashing)?;
     if !inference.trusts_meta {
         v1.buckets.values_mut().for_each(sweep::sweep);
     }
@@ -142,7 +144,7 @@ pub(super) fn infer(
     let last_scan = store.backup.as_ref().map_or(0, |backup| backup.transaction);
     let transaction = store.meta.transaction.max(last_scan);
     let meta = NewDatabase { path: store.meta.path.clone(), root, transaction };
-    Ok(Rebuilt { meta, backends, unrecorded, losses: inference.losses, refusal })
+    Ok(Rebuilt { meta, backends, unrecorded, has_wrong_blobs, losses: inference.losses, refusal })
 }
 
 struct Inference<'a> {
@@ -267,7 +269,9 @@ impl<'a> Inference<'a> {
         }
     }
 
-    fn restore_blobs(&mut self, v1: &mut Bucket, hashing: Hashing) -> Result<()> {
+    /// Says whether a blob got no record because its bytes are wrong.
+    fn restore_blobs(&mut self, v1: &mut Bucket, hashing: Hashing) -> Result<bool> {
+        let mut has_wrong_blobs = false;
         let rebuilt = self.store.backends.iter().filter(|backend| backend.can_be_rebuilt());
         let snapshotters: Vec<_> = rebuilt.map(Backend::name).collect();
         for namespace in v1.buckets.values_mut() {
@@ -275,12 +279,13 @@ impl<'a> Inference<'a> {
             let mut new = blobs::unrecorded(namespace, self.store, self.documents);
             if hashing == Hashing::Now {
                 self.hash(&new)?;
+                has_wrong_blobs |= !new.is_subset(&self.lists.sound_blobs);
                 new.retain(|digest| self.lists.sound_blobs.contains(digest));
             }
             blobs::record(namespace, &new, self.store, self.documents);
             blobs::label_unpacked(namespace, &snapshotters, self.documents);
         }
-        Ok(())
+        Ok(has_wrong_blobs)
     }
 
     /// Adds those of `digests` that hash right to the sound blobs.
