@@ -34,8 +34,11 @@ pub fn run(args: &args::Export) -> Result<Verdict, Failure> {
     if archive.is_terminal() {
         return Err(Failure::ArchiveToTerminal);
     }
-    let options = args.cache.folder().into_iter().fold(Options::default(), Options::cache);
-    let options = options.cancel_with(stop::cancel_on_signal()?);
+    let mut options = args.cache.folder().into_iter().fold(Options::default(), Options::cache);
+    // Only a file needs cleaning up, and a full pipe would keep a signal waiting.
+    if unnamed.is_some() {
+        options = options.cancel_with(stop::cancel_on_signal()?);
+    }
     let export = Bar::unless(args.quiet, options, |options| node.export(options, archive))?;
 
     for image in &export.left_out {

@@ -19,7 +19,7 @@ use imgverify_engine::{
     oci::{
         digest::Hasher,
         image::{Blob, Descriptor},
-        name::{self, Reference},
+        name,
     },
     report::Verdict,
     run::error,
@@ -85,7 +85,7 @@ impl Node {
 
 fn require_one_image_per_name(images: &[StoredImage]) -> Result<()> {
     let mut holders = HashMap::new();
-    for image in images {
+    for image in images.iter().filter(|image| !image.variants.is_empty()) {
         for name in kept_names(image) {
             let first: &StoredImage = holders.entry(name.clone()).or_insert(image);
             if first.target.digest != image.target.digest {
@@ -239,12 +239,10 @@ fn header(size: u64) -> tar::Header {
     header
 }
 
-/// containerd takes the name from the first annotation, and other tools the tag from the second.
+/// containerd takes the name from the first annotation, and other tools from the second.
 fn entry(name: &str, target: &Descriptor) -> serde_json::Value {
-    let mut annotations = json!({"io.containerd.image.name": name});
-    if let Some(tag) = Reference::parse(name).and_then(|reference| reference.tag) {
-        annotations["org.opencontainers.image.ref.name"] = tag.into();
-    }
+    let annotations =
+        json!({"io.containerd.image.name": name, "org.opencontainers.image.ref.name": name});
     json!({
         "mediaType": target.media_type,
         "digest": target.digest,

@@ -76,6 +76,11 @@ fn an_image_that_is_not_whole_is_left_out() {
     export(node, &format!("-o one.tar {}", sibling.name)).success();
     assert_eq!(import("2", &node.home().join("one.tar"), &[sibling]), [sibling.name.as_str()]);
     store.sh("cd $HOME; [ ! -e none.tar ]; ! ls -d .imgverify-*");
+
+    // With no record, only its config shows that an image has lost its manifest.
+    store.restore();
+    store.sh(&format!("rm $META $(grep -l {} $ROOT/*content/blobs/*/*)", other.id()));
+    export(node, "-o lost.tar").exits(1).says(&format!("left out {}", other.id()));
 }
 
 #[test]
@@ -84,14 +89,21 @@ fn an_index_keeps_its_digest_with_the_platforms_that_the_node_has() {
     let node = Setup::new("overlayfs").start();
     let own = Image::new("both").layer(&tiny_base()).command(&["true"]);
     let mut archive = Archive::default();
-    let children = vec![archive.add_image(&own), archive.add_image(&own.clone().on("riscv64"))];
+    let foreign = own.clone().on("riscv64");
+    let attestation = archive.add_edited(&own.clone().on("unknown"), |manifest| {
+        manifest["layers"][0]["mediaType"] = "application/vnd.in-toto+json".into();
+    });
+    let children = vec![archive.add_image(&own), archive.add_image(&foreign), attestation];
     let index = archive.add_index(children);
     let digest = index["digest"].as_str().unwrap().to_owned();
-    node.import(&archive.with_index(vec![named(index, &own.name)]), &["--all-platforms"]);
+    let all = ["--all-platforms", "--no-unpack"];
+    node.import(&archive.with_index(vec![named(index, &own.name)]), &all);
 
     export(&node, "-o both.tar").success();
-    node.sh("imgverify airgap --platform linux/riscv64 --allow wrong-architecture $HOME/both.tar | grep riscv64").success();
-    node.ctr(&["content", "rm", &own.clone().on("riscv64").id()]).success();
+    Setup::new("overlayfs").start().import_file(&node.home().join("both.tar"), &all).success();
+    node.sh(&format!("echo x >>{:?}", node.blob(&foreign.id()))).success();
+    export(&node, "-o bad.tar").exits(1).says("for linux/riscv64 only");
+    node.ctr(&["content", "rm", &foreign.id()]).success();
     export(&node, "-o own.tar").success();
     let other = Setup::new("overlayfs").start();
     other.import_file(&node.home().join("own.tar"), &[]).success();

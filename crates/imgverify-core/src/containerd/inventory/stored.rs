@@ -1,18 +1,22 @@
 //! The blobs that make up a node's images, for a copy of them. No snapshot is looked at.
 
+use std::collections::HashSet;
+
 use imgverify_engine::{
-    Platform, Result, Run,
-    oci::image::{self, Blob, Descriptor},
+    Digest, Result, Run,
+    oci::image::{self, Blob, BlobType, Descriptor, Document},
+    run::error,
 };
 
 use super::select;
 use crate::{
-    containerd::{Containerd, content::Content, rebuild::Survey},
-    inventory::{BlobFault, Inventory, model::Image},
+    containerd::{Containerd, content, rebuild::Survey},
+    inventory::{BlobFault, Inventory, model::Image, records::Namespace},
     settings::Settings,
 };
 
 /// The records of one namespace that share a target.
+#[derive(Default)]
 pub struct StoredImage {
     pub namespace: String,
     pub names: Vec<String>,
@@ -22,10 +26,10 @@ pub struct StoredImage {
     pub variants: Vec<Variant>,
 }
 
-/// One platform of an image.
+/// One platform of an image, or an attestation.
 pub struct Variant {
     /// Absent if it is the one that the node runs.
-    pub other_platform: Option<Platform>,
+    pub other_platform: Option<String>,
     /// Its documents, and then its layers.
     pub blobs: Vec<Blob>,
 }
@@ -41,10 +45,11 @@ pub fn images(containerd: &Containerd, settings: &Settings, run: &Run) -> Result
     };
     let inventory = super::from_records(containerd, settings, run, records, Vec::new())?;
     let images = inventory.images.values();
+    // With sound databases, an unknown name has been refused already.
     for typed in &settings.images {
         if !images.iter().any(|image| select::names_image(typed, image)) {
-            let namespaces = inventory.records.namespaces.values();
-            return Err(select::unknown_image(typed, namespaces.flat_map(|own| &own.images)));
+            let problem = "the databases are faulty, and no image that survives has this name; give its id, or export all";
+            return Err(error::input(typed, problem));
         }
     }
 
@@ -53,16 +58,17 @@ pub fn images(containerd: &Containerd, settings: &Settings, run: &Run) -> Result
         one.namespace == other.namespace && one.names() == other.names()
     };
     for platforms in images.chunk_by(is_one) {
-        stored.extend(of_platforms(&inventory, run, platforms)?);
+        stored.extend(of_platforms(&inventory, platforms));
+    }
+    if !inventory.scope.some_images {
+        stored.extend(without_manifests(&inventory));
     }
     Ok(stored)
 }
 
-fn of_platforms(inventory: &Inventory, run: &Run, own: &[Image]) -> Result<Option<StoredImage>> {
-    let Some((first, record)) = own.first().and_then(|first| Some((first, first.records.first()?)))
-    else {
-        return Ok(None);
-    };
+fn of_platforms(inventory: &Inventory, own: &[Image]) -> Option<StoredImage> {
+    let first = own.first()?;
+    let record = first.records.first()?;
     let blobs =
         |image: &image::Image| image.documents.iter().chain(image.blobs()).copied().collect();
     let is_readable = |image: &image::Image| image.config.is_some() || image.artifact.is_some();
@@ -71,24 +77,63 @@ fn of_platforms(inventory: &Inventory, run: &Run, own: &[Image]) -> Result<Optio
         variants.push(Variant { other_platform: None, blobs: blobs(&image.content) });
     }
 
+    let mut seen: HashSet<_> = own
+        .iter()
+        .flat_map(|image| &image.content.documents)
+        .filter(|blob| blob.kind == BlobType::Manifest)
+        .map(|blob| blob.digest)
+        .collect();
     let namespace = inventory.namespace(&first.namespace);
-    let store = Content::new(&inventory.runtime.root, run.reading(), namespace, &|_| None);
-    for other in image::present(&store, &record.target)? {
+    let mut pending = vec![(record.target.clone(), Vec::new())];
+    while let Some((descriptor, mut blobs)) = pending.pop() {
+        let kind = if descriptor.is_manifest() { BlobType::Manifest } else { BlobType::Index };
+        let Some(blob) =
+            recorded(namespace, &descriptor, kind).filter(|own| seen.insert(own.digest))
+        else {
+            continue;
+        };
+        blobs.push(blob);
+        // One that is damaged names nothing here, and the copy finds it.
+        let bytes = content::read_json(&inventory.runtime.root, blob.digest).unwrap_or_default();
+        let document: Document = image::json::decode(&bytes).unwrap_or_default();
+        if !document.manifests.is_empty() {
+            pending.extend(document.manifests.into_iter().map(|child| (child, blobs.clone())));
+            continue;
+        }
+        let config = document.config.iter().map(|own| recorded(namespace, own, BlobType::Config));
+        let layers = document.layers.iter().map(|own| recorded(namespace, own, BlobType::Layer));
         // A pull may fetch the manifests of all platforms, and the layers of one.
-        let was_pulled = other.blobs().all(|blob| namespace.content.contains_key(&blob.digest));
-        if let Some(config) = &other.config
-            && was_pulled
-            && !own.iter().any(|image| image.content.id == other.id)
-        {
-            let other_platform = Some(config.platform.clone());
-            variants.push(Variant { other_platform, blobs: blobs(&other) });
+        if let Some(below) = config.chain(layers).collect::<Option<Vec<_>>>() {
+            let platform =
+                descriptor.platform().map_or("another platform".into(), |own| own.to_string());
+            variants
+                .push(Variant { other_platform: Some(platform), blobs: [blobs, below].concat() });
         }
     }
-    Ok(Some(StoredImage {
+    Some(StoredImage {
         namespace: first.namespace.clone(),
         names: first.names(),
         target: record.target.clone(),
         bad_document: own.iter().find_map(|image| image.bad_documents.first().copied()),
         variants,
-    }))
+    })
+}
+
+fn recorded(namespace: &Namespace, descriptor: &Descriptor, kind: BlobType) -> Option<Blob> {
+    let digest = descriptor.sha256().filter(|digest| namespace.content.contains_key(digest))?;
+    Some(Blob { digest, size: descriptor.size.try_into().ok()?, kind })
+}
+
+/// The images of which a faulty store has the config, and no manifest that can be read.
+fn without_manifests(inventory: &Inventory) -> Vec<StoredImage> {
+    let mut images = Vec::new();
+    for path in inventory.records.inferred.iter().flat_map(|inferred| &inferred.unrecorded) {
+        if let Some(id) = Digest::from_hex(path.file_name().unwrap_or_default().as_encoded_bytes())
+            && let Some(config) = content::read_json(&inventory.runtime.root, id)
+            && !image::diff_ids(&config).is_empty()
+        {
+            images.push(StoredImage { names: vec![id.to_string()], ..StoredImage::default() });
+        }
+    }
+    images
 }
