@@ -31,6 +31,8 @@ fn an_ingest_with_wrong_bytes_is_put_away(version: &'static str) {
     for _ in 0..2 {
         pull().exits(1).says("unexpected commit digest");
     }
+    node.verify(&[]).finds(&["blob-corrupt"]);
+    node.sh("truncate -s 0 $ROOT/io.containerd.content.v1.content/ingest/*/total").success();
     let found = node.verify(&[]).finds(&["blob-corrupt"]);
     assert_eq!(found.finding("blob-corrupt")["blob"], top());
     node.repair(&["--apply", "--allow", "blob-corrupt"]).finds(&["note:blob-corrupt"]);

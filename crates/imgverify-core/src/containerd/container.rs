@@ -93,7 +93,7 @@ pub(super) fn cri_folder(root: &Path, id: &str) -> Option<PathBuf> {
     is_name.then(|| root.join("io.containerd.grpc.v1.cri/containers").join(id))
 }
 
-fn status(root: &Path, id: &str) -> Value {
+pub(super) fn status(root: &Path, id: &str) -> Value {
     let mut bytes = Vec::new();
     if let Some(folder) = cri_folder(root, id) {
         let path = folder.join("status");

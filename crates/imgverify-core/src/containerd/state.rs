@@ -10,7 +10,10 @@ use imgverify_engine::{
     Digest, Result, Run,
     fs::disk,
     layer::codec::{self, Compression, Zstd},
-    oci::digest::Hasher,
+    oci::{
+        digest::Hasher,
+        image::{Document, json},
+    },
 };
 
 use super::content;
@@ -20,9 +23,8 @@ const UUID: &str = "io.containerd.grpc.v1.introspection/uuid";
 /// their content's.
 const REF_KINDS: [&str; 7] =
     ["layer-", "manifest-", "index-", "config-", "attestation-", "unknown-", "tar-blobs/"];
-/// A power cut zeroes whole blocks. Only an empty tar, of up to 10 KiB, begins with a zero block.
-const BLOCK: usize = 4096;
-const EMPTY_TAR: u64 = 10240;
+/// The largest small file, and the largest tar that is all zeros.
+const SMALL: u64 = 10240;
 /// A part of a blob is decompressed up to this many times its size.
 const EXPANSION: u64 = 100;
 
@@ -58,7 +60,7 @@ pub(crate) fn bad_ingests(root: &Path, run: &Run) -> Result<Vec<BadState>> {
     let entries = root.join(content::FOLDER).join("ingest").read_dir();
     let mut bad = Vec::new();
     for path in entries.into_iter().flatten().flatten().map(|entry| entry.path()) {
-        if let Some(digest) = wrong_ingest(&path, run) {
+        if let Some(digest) = wrong_ingest(root, &path, run) {
             bad.push(BadState { path, kind: StateFault::Ingest(digest) });
         }
         run.proceed()?;
@@ -69,27 +71,36 @@ pub(crate) fn bad_ingests(root: &Path, run: &Run) -> Result<Vec<BadState>> {
 
 fn small_file(path: &Path) -> Option<Vec<u8>> {
     let mut bytes = Vec::new();
-    disk::open_regular(path).ok()?.take(BLOCK as u64).read_to_end(&mut bytes).ok()?;
+    disk::open_regular(path).ok()?.take(SMALL).read_to_end(&mut bytes).ok()?;
     Some(bytes)
 }
 
 /// The blob that the ingest in `folder` is for, if it cannot become that blob.
-fn wrong_ingest(folder: &Path, run: &Run) -> Option<Digest> {
+fn wrong_ingest(root: &Path, folder: &Path, run: &Run) -> Option<Digest> {
     let text = |name| String::from_utf8(small_file(&folder.join(name))?).ok();
     // The file has NAMESPACE/NUMBER/REF.
     let own_ref = text("ref")?.splitn(3, '/').nth(2)?.to_owned();
     let kind = REF_KINDS.into_iter().find(|kind| own_ref.starts_with(kind))?;
     let digest = Digest::from_hex(own_ref.rsplit([':', '/']).next()?)?;
-    let total = text("total")?.parse::<u64>().ok().filter(|total| *total > 0)?;
+    // A pull always writes it, and a power cut may empty it.
+    let total = text("total").and_then(|total| total.parse::<u64>().ok());
 
     let data = disk::open_regular(&folder.join("data")).ok()?;
     let version = |data: &File| data.metadata().ok().map(|own| (own.len(), own.modified().ok()));
     let before @ (size, _) = version(&data)?;
     let mut input = BufReader::new(run.reading().stream(&data, size).take(size));
-    let is_wrong = if size >= total {
-        size > total || hash(&mut input, run).ok()? != digest
-    } else {
-        kind == "layer-" && total > EMPTY_TAR && is_no_layer(&mut input, size).ok()?
+    let is_wrong = match total {
+        _ if size == 0 => false,
+        Some(total) if size < total => match kind {
+            "layer-" => {
+                total > SMALL && is_no_layer(&mut input, size).ok()? && !is_opaque(root, digest)
+            }
+            "manifest-" | "index-" | "config-" => {
+                input.fill_buf().ok()?.trim_ascii_start().first().is_some_and(|byte| *byte != b'{')
+            }
+            _ => false,
+        },
+        _ => hash(&mut input, run).ok()? != digest,
     };
     // A writer may have started again meanwhile.
     (is_wrong && version(&data)? == before).then_some(digest)
@@ -110,6 +121,14 @@ fn hash(input: &mut impl BufRead, run: &Run) -> io::Result<Digest> {
     }
 }
 
+/// Whether a manifest says that this layer is no tar, as an encrypted or an erofs one is not.
+fn is_opaque(root: &Path, layer: Digest) -> bool {
+    let documents =
+        content::files(root).into_iter().filter_map(|own| content::read_json(root, own));
+    let manifests = documents.filter_map(|bytes| json::decode::<Document>(&bytes).ok());
+    manifests.flat_map(|own| own.layers).any(|own| own.sha256() == Some(layer) && !own.is_layer())
+}
+
 /// Whether no layer begins with these `size` bytes.
 fn is_no_layer(input: &mut impl BufRead, size: u64) -> io::Result<bool> {
     let (head, most) = (input.fill_buf()?, size.saturating_mul(EXPANSION));
@@ -118,7 +137,7 @@ fn is_no_layer(input: &mut impl BufRead, size: u64) -> io::Result<bool> {
         Compression::Zstd => {
             io::copy(&mut Zstd::new(&mut *input, &mut 0)?.take(most), &mut io::sink())
         }
-        _ => return Ok(head.get(..BLOCK).is_some_and(|block| block == [0; BLOCK])),
+        _ => return Ok(head.get(257..262).is_some_and(|magic| magic != b"ustar")),
     };
     // A good beginning fails only at its end.
     let has_more = !input.fill_buf()?.is_empty();
@@ -147,7 +166,8 @@ mod tests {
             }
             assert!(is_wrong(&[&blob[..], &[0; 9000][..]].concat()));
         }
-        assert!(!is_wrong(&plain));
+        assert!(!is_wrong(&testkit::Layer::new().file("text", &plain).tar()[..9000]));
+        assert!(is_wrong(&plain));
         assert!(is_wrong(&[0; 9000]));
     }
 }

@@ -10,7 +10,7 @@ use serde::Deserialize;
 use crate::{
     containerd::{
         bolt::Bucket,
-        container::cri_folder,
+        container::{self, cri_folder},
         records::{CRI_METADATA, any_value},
     },
     inventory::records::CRI_NAMESPACE,
@@ -77,8 +77,8 @@ pub(super) fn bare_sandboxes(root: &Bucket) -> Vec<String> {
     ids
 }
 
-/// Drops those records from meta.db. Of the holders of a name, the one that runs stays, or else
-/// the newest. Returns the ids and records of the containers that it dropped.
+/// Drops those records from meta.db. Of the holders of a name, the one that runs or ran last
+/// stays, or else the newest. Returns the ids and records of the containers that it dropped.
 pub(super) fn drop_unloadable(
     root: &mut Bucket,
     store: &Path,
@@ -86,7 +86,13 @@ pub(super) fn drop_unloadable(
 ) -> Vec<(String, Bucket)> {
     let mut dropped = Vec::new();
     for (_, mut ids) in shared_names(root, store) {
-        ids.sort_by_key(|id| (running.contains(id), containers(root).bucket(id).time("createdat")));
+        ids.sort_by_cached_key(|id| {
+            let status = container::status(store, id);
+            let has_time = |field: &str| status[field].as_i64().is_some_and(|time| time != 0);
+            let was_running = has_time("StartedAt") && !has_time("FinishedAt");
+            let created = containers(root).bucket(id).time("createdat");
+            (running.contains(id), was_running, status.is_object(), created)
+        });
         ids.pop();
         let records = root.bucket_mut("v1").bucket_mut(CRI_NAMESPACE).bucket_mut("containers");
         for id in ids {
