@@ -1,7 +1,8 @@
 //! The cache: small checksummed files, each replaced atomically.
 //!
-//! This module knows how files are kept, and not what they hold. `layer::cached` has the entries
-//! of layers and blobs, and [`intact`] has the record that `--new` reads. docs/cache.md gives the format.
+//! This module knows how files are kept, and not what they hold. `layer::cached` and
+//! `layer::headers` have the entries of layers and blobs, and [`intact`] has the record that `--new`
+//! reads. docs/cache.md gives the format.
 
 mod folder;
 pub mod holders;
@@ -36,6 +37,8 @@ const PRUNE_ABOVE: u64 = BOUND / 4 * 3;
 pub enum Key {
     /// The file list of the layer with this diff ID.
     Layer(Digest),
+    /// The tar headers of the layer with this diff ID.
+    Headers(Digest),
     /// What the compressed blob with this digest decodes to.
     Blob(Digest),
     /// The snapshots and blobs that were found intact.
@@ -52,6 +55,7 @@ impl Key {
     fn name(self) -> String {
         match self {
             Self::Layer(diff_id) => format!("{}.layer", diff_id.hex()),
+            Self::Headers(diff_id) => format!("{}.headers", diff_id.hex()),
             Self::Blob(digest) => format!("{}.blob", digest.hex()),
             Self::Intact => "intact".into(),
             Self::Holders => "holders".into(),
@@ -62,7 +66,10 @@ impl Key {
 
     /// The digest in the name of a layer's or a blob's file.
     fn digest_in(name: &str) -> Option<Digest> {
-        Digest::from_hex(name.strip_suffix(".layer").or(name.strip_suffix(".blob"))?)
+        match name.split_once('.')? {
+            (hex, "layer" | "headers" | "blob") => Digest::from_hex(hex),
+            _ => None,
+        }
     }
 }
 
@@ -166,7 +173,7 @@ impl Cache {
     pub fn write(&self, key: Key, encode: impl FnOnce(&mut Encoder<'_>) -> io::Result<()>) -> bool {
         let Some(folder) = self.folder() else { return false };
         let name = key.name();
-        let is_entry = matches!(key, Key::Layer(_) | Key::Blob(_));
+        let is_entry = matches!(key, Key::Layer(_) | Key::Headers(_) | Key::Blob(_));
         let written = folder.replace(&name, |file| {
             let mut encoder = Encoder::new(file, &name)?;
             encode(&mut encoder)?;
@@ -201,6 +208,14 @@ impl Cache {
                 self.write(key, encode);
             }
         }
+    }
+
+    /// Whether [`keep`](Self::keep) would write the file `key`.
+    pub(crate) fn would_keep(&self, key: Key) -> bool {
+        let Some(folder) = self.folder() else { return false };
+        self.read(key, Decoder::skip_to_checksum) != Lookup::Found(())
+            && self.failure().is_none()
+            && self.size(folder).load(Ordering::Relaxed) < BOUND
     }
 
     /// The keys of the records of stores.

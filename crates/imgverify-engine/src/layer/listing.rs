@@ -216,6 +216,11 @@ impl Builder {
         Ok(listing.count() - 1)
     }
 
+    /// Whether the entry `index` makes a regular file. A whiteout can have a body too.
+    pub(super) fn is_file(&self, index: u32) -> bool {
+        self.listing.entries[index as usize].action == Action::Create(Kind::File)
+    }
+
     /// Records what was kept of the last entry.
     pub(super) fn keep(&mut self, kept: Kept, requested: bool) {
         if let Some(last) = self.listing.entries.last_mut() {

@@ -3,6 +3,7 @@
 pub mod cached;
 mod chunks;
 pub mod codec;
+pub mod headers;
 pub mod keep;
 pub mod listing;
 pub mod meta;
@@ -19,6 +20,7 @@ use std::{
 use self::{
     cached::{CachedBlob, CachedLayer, FileHasher},
     chunks::Chunks,
+    headers::{Headers, Splitter},
     keep::Keeper,
     listing::Builder,
     tar::Header,
@@ -93,7 +95,7 @@ struct Unpacked {
     size: u64,
     listing: Result<Arc<Listing>, Fault>,
     /// Present if the run has a cache.
-    hasher: Option<FileHasher>,
+    for_cache: Option<(FileHasher, Headers)>,
 }
 
 /// How to make one pass.
@@ -139,7 +141,7 @@ impl<'a> Pass<'a> {
             chunks::pump(self.run, decoder, self.size, self.two_threads, consume)
         };
         let buffer = self.size.clamp(512, 128 << 10) as usize;
-        let Unpacked { diff_id, size: unpacked_size, listing, hasher } = match sniffed {
+        let Unpacked { diff_id, size: unpacked_size, listing, for_cache } = match sniffed {
             Compression::Gzip => {
                 pump(&mut codec::gzip(BufReader::with_capacity(buffer, &mut source)))
             }
@@ -165,8 +167,8 @@ impl<'a> Pass<'a> {
         };
         let compression = if compressed { sniffed } else { Compression::None };
         let scan = Scan { digest, size: source.size, compression, diff_id, unpacked_size, listing };
-        if let Some(hasher) = hasher {
-            self.add_to_cache(&scan, hasher);
+        if let Some((hasher, headers)) = for_cache {
+            self.add_to_cache(&scan, hasher, &headers);
         }
         Ok(Ok(scan))
     }
@@ -181,7 +183,7 @@ impl<'a> Pass<'a> {
         Ok(digest.and_then(|digest| Ok((digest.ok_or(io::ErrorKind::UnexpectedEof)?, source.size))))
     }
 
-    fn add_to_cache(self, scan: &Scan, hasher: FileHasher) {
+    fn add_to_cache(self, scan: &Scan, hasher: FileHasher, headers: &Headers) {
         let (Some(cache), Some(diff_id), Ok(listing)) =
             (self.run.cache(), scan.diff_id, &scan.listing)
         else {
@@ -194,6 +196,7 @@ impl<'a> Pass<'a> {
         };
         layer.store(cache, diff_id);
         CachedBlob { compression: scan.compression, diff_id }.store(cache, scan.digest);
+        headers.store(cache, diff_id);
     }
 
     fn consume(
@@ -205,7 +208,8 @@ impl<'a> Pass<'a> {
         // A pass with requests repeats one that has filled the cache.
         let fills_cache = self.run.cache().is_some() && self.requests.is_none();
         let mut hasher = fills_cache.then(FileHasher::default);
-        let reader = tar::Reader::new(&mut chunks, limit::unpacked_size(self.size));
+        let mut splitter = Splitter::new(&mut chunks, fills_cache);
+        let reader = tar::Reader::new(&mut splitter, limit::unpacked_size(self.size));
         let mut watchers: Vec<&mut dyn Bodies> = Vec::new();
         if let Some(bodies) = bodies {
             watchers.push(bodies);
@@ -214,25 +218,29 @@ impl<'a> Pass<'a> {
             watchers.push(hasher);
         }
         let listing = self.list(reader, watchers);
+        if listing.is_err() {
+            splitter.give_up();
+        }
         let complete = if !compressed {
             // What is stored is no bomb, and its digest is needed whatever it holds.
-            tar::discard(&mut chunks, u64::MAX).map(drop).map_err(Fault::from)
+            tar::discard(&mut splitter, u64::MAX).map(drop).map_err(Fault::from)
         } else if let Err(Fault::Limit(limit)) = &listing {
             Err(Fault::Limit(*limit))
         } else {
-            tar::drain(&mut chunks).map_err(Fault::from)
+            tar::drain(&mut splitter).map_err(Fault::from)
         };
+        let for_cache = hasher.zip(splitter.finish());
         let diff_id = (complete.is_ok() && !chunks.broken).then(|| chunks.hasher.finish());
         let listing = match (listing, complete) {
             (Ok(listing), Ok(())) => Ok(Arc::new(listing.with_diff_id(diff_id))),
             (Err(fault), _) | (_, Err(fault)) => Err(fault),
         };
-        Unpacked { diff_id, size: chunks.size, listing, hasher }
+        Unpacked { diff_id, size: chunks.size, listing, for_cache }
     }
 
     fn list(
         self,
-        mut reader: tar::Reader<impl BufRead>,
+        mut reader: tar::Reader<&mut Splitter<impl BufRead>>,
         mut watchers: Vec<&mut dyn Bodies>,
     ) -> Result<Listing, Fault> {
         let (mut builder, mut keeper) = (Builder::default(), Keeper::default());
@@ -248,6 +256,10 @@ impl<'a> Pass<'a> {
             }
             if header.sparse {
                 self.run.charge(header.size)?;
+            }
+            if builder.is_file(index) {
+                let ranges = reader.stored_ranges();
+                reader.input().leave_out(index, ranges);
             }
             let asked = self.requests.and_then(|requests| requests.of(index));
             keeper.begin(&path, header.mode, header.size, asked);

@@ -5,6 +5,7 @@
 use std::{
     collections::VecDeque,
     io::{self, BufRead, Read},
+    ops::Range,
 };
 
 pub use tar_core::EntryType;
@@ -99,6 +100,22 @@ impl<R: BufRead> Reader<R> {
     /// The stream, from where the reader stopped.
     pub fn into_inner(self) -> R {
         self.input
+    }
+
+    pub(super) fn input(&mut self) -> &mut R {
+        &mut self.input
+    }
+
+    /// The parts of the current file that the stream holds. None of it may have been read yet.
+    pub(super) fn stored_ranges(&self) -> Vec<Range<u64>> {
+        let (mut ranges, mut position) = (Vec::new(), 0);
+        for extent in &self.extents {
+            if extent.stored {
+                ranges.push(position..position + extent.left);
+            }
+            position += extent.left;
+        }
+        ranges
     }
 
     /// Passes over the current body by calling `skip` with its stored size.

@@ -49,6 +49,7 @@ fn an_archive_fills_the_cache_with_no_byte_of_any_file() {
 
     let mut expected = [
         format!("{}.layer", &image.diff_id(0)[7..]),
+        format!("{}.headers", &image.diff_id(0)[7..]),
         format!("{}.blob", &image.blob_digest(0)[7..]),
     ];
     expected.sort();
