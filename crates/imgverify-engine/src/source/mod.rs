@@ -35,7 +35,8 @@ pub trait LayerSource: fmt::Debug + Send + Sync {
     fn fetch(&self, request: &Request<'_>) -> Result<()>;
 
     /// The diff IDs of the layers that it holds, if it can list them. It is asked only on a node
-    /// that has a snapshot which no manifest there explains. `request` wants no blob.
+    /// that has a snapshot which no manifest there explains, or whose cache lacks the tar headers
+    /// of a discarded layer. `request` wants no blob.
     ///
     /// # Errors
     /// An error ends the run.

@@ -4,6 +4,7 @@ mod disk;
 mod folder;
 mod pruning;
 mod stopped;
+mod stored;
 
 use std::{collections::BTreeMap, fs, path::Path};
 

@@ -6,13 +6,16 @@ use imgverify_engine::{
     Digest, Result,
     layer::Scan,
     oci::image::Blob,
-    source::{BlobKind, Delivery, Need},
+    source::{self, BlobKind, Delivery, Need},
 };
 
 use super::LayerReader;
 use crate::{
     containerd::content,
-    evidence::blobs::{self, BlobCopy},
+    evidence::{
+        blobs::{self, BlobCopy, Blobs},
+        context::Context,
+    },
     inventory::Inventory,
 };
 
@@ -58,6 +61,29 @@ impl LayerReader<'_> {
         lacking
             .retain(|diff_id| self.layers.copy_of(*diff_id).is_none() && !absent.contains(diff_id));
         self.fetch(&lacking)
+    }
+
+    /// Reads the discarded layers whose tar headers the cache lacks, if a source can list them.
+    /// A registry cannot, so nothing is downloaded for this.
+    pub(crate) fn add_headers(&self) -> Result<()> {
+        let Context { settings, inventory, run, .. } = *self.context;
+        if settings.against.is_empty() || settings.is_repair || settings.only_new {
+            return Ok(());
+        }
+        let mut lacking = BTreeSet::from_iter(self.layers.good.keys().copied());
+        for source in &settings.against {
+            lacking.retain(|diff_id| self.lacks_headers(*diff_id));
+            if lacking.is_empty() {
+                break;
+            }
+            let held = BTreeSet::from_iter(source.diff_ids(&source::empty_request(run))?);
+            let needs = needs(inventory, &(&held & &lacking));
+            let blobs = Blobs { sources: std::slice::from_ref(source), ..self.context.blobs() };
+            blobs.fetch(&needs, |position, pass, bytes| {
+                Ok(blobs::accept_for(&needs[position], pass.scan(bytes, None)?).map(drop))
+            })?;
+        }
+        Ok(())
     }
 
     /// For each lacking layer, tries the node's other blobs that may have its diff ID, one by one.

@@ -22,6 +22,7 @@ use imgverify_engine::{
     layer::{
         Listing, Pass, Scan, Wanted,
         cached::{CachedLayer, FileHashes},
+        headers::Headers,
     },
     oci::image::Blob,
     run::parallel,
@@ -234,6 +235,11 @@ impl LayerReader<'_> {
             }));
         }
         Ok(scans)
+    }
+
+    /// Whether the layer is worth decoding although its file list is in the cache.
+    fn lacks_headers(&self, diff_id: Digest) -> bool {
+        self.context.run.cache().is_some_and(|cache| Headers::are_lacking(cache, diff_id))
     }
 
     fn holders_of(&self, diff_id: Option<Digest>) -> &[(SnapshotId, &Folder)] {

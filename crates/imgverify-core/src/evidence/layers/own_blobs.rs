@@ -108,8 +108,8 @@ impl LayerReader<'_> {
                 Some(scan) if is_skipped && !needed.compared.contains(&diff_id) => {
                     intact.insert(*digest, scan);
                 }
-                Some(scan) => to_hash.push((recorded, scan)),
-                None => {
+                Some(scan) if !self.lacks_headers(diff_id) => to_hash.push((recorded, scan)),
+                Some(_) | None => {
                     to_decode.push(recorded);
                     if covered.insert(diff_id) {
                         diff_ids.insert(*digest, diff_id);

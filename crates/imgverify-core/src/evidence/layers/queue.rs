@@ -84,7 +84,8 @@ impl<'a> LayerQueue<'a> {
         self.read_blobs(&blobs)?;
         let mut lacking = self.needed.listed.clone();
         lacking.retain(|diff_id| !self.reader.layers.good.contains_key(diff_id));
-        self.reader.read_elsewhere(lacking, &self.intact, &self.skipped.absent_layers)
+        self.reader.read_elsewhere(lacking, &self.intact, &self.skipped.absent_layers)?;
+        self.reader.add_headers()
     }
 
     fn read_blobs(&mut self, blobs: &BTreeMap<Digest, RecordedBlob>) -> Result<()> {
