@@ -130,6 +130,7 @@ pub(crate) fn mend(
     }
 
     if rebuilt.has_wrong_blobs && may_wait_for_blobs {
+        survey.expect_new_blobs(run);
         done.waits_for_blobs = true;
         return Ok(());
     }

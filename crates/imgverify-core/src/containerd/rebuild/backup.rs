@@ -28,6 +28,8 @@ use crate::containerd::bolt::Bucket;
 
 /// The record has six levels.
 const DEPTH: usize = 16;
+/// In the stamp of a target that a repair may have replaced: any file of that name counts.
+const REPLACED: &str = "replaced";
 
 pub(super) struct Backup {
     /// meta.db had come at least this far.
@@ -71,6 +73,14 @@ impl Backup {
         let mut original = others.find(has_copies)?;
         original.tree.buckets.remove(&b"snapshotters"[..]);
         Some(original)
+    }
+
+    fn save(&self, root: &Path, run: &Run) {
+        let Some(cache) = run.cache() else { return };
+        cache.write(key_of(root), |out| {
+            out.number(self.transaction)?;
+            encode(&self.tree, out)
+        });
     }
 
     fn decode(input: &mut Decoder) -> io::Result<Self> {
@@ -119,7 +129,8 @@ impl Backup {
         let records = self.tree.bucket("namespaces").bucket(namespace).bucket("images");
         for (name, record) in records.children() {
             let now = schema::target(record).and_then(|target| store.blob_stamp(target));
-            if Stamp::read(record).zip(now).is_some_and(|(then, now)| is_same(&then, &now)) {
+            let Some((then, now)) = Stamp::read(record).zip(now) else { continue };
+            if is_same(&then, &now) || record.bucket("stamp").unsigned(REPLACED).is_some() {
                 images.push((name, without_stamp(record)));
             }
         }
@@ -151,7 +162,9 @@ fn without_stamp(record: &Bucket) -> Bucket {
 
 /// Replaces the record of a sound store, if anything in it has changed.
 pub(super) fn write(store: &Store, run: &Run) {
-    let Some(cache) = run.cache() else { return };
+    if run.cache().is_none() {
+        return;
+    }
     let tree = tree_of(store);
     if let Some(old) = &store.backup
         && old.tree == tree
@@ -159,10 +172,20 @@ pub(super) fn write(store: &Store, run: &Run) {
     {
         return;
     }
-    cache.write(key_of(&store.root), |out| {
-        out.number(store.meta.transaction)?;
-        encode(&tree, out)
-    });
+    Backup { transaction: store.meta.transaction, tree }.save(&store.root, run);
+}
+
+/// Keeps the names that count now in force, although a repair may replace the files of their targets.
+pub(super) fn expect_replacement(store: &Store, run: &Run) {
+    let Some(old) = &store.backup else { return };
+    let mut tree = old.tree.clone();
+    for (namespace, _) in old.namespaces() {
+        let images = tree.bucket_mut("namespaces").bucket_mut(&namespace).bucket_mut("images");
+        for (name, _) in old.images(store, &namespace, Stamp::is_same_or_copy) {
+            images.bucket_mut(&name).bucket_mut("stamp").put_unsigned(REPLACED, 1);
+        }
+    }
+    Backup { transaction: old.transaction, tree }.save(&store.root, run);
 }
 
 fn tree_of(store: &Store) -> Bucket {

@@ -114,6 +114,11 @@ impl Survey {
         backup::write(&self.store, run);
     }
 
+    /// Must come before blobs are replaced in a store that is not sound, or their names are lost.
+    pub fn expect_new_blobs(&self, run: &Run) {
+        backup::expect_replacement(&self.store, run);
+    }
+
     /// The paths of the databases. meta.db is the first.
     pub fn databases(&self) -> Vec<PathBuf> {
         let mut paths = vec![self.store.meta.path.clone()];
