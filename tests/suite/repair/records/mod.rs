@@ -189,7 +189,13 @@ fn assert_clean(ran: &Ran, case: &str) {
 fn drop_record(database: &std::path::Path, suffix: &str) {
     let mut file = std::fs::read(database).unwrap();
     let mut dropped = 0;
-    for page in file.chunks_mut(4096).filter(|page| page[8..10] == [2, 0]) {
+    for start in 0..file.len() - 16 {
+        let page = &mut file[start..];
+        // A leaf is a page, or lies inline in its parent's value with 0 as its number.
+        let is_inline = page[..8] == [0; 8] && page[12..16] == [0; 4] && page[11] == 0;
+        if page[8..10] != [2, 0] || (start % 4096 != 0 && !is_inline) {
+            continue;
+        }
         let field =
             |page: &[u8], at: usize| u32::from_ne_bytes(page[at..at + 4].try_into().unwrap());
         let count = usize::from(u16::from_ne_bytes([page[10], page[11]]));

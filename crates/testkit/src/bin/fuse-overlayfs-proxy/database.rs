@@ -1,10 +1,11 @@
-//! Writes the snapshotter's `metadata.db`, in bbolt's format and with containerd's keys.
+//! Reads and writes the snapshotter's `metadata.db`, in bbolt's format and with containerd's keys.
 //!
 //! Each save appends the whole tree and then writes a meta page, so a reader never sees half of one.
+//! It shares no code with imgverify, whose rebuilt files it reads.
 
 use std::{collections::BTreeMap, fs::File, io, os::unix::fs::FileExt};
 
-use prost::encoding::encode_varint;
+use prost::encoding::{decode_varint, encode_varint};
 
 use crate::store::Snapshot;
 
@@ -80,4 +81,54 @@ pub fn save(file: &File, last_id: u64, snapshots: &BTreeMap<String, Snapshot>) -
             id * PAGE as u64,
         )
     })
+}
+
+fn number(bytes: &[u8], at: usize, size: usize) -> usize {
+    bytes[at..at + size].iter().rev().fold(0, |number, byte| number << 8 | usize::from(*byte))
+}
+
+/// Adds the keys and values below `page`.
+fn read_page<'a>(file: &'a [u8], page: &'a [u8], entries: &mut BTreeMap<&'a [u8], &'a [u8]>) {
+    for index in 0..number(page, 10, 2) {
+        let element = &page[16 + 16 * index..];
+        if number(page, 8, 2) == 1 {
+            read_page(file, &file[number(element, 8, 8) * PAGE..], entries);
+        } else {
+            let (key, rest) = element[number(element, 4, 4)..].split_at(number(element, 8, 4));
+            entries.insert(key, &rest[..number(element, 12, 4)]);
+        }
+    }
+}
+
+/// The entries of the bucket with this header.
+fn bucket<'a>(file: &'a [u8], header: &'a [u8]) -> BTreeMap<&'a [u8], &'a [u8]> {
+    let mut entries = BTreeMap::new();
+    match number(header, 0, 8) {
+        0 => read_page(file, &header[16..], &mut entries),
+        page => read_page(file, &file[page * PAGE..], &mut entries),
+    }
+    entries
+}
+
+/// The last id and the snapshots in a sound file.
+pub fn load(file: &[u8]) -> Option<(u64, BTreeMap<String, Snapshot>)> {
+    let metas = [file.get(..PAGE)?, file.get(PAGE..2 * PAGE)?];
+    let newest = metas.into_iter().max_by_key(|meta| number(meta, 64, 8))?;
+    let v1 = bucket(file, bucket(file, &newest[32..]).get(&b"v1"[..])?);
+    let header = v1.get(&b"snapshots"[..])?;
+    let mut snapshots = BTreeMap::new();
+    for (key, record) in bucket(file, header) {
+        let record = bucket(file, record);
+        let field = |name: &str| record.get(name.as_bytes()).copied().unwrap_or_default();
+        let varint = |name| decode_varint(&mut field(name)).unwrap_or(0);
+        let snapshot = Snapshot {
+            id: varint("id"),
+            kind: field("kind")[0],
+            parent: String::from_utf8_lossy(field("parent")).into(),
+            size: varint("size") >> 1,
+            inodes: varint("inodes") >> 1,
+        };
+        snapshots.insert(String::from_utf8_lossy(key).into(), snapshot);
+    }
+    Some((number(header, 8, 8) as u64, snapshots))
 }

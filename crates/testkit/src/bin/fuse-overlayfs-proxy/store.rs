@@ -3,7 +3,7 @@
 use std::{
     collections::{BTreeMap, HashSet},
     fs::{self, DirBuilder, File},
-    os::unix::fs::{DirBuilderExt, MetadataExt},
+    os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt},
     path::PathBuf,
 };
 
@@ -31,22 +31,11 @@ pub struct Store {
     last_id: u64,
 }
 
-/// A key and the fields of its `Snapshot`, as `state.json` holds them.
-type Row = (String, u64, u8, String, u64, u64);
-
 impl Store {
-    /// Reads back `state.json`, which saves this program from parsing its own database.
     pub fn open(root: PathBuf) -> Self {
         DirBuilder::new().recursive(true).mode(0o700).create(root.join("snapshots")).unwrap();
-        let state =
-            fs::read(root.join("state.json")).map(|bytes| serde_json::from_slice(&bytes).unwrap());
-        let (last_id, rows): (u64, Vec<Row>) = state.unwrap_or_default();
-        let snapshots = rows
-            .into_iter()
-            .map(|(key, id, kind, parent, size, inodes)| {
-                (key, Snapshot { id, kind, parent, size, inodes })
-            })
-            .collect();
+        let file = fs::read(root.join("metadata.db")).unwrap_or_default();
+        let (last_id, snapshots) = crate::database::load(&file).unwrap_or_default();
         Self { root, database: None, snapshots, last_id }
     }
 
@@ -57,6 +46,7 @@ impl Store {
                     .write(true)
                     .create(true)
                     .truncate(false)
+                    .mode(0o600)
                     .open(self.root.join("metadata.db"))
                     .unwrap(),
             );
@@ -67,15 +57,6 @@ impl Store {
     }
 
     fn save(&self) -> Result<(), Status> {
-        let rows: Vec<_> = self
-            .snapshots
-            .iter()
-            .map(|(key, own)| (key, own.id, own.kind, &own.parent, own.size, own.inodes))
-            .collect();
-        fs::write(
-            self.root.join("state.json"),
-            serde_json::to_vec(&(self.last_id, rows)).unwrap(),
-        )?;
         Ok(crate::database::save(self.database.as_ref().unwrap(), self.last_id, &self.snapshots)?)
     }
 
