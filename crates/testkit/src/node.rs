@@ -422,6 +422,20 @@ impl Node {
         snapshots.join(self.sh(&script).success().stdout + inner)
     }
 
+    /// Makes meta.db claim version 5 of its schema, so that imgverify refuses to rebuild it.
+    pub fn claim_later_schema(&self) {
+        let path = self.root.join("io.containerd.metadata.v1.bolt/meta.db");
+        let path = format!("/proc/{}/root{}", self.holder.id(), path.display());
+        let mut file = std::fs::read(&path).unwrap();
+        for at in 0..file.len() - 8 {
+            // The number is a zigzag varint.
+            if file[at..at + 8] == *b"version\x08" {
+                file[at + 7] = 10;
+            }
+        }
+        std::fs::write(path, file).unwrap();
+    }
+
     pub fn blob(&self, digest: &str) -> PathBuf {
         self.root.join("io.containerd.content.v1.content/blobs").join(digest.replace(':', "/"))
     }

@@ -40,7 +40,8 @@ fn follow(node: &mut Node, steps: &[String], mut is_running: bool) {
         } else if step.starts_with("start the containerd") {
             node.start();
         } else if !step.starts_with("import or pull") {
-            node.sh(step).success();
+            // A stopped daemon's socket is not known.
+            node.sh(&step.replace("SOCKET", node.socket.to_str().unwrap())).success();
         }
     }
 }
@@ -130,36 +131,42 @@ fn each_distribution_is_stopped_and_started_by_its_own_service() {
         node.sh(&format!(
             "mkdir {host}; cd {host}; units=etc/systemd/system
             mkdir -p {folder} etc/init.d $units/multi-user.target.wants; cp -a $ROOT {folder}/containerd
+            mkdir proc; mount --bind /proc proc
             unit() {{ : >$units/$1; }}; enable() {{ unit multi-user.target.wants/$1; }}
             {prepare}"
         ))
         .success();
-        let steps =
-            advice_steps(&node.imgverify(&["repair", "--format=json", "--host-root", &host]));
+        // The shell holds meta.db open, as a daemon would.
+        let root = format!("{host}/{folder}/containerd");
+        let plan = |place: String| {
+            let open = format!("exec 9<{root}/io.containerd.metadata.v1.bolt/meta.db");
+            advice_steps(&node.sh(&format!("{open}; imgverify repair --format=json {place}; :")))
+        };
+        let steps = plan(format!("--host-root {host}"));
         let place = |verb| steps.iter().position(|step| *step == command.replace("VERB", verb));
         assert_eq!((place("stop"), place("start")), (Some(0), Some(2)), "{command}: {steps:#?}");
 
         // Named by itself it is another machine's disk, which no service here uses.
-        let root = format!("{host}/{folder}/containerd");
-        let steps = advice_steps(&node.imgverify(&["repair", "--format=json", "--root", &root]));
+        let steps = plan(format!("--root {root}"));
         assert!(steps[0].starts_with("stop the containerd that uses this store"), "{steps:#?}");
     }
 }
 
 #[test]
 #[ignore = "needs root: run scripts/test"]
-fn the_steps_for_a_damaged_database_work_on_mount_points() {
+fn the_steps_for_a_store_that_is_not_rebuilt_work_on_mount_points() {
     let before = "for folder in $ROOT $ROOT/io.containerd.snapshotter.v1.overlayfs; do
         mkdir $folder; mount -t tmpfs tmpfs $folder
     done";
     let mut fixture = Fixture::new(Setup { before: before.into(), ..Setup::new("overlayfs") });
     let node = &mut fixture.node;
     node.stop();
-    node.sh("shred -n0 -z $ROOT/io.containerd.metadata.v1.bolt/meta.db").success();
+    node.claim_later_schema();
+    node.sh("rm $ROOT/*.overlayfs/metadata.db").success();
     let before = all_bytes(node);
     follow(node, &advice_steps(&node.repair(&[])), false);
-    assert_eq!(all_bytes(node), before);
-    node.import_file(&fixture.archive, &[]).success();
+    let after = all_bytes(node);
+    assert!(before.iter().all(|sum| after.contains(sum)));
     node.verify(&[]).finds(&[]);
     node.run(&fixture.app, &[]).success();
 }
@@ -176,15 +183,15 @@ fn the_steps_for_a_lost_database_lose_nothing(version: &'static str, options: &[
     for finding in node.verify(&[]).exits(1).findings() {
         assert!(!finding["fix"].to_string().contains(" rm "), "{finding}");
     }
-    follow(node, &advice_steps(&node.repair(&[])), true);
+    let against = ["--against", fixture.archive.to_str().unwrap()];
+    let source: &[&str] = if options.is_empty() { &[] } else { &against };
+    let steps = advice_steps(&node.repair(source));
+    follow(node, &steps, true);
     node.collect_garbage();
     let after = all_bytes(node);
     assert!(before.iter().all(|sum| after.contains(sum)));
-    if !options.is_empty() {
-        node.import_file(&fixture.archive, &[]).success();
-    }
     node.run(&fixture.app, &[]).success().says("started");
-    node.verify(&[]).finds(&[]);
+    node.verify(source).finds(&[]);
 }
 
 crate::root_tests!(the_steps_for_a_lost_database_lose_nothing {
@@ -199,16 +206,20 @@ fn the_fix_for_what_has_no_record_keeps_it() {
     let mut fixture = Fixture::new(Setup::new("overlayfs"));
     let node = &mut fixture.node;
     node.stop();
-    node.sh("rm $ROOT/io.containerd.metadata.v1.bolt/meta.db").success();
-    node.start();
-    let before = all_bytes(node);
-    for finding in node.verify(&[]).findings().iter().filter(|own| own["code"] == "leftover") {
+    node.sh(
+        "cd $ROOT/*.overlayfs; mkdir -p snapshots/99/fs; echo lost file >snapshots/99/fs/own
+        cd $ROOT/*.content/blobs/sha256; echo lost blob >$(echo lost blob | sha256sum | cut -c-64)",
+    )
+    .success();
+    let leftovers = node.verify(&[]).findings();
+    assert_eq!(leftovers.len(), 2, "{leftovers:#?}");
+    for finding in leftovers {
         node.sh(text(&finding["fix"]).split_once(": ").unwrap().1).success();
     }
-    node.import(&testkit::Archive::oci(&[&fixture.other]), &[]);
+    node.start();
     node.ctr(&["images", "rm", "--sync", &fixture.other.name]).success();
-    node.sh("[ -z \"$(ls $ROOT/*.content/blobs/sha256)\" ]").success();
-    assert_eq!(all_bytes(node), before);
+    let kept = node.sh("grep -rlx -e 'lost file' -e 'lost blob' $ROOT").success().stdout;
+    assert_eq!(kept.lines().map(|path| path.contains("/kept.")).collect::<Vec<_>>(), [true; 2]);
 }
 
 fn a_read_only_snapshot_is_removed_only_with_a_copy(options: &[&str]) {

@@ -256,8 +256,8 @@ fn the_databases_and_the_directories_are_checked_against_each_other() {
     fixture.node.stop();
     let node = &fixture.node;
     node.sh(&format!("cd {folder:?}; cp metadata.db /run/newer.db; cp /run/older.db metadata.db; cp {META_DB} /run/meta.db")).success();
-    node.verify(&[]).finds(&["snapshot-missing", "leftover"]);
-    let plan = node.repair(&[]).says("the store has lost records").says("mktemp -d damaged.");
+    node.verify(&[]).finds(&["metadata-corrupt"]);
+    let plan = node.repair(&[]).says("rebuild-records");
     assert!(!plan.stdout.contains("images rm"), "{plan:?}");
     node.sh(&format!(
         "cp /run/newer.db {folder:?}/metadata.db; truncate -s 8192 {folder:?}/metadata.db"
@@ -405,7 +405,7 @@ fn erofs_is_read_through_views_that_leave_nothing_behind() {
         node.snapshotter_root()
     );
     node.sh(&format!("{newest}; sed -i s/findable/modified/ $file")).success();
-    node.verify(&["--mount-views"]).finds(&["file-modified /text"]);
+    node.verify(&["--mount-views", "--no-direct"]).finds(&["file-modified /text"]);
 }
 
 #[test]

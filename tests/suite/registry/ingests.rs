@@ -1,6 +1,6 @@
 //! Files beside the databases that stop every pull, or CRI.
 
-use testkit::{Ran, Setup};
+use testkit::{Ran, Setup, registry::Response};
 
 use super::{NAME, Network, app, top};
 use crate::root_tests;
@@ -15,7 +15,11 @@ fn an_ingest_with_wrong_bytes_is_put_away(version: &'static str) {
     let mut network = Network::with(Setup { version, ..Setup::new("overlayfs") });
     network.node.start();
     let (node, blob) = (&network.node, app().layers[1].1.clone());
-    let _server = network.serve("registry.test", |_, answer| answer);
+    // containerd resumes with a range that has no end, which the test's storage refuses.
+    let whole = blob.clone();
+    let _server = network.serve("registry.test", move |request, answer| {
+        if request.header("range").is_some() { Response::ok(whole.clone()) } else { answer }
+    });
     let pull = || {
         let local = if version == "2" { "--local" } else { "--snapshotter=overlayfs" };
         node.ctr(&["images", "pull", local, "--skip-verify", NAME])

@@ -55,8 +55,7 @@ fn advice_is_in_docker_commands_and_removes_nothing() {
         .collect();
     assert!(steps.iter().all(|step| !step.contains("ctr ")), "{steps:#?}");
     assert!(steps.iter().all(|step| !step.contains(" rm ")), "{steps:#?}");
-    let save = steps[0].split_once("&& docker ").unwrap().1;
-    docker.docker(&save.split(' ').collect::<Vec<_>>()).success();
-    let file = steps.iter().find_map(|step| step.strip_prefix("docker load -i ")).unwrap();
-    node.imgverify(&["airgap", "--importer", "any", file]).success();
+    let [stop, repair, start] = steps[..] else { panic!("{steps:#?}") };
+    assert!(stop.contains("stop") && start.contains("start"), "{steps:#?}");
+    assert!(repair.starts_with("imgverify repair") && repair.ends_with("--apply"), "{repair}");
 }

@@ -78,11 +78,16 @@ fn a_very_large_plan_is_folded() {
 #[test]
 #[ignore = "needs root: run scripts/test"]
 fn advice_says_how_k3s_imports_again() {
-    let fixture = Fixture::new(k3s());
-    let node = &fixture.node;
+    let mut fixture = Fixture::new(k3s());
+    let node = &mut fixture.node;
     node.container(&["containers", "create"], &[], &fixture.app, "idle", &[]).success();
     node.sh(&format!("rm {:?}/metadata.db", node.snapshotter_root())).success();
-    let plan = node.repair(&[]).exits(1).says("systemctl stop k3s");
+    node.repair(&[]).exits(1).says("systemctl stop k3s");
+
+    // Only a store that cannot be rebuilt is imported again.
+    node.stop();
+    node.claim_later_schema();
+    let plan = node.repair(&[]).exits(1).says("systemctl start k3s");
     assert!(!plan.stdout.contains(".cache.json"));
 
     node.sh(&format!("mkdir {K3S}/images; echo {{}} >{K3S}/images/.cache.json")).success();

@@ -66,7 +66,7 @@ fn nothing_is_written_under_a_running_daemon() {
         assert_eq!(store.sh(files).stdout, before, "{damage}");
 
         store.node.kill();
-        store.sh(repair.as_str().unwrap());
+        store.sh(&format!("IMGVERIFY_CACHE=$HOME/cache-root {}", repair.as_str().unwrap()));
         store.start_and_collect();
         store.assert_images_run(damage);
         assert_eq!(store.image_lines(), store.names, "{damage}");

@@ -167,8 +167,8 @@ fn docker_keeps_its_images_and_the_files_of_its_containers() {
                 "--network=none",
                 "--name",
                 "counter",
+                "--entrypoint=/bin/sh",
                 &sibling.name,
-                "/bin/sh",
                 "-c",
                 count,
             ])

@@ -2,7 +2,7 @@
 
 use testkit::{Ran, Setup};
 
-use super::{Has, Store, assert_clean, meta_db};
+use super::{Has, Store, assert_clean};
 
 const FILES: &str = "cd $ROOT; sha256sum $META; find io.* | sort";
 
@@ -10,13 +10,7 @@ const FILES: &str = "cd $ROOT; sha256sum $META; find io.* | sort";
 #[ignore = "needs root: run scripts/test"]
 fn a_later_schema_is_refused() {
     let store = Store::new(Setup::new("overlayfs"), Has::Blobs);
-    let mut file = std::fs::read(meta_db(&store.node)).unwrap();
-    for at in 0..file.len() - 8 {
-        if file[at..at + 8] == *b"version\x08" {
-            file[at + 7] = 10;
-        }
-    }
-    std::fs::write(meta_db(&store.node), file).unwrap();
+    store.node.claim_later_schema();
     store.verify().finds(&[]);
     store.sh("rm $BACKEND");
     let before = store.sh(FILES).stdout;
