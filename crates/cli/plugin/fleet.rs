@@ -1,6 +1,10 @@
 //! `kubectl imgverify` with no pod: the table of all nodes.
 
-use std::{collections::HashMap, sync::mpsc, thread};
+use std::{
+    collections::HashMap,
+    sync::{Mutex, PoisonError},
+    thread,
+};
 
 use imgverify::{Reports, Verdict, text::count};
 use serde_json::Value;
@@ -28,63 +32,46 @@ pub fn run(kubectl: &Kubectl, args: &args::Plugin) -> Result<Verdict, Failure> {
     let nodes = list_at(&nodes, "/items");
     let daemons = daemonset::pods(kubectl, None)?;
 
-    let mut reports = Reports::default();
-    let receive = |node: &Value, answer: Answer| {
-        let name = text_at(node, "/metadata/name");
-        match answer {
-            Ok(log) => reports.add_log(name, &log),
-            Err(why) => reports.add_silent(name, &why),
-        }
-    };
-    if let Some(first) = daemons.first() {
+    let reports = if let Some(first) = daemons.first() {
         let namespace = Some(text_at(first, "/metadata/namespace"));
         kubectl.require(Right { verb: "get", resource: "pods/log", namespace })?;
         let by_node: HashMap<_, _> =
             daemons.iter().map(|pod| (text_at(pod, "/spec/nodeName"), pod)).collect();
-        ask_each(kubectl, nodes, |node| read_log(kubectl, by_node.get(node).copied()), receive);
+        ask_each(kubectl, nodes, |node| read_log(kubectl, by_node.get(node).copied()))
     } else {
         let namespace = helper::prepare(kubectl, args, None)?;
         let number = count(nodes.len(), "node");
         output::warn(format!("there is no DaemonSet, so scanning {number} from temporary pods"));
         let ask =
             |node: &str| scan(kubectl, args, &namespace, node).map_err(|error| error.to_string());
-        ask_each(kubectl, nodes, ask, receive);
-    }
+        ask_each(kubectl, nodes, ask)
+    };
     if kubectl.stop.requested() {
         return Err(PluginError::Interrupted.into());
     }
     summary::show(&reports, &args::Summary { verbose: args.verbose, ..Default::default() })
 }
 
-/// Calls `ask` for each node whose kubelet answers, several at once, and `receive` for every node.
-fn ask_each(
-    kubectl: &Kubectl,
-    nodes: &[Value],
-    ask: impl Fn(&str) -> Answer + Sync,
-    mut receive: impl FnMut(&Value, Answer),
-) {
-    let (sender, answers) = mpsc::sync_channel(PARALLEL);
+/// Calls `ask` for each node whose kubelet answers, several at once.
+fn ask_each(kubectl: &Kubectl, nodes: &[Value], ask: impl Fn(&str) -> Answer + Sync) -> Reports {
+    let reports = Mutex::new(Reports::default());
+    let ask_one = |node: &Value| {
+        let name = text_at(node, "/metadata/name");
+        let answer =
+            if kubelet_answers(node) { ask(name) } else { Err("the node is not ready".into()) };
+        let mut reports = reports.lock().unwrap_or_else(PoisonError::into_inner);
+        match answer {
+            Ok(log) => reports.add_log(name, &log),
+            Err(why) => reports.add_silent(name, &why),
+        }
+    };
     thread::scope(|scope| {
         for share in nodes.chunks(nodes.len().div_ceil(PARALLEL).max(1)) {
-            let (sender, ask) = (sender.clone(), &ask);
-            scope.spawn(move || {
-                for node in share {
-                    let answer = if kubectl.stop.requested() {
-                        return;
-                    } else if kubelet_answers(node) {
-                        ask(text_at(node, "/metadata/name"))
-                    } else {
-                        Err("the node is not ready".into())
-                    };
-                    let _ = sender.send((node, answer));
-                }
-            });
-        }
-        drop(sender);
-        for (node, answer) in answers {
-            receive(node, answer);
+            scope
+                .spawn(|| share.iter().take_while(|_| !kubectl.stop.requested()).for_each(ask_one));
         }
     });
+    reports.into_inner().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// A kubelet that has stopped reporting has the status `Unknown`, and would not answer. One that

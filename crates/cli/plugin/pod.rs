@@ -1,17 +1,13 @@
 //! `kubectl imgverify POD`: verifies one pod on its node, and repairs it.
 
 use std::{
-    collections::BTreeSet,
     io::{self, Write},
     sync::mpsc::{self, RecvTimeoutError},
     thread,
 };
 
 use clap::builder::styling::Style;
-use imgverify::{
-    Advice, Changes, Detail, Format, Origin, Report, Text, Verdict,
-    text::{self, count},
-};
+use imgverify::{Detail, Format, Origin, Report, Text, Verdict, text};
 use serde::de::Error as _;
 use serde_json::{Map, Value, json};
 
@@ -26,12 +22,6 @@ use crate::{
     Failure, args, output,
     stop::{POLL, Stop},
 };
-
-/// Steps and pods that are listed, without `--verbose`.
-const LISTED: usize = 20;
-
-const PLAIN: Style = Style::new();
-const BOLD: Style = Style::new().bold();
 
 pub fn run(kubectl: &Kubectl, args: &args::Plugin, typed: &str) -> Result<Verdict, Failure> {
     let (namespace, name) = match typed.split_once('/') {
@@ -73,19 +63,17 @@ pub fn run(kubectl: &Kubectl, args: &args::Plugin, typed: &str) -> Result<Verdic
     let remote =
         Remote { kubectl, node, namespace: runner_namespace, pod: runner, arguments, credentials };
 
-    output::print(&line(BOLD, format!("Pod {full_name}, on the node {node}")))?;
+    heading(&format!("Pod {full_name}, on the node {node}"))?;
     if args.repair {
         return repair(&remote, args);
     }
-    let report = parse(&remote.run(&["node"])?)?;
-    print_report(&report, args)?;
+    let report = show(&remote.run(&["node"])?, args)?;
     let discarded =
         report.findings().iter().any(|finding| finding.code == imgverify::Code::LayerDiscarded);
     if report.verdict_for(&[Origin::Node]) == Verdict::Failed {
-        let hint = "The node is at fault. Add --repair to see how it can be mended.";
-        output::print(&line(BOLD, hint))?;
+        heading("The node is at fault. Add --repair to see how it can be mended.")?;
     } else if discarded && !fetches {
-        output::print(&line(BOLD, "Add --fetch to compare with the layers in the registry."))?;
+        heading("Add --fetch to compare with the layers in the registry.")?;
     }
     Ok(report.verdict())
 }
@@ -95,10 +83,9 @@ fn repair(remote: &Remote<'_>, args: &args::Plugin) -> Result<Verdict, Failure> 
     if args.force {
         command.push("--force");
     }
-    let before = parse(&remote.run(&command)?)?;
-    print_report(&before, args)?;
-    let plan = changes(before.plan())?;
-    output::print(&format!("\n{}", describe_plan(plan, args)))?;
+    let before = show(&remote.run(&command)?, args)?;
+    let plan =
+        before.plan().ok_or(PluginError::Output(serde_json::Error::missing_field("plan")))?;
     if plan.steps.is_empty() {
         return Ok(before.verdict());
     }
@@ -111,82 +98,24 @@ fn repair(remote: &Remote<'_>, args: &args::Plugin) -> Result<Verdict, Failure> 
     let applied = remote.run(&command).inspect_err(|_| {
         output::warn("the repair may be half done, which leaves the node no worse; run it again");
     })?;
-    let after = parse(&applied)?;
-    output::print(&describe_repair(changes(after.repair())?, plan))?;
-    print_report(&after, args)?;
+    let after = show(&applied, args)?;
     if after.verdict() != Verdict::Failed {
         output::print("A pod that crash-loops runs at its next restart, within five minutes.\n")?;
     }
     Ok(after.verdict())
 }
 
-fn parse(json: &str) -> Result<Report, PluginError> {
-    Ok(serde_json::from_str(json)?)
+fn heading(text: &str) -> Result<(), Failure> {
+    let bold = Style::new().bold();
+    output::print(&format!("{bold}{}{bold:#}\n", text::printable(text)))
 }
 
-fn changes(changes: Option<&Changes>) -> Result<&Changes, PluginError> {
-    Ok(changes.ok_or_else(|| serde_json::Error::missing_field("repair"))?)
-}
-
-fn line(style: Style, text: impl ToString) -> String {
-    format!("{style}{}{style:#}\n", text::printable(&text.to_string()))
-}
-
-/// The plugin describes the changes itself, in fewer words.
-fn print_report(report: &Report, args: &args::Plugin) -> Result<(), Failure> {
+/// Prints the JSON report of a node as text, with its plan or its repair.
+fn show(json: &str, args: &args::Plugin) -> Result<Report, Failure> {
+    let report: Report = serde_json::from_str(json).map_err(PluginError::Output)?;
     let detail = if args.verbose { Detail::Verbose } else { Detail::Plain };
-    let format = Format::Text(Text { detail, color: true });
-    output::print(&report.clone().without_changes().render(format))
-}
-
-fn describe_plan(plan: &Changes, args: &args::Plugin) -> String {
-    let most = if args.verbose { usize::MAX } else { LISTED };
-    let mut out = match plan.steps.len() {
-        0 => line(BOLD, "There is nothing that a repair would change."),
-        steps => line(BOLD, format!("Plan: {}", count(steps, "step"))),
-    };
-    for step in plan.steps.iter().take(most) {
-        let subject = step.path.as_ref().map_or(step.location.clone(), ToString::to_string);
-        out += &line(PLAIN, format!("  {:16} {subject}", step.action));
-    }
-    if plan.steps.len() > most {
-        out += &format!("  and {} more; --verbose lists them\n", plan.steps.len() - most);
-    }
-    let touched: BTreeSet<_> =
-        plan.steps.iter().flat_map(|step| &step.containers).map(ToString::to_string).collect();
-    if !touched.is_empty() {
-        out += &line(PLAIN, format!("These layers lie under {}", text::some_of(touched, most)));
-    }
-    for advice in &plan.advice {
-        out += &describe_advice(advice);
-    }
-    out
-}
-
-fn describe_repair(done: &Changes, plan: &Changes) -> String {
-    let steps = count(done.steps.len(), "step");
-    let mut out = line(BOLD, format!("Carried out {steps}, and verified again."));
-    if let Some(folder) = &done.quarantine {
-        out += &line(PLAIN, format!("What was displaced is in {}", folder.display()));
-    }
-    if !done.recreate.is_empty() {
-        let running = text::some_of(&done.recreate, usize::MAX);
-        out += &line(PLAIN, format!("These keep the old bytes until they restart: {running}"));
-    }
-    for advice in &done.advice {
-        if !plan.advice.iter().any(|shown| shown.problem == advice.problem) {
-            out += &describe_advice(advice);
-        }
-    }
-    out + "\n"
-}
-
-fn describe_advice(advice: &Advice) -> String {
-    let mut out = format!("{BOLD}By hand:{BOLD:#} {}", line(PLAIN, &advice.problem));
-    for (number, step) in (1..).zip(&advice.steps) {
-        out += &line(PLAIN, format!("  {number}. {step}"));
-    }
-    out
+    output::print(&report.render(Format::Text(Text { detail, color: true })))?;
+    Ok(report)
 }
 
 /// Asks on standard error. Anything but a yes, and the end of the input, is a no.
