@@ -1,6 +1,6 @@
 //! Why the plugin could not run, each in one sentence.
 
-use std::io;
+use std::{io, time::Duration};
 
 #[derive(Debug, thiserror::Error)]
 pub enum PluginError {
@@ -9,6 +9,10 @@ pub enum PluginError {
     /// kubectl's own last line.
     #[error("{0}")]
     Kubectl(String),
+    #[error("kubectl cannot reach the cluster, or log in to it")]
+    NoCluster,
+    #[error("kubectl got no answer in {} s", .0.as_secs())]
+    NoAnswer(Duration),
     #[error("cannot understand kubectl's output: {0}")]
     Output(#[from] serde_json::Error),
     #[error("you may not {0}; ask for that right, or use a --context that has it")]

@@ -13,7 +13,7 @@ use super::{
     daemonset::{self, NAME},
     error::PluginError,
     helper::{self, Helper},
-    kubectl::{Kubectl, Right, TIMEOUT, list_at, text_at},
+    kubectl::{Kubectl, Right, list_at, text_at},
     remote::{self, Remote},
 };
 use crate::{Failure, args, output, summary};
@@ -90,8 +90,8 @@ fn read_log(kubectl: &Kubectl, pod: Option<&Value>) -> Answer {
         return Err(format!("its pod {} is not running", text_at(pod, "/metadata/name")));
     }
     let name = text_at(pod, "/metadata/name");
-    let words = ["logs", name, "--container", NAME, "--prefix", TAIL, TIMEOUT];
-    match kubectl.call(Some(text_at(pod, "/metadata/namespace")), &words, "") {
+    let words = ["logs", name, "--container", NAME, "--prefix", TAIL];
+    match kubectl.call(Some(text_at(pod, "/metadata/namespace")), &words) {
         Ok(reply) if reply.success => Ok(reply.stdout),
         Ok(reply) => Err(reply.complaint()),
         Err(error) => Err(error.to_string()),

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::{
     daemonset::{self, NAME},
     error::PluginError,
-    kubectl::{Kubectl, Right, TIMEOUT, list_at, text_at},
+    kubectl::{Kubectl, Right, list_at, text_at},
 };
 use crate::{args, output};
 
@@ -52,8 +52,8 @@ pub fn prepare(
     // A plugin that was killed has left its pod. If this fails, the next run tries again.
     let ours = format!("--selector=app={LABEL}");
     let ended = "--field-selector=status.phase!=Running,status.phase!=Pending";
-    let words = ["delete", "pods", &ours, ended, "--wait=false", TIMEOUT];
-    kubectl.call(Some(namespace), &words, "")?;
+    let words = ["delete", "pods", &ours, ended, "--wait=false"];
+    kubectl.call(Some(namespace), &words)?;
     Ok(namespace.into())
 }
 
@@ -75,7 +75,7 @@ impl<'a> Helper<'a> {
         });
         // This comes first, as a call that fails may still have created the pod.
         let helper = Self { kubectl, namespace: namespace.into(), name };
-        let words = ["create", "--filename=-", "--validate=false", TIMEOUT];
+        let words = ["create", "--filename=-", "--validate=false"];
         let created = kubectl.call_to_the_end(namespace, &words, &pod.to_string())?;
         if !created.success {
             return Err(PluginError::Kubectl(created.complaint()));
@@ -110,7 +110,7 @@ impl<'a> Helper<'a> {
 impl Drop for Helper<'_> {
     fn drop(&mut self) {
         // With --force the object goes at once, even if the node is down. The kubelet then ends the container.
-        let words = ["delete", "pod", &self.name, "--force", "--ignore-not-found", TIMEOUT];
+        let words = ["delete", "pod", &self.name, "--force", "--ignore-not-found"];
         let deleted = self.kubectl.call_to_the_end(&self.namespace, &words, "");
         if !deleted.is_ok_and(|reply| reply.success) {
             let Self { namespace, name, .. } = self;

@@ -1,6 +1,11 @@
 //! Calls to kubectl, which knows the user's clusters and every way of logging in to them.
 
-use std::{ffi::OsString, fmt, io, os::unix::process::CommandExt};
+use std::{
+    ffi::OsString,
+    fmt,
+    os::unix::process::CommandExt,
+    time::{Duration, Instant},
+};
 
 use serde_json::Value;
 
@@ -10,8 +15,11 @@ use crate::{
     stop::{self, Stop},
 };
 
-/// Keeps a call to a dead node or API server from hanging.
-pub const TIMEOUT: &str = "--request-timeout=30s";
+/// Keeps a call to a dead node or API server from hanging. kubectl's own `--request-timeout` would
+/// turn off the config that it finds in a pod.
+const TIMEOUT: Duration = Duration::from_secs(60);
+/// A person may have to open a browser.
+const LOGIN_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// What a call needs of the user.
 #[derive(Clone, Copy)]
@@ -40,12 +48,6 @@ pub struct Reply {
 }
 
 impl Reply {
-    fn of(output: &std::process::Output) -> Self {
-        let [stdout, stderr] =
-            [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes).into());
-        Self { success: output.status.success(), stdout, stderr }
-    }
-
     /// The line that says why the call failed. Warnings and logs come before it.
     pub fn complaint(&self) -> String {
         let mut lines = self.stderr.lines().map(str::trim).filter(|line| !line.is_empty());
@@ -72,28 +74,31 @@ impl Kubectl {
         Self { flags, stop }
     }
 
-    fn command(&self, namespace: Option<&str>, words: &[&str], input: &str) -> duct::Expression {
+    fn command(&self, namespace: Option<&str>, words: &[&str]) -> duct::Expression {
         let mut all = self.flags.clone();
         all.extend(namespace.map(|namespace| format!("--namespace={namespace}").into()));
         all.extend(words.iter().map(OsString::from));
-        duct::cmd("kubectl", all).stdin_bytes(input).stdout_capture().stderr_capture().unchecked()
+        duct::cmd("kubectl", all).stdout_capture().unchecked()
     }
 
-    /// A call that a signal ends.
-    pub fn call(
-        &self,
-        namespace: Option<&str>,
-        words: &[&str],
-        input: &str,
-    ) -> Result<Reply, PluginError> {
-        let child = self.command(namespace, words, input).start()?;
-        stop::wait(&child, || self.stop.requested())?;
-        if self.stop.requested() {
-            // It is not waited for: a login helper that kubectl started may still hold the pipes.
-            child.kill()?;
-            return Err(PluginError::Interrupted);
-        }
-        Ok(Reply::of(child.wait()?))
+    /// Makes one call on the user's own terminal, where a login helper can ask what it needs.
+    /// Such helpers keep their token, so the later calls need no terminal.
+    pub fn log_in(&self) -> Result<(), PluginError> {
+        let command = self.command(None, &["get", "--raw=/version"]);
+        let reply = finish(&command, LOGIN_TIMEOUT, Some(&self.stop))?;
+        if reply.success { Ok(()) } else { Err(PluginError::NoCluster) }
+    }
+
+    /// A short call, which a signal ends.
+    pub fn call(&self, namespace: Option<&str>, words: &[&str]) -> Result<Reply, PluginError> {
+        let command = self.command(namespace, words).stdin_null().stderr_capture();
+        finish(&command, TIMEOUT, Some(&self.stop))
+    }
+
+    /// A call that runs a program in a pod, for as long as that takes.
+    pub fn exec(&self, namespace: &str, words: &[&str], input: &str) -> Result<Reply, PluginError> {
+        let command = self.command(Some(namespace), words).stdin_bytes(input).stderr_capture();
+        finish(&command, Duration::MAX, Some(&self.stop))
     }
 
     /// A call that creates or deletes a pod. It has a process group of its own, so that Ctrl-C
@@ -103,28 +108,23 @@ impl Kubectl {
         namespace: &str,
         words: &[&str],
         input: &str,
-    ) -> io::Result<Reply> {
-        let command = self.command(Some(namespace), words, input).before_spawn(|command| {
+    ) -> Result<Reply, PluginError> {
+        let command = self.command(Some(namespace), words).before_spawn(|command| {
             command.process_group(0);
             Ok(())
         });
-        Ok(Reply::of(&command.run()?))
-    }
-
-    /// The output of a call that must succeed.
-    pub fn output(&self, right: Right<'_>, words: &[&str]) -> Result<String, PluginError> {
-        let reply = self.call(right.namespace, words, "")?;
-        if reply.success {
-            return Ok(reply.stdout);
-        }
-        self.require(right)?;
-        Err(PluginError::Kubectl(reply.complaint()))
+        finish(&command.stdin_bytes(input).stderr_capture(), TIMEOUT, None)
     }
 
     /// `kubectl get RESOURCE WORDS`, as JSON.
     pub fn get(&self, right: Right<'_>, words: &[&str]) -> Result<Value, PluginError> {
-        let words = [&["get", right.resource, "--output=json", TIMEOUT], words].concat();
-        Ok(serde_json::from_str(&self.output(right, &words)?)?)
+        let words = [&["get", right.resource, "--output=json"], words].concat();
+        let reply = self.call(right.namespace, &words)?;
+        if !reply.success {
+            self.require(right)?;
+            return Err(PluginError::Kubectl(reply.complaint()));
+        }
+        Ok(serde_json::from_str(&reply.stdout)?)
     }
 
     /// Fails if the API server says that the user lacks `right`.
@@ -132,12 +132,36 @@ impl Kubectl {
         let (resource, subresource) =
             right.resource.split_once('/').unwrap_or((right.resource, ""));
         let subresource = format!("--subresource={subresource}");
-        let words = ["auth", "can-i", right.verb, resource, &subresource, TIMEOUT];
-        if self.call(right.namespace, &words, "")?.stdout.starts_with("no") {
+        let words = ["auth", "can-i", right.verb, resource, &subresource];
+        if self.call(right.namespace, &words)?.stdout.starts_with("no") {
             return Err(PluginError::Forbidden(right.to_string()));
         }
         Ok(())
     }
+}
+
+/// Runs `command` until it ends, `timeout` has passed or `stop` is requested.
+fn finish(
+    command: &duct::Expression,
+    timeout: Duration,
+    stop: Option<&Stop>,
+) -> Result<Reply, PluginError> {
+    let (child, started) = (command.start()?, Instant::now());
+    let is_stopped = || stop.is_some_and(Stop::requested);
+    let has_ended = stop::wait(&child, || is_stopped() || started.elapsed() > timeout)?;
+    if is_stopped() || !has_ended {
+        // It is not waited for: a login helper that kubectl started may still hold the pipes.
+        child.kill()?;
+        return Err(if is_stopped() {
+            PluginError::Interrupted
+        } else {
+            PluginError::NoAnswer(timeout)
+        });
+    }
+    let output = child.wait()?;
+    let [stdout, stderr] =
+        [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes).into());
+    Ok(Reply { success: output.status.success(), stdout, stderr })
 }
 
 /// The text at `pointer` in a Kubernetes object, or nothing.

@@ -26,6 +26,7 @@ pub fn is_invoked() -> bool {
 pub fn run(args: &args::Plugin) -> Result<Verdict, Failure> {
     // These end the run with an error, so that its pods are deleted on the way out.
     let kubectl = Kubectl::new(args, Stop::on(&[SIGINT, SIGTERM, SIGHUP])?);
+    kubectl.log_in()?;
     match &args.pod {
         Some(pod) => pod::run(&kubectl, args, pod),
         None => fleet::run(&kubectl, args),

@@ -15,7 +15,7 @@ use super::{
     daemonset,
     error::PluginError,
     helper::{self, Helper},
-    kubectl::{Kubectl, Right, TIMEOUT, list_at, text_at},
+    kubectl::{Kubectl, Right, list_at, text_at},
     remote::{self, Remote},
 };
 use crate::{
@@ -144,8 +144,7 @@ fn pull_secrets(kubectl: &Kubectl, pod: &Value) -> Result<Option<String>, Plugin
     let mut auths = Map::new();
     for secret in list_at(pod, "/spec/imagePullSecrets") {
         let name = text_at(secret, "/name");
-        let reply =
-            kubectl.call(Some(namespace), &["get", "secret", DECODED, TIMEOUT, "--", name], "")?;
+        let reply = kubectl.call(Some(namespace), &["get", "secret", DECODED, "--", name])?;
         let config: Value = serde_json::from_str(&reply.stdout).unwrap_or_default();
         let Some(entries) = config["auths"].as_object() else {
             // kubectl's complaint about a template quotes the whole secret.

@@ -65,15 +65,15 @@ impl Remote<'_> {
         }
         words.extend(self.arguments.iter().map(String::as_str));
 
-        let namespace = Some(self.namespace);
         let input = self.credentials.as_deref().unwrap_or_default();
-        let reply = self.kubectl.call(namespace, &words, input)?;
+        let reply = self.kubectl.exec(self.namespace, &words, input)?;
         let message = match serde_json::from_str::<Map<_, _>>(&reply.stdout) {
             Ok(line) => match line.get("error").and_then(Value::as_str) {
                 Some(message) => message.into(),
                 None => return Ok(reply.stdout),
             },
             Err(_) => {
+                let namespace = Some(self.namespace);
                 self.kubectl.require(Right { verb: "create", resource: "pods/exec", namespace })?;
                 reply.complaint()
             }
