@@ -34,7 +34,10 @@ pub fn run(kubectl: &Kubectl, args: &args::Plugin) -> Result<Verdict, Failure> {
 
     let reports = if let Some(first) = daemons.first() {
         let namespace = Some(text_at(first, "/metadata/namespace"));
-        kubectl.require(Right { verb: "get", resource: "pods/log", namespace })?;
+        // kubectl gets a pod before its log.
+        for resource in ["pods", "pods/log"] {
+            kubectl.require(Right { verb: "get", resource, namespace })?;
+        }
         let by_node: HashMap<_, _> =
             daemons.iter().map(|pod| (text_at(pod, "/spec/nodeName"), pod)).collect();
         ask_each(kubectl, nodes, |node| read_log(kubectl, by_node.get(node).copied()))

@@ -46,7 +46,9 @@ pub fn prepare(
     // Both are likely to admit a pod that mounts the host.
     let usual = daemon.map_or("kube-system", |pod| text_at(pod, "/metadata/namespace"));
     let namespace = args.helper_namespace.as_deref().unwrap_or(usual);
-    for (verb, resource) in [("create", "pods"), ("delete", "pods"), ("create", "pods/exec")] {
+    for (verb, resource) in
+        [("create", "pods"), ("get", "pods"), ("delete", "pods"), ("create", "pods/exec")]
+    {
         kubectl.require(Right { verb, resource, namespace: Some(namespace) })?;
     }
     // A plugin that was killed has left its pod. If this fails, the next run tries again.
@@ -110,7 +112,7 @@ impl<'a> Helper<'a> {
 impl Drop for Helper<'_> {
     fn drop(&mut self) {
         // With --force the object goes at once, even if the node is down. The kubelet then ends the container.
-        let words = ["delete", "pod", &self.name, "--force", "--ignore-not-found"];
+        let words = ["delete", "pod", &self.name, "--force", "--wait=false", "--ignore-not-found"];
         let deleted = self.kubectl.call_to_the_end(&self.namespace, &words, "");
         if !deleted.is_ok_and(|reply| reply.success) {
             let Self { namespace, name, .. } = self;

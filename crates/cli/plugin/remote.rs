@@ -74,6 +74,7 @@ impl Remote<'_> {
             },
             Err(_) => {
                 let namespace = Some(self.namespace);
+                self.kubectl.require(Right { verb: "get", resource: "pods", namespace })?;
                 self.kubectl.require(Right { verb: "create", resource: "pods/exec", namespace })?;
                 reply.complaint()
             }
