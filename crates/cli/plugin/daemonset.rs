@@ -52,6 +52,19 @@ pub fn is_running(pod: &Value) -> bool {
         && statuses.iter().any(|one| one["name"] == NAME && one["state"]["running"].is_object())
 }
 
+/// The part of a pod's status that says why its container does not run, with a `reason` and a `message`.
+pub fn trouble(pod: &Value) -> Option<&Value> {
+    let state = &pod["status"]["containerStatuses"][0]["state"];
+    [&pod["status"], &state["waiting"], &state["terminated"]]
+        .into_iter()
+        .find(|part| part["reason"].is_string())
+}
+
+pub fn describe(trouble: &Value) -> String {
+    let text = format!("{}: {}", text_at(trouble, "/reason"), text_at(trouble, "/message"));
+    text.trim_end_matches(": ").into()
+}
+
 /// Whether a temporary pod runs in the namespace of `pod`, and so can use its Secrets.
 pub fn shares_namespace(pod: &Value, args: &args::Plugin) -> bool {
     let namespace = text_at(pod, "/metadata/namespace");

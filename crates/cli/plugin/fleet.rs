@@ -88,11 +88,12 @@ fn kubelet_answers(node: &Value) -> bool {
 
 fn read_log(kubectl: &Kubectl, pod: Option<&Value>) -> Answer {
     let pod = pod.ok_or("it has no imgverify pod")?;
+    let name = text_at(pod, "/metadata/name");
     // An older report in the log of a pod that has stopped says nothing of the node now.
     if !daemonset::is_running(pod) {
-        return Err(format!("its pod {} is not running", text_at(pod, "/metadata/name")));
+        let why = daemonset::trouble(pod).map_or("Pending".into(), daemonset::describe);
+        return Err(format!("its pod {name} is not running: {why}"));
     }
-    let name = text_at(pod, "/metadata/name");
     let words = ["logs", name, "--container", NAME, "--prefix", TAIL];
     match kubectl.call(Some(text_at(pod, "/metadata/namespace")), &words) {
         Ok(reply) if reply.success => Ok(reply.stdout),

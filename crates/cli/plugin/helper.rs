@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::{
     daemonset::{self, NAME},
     error::PluginError,
-    kubectl::{Kubectl, Right, list_at, text_at},
+    kubectl::{Kubectl, Reply, Right, list_at, text_at},
 };
 use crate::{args, output};
 
@@ -16,15 +16,10 @@ const LABEL: &str = "imgverify-helper";
 /// After this many seconds the kubelet ends a pod whose plugin was killed.
 const LIFETIME: u32 = 6 * 3600;
 const START_POLL: Duration = Duration::from_millis(300);
-/// The reasons for waiting that mean that a start has failed.
-const START_FAILURES: [&str; 6] = [
-    "ErrImagePull",
-    "ImagePullBackOff",
-    "ErrImageNeverPull",
-    "InvalidImageName",
-    "CreateContainerError",
-    "CreateContainerConfigError",
-];
+/// Any other reason why a container does not run means that its start has failed.
+const STARTING: [&str; 2] = ["ContainerCreating", "PodInitializing"];
+/// A node under disk or memory pressure admits and keeps only critical pods.
+const CRITICAL: &str = "system-node-critical";
 /// The reasons for both lists are in docs/fleet.md, and the chart has the same.
 const READ_CAPABILITIES: [&str; 2] = ["DAC_READ_SEARCH", "SYS_ADMIN"];
 const WRITE_CAPABILITIES: [&str; 6] =
@@ -68,31 +63,47 @@ impl<'a> Helper<'a> {
         node: &str,
         daemon: Option<&Value>,
     ) -> Result<Self, PluginError> {
-        let name = format!("{LABEL}-{:08x}", fastrand::u32(..));
-        let pod = json!({
-            "apiVersion": "v1",
-            "kind": "Pod",
-            "metadata": {"name": name, "labels": {"app": LABEL}},
-            "spec": spec(args, node, daemon),
-        });
-        // This comes first, as a call that fails may still have created the pod.
-        let helper = Self { kubectl, namespace: namespace.into(), name };
-        let words = ["create", "--filename=-", "--validate=false"];
-        let created = kubectl.call_to_the_end(namespace, &words, &pod.to_string())?;
-        if !created.success {
-            return Err(PluginError::Kubectl(created.complaint()));
-        }
-        match helper.wait_for_start(args.start_timeout)? {
-            None => Ok(helper),
-            Some(reason) => {
-                let image = text_at(&pod, "/spec/containers/0/image").into();
-                Err(PluginError::HelperFailed { node: node.into(), image, reason })
+        let mut spec = spec(args, node, daemon);
+        let mut may_be_critical = true;
+        loop {
+            let name = format!("{LABEL}-{:08x}", fastrand::u32(..));
+            // This comes first, as a call that fails may still have created the pod.
+            let helper = Self { kubectl, namespace: namespace.into(), name };
+            let created = helper.create(&spec)?;
+            let is_critical = spec["priorityClassName"] == CRITICAL;
+            if !created.success && is_critical {
+                // Some clusters, such as GKE, keep that class to some namespaces.
+                (spec["priorityClassName"], may_be_critical) = (Value::Null, false);
+                continue;
+            } else if !created.success {
+                return Err(PluginError::Kubectl(created.complaint()));
+            }
+            let Some(trouble) = helper.wait_for_start(args.start_timeout)? else {
+                return Ok(helper);
+            };
+            let propagation = &mut spec["containers"][0]["volumeMounts"][0]["mountPropagation"];
+            if trouble["reason"] == "CreateContainerError" && *propagation != "None" {
+                // containerd refuses propagation from a mount that is not shared.
+                *propagation = json!("None");
+            } else if trouble["reason"] == "Evicted" && !is_critical && may_be_critical {
+                spec["priorityClassName"] = json!(CRITICAL);
+            } else {
+                let image = text_at(&spec, "/containers/0/image").into();
+                let reason = daemonset::describe(&trouble);
+                return Err(PluginError::HelperFailed { node: node.into(), image, reason });
             }
         }
     }
 
-    /// Gives the reason if the pod does not start.
-    fn wait_for_start(&self, timeout: Duration) -> Result<Option<String>, PluginError> {
+    fn create(&self, spec: &Value) -> Result<Reply, PluginError> {
+        let metadata = json!({"name": self.name, "labels": {"app": LABEL}});
+        let pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec});
+        let words = ["create", "--filename=-", "--validate=false"];
+        self.kubectl.call_to_the_end(&self.namespace, &words, &pod.to_string())
+    }
+
+    /// Gives the [trouble](daemonset::trouble) if the pod does not start.
+    fn wait_for_start(&self, timeout: Duration) -> Result<Option<Value>, PluginError> {
         let started = Instant::now();
         let get = Right { verb: "get", resource: "pods", namespace: Some(&self.namespace) };
         while started.elapsed() < timeout {
@@ -100,12 +111,14 @@ impl<'a> Helper<'a> {
             if daemonset::is_running(&pod) {
                 return Ok(None);
             }
-            if let Some(reason) = start_failure(&pod) {
-                return Ok(Some(reason));
+            if let Some(trouble) = daemonset::trouble(&pod)
+                && !STARTING.contains(&text_at(trouble, "/reason"))
+            {
+                return Ok(Some(trouble.clone()));
             }
             self.kubectl.stop.sleep(START_POLL);
         }
-        Ok(Some(format!("it has not started in {} s", timeout.as_secs())))
+        Ok(Some(json!({"reason": format!("it has not started in {} s", timeout.as_secs())})))
     }
 }
 
@@ -118,23 +131,6 @@ impl Drop for Helper<'_> {
             let Self { namespace, name, .. } = self;
             output::warn(format!("a pod may be left: kubectl delete pod -n {namespace} {name}"));
         }
-    }
-}
-
-fn start_failure(pod: &Value) -> Option<String> {
-    let describe = |state: &Value| {
-        let parts = [text_at(state, "/reason"), text_at(state, "/message")];
-        parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(": ")
-    };
-    let state = &pod["status"]["containerStatuses"][0]["state"];
-    if START_FAILURES.contains(&text_at(state, "/waiting/reason")) {
-        Some(describe(&state["waiting"]))
-    } else if state["terminated"].is_object() {
-        Some(describe(&state["terminated"]))
-    } else if pod["status"]["phase"] == "Failed" {
-        Some(describe(&pod["status"]))
-    } else {
-        None
     }
 }
 
@@ -163,6 +159,8 @@ fn spec(args: &args::Plugin, node: &str, daemon: Option<&Value>) -> Value {
     });
     let mut spec = json!({
         "nodeName": node,
+        // A critical pod displaces another on a full node. A scan is critical only if it must be.
+        "priorityClassName": args.repair.then_some(CRITICAL),
         "restartPolicy": "Never",
         "activeDeadlineSeconds": LIFETIME,
         "automountServiceAccountToken": false,
