@@ -28,6 +28,7 @@ spec:
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
+      priorityClassName: "system-node-critical"
       nodeSelector:
         kubernetes.io/os: linux
       tolerations:
@@ -77,6 +78,7 @@ spec:
               mountPath: /host
               readOnly: true
               # Without this the pod would hold other pods' volumes after they are unmounted.
+              # Where the node's / is no shared mount, only None starts.
               mountPropagation: HostToContainer
             - name: cache
               mountPath: /cache

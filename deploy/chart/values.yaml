@@ -47,4 +47,7 @@ resources:
   limits: {cpu: "1", memory: 1Gi}
 nodeSelector: {kubernetes.io/os: linux}
 tolerations: [{operator: Exists}]
-priorityClassName: ""
+# A node under disk or memory pressure admits and keeps only critical pods.
+priorityClassName: system-node-critical
+# None is for nodes whose / is no shared mount, where containerd refuses HostToContainer.
+mountPropagation: HostToContainer

@@ -118,7 +118,8 @@ spec:
               mountPath: /host
               readOnly: {{ not .Values.repair }}
               # Without this the pod would hold other pods' volumes after they are unmounted.
-              mountPropagation: HostToContainer
+              # Where the node's / is no shared mount, only None starts.
+              mountPropagation: {{ .Values.mountPropagation | default "HostToContainer" }}
             {{- if .Values.cache }}
             - name: cache
               mountPath: /cache

@@ -72,6 +72,14 @@ fn a_mistyped_value_is_refused() {
 }
 
 #[test]
+#[ignore = "needs helm: run scripts/test"]
+fn gke_gets_a_quota_for_the_critical_class() {
+    let gke = "--kube-version=v1.33.4-gke.1350000";
+    render(&[gke]).success().says("kind: ResourceQuota").says("values: [system-node-critical]");
+    assert!(!render(&[gke, "--set=priorityClassName="]).success().stdout.contains("riorityClass"));
+}
+
+#[test]
 fn the_chart_has_the_same_alert_rules() {
     assert_eq!(
         fs::read_to_string("deploy/chart/prometheus-rules.yaml").unwrap(),
