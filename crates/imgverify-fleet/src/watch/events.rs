@@ -18,7 +18,9 @@ use super::api_server::{ApiError, ApiServer};
 /// A power cut can empty hundreds of files under one pod. The report lists first what breaks a start.
 const EVENTS_PER_POD: usize = 10;
 /// An Event that still holds is updated this often. The API server drops one after an hour.
-const RENEWAL: Duration = Duration::from_secs(600);
+const RENEWAL: Duration = Duration::from_secs(300);
+/// Between reports, this is how often Events are renewed if due, or tried again if they had failed.
+const UPKEEP: Duration = Duration::from_secs(60);
 /// The most bytes of each part of a message. Kubernetes expects about 1 KiB in all.
 const PART_BYTES: usize = 300;
 
@@ -40,7 +42,7 @@ impl Pod {
     }
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 struct Event {
     /// The same for one finding and pod, so that a new `watch` updates the Events of the last.
     name: String,
@@ -62,6 +64,10 @@ pub struct Events {
     server: ApiServer,
     /// By the Event's name.
     sent: HashMap<String, Sent>,
+    /// The warnings of the last report, and its node.
+    current: Vec<Event>,
+    node: Option<String>,
+    next_upkeep: Instant,
 }
 
 impl Events {
@@ -70,15 +76,33 @@ impl Events {
     /// # Errors
     /// Outside a pod, or without the account's certificate.
     pub fn in_cluster() -> Result<Self, ApiError> {
-        Ok(Self { server: ApiServer::in_cluster()?, sent: HashMap::new() })
+        Ok(Self {
+            server: ApiServer::in_cluster()?,
+            sent: HashMap::new(),
+            current: Vec::new(),
+            node: None,
+            next_upkeep: Instant::now(),
+        })
     }
 
     /// Creates an Event for each new finding and pod, and renews those that are due.
     pub(super) fn publish(&mut self, report: &Report, options: &Options) -> Result<(), ApiError> {
-        let events = warnings(report.findings());
-        let current: BTreeSet<_> = events.iter().map(|event| &event.name).collect();
-        self.sent.retain(|name, _| current.contains(name));
-        self.send_all(&events, report, options)
+        self.current = warnings(report.findings());
+        self.node = report.node().map(String::from);
+        let names: BTreeSet<_> = self.current.iter().map(|event| &event.name).collect();
+        self.sent.retain(|name, _| names.contains(name));
+        self.next_upkeep = Instant::now();
+        self.keep_up(options)
+    }
+
+    /// Keeps the Events of the last report from expiring. With no cache, the next is hours away.
+    pub(super) fn keep_up(&mut self, options: &Options) -> Result<(), ApiError> {
+        if Instant::now() < self.next_upkeep {
+            return Ok(());
+        }
+        let result = self.send_all(&self.current.clone(), options);
+        self.next_upkeep = Instant::now() + UPKEEP;
+        result
     }
 
     /// Tells the pods that had an error before a repair, and have none now.
@@ -98,16 +122,11 @@ impl Events {
                 message: "imgverify has repaired this node's copy of the image".into(),
             });
         }
-        self.send_all(&events, after, options)
+        self.send_all(&events, options)
     }
 
-    /// What fails is tried again after the next scan or look.
-    fn send_all(
-        &mut self,
-        events: &[Event],
-        report: &Report,
-        options: &Options,
-    ) -> Result<(), ApiError> {
+    /// Sends those that are new or due.
+    fn send_all(&mut self, events: &[Event], options: &Options) -> Result<(), ApiError> {
         let mut first_error = None;
         for event in events {
             let count = match self.sent.get(&event.name) {
@@ -118,7 +137,7 @@ impl Events {
             if options.is_cancelled() {
                 break;
             }
-            match self.send(event, count, report.node()) {
+            match self.send(event, count) {
                 Ok(()) => {
                     self.sent.insert(event.name.clone(), Sent { when: Instant::now(), count });
                 }
@@ -134,7 +153,7 @@ impl Events {
         first_error.map_or(Ok(()), Err)
     }
 
-    fn send(&self, event: &Event, count: u32, node: Option<&str>) -> Result<(), ApiError> {
+    fn send(&self, event: &Event, count: u32) -> Result<(), ApiError> {
         let Event { name, pod, kind, reason, message } = event;
         let now = jiff::Timestamp::now().strftime("%Y-%m-%dT%H:%M:%SZ").to_string();
         let path = ["api", "v1", "namespaces", &pod.namespace, "events", name];
@@ -157,7 +176,7 @@ impl Events {
             "type": kind,
             "reason": reason,
             "message": message,
-            "source": {"component": "imgverify", "host": node},
+            "source": {"component": "imgverify", "host": self.node},
             "count": count,
             "firstTimestamp": now,
             "lastTimestamp": now,

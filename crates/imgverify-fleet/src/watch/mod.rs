@@ -167,6 +167,12 @@ impl Watch {
                 self.triggers.rearm(task, started.elapsed(), could_run, can_look);
             }
             journal.recap_if_due();
+            #[cfg(feature = "events")]
+            if let Some(events) = &mut self.events
+                && let Err(error) = events.keep_up(&self.options)
+            {
+                journal.message(&format!("cannot write an Event: {error}"));
+            }
             thread::sleep(
                 self.triggers.alarm().saturating_duration_since(Instant::now()).min(POLL),
             );
