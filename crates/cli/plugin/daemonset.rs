@@ -19,16 +19,13 @@ const NOT_INHERITED: [&str; 9] =
 
 /// The pods of every imgverify DaemonSet, or those on `node`.
 pub fn pods(kubectl: &Kubectl, node: Option<&str>) -> Result<Vec<Value>, PluginError> {
-    let on_node = node.map(|node| format!("--field-selector=spec.nodeName={node}"));
-    let mut words = vec![SELECTOR];
-    words.extend(on_node.as_deref());
+    let fields = node.map(|node| format!("spec.nodeName={node}")).unwrap_or_default();
+    let words = [SELECTOR, "--field-selector", &fields];
     let list = Right { verb: "list", resource: "pods", namespace: None };
-    let found = match kubectl.get(list, &[&words[..], &["--all-namespaces"]].concat()) {
-        Err(PluginError::Interrupted) => return Err(PluginError::Interrupted),
-        // The user's rights may be limited to some namespaces.
-        Err(_) => kubectl.get(Right { namespace: Some(NAME), ..list }, &words)?,
-        Ok(found) => found,
-    };
+    // The user's rights may be limited to some namespaces.
+    let found = kubectl
+        .get(list, &[&words[..], &["--all-namespaces"]].concat())
+        .or_else(|_| kubectl.get(Right { namespace: Some(NAME), ..list }, &words))?;
     Ok(list_at(&found, "/items").iter().filter(|pod| is_ours(pod)).cloned().collect())
 }
 

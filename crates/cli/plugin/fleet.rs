@@ -42,12 +42,16 @@ pub fn run(kubectl: &Kubectl, args: &args::Plugin) -> Result<Verdict, Failure> {
             daemons.iter().map(|pod| (text_at(pod, "/spec/nodeName"), pod)).collect();
         ask_each(kubectl, nodes, |node| read_log(kubectl, by_node.get(node).copied()))
     } else {
-        let namespace = helper::prepare(kubectl, args, None)?;
+        let namespace = &helper::prepare(kubectl, args, None)?;
         let number = count(nodes.len(), "node");
         output::warn(format!("there is no DaemonSet, so scanning {number} from temporary pods"));
-        let ask =
-            |node: &str| scan(kubectl, args, &namespace, node).map_err(|error| error.to_string());
-        ask_each(kubectl, nodes, ask)
+        let scan = |node: &str| {
+            let helper = Helper::start(kubectl, args, namespace, node, None)?;
+            let arguments = remote::arguments(args, None);
+            Remote { kubectl, node, namespace, pod: &helper.name, arguments, credentials: None }
+                .run(&["node"])
+        };
+        ask_each(kubectl, nodes, |node| scan(node).map_err(|error| error.to_string()))
     };
     if kubectl.stop.requested() {
         return Err(PluginError::Interrupted.into());
@@ -95,21 +99,7 @@ fn read_log(kubectl: &Kubectl, pod: Option<&Value>) -> Answer {
         return Err(format!("its pod {name} is not running: {why}"));
     }
     let words = ["logs", name, "--container", NAME, "--prefix", TAIL];
-    match kubectl.call(Some(text_at(pod, "/metadata/namespace")), &words) {
-        Ok(reply) if reply.success => Ok(reply.stdout),
-        Ok(reply) => Err(reply.complaint()),
-        Err(error) => Err(error.to_string()),
-    }
-}
-
-fn scan(
-    kubectl: &Kubectl,
-    args: &args::Plugin,
-    namespace: &str,
-    node: &str,
-) -> Result<String, PluginError> {
-    let helper = Helper::start(kubectl, args, namespace, node, None)?;
-    let arguments = remote::arguments(args, None);
-    Remote { kubectl, node, namespace, pod: &helper.name, arguments, credentials: None }
-        .run(&["node"])
+    let namespace = Some(text_at(pod, "/metadata/namespace"));
+    let reply = kubectl.call(namespace, &words).map_err(|error| error.to_string())?;
+    if reply.success { Ok(reply.stdout) } else { Err(reply.complaint()) }
 }

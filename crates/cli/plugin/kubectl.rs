@@ -2,7 +2,6 @@
 
 use std::{
     ffi::OsString,
-    fmt,
     os::unix::process::CommandExt,
     time::{Duration, Instant},
 };
@@ -29,16 +28,6 @@ pub struct Right<'a> {
     pub resource: &'a str,
     /// Absent for the context's namespace, and for what has none.
     pub namespace: Option<&'a str>,
-}
-
-impl fmt::Display for Right<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {}", self.verb, self.resource)?;
-        match self.namespace {
-            Some(namespace) => write!(f, " in the namespace {namespace}"),
-            None => Ok(()),
-        }
-    }
 }
 
 pub struct Reply {
@@ -129,12 +118,12 @@ impl Kubectl {
 
     /// Fails if the API server says that the user lacks `right`.
     pub fn require(&self, right: Right<'_>) -> Result<(), PluginError> {
-        let (resource, subresource) =
-            right.resource.split_once('/').unwrap_or((right.resource, ""));
-        let subresource = format!("--subresource={subresource}");
-        let words = ["auth", "can-i", right.verb, resource, &subresource];
-        if self.call(right.namespace, &words)?.stdout.starts_with("no") {
-            return Err(PluginError::Forbidden(right.to_string()));
+        let Right { verb, resource, namespace } = right;
+        let (kind, part) = resource.split_once('/').unwrap_or((resource, ""));
+        let words = ["auth", "can-i", verb, kind, "--subresource", part];
+        if self.call(namespace, &words)?.stdout.starts_with("no") {
+            let place = namespace.map_or(String::new(), |name| format!(" in the namespace {name}"));
+            return Err(PluginError::Forbidden(format!("{verb} {resource}{place}")));
         }
         Ok(())
     }
@@ -152,11 +141,8 @@ fn finish(
     if is_stopped() || !has_ended {
         // It is not waited for: a login helper that kubectl started may still hold the pipes.
         child.kill()?;
-        return Err(if is_stopped() {
-            PluginError::Interrupted
-        } else {
-            PluginError::NoAnswer(timeout)
-        });
+        let too_late = PluginError::NoAnswer(timeout);
+        return Err(if is_stopped() { PluginError::Interrupted } else { too_late });
     }
     let output = child.wait()?;
     let [stdout, stderr] =

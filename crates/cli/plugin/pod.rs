@@ -2,13 +2,11 @@
 
 use std::{
     io::{self, Write},
-    sync::mpsc::{self, RecvTimeoutError},
     thread,
 };
 
 use clap::builder::styling::Style;
 use imgverify::{Detail, Format, Origin, Report, Text, Verdict, text};
-use serde::de::Error as _;
 use serde_json::{Map, Value, json};
 
 use super::{
@@ -84,9 +82,7 @@ fn repair(remote: &Remote<'_>, args: &args::Plugin) -> Result<Verdict, Failure> 
         command.push("--force");
     }
     let before = show(&remote.run(&command)?, args)?;
-    let plan =
-        before.plan().ok_or(PluginError::Output(serde_json::Error::missing_field("plan")))?;
-    if plan.steps.is_empty() {
+    if before.plan().is_none_or(|plan| plan.steps.is_empty()) {
         return Ok(before.verdict());
     }
     if !args.yes && !confirmed(remote.node, &remote.kubectl.stop)? {
@@ -122,18 +118,15 @@ fn show(json: &str, args: &args::Plugin) -> Result<Report, Failure> {
 fn confirmed(node: &str, stop: &Stop) -> Result<bool, PluginError> {
     let _ = write!(io::stderr(), "Carry it out on {}? [y/N] ", text::printable(node));
     // A read cannot be interrupted, so it gets a thread.
-    let (sender, answers) = mpsc::channel();
-    thread::Builder::new().spawn(move || sender.send(io::stdin().lines().next()))?;
-    while !stop.requested() {
-        match answers.recv_timeout(POLL) {
-            Ok(Some(Ok(answer))) => {
-                return Ok(matches!(&*answer.trim().to_lowercase(), "y" | "yes"));
-            }
-            Err(RecvTimeoutError::Timeout) => {}
-            Ok(_) | Err(RecvTimeoutError::Disconnected) => return Ok(false),
+    let reader = thread::Builder::new().spawn(|| io::stdin().lines().next()?.ok())?;
+    while !reader.is_finished() {
+        if stop.requested() {
+            return Err(PluginError::Interrupted);
         }
+        thread::sleep(POLL);
     }
-    Err(PluginError::Interrupted)
+    let answer = reader.join().ok().flatten().unwrap_or_default();
+    Ok(matches!(&*answer.trim().to_lowercase(), "y" | "yes"))
 }
 
 /// The pod's `imagePullSecrets` as one Docker config.json. The kubelet keeps no copy on the node.
