@@ -85,7 +85,7 @@ import_pod_image() {
 
 import_own_image() { ctr images import --local "$DIST/image.tar" >/dev/null; }
 
-# start_pod NAME [COMMAND]: a pod of POD_IMAGE. COMMAND is a YAML list.
+# start_pod NAME [COMMAND]: a pod of POD_IMAGE, in the priority class POD_CLASS. COMMAND is a YAML list.
 start_pod() {
     kubectl apply -f - >/dev/null <<YAML
 apiVersion: v1
@@ -93,6 +93,8 @@ kind: Pod
 metadata: {name: $1}
 spec:
   hostNetwork: true
+  priorityClassName: ${POD_CLASS:-null}
+  tolerations: [{operator: Exists}]
   terminationGracePeriodSeconds: 0
   containers:
     - name: helm
@@ -101,6 +103,25 @@ spec:
       env: [{name: TOKEN, value: do-not-print}]
       securityContext: {runAsGroup: 1000, capabilities: {drop: [ALL]}}
 YAML
+}
+
+# grant NAMESPACE VERBS RESOURCE: gives the service account default/ci that right.
+grant() {
+    local name=${2//,/-}-${3//\//-}
+    kubectl create role "$name" -n "$1" --verb "$2" --resource "$3" >/dev/null
+    kubectl create rolebinding "$name" -n "$1" --role "$name" --serviceaccount default:ci >/dev/null
+}
+
+# as_ci COMMAND...: runs it as in a pod of that account: with its token, and no kubeconfig.
+as_ci() {
+    local account=/var/run/secrets/kubernetes.io/serviceaccount
+    if [[ ! -d $account ]]; then
+        kubectl create serviceaccount ci >/dev/null
+        install -D "$NODE_DIR/pki/lab.crt" "$account/ca.crt"
+        kubectl create token ci | tr -d '\n' >"$account/token"
+        printf default >"$account/namespace"
+    fi
+    env -u KUBECONFIG KUBERNETES_SERVICE_HOST=198.51.100.1 KUBERNETES_SERVICE_PORT=443 "$@"
 }
 
 # install_chart HELM-ARGUMENT...: installs or upgrades it. This cluster has no CNI.

@@ -1,4 +1,4 @@
-# deploy/daemonset.yaml: its mount of the host, and its reports in the kubelet's logs.
+# deploy/daemonset.yaml: its mount of the host, the rights that the plugin needs with it, and its reports in the kubelet's logs.
 # shellcheck shell=bash
 
 # The large report is about twice this size.
@@ -8,6 +8,7 @@ all() {
     import_own_image
     import_pod_image
     host_mount
+    documented_rights
     large_reports
 }
 
@@ -42,6 +43,28 @@ host_mount() {
     umount /var/lib/volumes/{early,late}
     check "the pod lets go of both with the host" not pod_holds '\(early\|late\)'
     check "the node is clean" exits 0 '1 node: 1 ok' collect 20
+}
+
+# Exactly those of docs/kubectl.md, in a CI job.
+documented_rights() {
+    start_pod cart
+    await "a pod runs" running cart
+    kubectl create clusterrole nodes --verb list --resource nodes >/dev/null
+    kubectl create clusterrolebinding nodes --clusterrole nodes --serviceaccount default:ci >/dev/null
+    grant default get pods
+    grant imgverify list pods
+    grant imgverify get pods/log
+    grant imgverify create pods/exec
+    local lacks='you may not get pods in the namespace imgverify'
+    await "the table names the right that it lacks" exits 2 "$lacks" as_ci kubectl imgverify
+    check "so does a pod" exits 2 "$lacks" as_ci kubectl imgverify cart
+    grant imgverify get pods
+    kubectl delete rolebinding -n imgverify get-pods-log >/dev/null
+    await "a pod needs no more than its documented rights" exits 0 'Pod default/cart' as_ci kubectl imgverify cart
+    kubectl delete role -n imgverify get-pods-log create-pods-exec >/dev/null
+    grant imgverify get pods/log
+    await "nor does the table" exits 0 '1 node: 1 ok' as_ci kubectl imgverify
+    kubectl delete pod cart >/dev/null
 }
 
 logs() { kubectl logs -n imgverify -l app=imgverify --prefix --tail "$1"; }

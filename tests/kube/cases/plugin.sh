@@ -10,6 +10,8 @@ all() {
     await "the pod runs" running cart
     choosing_a_cluster
     missing_rights
+    documented_rights
+    logging_in
     failures
     repair
     silent_nodes
@@ -35,6 +37,40 @@ missing_rights() {
     KUBECONFIG=$viewer await "so do too few" \
         exits 2 'you may not create pods in the namespace kube-system' kubectl imgverify cart
     (($(wc -l <"$LAST") == 2)) || fail "it is one line"
+}
+
+# Exactly those of docs/kubectl.md, in a CI job.
+documented_rights() {
+    grant default get pods
+    grant kube-system create,get,delete pods
+    await "a CI job is told the right that it lacks" \
+        exits 2 'you may not create pods/exec in the namespace kube-system' as_ci kubectl imgverify cart
+    grant kube-system create pods/exec
+    await "it verifies a pod with the documented rights" exits 0 'Pod default/cart' as_ci kubectl imgverify cart
+    check "and deletes its own" no_helper_is_left
+}
+
+# A login helper that asks once and keeps its token. With HANG, it does not answer again.
+logging_in() {
+    local config=$NODE_DIR/login-kubeconfig
+    cat >"$NODE_DIR/login" <<'SCRIPT'
+if [[ ! -e $NODE_DIR/code ]]; then
+    echo 'Enter your code:' >&2
+    [[ $KUBERNETES_EXEC_INFO == *'"interactive":true'* ]] && read -r code && echo "$code" >"$NODE_DIR/code" || exit
+elif [[ -n ${HANG:-} ]]; then
+    sleep 100
+fi
+jq -n --rawfile token /var/run/secrets/kubernetes.io/serviceaccount/token \
+    '{apiVersion: "client.authentication.k8s.io/v1", kind: "ExecCredential", status: {$token}}'
+SCRIPT
+    kubectl config view --raw -o json | jq --arg helper "$NODE_DIR/login" '.users[0].user = {exec: {command: "bash",
+        args: [$helper], apiVersion: "client.authentication.k8s.io/v1", interactiveMode: "IfAvailable"}}' >"$config"
+    local plugin=(kubectl imgverify --kubeconfig "$config" cart)
+    check "a login that fails is shown" exits 2 'Enter your code' "${plugin[@]}" </dev/null
+    check "on a terminal it can be answered" exits 0 'Enter your code' script -qec "${plugin[*]}" /dev/null <<<1234
+    said 'Pod default/cart'
+    rm "$NODE_DIR/code"
+    HANG=1 check "a later call that hangs is ended" exits 2 'no answer in 60 s' script -qec "${plugin[*]}" /dev/null <<<1234
 }
 
 # interrupt WHEN...: sends Ctrl-C to a repair of cart, once the command WHEN succeeds.
