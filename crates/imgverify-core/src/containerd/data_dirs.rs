@@ -1,7 +1,7 @@
 //! The data directory that a distribution has been told to use, read from its settings so that the
 //! store of a stopped one is found.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use imgverify_engine::fs::host::{Host, Unread};
 use serde::Deserialize;
@@ -11,6 +11,7 @@ use crate::host::process::{Process, flag};
 
 const UNIT_FOLDERS: [&str; 3] =
     ["/usr/lib/systemd/system", "/usr/local/lib/systemd/system", "/etc/systemd/system"];
+const SNAP_DOCKER_SETTINGS: &str = "/var/snap/docker/current/config/daemon.json";
 
 /// For `program` k3s or rke2. A flag wins over a variable, and that over the config files.
 pub(crate) fn rancher(host: &Host, program: &str) -> Vec<PathBuf> {
@@ -67,9 +68,10 @@ pub(crate) fn unread_of_kubernetes(host: &Host) -> Vec<Unread> {
     files.filter_map(Result::err).collect()
 }
 
-/// Docker's daemon.json, if it cannot be decoded.
-pub(crate) fn unread_of_docker(host: &Host) -> Option<Unread> {
-    docker_data_root(host).err()
+/// The daemon.json of the system's Docker and of snap's, if they cannot be decoded.
+pub(crate) fn unread_of_docker(host: &Host) -> Vec<Unread> {
+    let read = [docker_data_root(host), data_root_in(host, Path::new(SNAP_DOCKER_SETTINGS))];
+    read.into_iter().filter_map(Result::err).collect()
 }
 
 pub(crate) fn k0s(host: &Host) -> Vec<PathBuf> {
@@ -88,10 +90,29 @@ pub(crate) fn docker(host: &Host) -> Vec<PathBuf> {
     absolute(docker_data_root(host).unwrap_or_default())
 }
 
+pub(crate) fn snap_docker(host: &Host) -> Vec<PathBuf> {
+    absolute(data_root_in(host, Path::new(SNAP_DOCKER_SETTINGS)).unwrap_or_default())
+}
+
+/// Only the caller's own settings count, so that no user can lead root to a store.
+pub(crate) fn rootless_docker(host: &Host) -> Vec<PathBuf> {
+    let Some(home) = std::env::home_dir().filter(|_| host.0 == Path::new("/")) else {
+        return Vec::new();
+    };
+    absolute(data_root_in(host, &home.join(".config/docker/daemon.json")).unwrap_or_default())
+}
+
+/// Whether `process` is the system's dockerd, and not snap's, a user's or a container's.
+fn is_system_dockerd(process: &Process, host: &Host) -> bool {
+    process.name() == "dockerd"
+        && !process.is_in_container(host)
+        && process.path_flag(&["exec-root"]).is_none_or(|folder| !folder.ends_with("snap.docker"))
+        && process.id_maps().is_some() == Process::new(&host.0, 1).id_maps().is_some()
+}
+
 /// From a running dockerd's command line, or else from its unit's.
 fn docker_data_root(host: &Host) -> Result<Option<String>, Unread> {
-    let running = Process::all(host)
-        .find(|process| process.name() == "dockerd" && !process.is_in_container(host));
+    let running = Process::all(host).find(|process| is_system_dockerd(process, host));
     let arguments = match running {
         Some(process) => process.arguments(),
         None => command_of(host, "docker"),
@@ -100,14 +121,19 @@ fn docker_data_root(host: &Host) -> Result<Option<String>, Unread> {
         return Ok(Some(folder));
     }
     let file = flag(&arguments, &["config-file"]).unwrap_or("/etc/docker/daemon.json".into());
-    let text = host.read(&file).unwrap_or_default();
+    data_root_in(host, Path::new(&file))
+}
+
+/// The `data-root` in the daemon.json `file`.
+fn data_root_in(host: &Host, file: &Path) -> Result<Option<String>, Unread> {
+    let text = host.read(file).unwrap_or_default();
     if text.trim().is_empty() {
         return Ok(None);
     }
     match serde_json::from_str::<serde_json::Value>(&text) {
         Ok(settings) => Ok(settings["data-root"].as_str().map(String::from)),
         Err(error) => Err(Unread {
-            path: host.find(&file).unwrap_or(file.into()),
+            path: host.find(file).unwrap_or(file.into()),
             why: format!("it is not valid JSON: {error}"),
         }),
     }

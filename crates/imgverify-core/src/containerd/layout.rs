@@ -92,6 +92,22 @@ pub(crate) const DOCKER: Layout = Layout {
     kubernetes: false,
 };
 
+const SNAP_DOCKER: Layout = Layout {
+    units: &["snap.docker.dockerd"],
+    socket: "/run/snap.docker/containerd/containerd.sock",
+    data_dir: "/var/snap/docker/common/var-lib-docker",
+    other_data_dirs: data_dirs::snap_docker,
+    state: "/run/snap.docker/containerd/daemon",
+    config: "/run/snap.docker/containerd/containerd.toml",
+    ..DOCKER
+};
+
+const ROOTLESS_DOCKER: Layout = Layout {
+    data_dir: "~/.local/share/docker",
+    other_data_dirs: data_dirs::rootless_docker,
+    ..DOCKER
+};
+
 const NERDCTL: Layout = Layout {
     name: "nerdctl",
     data_dir: "~/.local/share",
@@ -116,8 +132,8 @@ pub(crate) const STOCK: Layout = Layout {
 pub(crate) const STOCK_CONFIG: &str = "/etc/containerd/config.toml";
 
 /// MicroK8s comes before the stock layout, whose root its own ends with.
-pub(crate) static LAYOUTS: [Layout; 8] =
-    [K3S, ROOTLESS_K3S, RKE2, K0S, MICROK8S, DOCKER, NERDCTL, STOCK];
+pub(crate) static LAYOUTS: [Layout; 10] =
+    [K3S, ROOTLESS_K3S, RKE2, K0S, MICROK8S, DOCKER, SNAP_DOCKER, ROOTLESS_DOCKER, NERDCTL, STOCK];
 
 impl Layout {
     /// The distribution that keeps its store at `root`, which may be on a mounted disk. `found` is
@@ -188,10 +204,10 @@ impl Layout {
     }
 
     /// Where it may keep its data on `host`. Settings that name another place rule the usual one
-    /// out, as a store that was left there is not in use.
+    /// out, as a store that was left there is not in use. One user's settings rule out no home.
     pub(crate) fn data_dirs(&self, host: &Host) -> Vec<PathBuf> {
+        let others = (self.other_data_dirs)(host);
         let Some(below_home) = self.data_dir.strip_prefix("~/") else {
-            let others = (self.other_data_dirs)(host);
             return if others.is_empty() { vec![self.data_dir.into()] } else { others };
         };
         let mut homes = host.list("/home");
@@ -199,7 +215,7 @@ impl Layout {
             homes.extend(std::env::home_dir());
         }
         homes.push("/root".into());
-        homes.iter().map(|home| home.join(below_home)).collect()
+        homes.iter().map(|home| home.join(below_home)).chain(others).collect()
     }
 
     /// Where it may keep containerd's root on `host`.

@@ -131,6 +131,33 @@ root_tests!(a_moved_data_directory_keeps_its_name {
 
 #[test]
 #[ignore = "needs root: run scripts/test"]
+fn the_stores_of_snaps_docker_and_of_a_rootless_one_are_found() {
+    let snap = "/var/snap/docker/common/var-lib-docker";
+    let socket = "/run/snap.docker/containerd/containerd.sock";
+    let mut node = node_at(&format!("{snap}/containerd/daemon"), socket);
+    node.imgverify(&["node"]).success().says("Docker, containerd 2");
+    node.stop();
+    node.imgverify(&["node"]).success().says("Docker, containerd store").says(snap);
+
+    let mut last = snap;
+    for (data_root, settings) in [
+        ("/home/edge/.local/share/docker", None),
+        ("/mnt/snap", Some("/var/snap/docker/current/config")),
+        ("/mnt/rootless", Some("$HOME/.config/docker")),
+    ] {
+        node.sh(&format!("mkdir -p $(dirname {data_root}); mv {last} {data_root}")).success();
+        if let Some(folder) = settings {
+            node.imgverify(&["node"]).exits(2).says("found no containerd");
+            let json = format!(r#"{{"data-root": "{data_root}"}}"#);
+            node.sh(&format!("mkdir -p {folder}; echo '{json}' >{folder}/daemon.json")).success();
+        }
+        node.imgverify(&["node"]).success().says("Docker, containerd store").says(data_root);
+        last = data_root;
+    }
+}
+
+#[test]
+#[ignore = "needs root: run scripts/test"]
 fn a_users_config_does_not_lead_root_into_another_store() {
     let node = node_at("/var/lib/containerd", STOCK_SOCKET);
     let theirs = "/home/tester/.rancher/k3s/agent";
