@@ -25,22 +25,18 @@ pub fn run(args: &args::Repair, output: &Output) -> Result<Verdict, Failure> {
     output.write(&repair.report)
 }
 
-fn configure(mut node: Node, args: &args::Repair) -> Node {
-    if let Some(folder) = &args.quarantine {
-        node = node.quarantine(folder);
-    }
-    node.force(args.force)
+fn configure(node: Node, args: &args::Repair) -> Node {
+    args.quarantine.iter().fold(node, Node::quarantine).force(args.force)
 }
 
 fn apply(args: &args::Repair, node: &Node, options: &Options) -> imgverify::Result<Repair> {
-    if !args.unattended && !args.boot {
-        return node.repair(options);
+    let unattended =
+        args.quarantine_limit.into_iter().fold(Unattended::default(), Unattended::quarantine_limit);
+    match args {
+        args::Repair { boot: true, .. } => node.repair_at_boot(options, &unattended),
+        args::Repair { unattended: true, .. } => node.repair_unattended(options, &unattended),
+        _ => node.repair(options),
     }
-    let mut unattended = Unattended::default();
-    if let Some(bytes) = args.quarantine_limit {
-        unattended = unattended.quarantine_limit(bytes);
-    }
-    node.repair_unattended(options, &unattended)
 }
 
 /// Repairs each store in turn. One that cannot be repaired does not keep the others from it.

@@ -57,7 +57,7 @@ reports() {
 metric() {
     local metrics
     metrics=$(curl -sf 127.0.0.1:9847/metrics)
-    grep -Ev '^#|^imgverify_findings.* 0$' <<<"$metrics"
+    grep -v '^#' <<<"$metrics"
     grep -qxF "$1" <<<"$metrics"
 }
 

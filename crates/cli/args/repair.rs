@@ -30,8 +30,8 @@ pub struct Repair {
     /// The bound on the quarantine of an unattended repair [default: 1 GiB, or 5% of the filesystem]
     #[arg(long, value_name = "BYTES", value_parser = size, requires = "nobody_watches")]
     pub quarantine_limit: Option<u64>,
-    /// As --unattended, for every store of this user; only a node's own damage makes it fail
-    #[arg(long, requires = "apply", group = "nobody_watches")]
+    /// Repair every store of this user before its runtime starts. It implies --apply, --unattended and --new
+    #[arg(long, group = "nobody_watches")]
     #[arg(conflicts_with_all = ["force", "address", "root", "host_root", "output"])]
     pub boot: bool,
     #[command(flatten)]

@@ -93,6 +93,8 @@ fn a_repair_is_logged_and_damage_that_comes_again_stops_it() {
     watch.shows(ERRORS, 0);
     fixture.node.run(&fixture.app, &[]).success().says("started");
     assert!(watch.log().contains("repaired the node in 1 step"));
+    let size = fixture.node.sh(&format!("cat {:?}/usr/bin/entry", snapshots[2])).stdout.len();
+    watch.shows("imgverify_repair_bytes_total", size as u64);
     let mut reports = watch
         .log()
         .lines()

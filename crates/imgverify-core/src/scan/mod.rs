@@ -61,6 +61,7 @@ pub fn scan(
         remember(&context, &evidence, &problems);
         let problems = changes.confirm(&inventory, problems);
         collector.node = Some(header::node_name(containerd, settings));
+        collector.boot_repairs = run.cache().and_then(|cache| cache.boot_repairs(&containerd.root));
         collector.sources = header::sources(containerd, &inventory);
         return Ok(Scan { inventory, evidence, problems, changes, collector });
     }

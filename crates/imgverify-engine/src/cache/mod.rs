@@ -4,6 +4,7 @@
 //! `layer::headers` have the entries of layers and blobs, and [`intact`] has the record that `--new`
 //! reads. docs/cache.md gives the format.
 
+mod boot_repairs;
 mod folder;
 pub mod holders;
 pub mod intact;
@@ -49,6 +50,8 @@ pub enum Key {
     Holders,
     /// The damage in the archives of a node. The digest is that of their place.
     Archives(Digest),
+    /// What the repairs at boot have done to one store.
+    BootRepairs(Digest),
 }
 
 impl Key {
@@ -61,6 +64,7 @@ impl Key {
             Self::Holders => "holders".into(),
             Self::Store(path) => format!("{}.store", path.hex()),
             Self::Archives(place) => format!("{}.archives", place.hex()),
+            Self::BootRepairs(store) => format!("{}.repairs", store.hex()),
         }
     }
 

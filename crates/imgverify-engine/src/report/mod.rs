@@ -1,5 +1,6 @@
 //! The result of a run.
 
+mod boot;
 mod code;
 pub mod collector;
 pub mod command;
@@ -20,6 +21,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) use self::code::Area;
 use self::repair::Changes;
 pub use self::{
+    boot::{BootRepair, BootRepairs},
     code::{Code, Explanation},
     collector::Draft,
     failed::FailedRun,
@@ -60,6 +62,9 @@ pub struct Report {
     pub(crate) images: Vec<Image>,
     pub(crate) findings: Vec<Finding>,
     pub(crate) totals: Totals,
+    /// What the repairs at boot have done to this store, as the cache records it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) boot_repairs: Option<BootRepairs>,
     /// What `repair` would do.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) plan: Option<Changes>,
@@ -109,7 +114,7 @@ impl Report {
 
     /// When the run ended.
     pub fn finished(&self) -> std::time::SystemTime {
-        std::time::UNIX_EPOCH + Duration::try_from(self.finished.as_duration()).unwrap_or_default()
+        system_time(self.finished)
     }
 
     /// How long the run took.
@@ -137,6 +142,11 @@ impl Report {
         &self.totals
     }
 
+    /// What the repairs at boot have done to this store, if the cache records any.
+    pub fn boot_repairs(&self) -> Option<&BootRepairs> {
+        self.boot_repairs.as_ref()
+    }
+
     /// In the report of a plan, what the repair would do.
     pub fn plan(&self) -> Option<&Changes> {
         self.plan.as_ref()
@@ -152,6 +162,11 @@ impl Report {
     pub fn without_changes(self) -> Self {
         Self { plan: None, repair: None, ..self }
     }
+}
+
+/// A time before 1970 counts as 1970.
+pub fn system_time(time: jiff::Timestamp) -> std::time::SystemTime {
+    std::time::UNIX_EPOCH + Duration::try_from(time.as_duration()).unwrap_or_default()
 }
 
 /// Whether a finding means that some bytes of an image are wrong or were not compared.

@@ -26,6 +26,9 @@ pub struct Step {
     /// and `location` is the snapshot's directory.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub paths: Option<u64>,
+    /// The size of the files or the blob that it puts back.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bytes: Option<u64>,
     /// The diff ID of the snapshot's layer.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub layer: Option<Digest>,
@@ -47,6 +50,7 @@ impl Step {
             location,
             path: None,
             paths: None,
+            bytes: None,
             layer: None,
             source: None,
             images,
@@ -58,10 +62,15 @@ impl Step {
     pub fn count(steps: &[Self]) -> u64 {
         steps.iter().fold(0, |sum, step| sum.saturating_add(step.paths.unwrap_or(1)))
     }
+
+    /// The size of all that `steps` put back.
+    pub fn total_bytes(steps: &[Self]) -> u64 {
+        steps.iter().fold(0, |sum, step| sum.saturating_add(step.bytes.unwrap_or(0)))
+    }
 }
 
 /// The kind of a [`Step`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]

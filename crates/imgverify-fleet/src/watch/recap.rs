@@ -6,7 +6,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use imgverify_engine::report::{Report, Severity, text};
+use imgverify_engine::report::{Report, Severity, render::json, text};
 use serde_json::json;
 
 /// A report that is longer than this is stored in pieces, and gets its recap at once.
@@ -53,6 +53,7 @@ pub fn of(report: &Report) -> String {
         "images": [],
         "findings": findings,
         "totals": report.totals(),
+        "boot_repairs": report.boot_repairs(),
     });
-    format!("{recap}\n")
+    json::line(&recap)
 }

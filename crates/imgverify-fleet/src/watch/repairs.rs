@@ -72,6 +72,7 @@ impl Repairs {
     pub fn record_failure(&mut self, done: Option<&Changes>) {
         self.metrics.failed += 1;
         self.metrics.steps += done.map_or(0, |done| Step::count(&done.steps));
+        self.metrics.bytes += done.map_or(0, |done| Step::total_bytes(&done.steps));
         self.gave_up = Some(Instant::now());
         self.failures = self.failures.saturating_add(1);
     }
@@ -89,6 +90,7 @@ impl Repairs {
         if steps > 0 {
             self.metrics.done += 1;
             self.metrics.steps += Step::count(&repair.steps);
+            self.metrics.bytes += Step::total_bytes(&repair.steps);
             let mut line = format!("repaired the node in {}", count(steps, "step"));
             if let Some(folder) = &repair.quarantine {
                 line += &format!("; what was displaced is in {}", folder.display());

@@ -1,16 +1,18 @@
-//! What a repair at boot needs to run with no arguments: every store, and each one's archives.
+//! The repair at boot, and what it needs to run with no arguments: every store, and its archives.
 
 use std::{path::PathBuf, sync::Arc};
 
 use imgverify_core::containerd::{Containerd, Location, discover};
 use imgverify_engine::{
-    Result,
+    Options, Result,
     fs::{disk::links, host::Host},
+    report::{Origin, Verdict, repair::Repair},
     run::parallel,
     source::LayerSource,
 };
 
 use super::Node;
+use crate::Unattended;
 
 impl Node {
     /// Finds every containerd on this machine that belongs to this user, running or stopped.
@@ -25,6 +27,39 @@ impl Node {
             nodes.push(Self::at(location));
         }
         Ok(nodes)
+    }
+
+    /// [`repair_unattended`](Self::repair_unattended), for before the runtime starts. With a
+    /// [cache](Options::cache) it reads [only what is new](Self::only_new), and records its result
+    /// there for the [`boot_repairs`](imgverify_engine::Report::boot_repairs) of later reports.
+    ///
+    /// # Errors
+    /// As for [`repair`](Self::repair).
+    pub fn repair_at_boot(&self, options: &Options, unattended: &Unattended) -> Result<Repair> {
+        if !options.has_cache() {
+            return self.repair_unattended(options, unattended);
+        }
+        let result = self.clone().only_new(true).repair_unattended(options, unattended);
+        let (steps, error) = match &result {
+            Ok(repair) => {
+                let is_damaged = repair.report.verdict_for(&[Origin::Node]) == Verdict::Failed;
+                (&repair.steps[..], is_damaged.then(|| "the node still has errors".into()))
+            }
+            Err(error) => match error.unfinished() {
+                Some(stopped) => (&stopped.done.steps[..], Some(stopped.cause.to_string())),
+                None => (&[][..], Some(error.to_string())),
+            },
+        };
+        if !steps.is_empty() || error.is_some() {
+            // If the store cannot be opened, the repair has failed for the same reason and says so.
+            let _ = self.with_containerd(options, |containerd, run| {
+                if let Some(cache) = run.cache() {
+                    cache.add_boot_repair(&containerd.root, steps, error);
+                }
+                Ok(())
+            });
+        }
+        result
     }
 
     /// Adds the archives that this node imports its images from, such as an `Archive` of its

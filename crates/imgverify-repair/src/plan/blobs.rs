@@ -101,6 +101,7 @@ impl DamagedBlob {
             content::blob_path(&scan.inventory.runtime.root, digest).display().to_string(),
             image_ids(&scan.inventory, &self.images),
         );
+        step.bytes = Some(self.blob.size);
         step.source = Some(description);
         Some(BlobJob { digest, imported: self.imported, source, step })
     }

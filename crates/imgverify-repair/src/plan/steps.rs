@@ -37,7 +37,9 @@ pub(crate) fn list(
     for (position, job) in work.snapshots.iter().enumerate() {
         if job.rebuild {
             if has_change(position, 0) {
-                steps.push(whole_step(work, job, Action::RebuildSnapshot));
+                let mut step = whole_step(work, job, Action::RebuildSnapshot);
+                step.bytes = restored_bytes(job, &job.changes);
+                steps.push(step);
             }
             continue;
         }
@@ -68,23 +70,33 @@ fn folded_steps<'a>(
     job: &SnapshotJob,
     changes: impl Iterator<Item = &'a Change>,
 ) -> Vec<Step> {
-    // The first change of each action, and the number of them all.
-    let mut groups: Vec<(&Change, u64)> = Vec::new();
+    let mut groups: Vec<Vec<&Change>> = Vec::new();
     for change in changes {
-        match groups.iter_mut().find(|(first, _)| action(first.1) == action(change.1)) {
-            Some((_, count)) => *count += 1,
-            None => groups.push((change, 1)),
+        match groups.iter_mut().find(|group| action(group[0].1) == action(change.1)) {
+            Some(group) => group.push(change),
+            None => groups.push(vec![change]),
         }
     }
-    let step = |(first, count): (&Change, u64)| match count {
-        1 => path_step(work, job, first),
-        _ => {
-            let mut step = whole_step(work, job, action(first.1));
-            step.paths = Some(count);
+    let step = |group: Vec<&Change>| match group.len() {
+        1 => path_step(work, job, group[0]),
+        count => {
+            let mut step = whole_step(work, job, action(group[0].1));
+            step.paths = Some(count as u64);
+            step.bytes = restored_bytes(job, group);
             step
         }
     };
     groups.into_iter().map(step).collect()
+}
+
+/// The size of the regular files that `changes` put back, if there are any.
+fn restored_bytes<'a>(
+    job: &SnapshotJob,
+    changes: impl IntoIterator<Item = &'a Change>,
+) -> Option<u64> {
+    let restored = changes.into_iter().filter(|(_, remedy)| *remedy == Remedy::Restore);
+    let bodies = restored.filter_map(|(path, _)| job.body(path));
+    bodies.map(|body| job.tree.entry(body).size).reduce(u64::saturating_add)
 }
 
 fn whole_step(work: &Work, job: &SnapshotJob, action: Action) -> Step {
@@ -108,6 +120,7 @@ fn path_step(work: &Work, job: &SnapshotJob, (path, remedy): &Change) -> Step {
         && let Some(body) = job.body(path)
     {
         step.source = source(work, job, body.layer.into());
+        step.bytes = Some(job.tree.entry(body).size);
     }
     step
 }

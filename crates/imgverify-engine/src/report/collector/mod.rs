@@ -22,7 +22,9 @@ use self::{
 use crate::{
     Digest, Run,
     oci::{image, name},
-    report::{Code, Container, Finding, Image, Mode, Origin, Report, Scope, Totals, Verdict},
+    report::{
+        BootRepairs, Code, Container, Finding, Image, Mode, Origin, Report, Scope, Totals, Verdict,
+    },
 };
 
 const SCHEMA: u32 = 1;
@@ -49,6 +51,8 @@ pub struct Collector {
     pub node: Option<String>,
     /// See [`Report::machine`].
     pub machine: Option<String>,
+    /// See [`Report::boot_repairs`].
+    pub boot_repairs: Option<BootRepairs>,
     /// See [`Report::scope`].
     pub scope: Scope,
     /// See [`Report::sources`].
@@ -67,6 +71,7 @@ impl Default for Collector {
             mode: Mode::Full,
             node: None,
             machine: None,
+            boot_repairs: None,
             scope: Scope::default(),
             sources: Vec::new(),
             totals: Totals::default(),
@@ -173,6 +178,7 @@ impl Collector {
             images,
             findings,
             totals: self.totals,
+            boot_repairs: self.boot_repairs,
             plan: None,
             repair: None,
         }

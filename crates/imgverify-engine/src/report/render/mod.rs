@@ -3,7 +3,8 @@
 mod explain;
 mod findings;
 mod images;
-mod json;
+#[allow(missing_docs, reason = "`imgverify` exports nothing of it")]
+pub mod json;
 #[cfg(feature = "junit")]
 mod junit;
 mod page;

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
-use crate::report::{Code, Mode, Origin, Report, Severity, Verdict};
+use crate::report::{BootRepairs, Code, Mode, Origin, Report, Severity, Verdict};
 
 #[derive(Clone, Debug, Default)]
 pub struct Metrics {
@@ -15,9 +15,14 @@ pub struct Metrics {
     errors: HashMap<Option<Origin>, u64>,
     finished: Option<SystemTime>,
     duration: Duration,
+    /// The bytes of the layers that the last full scan read.
+    bytes: u64,
     success: bool,
     /// When the last run ended that was no full scan.
     looked: Option<SystemTime>,
+    /// Absent before a node's first report: a counter that went from 0 to its stored value would
+    /// look like a new repair.
+    boot_repairs: Option<BootRepairs>,
     /// Present with `watch --repair`.
     pub repairs: Option<Repairs>,
 }
@@ -30,6 +35,7 @@ pub struct Repairs {
     /// Repairs that ended with an error.
     pub failed: u64,
     pub steps: u64,
+    pub bytes: u64,
     /// Whether the last repair left damage because a file that was mended has gone bad again.
     pub damaged_again: bool,
     /// Whether it left damage because the quarantine has no room.
@@ -62,6 +68,7 @@ impl Metrics {
         self.count(report);
         self.finished = Some(report.finished());
         self.duration = report.duration();
+        self.bytes = report.totals().bytes;
     }
 
     /// A look renews the counts. The time of the last full scan stays, so that it can grow stale.
@@ -79,6 +86,9 @@ impl Metrics {
         self.images.clear();
         self.findings.clear();
         self.errors.clear();
+        if report.node().is_some() {
+            self.boot_repairs = Some(report.boot_repairs().cloned().unwrap_or_default());
+        }
         for image in report.images() {
             *self.images.entry(image.status).or_default() += 1;
         }
@@ -100,7 +110,7 @@ impl Metrics {
         header(f, "findings", "gauge", "Findings by code and severity in the last scan.")?;
         for code in Code::ALL {
             for severity in [Severity::Error, Severity::Warning, Severity::Note] {
-                let number = self.findings.get(&(*code, severity)).unwrap_or(&0);
+                let Some(number) = self.findings.get(&(*code, severity)) else { continue };
                 let labels = format!(r#"code="{code}",severity="{severity}""#);
                 writeln!(f, "imgverify_findings{{{labels}}} {number}")?;
             }
@@ -121,6 +131,9 @@ impl fmt::Display for Metrics {
         if let Some(repairs) = &self.repairs {
             repairs.fmt(f)?;
         }
+        if let Some(repairs) = &self.boot_repairs {
+            write_boot_repairs(f, repairs)?;
+        }
         if let Some(looked) = self.looked {
             let help = "When the last run ended that was no full scan.";
             gauge(f, "last_look_timestamp_seconds", help, unix_seconds(looked))?;
@@ -129,6 +142,12 @@ impl fmt::Display for Metrics {
         gauge(f, "last_run_timestamp_seconds", help, self.finished.map_or(0, unix_seconds))?;
         let seconds = self.duration.as_millis() as f64 / 1000.0;
         gauge(f, "run_duration_seconds", "How long the last scan took.", seconds)?;
+        gauge(
+            f,
+            "run_bytes",
+            "The bytes of the layers that the last full scan verified.",
+            self.bytes,
+        )?;
         let help = "Whether the last scan could run, whatever it found.";
         gauge(f, "run_success", help, u8::from(self.success))
     }
@@ -139,8 +158,8 @@ impl fmt::Display for Repairs {
         header(f, "repairs_total", "counter", "Unattended repairs, by their result.")?;
         writeln!(f, r#"imgverify_repairs_total{{result="done"}} {}"#, self.done)?;
         writeln!(f, r#"imgverify_repairs_total{{result="failed"}} {}"#, self.failed)?;
-        header(f, "repair_steps_total", "counter", "Files and blobs that repairs have changed.")?;
-        writeln!(f, "imgverify_repair_steps_total {}", self.steps)?;
+        counter(f, "repair_steps_total", "Files and blobs that repairs have changed.", self.steps)?;
+        counter(f, "repair_bytes_total", "Bytes that repairs have put back.", self.bytes)?;
         let help = "Whether the last repair left damage for this reason.";
         header(f, "repair_stopped", "gauge", help)?;
         for (reason, stopped) in [
@@ -154,8 +173,27 @@ impl fmt::Display for Repairs {
     }
 }
 
+fn write_boot_repairs(f: &mut fmt::Formatter<'_>, repairs: &BootRepairs) -> fmt::Result {
+    header(f, "boot_repairs_total", "counter", "Repairs at boot, by their result.")?;
+    writeln!(f, r#"imgverify_boot_repairs_total{{result="done"}} {}"#, repairs.done)?;
+    writeln!(f, r#"imgverify_boot_repairs_total{{result="failed"}} {}"#, repairs.failed)?;
+    counter(f, "boot_repair_steps_total", "The steps of the repairs at boot.", repairs.steps)?;
+    counter(f, "boot_repair_bytes_total", "Bytes that repairs at boot put back.", repairs.bytes)?;
+    let Some(last) = repairs.recent.first() else { return Ok(()) };
+    let name = "last_boot_repair_timestamp_seconds";
+    let result = if last.error.is_some() { "failed" } else { "done" };
+    header(f, name, "gauge", "When the last repair at boot ended.")?;
+    writeln!(f, r#"imgverify_{name}{{result="{result}"}} {}"#, unix_seconds(last.finished()))
+}
+
 fn header(f: &mut fmt::Formatter<'_>, name: &str, kind: &str, help: &str) -> fmt::Result {
     writeln!(f, "# HELP imgverify_{name} {help}\n# TYPE imgverify_{name} {kind}")
+}
+
+/// A counter with no labels.
+fn counter(f: &mut fmt::Formatter<'_>, name: &str, help: &str, value: u64) -> fmt::Result {
+    header(f, name, "counter", help)?;
+    writeln!(f, "imgverify_{name} {value}")
 }
 
 /// A gauge with no labels.

@@ -16,6 +16,8 @@ const MOST_LINES: usize = 100;
 /// What the findings get however long a repair's steps are.
 const LEAST_FOR_FINDINGS: usize = 60;
 const MOST_SOURCES: usize = 10;
+/// How long a repair at boot is shown, unless the report is verbose.
+const BOOT_REPAIR_AGE: jiff::SignedDuration = jiff::SignedDuration::from_hours(7 * 24);
 
 pub fn report(report: &Report, detail: Detail) -> String {
     let mut page = Page::new(report, detail == Detail::Verbose);
@@ -23,6 +25,8 @@ pub fn report(report: &Report, detail: Detail) -> String {
         sources(&mut page, report.sources());
         if let Some(repair) = report.repair() {
             plan::done(&mut page, repair);
+        } else {
+            boot_repairs(&mut page, report);
         }
         if detail != Detail::Plain {
             images::table(&mut page, report);
@@ -50,6 +54,20 @@ fn sources(page: &mut Page<'_>, sources: &[String]) {
         page.line(format!("and {more} more; --verbose lists them"));
     }
     page.line("");
+}
+
+fn boot_repairs(page: &mut Page<'_>, report: &Report) {
+    let Some(repairs) = report.boot_repairs() else { return };
+    let before = page.line_count();
+    for repair in &repairs.recent {
+        if page.is_verbose() || report.finished.duration_since(repair.finished) < BOOT_REPAIR_AGE {
+            let time = repair.finished.strftime("%F %R UTC");
+            page.line(paint(PLAIN, format!("Repair at boot, {time}: {}", repair.describe())));
+        }
+    }
+    if page.line_count() > before {
+        page.line("");
+    }
 }
 
 /// How far the run looked.
