@@ -46,7 +46,7 @@ enum Failure {
     )]
     InPod,
     #[error(
-        "stopped before anything was changed; with --new the next boot goes on from here; to finish in one, raise the unit's TimeoutStartSec, or run imgverify node once"
+        "stopped before anything was changed; the next boot goes on from here; to finish in one, raise the unit's TimeoutStartSec, or run imgverify node once"
     )]
     BootStopped,
     #[error("cannot use --events: {0}")]
@@ -108,6 +108,7 @@ fn main() -> ExitCode {
             Output::new(&node.common, Format::Text, Some(node))
         }
         Command::Watch(watch) => Output::json(&watch.node),
+        Command::Summary(summary) => Output::in_format(summary.format),
         _ => Output::default(),
     };
     finish(&output, || run(&cli.command, &output))

@@ -42,6 +42,10 @@ impl Output {
         }
     }
 
+    pub fn in_format(format: Option<Format>) -> Self {
+        Self { format, ..Self::default() }
+    }
+
     /// One line of JSON on standard output, whatever the arguments say.
     pub fn json(node: &args::Node) -> Self {
         let chosen = Self::new(&node.common, Format::Json, Some(node));

@@ -2,21 +2,27 @@
 
 use std::{path::PathBuf, time::Duration};
 
-use clap::Args;
+use clap::{Args, ValueEnum, builder::PossibleValuesParser, builder::TypedValueParser};
 use imgverify::Origin;
 
-use super::common::duration;
+use super::common::{Format, duration};
 
 pub const EXAMPLES: &str = "\
 Examples:
   kubectl logs -n imgverify -l app=imgverify --prefix --tail 20 | imgverify summary -
-  imgverify summary --quiet --origin node --max-age 2d /var/lib/imgverify/report.json";
+  imgverify summary --nodes nodes.txt reports/";
 
 #[derive(Args, Default)]
 pub struct Summary {
-    /// Files of JSON reports, with or without the prefixes of kubectl logs; - is standard input
-    #[arg(required = true, value_name = "FILE")]
-    pub files: Vec<PathBuf>,
+    /// JSON reports, the output of kubectl logs, folders of such files, or - for standard input
+    #[arg(required = true, value_name = "PATH")]
+    pub paths: Vec<PathBuf>,
+    /// The nodes that must have reported: their names, or the output of kubectl get nodes
+    #[arg(long, value_name = "FILE")]
+    pub nodes: Option<PathBuf>,
+    /// The format of the summary [default: text]
+    #[arg(long, value_parser = PossibleValuesParser::new(["text", "json"]).try_map(|name| Format::from_str(&name, false)))]
+    pub format: Option<Format>,
     /// Count a report that is older than this as incomplete [default: 7d]
     #[arg(long, value_name = "DURATION", value_parser = duration)]
     pub max_age: Option<Duration>,

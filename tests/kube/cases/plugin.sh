@@ -116,5 +116,5 @@ kind: Node
 metadata: {name: dead, labels: {kubernetes.io/os: linux}}
 YAML
     check "the table names a node that is down" exits 3 '^incomplete +dead .*sent no report' kubectl imgverify
-    said '^ok +lab '
+    said '^and 1 ok'
 }

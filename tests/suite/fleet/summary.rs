@@ -119,6 +119,62 @@ fn an_input_with_no_report_is_no_pass() {
 }
 
 #[test]
+fn failed_nodes_come_first_and_healthy_ones_are_counted() {
+    let mut input: String = (0..300).map(|n| ok(1, json!({"node": format!("a{n}")}))).collect();
+    input += &ok(1, json!({"node": "b", "mode": "quick"}));
+    input += &ok(200, json!({"node": "c"}));
+    input += &failed(1, json!({"node": "d"}));
+    let table = summary(&input).exits(1).stdout;
+    let starts: Vec<Vec<_>> =
+        table.lines().skip(1).take(4).map(|row| row.split_whitespace().take(2).collect()).collect();
+    assert_eq!(starts, [["failed", "d"], ["incomplete", "c"], ["ok", "b"], ["and", "300"]]);
+
+    let with = |option| Ran::fed(imgverify().args(["summary", "-", option]), input.as_bytes());
+    with("--verbose").exits(1).says(" a299 ");
+    let all = with("--format=json").exits(1).json();
+    assert_eq!((&all["verdict"], all["nodes"].as_array().unwrap().len()), (&json!("failed"), 303));
+    assert_eq!((&all["nodes"][0]["node"], &all["nodes"][0]["errors"]), (&json!("d"), &json!(1)));
+    assert_eq!(all["findings"][0]["nodes"], json!(["d"]));
+    let absent = Ran::of(imgverify().args(["summary", "--format=json", "absent"])).exits(2);
+    assert_eq!(absent.json()["verdict"], "error");
+}
+
+#[test]
+fn a_folder_is_read_whole_and_a_listed_node_must_be_in_it() {
+    let folder = folder();
+    std::fs::create_dir_all(folder.path().join("site/empty")).unwrap();
+    save(&folder, "one.json", ok(1, json!({"node": "One"})));
+    save(&folder, "site/two", ok(1, json!({"node": "two"})));
+    save(&folder, ".imgverify-1.tmp", "{");
+    let of = |path: &str| {
+        let mut command = imgverify();
+        command.arg("summary").arg(folder.path().join(path));
+        command
+    };
+    Ran::of(&mut of("")).success().says("2 nodes: 2 ok");
+    Ran::of(&mut of("site/empty")).exits(2);
+    Ran::of(of("one.json").arg(folder.path().join("site/empty"))).exits(3).says("folder is empty");
+
+    let listed = |list: &[u8]| Ran::of(of("").arg("--nodes").arg(save(&folder, "nodes.txt", list)));
+    listed(b"one\ntwo\n").success().says("2 nodes: 2 ok");
+    for list in [
+        &b"# the site\r\none\r\n\r\ntwo\r\nthree # new"[..],
+        b"node/one\nnode/two\nnode/three\n",
+        b"one two three",
+        b"one,two, three",
+        b"NAME STATUS ROLES\none Ready <none>\ntwo Ready a,b\nthree NotReady <none>\n",
+        &utf16("one\ntwo\nthree\n"),
+    ] {
+        listed(list).exits(3).says("incomplete  three").says("3 nodes: 1 incomplete, 2 ok");
+    }
+    listed(b"").exits(2).says("nodes.txt");
+    listed(b"NAME STATUS\n").exits(2).says("lists no node");
+    listed(b"one\n{}\n").exits(2).says("line 2");
+    save(&folder, "three.json", "");
+    listed(b"one two three").exits(3).says("3 nodes: 1 incomplete, 2 ok");
+}
+
+#[test]
 #[ignore = "needs root: run scripts/test"]
 fn narrow_scans_of_a_node_say_so_and_clear_nothing() {
     let fixture = Fixture::new(Setup::new("overlayfs"));

@@ -68,7 +68,8 @@ fn a_report_and_a_summary_give_one_verdict_by_origin() {
             json!([{"code": code, "severity": severity, "origin": origin, "message": ""}]);
         let report: Report = serde_json::from_value(line.clone()).unwrap();
         let mut reports = Reports::default();
-        assert!(reports.add("a log", line.to_string().as_bytes()).is_none());
+        reports.add("a log", line.to_string().as_bytes());
+        assert_eq!(reports.warnings(), [""; 0]);
         for (origin, expected) in [(Origin::Node, on_node), (Origin::Image, on_image)] {
             let summary = Summary::of(&reports, std::time::Duration::MAX, &[origin]);
             let verdicts = [report.verdict_for(&[origin]), summary.verdict()];

@@ -1,21 +1,24 @@
 //! `summary`: the reports of many nodes as one table.
 
+mod files;
 mod node;
 pub mod read;
 mod report;
 mod row;
+mod spread;
 mod tables;
 
 use std::{cmp::Reverse, time::Duration};
 
 use imgverify_engine::report::{
-    Origin, Verdict,
+    Origin, Severity, Verdict,
     render::{
-        Detail, Text,
+        Detail, Text, json,
         style::{self, paint},
     },
     text::{self, count},
 };
+use serde_json::json;
 
 use self::{read::Reports, row::Row};
 
@@ -80,10 +83,36 @@ impl<'a> Summary<'a> {
         let sections = [
             tables::nodes(rows, most),
             tables::findings(rows, most),
+            tables::boot_repairs(rows, most),
             tables::drift(rows, most),
             paint(style::of_verdict(self.verdict()), tally(rows, *broken)) + "\n",
         ];
         style::finish(sections.concat(), color)
+    }
+
+    /// All that the tables say, with every node, as one line of JSON.
+    pub fn json(&self) -> String {
+        let node = |row: &Row<'_>| {
+            json!({
+                "node": row.node,
+                "status": row.verdict,
+                "reason": row.reason,
+                "finished": row.report.and_then(|report| report.finished),
+                "images": row.report.map(|report| report.image_count()),
+                "errors": row.report.map(|_| row.count(Severity::Error)),
+                "warnings": row.report.map(|_| row.count(Severity::Warning)),
+                "boot_repairs": row.boot_repairs,
+            })
+        };
+        json::line(&json!({
+            // With `schema`, a saved summary would be read as a node's report.
+            "summary_schema": 1,
+            "verdict": self.verdict(),
+            "nodes": Vec::from_iter(self.rows.iter().map(node)),
+            "findings": spread::findings(&self.rows),
+            "drift": spread::drift(&self.rows),
+            "unreadable_reports": self.broken,
+        }))
     }
 }
 

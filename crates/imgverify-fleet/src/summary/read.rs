@@ -1,8 +1,11 @@
 //! Finds the JSON reports in logs and files, and files them by node.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::{BTreeMap, BTreeSet, HashSet},
+    path::{Path, PathBuf},
+};
 
-use imgverify_engine::report::text::{self, NotText};
+use imgverify_engine::report::text;
 
 use super::{
     node::{Identity, Node},
@@ -11,6 +14,8 @@ use super::{
 
 /// How far a node's clock may be ahead of this one.
 const CLOCK_SLACK: jiff::SignedDuration = jiff::SignedDuration::from_mins(5);
+/// How many places a warning names.
+const PLACES: usize = 5;
 
 /// A line that holds part of a report.
 #[derive(Debug)]
@@ -32,34 +37,44 @@ pub struct Reports {
     pods: BTreeMap<String, bool>,
     /// Reports that cannot be read, and that no later one makes up for. A node may be missing for that.
     pub(super) broken: Vec<Fragment>,
+    /// The places of other lines, such as those of standard error, which `kubectl logs` mixes in.
     foreign: Vec<String>,
+    /// A warning for each input that is not all valid text.
+    invalid: Vec<String>,
+    /// The nodes that must have reported.
+    pub(super) expected: BTreeSet<String>,
+    /// The files that name them.
+    pub(super) node_lists: Vec<PathBuf>,
 }
 
 impl Reports {
     /// Adds the reports in a file or a log, with or without the prefixes of `kubectl logs`.
     /// Those that name no node are filed under their pod, or `source`.
-    /// If it is not all valid text, the rest is still read, and the fault is returned.
-    pub fn add(&mut self, source: &str, bytes: &[u8]) -> Option<NotText> {
-        let (found, invalid) = match text::decode(bytes) {
-            Ok(text) => (self.add_lines(source, &text, None), None),
+    /// If it is not all valid text, the rest is still read.
+    pub fn add(&mut self, source: &str, bytes: &[u8]) {
+        let found = match text::decode(bytes) {
+            Ok(text) => self.add_lines(source, &text, None),
             Err(invalid) => {
-                (self.add_lines(source, &invalid.lossy, Some(invalid.line)), Some(invalid))
+                self.invalid.push(format!("{source}: {invalid}"));
+                self.add_lines(source, &invalid.lossy, Some(invalid.line))
             }
         };
         if found == 0 {
             self.add_silent(source, if bytes.is_empty() { "it is empty" } else { "it holds none" });
         }
-        invalid
     }
 
     /// Adds the reports in the log of one known `node`.
     pub fn add_log(&mut self, node: &str, log: &str) {
         // The node stands for its pod, which must not be listed beside it.
         let pods = std::mem::take(&mut self.pods);
+        // A log has messages as a matter of course.
+        let foreign = self.foreign.len();
         if self.add_lines(node, log, None) == 0 {
             self.add_silent(node, "its log has none; the first scan may be running");
         }
         self.pods = pods;
+        self.foreign.truncate(foreign);
     }
 
     /// Adds a `node` that should have sent a report, and `why` it has not.
@@ -72,18 +87,21 @@ impl Reports {
         self.nodes.is_empty()
     }
 
-    /// The places of reports that cannot be read, as when a log was cut.
-    pub fn unreadable(&self) -> Vec<String> {
-        let describe = |Fragment { place, pod }: &Fragment| match pod {
-            Some(pod) => format!("{place} ({pod})"),
-            None => place.clone(),
-        };
-        self.broken.iter().map(describe).collect()
-    }
-
-    /// The places of other lines, such as those of standard error, which `kubectl logs` mixes in.
-    pub fn passed_over(&self) -> &[String] {
-        &self.foreign
+    /// What was wrong with the inputs, such as a report that was cut. It can hold their text.
+    pub fn warnings(&self) -> Vec<String> {
+        let mut warnings = self.invalid.clone();
+        if !self.foreign.is_empty() {
+            let places = text::some_of(&self.foreign, PLACES);
+            warnings.push(format!("passed over text that is no report at {places}"));
+        }
+        if !self.broken.is_empty() {
+            let places = self.broken.iter().map(|Fragment { place, pod }| match pod {
+                Some(pod) => format!("{place} ({pod})"),
+                None => place.clone(),
+            });
+            warnings.push(format!("cannot read the report at {}", text::some_of(places, PLACES)));
+        }
+        warnings
     }
 
     /// The inputs, nodes and pods that have no report, each with the reason.
@@ -93,6 +111,15 @@ impl Reports {
         for (pod, has_report) in &self.pods {
             if !has_report {
                 all.insert(pod, "its log has only other text");
+            }
+        }
+        // Kubernetes writes a host's name in lower case. An empty node-3.json stands for node-3.
+        let stems = self.silent.keys().filter_map(|file| Path::new(file).file_stem()?.to_str());
+        let names = self.nodes.keys().map(String::as_str).chain(stems);
+        let listed: HashSet<_> = names.map(str::to_lowercase).collect();
+        for node in &self.expected {
+            if !listed.contains(&node.to_lowercase()) {
+                all.entry(node).or_insert("no input has its name");
             }
         }
         all

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use imgverify_engine::report::{Code, Origin, Scope, Severity, Verdict, verdict};
+use imgverify_engine::report::{BootRepairs, Code, Origin, Scope, Severity, Verdict, verdict};
 use jiff::Timestamp;
 use serde::Deserialize;
 
@@ -32,6 +32,7 @@ pub struct NodeReport {
     #[serde(default)]
     pub findings: Vec<Finding>,
     totals: Option<Totals>,
+    pub boot_repairs: Option<BootRepairs>,
 }
 
 #[derive(Debug, Deserialize)]

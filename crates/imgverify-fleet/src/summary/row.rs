@@ -1,8 +1,11 @@
 //! The judgement of one node.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{
+    collections::BTreeSet,
+    time::{Duration, SystemTime},
+};
 
-use imgverify_engine::report::{Origin, Severity, Verdict, text};
+use imgverify_engine::report::{BootRepair, Origin, Severity, Verdict, system_time, text};
 
 use super::{
     node::Node,
@@ -18,6 +21,8 @@ pub struct Row<'a> {
     pub verdict: Verdict,
     /// The codes of the worst findings that count, or why the report cannot be trusted.
     pub reason: String,
+    /// Those that are no older than a report may be, newest first.
+    pub boot_repairs: Vec<&'a BootRepair>,
 }
 
 impl<'a> Row<'a> {
@@ -34,7 +39,12 @@ impl<'a> Row<'a> {
             }
         }
         let worst = rows.into_iter().max_by_key(|(row, is_whole)| (row.verdict, *is_whole));
-        worst.map_or_else(|| Self::silent(name, "it has none"), |(row, _)| row)
+        let mut row = worst.map_or_else(|| Self::silent(name, "it has none"), |(row, _)| row);
+        if let Some(repairs) = node.reports.iter().rev().find_map(|it| it.boot_repairs.as_ref()) {
+            row.boot_repairs.extend(&repairs.recent);
+            row.boot_repairs.retain(|repair| age_of(repair.finished()) <= max_age);
+        }
+        row
     }
 
     fn of_report(
@@ -43,9 +53,7 @@ impl<'a> Row<'a> {
         max_age: Duration,
         origins: &[Origin],
     ) -> Self {
-        let age = report.finished.map(|finished| {
-            jiff::Timestamp::now().duration_since(finished).try_into().unwrap_or_default()
-        });
+        let age = report.finished.map(system_time).map(age_of);
         let stale = age.is_none_or(|age| age > max_age);
         let mut counted = Vec::from_iter(&report.findings);
         counted.retain(|finding| finding.verdict_for(origins).is_some());
@@ -58,13 +66,32 @@ impl<'a> Row<'a> {
             verdicts.max().unwrap_or(Verdict::Ok)
         };
         let reason = reason(report, &counted, stale);
-        Self { node: name.into(), report: Some(report), age, verdict, reason }
+        Self {
+            node: name.into(),
+            report: Some(report),
+            age,
+            verdict,
+            reason,
+            boot_repairs: Vec::new(),
+        }
     }
 
     /// A node or an input that has no report.
     pub fn silent(name: &str, why: &str) -> Self {
         let reason = format!("sent no report: {why}");
-        Self { node: name.into(), report: None, age: None, verdict: Verdict::Incomplete, reason }
+        Self {
+            node: name.into(),
+            report: None,
+            age: None,
+            verdict: Verdict::Incomplete,
+            reason,
+            boot_repairs: Vec::new(),
+        }
+    }
+
+    /// Whether it is ok by a report of the whole node.
+    pub fn is_healthy(&self) -> bool {
+        self.verdict == Verdict::Ok && self.report.is_some_and(|it| it.narrowness().is_none())
     }
 
     pub fn findings(&self) -> &'a [Finding] {
@@ -81,6 +108,11 @@ impl<'a> Row<'a> {
         }
         sum
     }
+}
+
+/// A time in the future has the age 0.
+pub fn age_of(time: SystemTime) -> Duration {
+    time.elapsed().unwrap_or_default()
 }
 
 fn reason(report: &NodeReport, counted: &[&Finding], stale: bool) -> String {

@@ -1,10 +1,6 @@
-//! The three tables of a summary: nodes, findings, and tags that differ between nodes.
+//! The tables of a summary: nodes, findings, repairs at boot, and tags that differ between nodes.
 
-use std::{
-    cmp::Reverse,
-    collections::{BTreeMap, BTreeSet},
-    time::Duration,
-};
+use std::{collections::BTreeSet, time::Duration};
 
 use anstyle::Style;
 use imgverify_engine::report::{
@@ -13,7 +9,10 @@ use imgverify_engine::report::{
     text,
 };
 
-use super::row::Row;
+use super::{
+    row::{Row, age_of},
+    spread,
+};
 
 /// `sha256:` and twelve digits.
 const SHORT_ID: usize = 19;
@@ -49,9 +48,10 @@ fn some_nodes(nodes: &BTreeSet<&str>, most: usize) -> String {
     format!("{}: {}", text::grouped(nodes.len() as u64), text::some_of(nodes, most))
 }
 
+/// The healthy nodes are only counted, unless there is no limit on the rows.
 pub fn nodes(rows: &[Row<'_>], most: usize) -> String {
     let mut table = Vec::new();
-    for row in rows {
+    for row in rows.iter().filter(|row| most == usize::MAX || !row.is_healthy()) {
         let [images, errors, warnings] = match row.report {
             Some(report) => {
                 [report.image_count(), row.count(Severity::Error), row.count(Severity::Warning)]
@@ -64,74 +64,50 @@ pub fn nodes(rows: &[Row<'_>], most: usize) -> String {
         let cells = [status, node, age, images, errors, warnings, why];
         table.push((style::of_verdict(row.verdict), cells));
     }
-    // Every node that is not fine is listed, however many there are.
+    // Every node that is not ok is listed, however many there are.
     let bad = rows.iter().filter(|row| row.verdict != Verdict::Ok).count();
-    section(["STATUS", "NODE", "AGE", "IMAGES", "ERRORS", "WARNINGS", "WHY"], table, most.max(bad))
-}
-
-/// Where one code was found.
-#[derive(Default)]
-struct Spread<'a> {
-    nodes: BTreeSet<&'a str>,
-    /// How often each message was given.
-    messages: BTreeMap<&'a str, usize>,
+    table.truncate(most.max(bad));
+    if table.is_empty() {
+        return String::new();
+    }
+    let rest = match rows.len() - table.len() {
+        0 => String::new(),
+        rest => format!("and {} ok; --verbose lists them\n", text::grouped(rest as u64)),
+    };
+    let headings = ["STATUS", "NODE", "AGE", "IMAGES", "ERRORS", "WARNINGS", "WHY"];
+    format!("{}{rest}\n", style::table(headings, table))
 }
 
 pub fn findings(rows: &[Row<'_>], most: usize) -> String {
-    let mut codes: BTreeMap<(Severity, &str), Spread<'_>> = BTreeMap::new();
-    for row in rows {
-        for finding in row.findings() {
-            if finding.severity > Severity::Note {
-                let spread = codes.entry((finding.severity, &finding.code)).or_default();
-                spread.nodes.insert(&row.node);
-                *spread.messages.entry(&finding.message).or_default() += 1;
-            }
-        }
-    }
-    let mut codes: Vec<_> = codes.into_iter().collect();
-    codes.sort_by_key(|((severity, _), spread)| Reverse((*severity, spread.nodes.len())));
-
     let mut table = Vec::new();
-    for ((severity, code), spread) in codes {
-        let nodes = if spread.nodes.len() == rows.len() && rows.len() > 1 {
+    for spread::Spread { code, severity, nodes, message } in spread::findings(rows) {
+        let nodes = if nodes.len() == rows.len() && rows.len() > 1 {
             format!("all {}, everywhere", text::grouped(rows.len() as u64))
         } else {
-            some_nodes(&spread.nodes, 2)
+            some_nodes(&nodes, 2)
         };
-        let commonest = spread.messages.iter().min_by_key(|(_, count)| Reverse(**count));
-        let message = commonest.map_or("", |(message, _)| message);
         let cells = [format!("{severity}[{code}]"), nodes, message.into()];
         table.push((style::of_severity(severity), cells));
     }
     section(["FINDING", "NODES", "MOST OFTEN"], table, most)
 }
 
-/// The tags that mean different images on different nodes. Other platforms differ by design.
-pub fn drift(rows: &[Row<'_>], most: usize) -> String {
-    // For each tag and platform, the nodes that have each image id.
-    let mut tags: BTreeMap<(&str, &str), BTreeMap<&str, BTreeSet<&str>>> = BTreeMap::new();
+pub fn boot_repairs(rows: &[Row<'_>], most: usize) -> String {
+    let mut table = Vec::new();
     for row in rows {
-        let Some(report) = row.report else { continue };
-        for image in &report.images {
-            // With no platform its config was not read, and its id may be a stand-in.
-            let Some(platform) = &image.platform else { continue };
-            for name in image.names.iter().filter(|name| !name.contains("sha256:")) {
-                let ids = tags.entry((name, platform)).or_default();
-                ids.entry(&image.id).or_default().insert(&row.node);
-            }
+        for repair in &row.boot_repairs {
+            let age = short_age(age_of(repair.finished()));
+            table.push((PLAIN, [row.node.clone(), age, repair.describe()]));
         }
     }
+    section(["REPAIR AT BOOT", "AGE", "RESULT"], table, most)
+}
+
+pub fn drift(rows: &[Row<'_>], most: usize) -> String {
     let mut table = Vec::new();
-    for ((name, _), ids) in tags {
-        // One tag can mean two images in two namespaces of the same nodes.
-        let first = ids.values().next();
-        if ids.values().all(|nodes| Some(nodes) == first) {
-            continue;
-        }
-        for (id, nodes) in &ids {
-            let cells = [name.into(), id.chars().take(SHORT_ID).collect(), some_nodes(nodes, 3)];
-            table.push((PLAIN, cells));
-        }
+    for spread::Drift { tag, id, nodes, .. } in spread::drift(rows) {
+        let cells = [tag.into(), id.chars().take(SHORT_ID).collect(), some_nodes(&nodes, 3)];
+        table.push((PLAIN, cells));
     }
     section(["TAG THAT DIFFERS", "IMAGE", "NODES"], table, most)
 }

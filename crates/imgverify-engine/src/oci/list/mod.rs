@@ -29,7 +29,7 @@ pub fn read_text(path: &Path) -> Result<String> {
 }
 
 /// Parses each line of `text` that holds more than a comment. `source` names it in errors.
-fn parse_lines<T>(
+pub fn parse_lines<T>(
     source: impl Display,
     text: &str,
     what: &str,
