@@ -33,6 +33,13 @@ groups:
         annotations:
           summary: "A repair on {{ $labels.instance }} has the result {{ $labels.result }}"
           description: "imgverify's log there has the steps and the quarantine."
+      # It goes by the time, since no sample shows the counter's old value after a long outage.
+      - alert: ImageVerifyRepairedAtBoot
+        expr: time() - imgverify_last_boot_repair_timestamp_seconds < 6 * 3600
+        labels: {severity: info}
+        annotations:
+          summary: "A repair at boot on {{ $labels.instance }} has the result {{ $labels.result }}"
+          description: "The node may have lost power. journalctl -b -u imgverify-boot there has the steps."
       - alert: ImageVerifyRepairStopped
         expr: imgverify_repair_stopped > 0
         labels: {severity: warning}
@@ -55,3 +62,21 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} was last scanned over two days ago"
+      # A target that gave the metrics and no longer does, or one of imgverify's own that is down.
+      # A node that has left the cluster is no target any more.
+      - alert: ImageVerifySilent
+        expr: |
+          (up and on (job, instance) count_over_time(imgverify_run_success[7d]) or up{job=~".*imgverify.*"})
+          unless on (job, instance) imgverify_run_success
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "imgverify on {{ $labels.instance }} gives no metrics"
+          description: "No other alert can fire for this node. Check its imgverify pod or service, or its textfile."
+      - alert: ImageVerifyAbsent
+        expr: absent(imgverify_run_success)
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "Prometheus has no metrics of imgverify from any node"
+          description: "Check the PodMonitor or the scrape config, and that watch has --listen."

@@ -2,7 +2,7 @@
 
 use std::{fs, process::Command};
 
-use imgverify::{Code, Origin};
+use imgverify::{Cancel, Code, Options, Origin, Report, Update, Watch};
 use serde_json::{Value, json};
 use testkit::{Ran, node::tools};
 
@@ -129,15 +129,92 @@ fn only_a_fault_of_the_node_is_critical() {
         json!({"expr": expr, "eval_time": "18m", "exp_samples": samples})
     };
     let others = vec![firing("typo", "workload"), firing("bad-image", "image")];
+    let queries = vec![
+        expect(r#"severity="critical""#, critical),
+        expect(r#"severity="warning",alertstate="firing""#, others),
+    ];
+    assert_queries(input, queries);
+}
+
+/// Has promtool run `queries` on the `input` series, which have a sample a minute, and the rules.
+fn assert_queries(input: Vec<Value>, queries: Vec<Value>) {
     let test = json!({
         "rule_files": [fs::canonicalize("deploy/prometheus-rules.yaml").unwrap()],
-        "tests": [{"interval": "1m", "input_series": input, "promql_expr_test": [
-            expect(r#"severity="critical""#, critical),
-            expect(r#"severity="warning",alertstate="firing""#, others),
-        ]}],
+        "tests": [{"interval": "1m", "input_series": input, "promql_expr_test": queries}],
     });
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, test.to_string().replace(r#",origin=\"\""#, "")).unwrap();
     let mut promtool = Command::new(tools().join("prometheus/usr/bin/promtool"));
     Ran::of(promtool.args(["test", "rules"]).arg(file.path())).success().says("SUCCESS");
+}
+
+#[test]
+#[ignore = "needs promtool: run scripts/test"]
+fn an_exporter_that_falls_silent_raises_an_alert() {
+    let (always, gone) = ("1x60", "1x5 stale");
+    let mut input = Vec::new();
+    for (node, job, up, metrics) in [
+        ("sound", "node", always, Some(always)),
+        ("removed", "node", gone, Some(gone)),
+        ("other", "node", "0x60", None),
+        ("down", "hosts", "1x5 0x54", Some(gone)),
+        ("no-textfile", "node", always, Some(gone)),
+        ("never-up", "imgverify/imgverify", "0x60", None),
+    ] {
+        for (name, values) in [("up", Some(up)), ("imgverify_run_success", metrics)] {
+            let series = format!(r#"{name}{{instance="{node}",job="{job}"}}"#);
+            input.extend(values.map(|values| json!({"series": series, "values": values})));
+        }
+    }
+    let firing = |by: &str, values: &[&str]| {
+        let sample = |value| json!({"labels": format!(r#"{{{by}="{value}"}}"#), "value": 1});
+        let expr = format!(r#"count by ({by}) (ALERTS{{alertstate="firing"}})"#);
+        let samples: Vec<_> = values.iter().map(sample).collect();
+        vec![json!({"expr": expr, "eval_time": "50m", "exp_samples": samples})]
+    };
+    assert_queries(input, firing("instance", &["down", "no-textfile", "never-up"]));
+    assert_queries(Vec::new(), firing("alertname", &["ImageVerifyAbsent"]));
+}
+
+#[test]
+#[ignore = "needs promtool: run scripts/test"]
+fn each_query_of_the_dashboard_finds_series_that_the_program_writes() {
+    let mut report: Value =
+        serde_json::from_slice(&fs::read("fixtures/report-v1.json").unwrap()).unwrap();
+    let repair = json!({"finished": report["finished"], "steps": 1, "bytes": 1, "actions": []});
+    report["node"] = "n".into();
+    report["boot_repairs"] =
+        json!({"done": 1, "failed": 0, "steps": 1, "bytes": 1, "recent": [repair]});
+    let report: Report = serde_json::from_value(report).unwrap();
+
+    let (cancel, mut metrics) = (Cancel::default(), String::new());
+    let watch = Watch::new(&Options::default().cancel_with(cancel.clone())).repair(true);
+    watch.run_with(
+        |_| Ok(report.clone()),
+        |update| {
+            if let Update::Report { metrics: now, .. } = update {
+                metrics = now.to_string();
+                cancel.cancel();
+            }
+        },
+    );
+    let mut input = Vec::new();
+    for line in metrics.lines().filter(|line| !line.starts_with('#')) {
+        let (series, value) = line.split_once(' ').unwrap();
+        input.push(json!({"series": series, "values": format!("{value}x5")}));
+    }
+
+    let dashboard: Value =
+        serde_json::from_slice(&fs::read("deploy/grafana-dashboard.json").unwrap()).unwrap();
+    let mut queries = Vec::new();
+    for panel in dashboard["panels"].as_array().unwrap() {
+        for target in panel["targets"].as_array().unwrap() {
+            let query = target["expr"].as_str().unwrap().replace("$node", ".*");
+            let found = json!([{"labels": "{}", "value": 1}]);
+            let expr = format!("count({query}) > bool 0");
+            queries.push(json!({"expr": expr, "eval_time": "5m", "exp_samples": found}));
+        }
+    }
+    assert!(queries.len() > 10);
+    assert_queries(input, queries);
 }
