@@ -18,6 +18,8 @@ Examples:
   imgverify watch --host-root /host --format prometheus --output /textfile/imgverify.prom";
 
 #[derive(Args)]
+// The settings file of the service may repeat an option of its unit.
+#[command(args_override_self = true)]
 pub struct Watch {
     /// The time between scans, such as 30m or 6h, give or take a tenth
     #[arg(long, value_name = "DURATION", default_value = "6h", value_parser = duration)]

@@ -15,11 +15,17 @@ done";
 fn command_of(unit: &str) -> String {
     let unit = std::fs::read_to_string(format!("deploy/{unit}")).unwrap();
     let command = unit.lines().find_map(|line| line.strip_prefix("ExecStart=")).unwrap();
-    command.replace("/usr/local/bin/", "").replace("%C", "$HOME/cache")
+    let command = command.replace("/usr/local/bin/", "").replace("$$", "$");
+    format!("env -u IMGVERIFY_CACHE {command}")
 }
 
 fn boot(node: &Node) -> Ran {
     node.sh(&command_of("imgverify-boot.service"))
+}
+
+/// A command that uses the same cache as the unit.
+fn later(node: &Node, arguments: &str) -> Ran {
+    node.sh(&format!("env -u IMGVERIFY_CACHE imgverify {arguments}"))
 }
 
 pub fn k3s() -> Setup {
@@ -58,6 +64,40 @@ fn every_store_is_mended_and_the_images_folder_supplies_discarded_layers() {
 
 #[test]
 #[ignore = "needs root: run scripts/test"]
+fn later_reports_say_what_each_boot_has_repaired() {
+    let mut fixture = Fixture::new(k3s());
+    let snapshots = fixture.snapshots();
+    let size = fixture.node.sh(&format!("cat {:?}/usr/bin/entry", snapshots[2])).stdout.len();
+    fixture.node.stop();
+    boot(&fixture.node).success().says("Nothing was changed");
+    assert!(later(&fixture.node, "node --format json").json().get("boot_repairs").is_none());
+    later(&fixture.node, "node --format prometheus").says(r#"repairs_total{result="done"} 0"#);
+
+    fixture.damage(&snapshots, ": >$TOP/usr/bin/entry");
+    // A scan has found it intact, so only another scan makes the boot read it again.
+    later(&fixture.node, "node").exits(1);
+    boot(&fixture.node).success().says("Carried out 1 step");
+    fixture.node.sh("rm $ROOT/*.bolt/meta.db").success();
+    boot(&fixture.node).success().says("rebuild-records");
+    boot(&fixture.node).success().says("Nothing was changed");
+
+    fixture.node.start();
+    let node = &fixture.node;
+    let restored = format!("1 step (restore), {size} bytes");
+    for command in ["node", "node --format json | imgverify summary -"] {
+        later(node, command).success().says(&restored).says("(rebuild-records)");
+    }
+    later(node, "node --format prometheus")
+        .says(r#"imgverify_boot_repairs_total{result="done"} 2"#)
+        .says(&format!("imgverify_boot_repair_bytes_total {size}\n"))
+        .says(r#"imgverify_last_boot_repair_timestamp_seconds{result="done"} 1"#);
+    // The DaemonSet shares the cache, and has another path to the store.
+    node.sh("mkdir /run/host; mount --rbind / /run/host").success();
+    later(node, &format!("node --root /run/host{K3S}/containerd")).says(&restored);
+}
+
+#[test]
+#[ignore = "needs root: run scripts/test"]
 fn a_host_with_nothing_to_mend_boots_with_no_failed_unit() {
     let mut node = k3s().prepare();
     boot(&node).success().says("nothing to repair");
@@ -81,15 +121,22 @@ fn the_user_unit_mends_a_rootless_store() {
     let mut fixture = Fixture::new(setup);
     let snapshots = fixture.snapshots();
     fixture.node.stop();
-    fixture.damage(&snapshots, ": >$TOP/usr/bin/entry; : >$MIDDLE/opt/private/key");
     let as_user = format!("setpriv --reuid {USER} --regid {USER} --clear-groups");
-    let store = "$HOME/.rancher/k3s/agent/containerd";
+    let command = command_of("imgverify-boot-rootless.service");
     let node = &fixture.node;
-    node.sh(&format!("{as_user} mkdir -p $(dirname {store}); mv $ROOT {store}")).success();
-    node.sh(&format!("cd /; {as_user} {}", command_of("imgverify-boot-rootless.service")))
-        .success()
-        .says("Carried out 2 steps");
-    node.sh(&format!("mv {store} $ROOT")).success();
+    // Each time one of the two programs is out of reach.
+    for (store, hidden) in [
+        ("$HOME/.rancher/k3s/agent/containerd", "unshare"),
+        ("$HOME/.local/share/docker/containerd/daemon", "rootlesskit"),
+    ] {
+        fixture.damage(&snapshots, ": >$TOP/usr/bin/entry; : >$MIDDLE/opt/private/key");
+        node.sh(&format!("{as_user} mkdir -p $(dirname {store}); mv $ROOT {store}")).success();
+        node.sh(&format!("mount --bind /dev/null /usr/bin/{hidden}; cd /; {as_user} {command}"))
+            .success()
+            .says("Carried out 2 steps");
+        node.sh(&format!("umount /usr/bin/{hidden}; mv {store} $ROOT")).success();
+        node.sh("rm -r $HOME/.cache $ROOT/imgverify-quarantine").success();
+    }
     fixture.node.start();
     fixture.node.verify(&[]).finds(&[]);
 }
@@ -118,9 +165,11 @@ fn a_scan_that_meets_the_deadline_says_what_to_do() {
     let command = command_of("imgverify-boot.service");
     // The cache's folder is made after the signals are caught, and the rate keeps the scan from ending.
     let stopped = fixture.node.sh(&format!(
-        "{command} --limit-rate 1K 2>&1 & until [ -d $HOME/cache/imgverify ]; do sleep 0.05; done; kill $!; wait $!"
+        "{command} --limit-rate 1K 2>&1 & until [ -d /var/cache/imgverify ]; do sleep 0.05; done; kill $!; wait $!"
     ));
     stopped.exits(2).says("before anything was changed").says("TimeoutStartSec");
+    later(&fixture.node, "node").success().says("failed after 0 steps");
+    later(&fixture.node, "node --format prometheus").says(r#"repairs_total{result="failed"} 1"#);
 }
 
 #[test]
