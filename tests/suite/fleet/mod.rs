@@ -2,6 +2,7 @@
 
 mod deploy;
 mod origins;
+mod packages;
 mod server;
 mod summary;
 mod watch;
@@ -156,6 +157,7 @@ fn promtool_accepts_the_metrics_and_the_rules() {
         assert!(
             ran.stdout.is_empty()
                 && metrics.contains("imgverify_images{status=\"failed\"} 0\n")
+                && !metrics.contains("imgverify_findings{")
                 && metrics.ends_with(&format!("imgverify_run_success {success}\n"))
         );
         Ran::fed(promtool().args(["check", "metrics"]), metrics.as_bytes()).success();
