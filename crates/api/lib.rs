@@ -77,7 +77,7 @@ pub use imgverify_repair::{Export, LeftOut, Node, Plan, Unattended};
 /// ```
 pub mod text {
     pub use imgverify_engine::report::text::{
-        NotText, count, decode, grouped, printable, size, some_of,
+        NotText, count, decode, grouped, parse_rate, parse_size, printable, size, some_of,
     };
 }
 #[cfg(feature = "registry")]

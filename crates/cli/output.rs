@@ -114,17 +114,10 @@ impl Output {
 }
 
 fn node_name(args: &args::Node) -> String {
-    if let Some(name) = &args.node_name
-        && !name.is_empty()
-    {
-        return name.trim().into();
+    match &args.node_name {
+        Some(name) if !name.is_empty() => name.trim().into(),
+        _ => Node::host_name(args.place.host_root.as_deref()),
     }
-    if let Some(root) = &args.place.host_root
-        && let Ok(name) = fs::read_to_string(root.join("etc/hostname"))
-    {
-        return name.trim().into();
-    }
-    rustix::system::uname().nodename().to_string_lossy().into()
 }
 
 /// Writes one line to standard error.

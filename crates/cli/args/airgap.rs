@@ -10,13 +10,13 @@ use super::common::Common;
 pub const EXAMPLES: &str = "\
 Examples:
   imgverify airgap k3s-airgap-images-amd64.tar.zst
-  imgverify airgap --checksums sha256sum-arm64.txt --expect k3s-images.txt --platform linux/arm64 k3s-airgap-images-arm64.tar.zst
   imgverify airgap /var/lib/rancher/k3s/agent/images --manifests rendered/
+  imgverify airgap --checksums sha256sum-arm64.txt --expect k3s-images.txt --platform linux/arm64 k3s-airgap-images-arm64.tar.zst
   docker save app:1 | imgverify airgap --importer ctr -";
 
 #[derive(Args)]
 pub struct Airgap {
-    /// Archives, an images folder, an OCI layout, what Zarf, Hauler or skopeo wrote, or - for standard input
+    /// Archives, an images folder, or - for standard input. Also an OCI layout, or what Zarf, Hauler or skopeo wrote
     #[arg(required = true, value_name = "PATH")]
     pub paths: Vec<PathBuf>,
     /// Whose import rules apply [default: k3s; k0s for its folder and its bundle; none for Zarf, Hauler and skopeo]
@@ -26,10 +26,10 @@ pub struct Airgap {
     /// The system-default-registry of k3s or rke2, under which each image is stored too
     #[arg(long, value_name = "HOST")]
     pub default_registry: Option<String>,
-    /// A list from sha256sum, openssl, Get-FileHash or certutil, such as sha256sum-amd64.txt, or one SHA-256 hash
+    /// The archives' checksums: a list from sha256sum, openssl, Get-FileHash or certutil, or one SHA-256 hash
     #[arg(long, value_name = "FILE")]
     pub checksums: Option<PathBuf>,
-    /// Kubernetes YAML or JSON whose workloads must be able to start, or - for standard input; repeatable
+    /// Kubernetes workloads that must be able to start: YAML, JSON, or - for standard input; repeatable
     #[arg(long, value_name = "PATH")]
     pub manifests: Vec<PathBuf>,
     /// The target is rootless, with N subordinate ids

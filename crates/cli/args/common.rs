@@ -1,6 +1,6 @@
 //! The options that several commands share.
 
-use std::{env, fs, num::NonZero, os::unix::fs::MetadataExt, path::PathBuf, time::Duration};
+use std::{env, num::NonZero, path::PathBuf, time::Duration};
 
 use clap::{Args, ValueEnum};
 use imgverify::{Code, Options, Platform};
@@ -20,7 +20,7 @@ pub struct Common {
     /// A platform that each image must have; repeatable [default: this machine's]
     #[arg(long, value_name = "OS/ARCH[/V]")]
     pub platform: Vec<Platform>,
-    /// Images that must be present, one a line, such as k3s-images.txt
+    /// Images that must be present: one a line, as in k3s-images.txt
     #[arg(long, value_name = "FILE")]
     pub expect: Vec<PathBuf>,
     /// Report that finding as a note, with no effect on the exit status; repeatable
@@ -37,10 +37,10 @@ pub struct Common {
     /// Trust the page cache. That is faster, and misses rot beneath a cached file
     #[arg(long)]
     pub no_direct: bool,
-    /// The format of the report [default: text; for watch, json]
-    #[arg(long)]
+    /// text, json, prometheus, junit or sarif [default: text; for watch, json]
+    #[arg(long, hide_possible_values = true)]
     pub format: Option<Format>,
-    /// Write the report to a file, which is replaced atomically
+    /// Write the report to a file. It is replaced atomically
     #[arg(long, short, value_name = "FILE")]
     pub output: Option<PathBuf>,
     /// The most working threads [default: the CPUs that the cgroup allows]
@@ -99,21 +99,9 @@ impl Cache {
         match self.cache.clone().or(env::var_os("IMGVERIFY_CACHE").map(PathBuf::from)) {
             Some(folder) if folder.as_os_str().is_empty() => None,
             Some(folder) => Some(folder),
-            None => default_cache(),
+            None => Options::usual_cache(),
         }
     }
-}
-
-fn default_cache() -> Option<PathBuf> {
-    // In a rootless daemon's namespace its user is uid 0, but does not own the machine's folders.
-    if rustix::process::geteuid().is_root() && fs::metadata("/").is_ok_and(|top| top.uid() == 0) {
-        return Some("/var/cache/imgverify".into());
-    }
-    let folder = match env::var_os("XDG_CACHE_HOME").map(PathBuf::from) {
-        Some(folder) if folder.is_absolute() => folder,
-        _ => env::home_dir()?.join(".cache"),
-    };
-    Some(folder.join("imgverify"))
 }
 
 #[derive(Clone, Copy)]
@@ -144,4 +132,12 @@ pub fn duration(text: &str) -> Result<Duration, &'static str> {
     duration
         .filter(|duration: &Duration| !duration.is_zero())
         .ok_or("write a duration with its unit, such as 90s, 30m, 6h or 2d")
+}
+
+pub fn size(text: &str) -> Result<u64, &'static str> {
+    imgverify::text::parse_size(text).ok_or("give a number of bytes, such as 500M or 2Gi")
+}
+
+pub fn rate(text: &str) -> Result<NonZero<u64>, &'static str> {
+    imgverify::text::parse_rate(text).ok_or("give a number of bytes above zero, such as 20M")
 }

@@ -23,7 +23,7 @@ pub struct Export {
     /// Only these images, each with all its names
     #[arg(value_name = "IMAGE")]
     pub images: Vec<String>,
-    /// Write the archive to a file, which is replaced atomically [default: standard output]
+    /// Write the archive to a file. It is replaced atomically [default: standard output]
     #[arg(long, short, value_name = "FILE")]
     pub output: Option<PathBuf>,
     #[command(flatten)]

@@ -5,12 +5,12 @@ mod access;
 mod airgap;
 mod common;
 mod export;
+mod help;
 mod node;
 mod plugin;
 #[cfg(feature = "registry")]
 mod registry;
 mod repair;
-mod size;
 mod summary;
 mod watch;
 
@@ -19,6 +19,7 @@ use std::path::PathBuf;
 use clap::{Parser, Subcommand, ValueEnum};
 use imgverify::Code;
 
+use self::help::Layout;
 #[cfg(feature = "registry")]
 pub use self::registry::Registry;
 pub use self::{
@@ -34,9 +35,9 @@ pub use self::{
 
 const OVERVIEW: &str = "\
 Examples:
+  imgverify node                                      on a node
   imgverify airgap k3s-airgap-images-amd64.tar.zst    before an import
   imgverify registry --expect images.txt              before a pull
-  imgverify node                                      on a node
   imgverify repair --apply                            mend what node found
   imgverify explain rootfs-locked
 
@@ -46,9 +47,9 @@ Exit status:
   2  it could not run
   3  there is no error, but something could not be checked";
 
-/// Verifies container images for containerd: are the bytes right, will they start, and what to do
+/// Verifies and repairs container images for containerd
 #[derive(Parser)]
-#[command(name = "imgverify", version, after_help = OVERVIEW)]
+#[command(name = "imgverify", version, after_help = OVERVIEW, with_layout())]
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
@@ -59,7 +60,7 @@ pub enum Command {
     /// Verify image archives before they are imported
     #[command(after_help = airgap::EXAMPLES)]
     Airgap(Airgap),
-    /// Verify the images in a registry or a mirror before they are pulled
+    /// Verify images in a registry or a mirror before they are pulled
     #[cfg(feature = "registry")]
     #[command(after_help = registry::EXAMPLES)]
     Registry(Registry),
@@ -69,7 +70,7 @@ pub enum Command {
     /// Mend a node's damaged snapshots, blobs and databases
     #[command(after_help = repair::EXAMPLES)]
     Repair(Repair),
-    /// Write a node's images as an OCI archive, also from a stopped or damaged store
+    /// Write a node's images as an archive, also from a damaged store
     #[command(after_help = export::EXAMPLES)]
     Export(Export),
     /// Verify a node again and again, and serve metrics
@@ -78,7 +79,7 @@ pub enum Command {
     /// Turn the JSON reports of many nodes into one table
     #[command(after_help = summary::EXAMPLES)]
     Summary(Summary),
-    /// Give the meaning, causes and cures of a finding code, or list the codes
+    /// Give the causes and cures of a finding code, or list the codes
     Explain {
         /// Such as file-modified
         code: Option<Code>,

@@ -6,7 +6,7 @@ use clap::Args;
 
 #[cfg(feature = "registry")]
 use super::access::{self, Access};
-use super::{common::Common, size::rate};
+use super::common::{Common, rate};
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -23,16 +23,16 @@ pub struct Node {
     /// Check only these images and their containers
     #[arg(value_name = "IMAGE")]
     pub images: Vec<String>,
-    /// Check only this pod's containers and their images; repeatable
+    /// Check only this pod and its images; repeatable
     #[arg(long, value_name = "[NAMESPACE/]NAME")]
     pub pod: Vec<String>,
     #[command(flatten)]
     pub place: Place,
-    /// An archive, a folder of archives, or - for standard input, with layers that the node has
-    /// discarded or damaged; repeatable
+    /// Get discarded or damaged layers from here: an archive, a folder of archives, or - for
+    /// standard input; repeatable
     #[arg(long, value_name = "ARCHIVE")]
     pub against: Vec<PathBuf>,
-    /// Get discarded or damaged layers from where this node would pull them
+    /// Pull discarded or damaged layers. It uses the registries and the logins that the node would
     #[cfg(feature = "registry")]
     #[arg(long)]
     pub fetch: bool,

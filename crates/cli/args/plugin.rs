@@ -4,7 +4,7 @@ use std::{path::PathBuf, time::Duration};
 
 use clap::Parser;
 
-use super::common::duration;
+use super::{common::duration, help::Layout};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -14,9 +14,9 @@ Examples:
 
 The exit status is imgverify's: 0 ok, 1 an error was found, 2 could not run, 3 incomplete.";
 
-/// Verifies and repairs a pod's images on its node, or shows the state of every node
+/// Verifies and repairs a pod's images, or shows the state of every node
 #[derive(Parser)]
-#[command(name = "kubectl-imgverify", bin_name = "kubectl imgverify", version, after_help = EXAMPLES)]
+#[command(name = "kubectl-imgverify", bin_name = "kubectl imgverify", version, after_help = EXAMPLES, with_layout())]
 pub struct Plugin {
     /// The pod, as NAME, pod/NAME or NAMESPACE/NAME
     pub pod: Option<String>,
@@ -29,7 +29,7 @@ pub struct Plugin {
     /// The kubeconfig file [env: KUBECONFIG]
     #[arg(long, value_name = "FILE")]
     pub kubeconfig: Option<PathBuf>,
-    /// Show the plan of a repair, ask, mend, and verify again. It implies --fetch
+    /// Show the plan, ask, mend, and verify again. It implies --fetch
     #[arg(long, requires = "pod")]
     pub repair: bool,
     /// Repair without asking
@@ -56,7 +56,7 @@ pub struct Plugin {
     /// List every node, path and container
     #[arg(long, short)]
     pub verbose: bool,
-    /// More arguments for imgverify on the node, such as --address=/host/run/k0s/containerd.sock
+    /// More arguments for imgverify on the node. One such is --address=/host/run/k0s/containerd.sock
     #[arg(last = true, value_name = "ARGUMENT")]
     pub node_arguments: Vec<String>,
 }

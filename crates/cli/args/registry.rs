@@ -9,7 +9,7 @@ use super::{access::Access, common::Common};
 pub const EXAMPLES: &str = "\
 Examples:
   imgverify registry registry.example.com/team/app:1.4
-  imgverify registry --registries /etc/rancher/k3s/registries.yaml --expect k3s-images.txt
+  imgverify registry --registries registries.yaml --expect k3s-images.txt
   helm template app ./chart | imgverify registry --hosts-dir certs.d --auth-file secret.yaml --manifests -";
 
 #[derive(Args)]
@@ -18,7 +18,7 @@ pub struct Registry {
     /// Images, named as pods name them [default: all that --expect and --manifests name]
     #[arg(value_name = "IMAGE")]
     pub images: Vec<String>,
-    /// Kubernetes YAML or JSON whose workloads must be able to start, or - for standard input; repeatable
+    /// Kubernetes workloads that must be able to start: YAML, JSON, or - for standard input; repeatable
     #[arg(long, value_name = "PATH")]
     pub manifests: Vec<PathBuf>,
     /// The target is rootless, with N subordinate ids

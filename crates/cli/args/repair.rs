@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 
-use super::{node::Node, size::size};
+use super::{common::size, node::Node};
 
 pub const EXAMPLES: &str = "\
 Examples:

@@ -9,21 +9,22 @@ use super::common::{Format, duration};
 
 pub const EXAMPLES: &str = "\
 Examples:
-  kubectl logs -n imgverify -l app=imgverify --prefix --tail 20 | imgverify summary -
-  imgverify summary --nodes nodes.txt reports/";
+  imgverify summary /var/lib/imgverify/report.json
+  imgverify summary --nodes nodes.txt reports/
+  kubectl logs -n imgverify -l app=imgverify --prefix --tail 20 | imgverify summary -";
 
 #[derive(Args, Default)]
 pub struct Summary {
-    /// JSON reports, the output of kubectl logs, folders of such files, or - for standard input
+    /// JSON reports, folders of them, or - for standard input. The output of kubectl logs will do
     #[arg(required = true, value_name = "PATH")]
     pub paths: Vec<PathBuf>,
     /// The nodes that must have reported: their names, or the output of kubectl get nodes
     #[arg(long, value_name = "FILE")]
     pub nodes: Option<PathBuf>,
-    /// The format of the summary [default: text]
+    /// The format [default: text]
     #[arg(long, value_parser = PossibleValuesParser::new(["text", "json"]).try_map(|name| Format::from_str(&name, false)))]
     pub format: Option<Format>,
-    /// Count a report that is older than this as incomplete [default: 7d]
+    /// Count an older report as incomplete [default: 7d]
     #[arg(long, value_name = "DURATION", value_parser = duration)]
     pub max_age: Option<Duration>,
     /// Let only findings of this origin decide the exit status; repeatable

@@ -9,7 +9,10 @@ use std::{
 use clap::Args;
 use imgverify::Task;
 
-use super::{common::duration, node::Node, size::size};
+use super::{
+    common::{duration, size},
+    node::Node,
+};
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -21,13 +24,13 @@ Examples:
 // The settings file of the service may repeat an option of its unit.
 #[command(args_override_self = true)]
 pub struct Watch {
-    /// The time between scans, such as 30m or 6h, give or take a tenth
+    /// The time between scans: 30m or 6h, for example, give or take a tenth
     #[arg(long, value_name = "DURATION", default_value = "6h", value_parser = duration)]
     pub every: Duration,
     /// The time between looks for new or damaged layers and failed containers. They need the cache
     #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = duration)]
     pub look_every: Duration,
-    /// Serve /metrics and /healthz here, such as :9847 or 127.0.0.1:9847
+    /// Serve /metrics and /healthz here. Write it as :9847 or 127.0.0.1:9847
     #[arg(long, value_name = "ADDRESS", value_parser = socket_address)]
     pub listen: Option<SocketAddr>,
     /// Mend what can be mended without --force
@@ -40,13 +43,13 @@ pub struct Watch {
     #[arg(long, value_name = "BYTES", value_parser = size, requires = "repair")]
     pub quarantine_limit: Option<u64>,
     /// Put each finding on the pods that it affects, as a Kubernetes Event
-    #[arg(long)]
+    #[arg(long, hide = true)]
     pub events: bool,
     /// Follow each report in the log with a short form, which outlasts --tail and log rotation
-    #[arg(long)]
+    #[arg(long, hide = true)]
     pub recap: bool,
     /// Make every mount below --host-root read-only, for this process alone. It needs SYS_ADMIN
-    #[arg(long, requires = "host_root", conflicts_with = "repair")]
+    #[arg(long, hide = true, requires = "host_root", conflicts_with = "repair")]
     pub read_only_host: bool,
     /// Be the child process that does this once
     #[arg(long, hide = true, value_parser = task)]

@@ -1,6 +1,6 @@
 //! Which node was checked, for the top of a report.
 
-use imgverify_engine::report::text;
+use imgverify_engine::{fs::host::Host, report::text};
 
 use crate::{
     containerd::{Containerd, discover::Target},
@@ -10,15 +10,7 @@ use crate::{
 
 /// The name of the node.
 pub(crate) fn node_name(containerd: &Containerd, settings: &Settings) -> String {
-    if let Some(name) = &settings.name {
-        return name.clone();
-    }
-    if containerd.location.host_root.is_some()
-        && let Some(name) = containerd.host.read("/etc/hostname")
-    {
-        return name.trim().into();
-    }
-    rustix::system::uname().nodename().to_string_lossy().into()
+    settings.name.clone().unwrap_or_else(|| Host::name(containerd.location.host_root.as_deref()))
 }
 
 /// One line for the runtime, one for where it is, and one if the host has others.

@@ -70,6 +70,14 @@ impl Host {
         Some(text::decode(&bytes).unwrap_or_else(|invalid| invalid.lossy))
     }
 
+    /// The name of this machine, or of the one whose `/` is at `root`.
+    pub fn name(root: Option<&Path>) -> String {
+        match root.and_then(|root| Self::new(Some(root)).read("/etc/hostname")) {
+            Some(name) => name.trim().into(),
+            None => rustix::system::uname().nodename().to_string_lossy().into(),
+        }
+    }
+
     /// A hash of the ids of this machine, which are confidential themselves. Machines that were
     /// cloned from one disk share the first, so the hardware counts too.
     pub fn machine(&self) -> Option<String> {

@@ -1,6 +1,6 @@
 //! Text from files, and numbers and names in messages.
 
-use std::fmt::Write;
+use std::{fmt::Write, num::NonZero};
 
 /// Why the bytes of a file are not text.
 #[derive(thiserror::Error)]
@@ -78,6 +78,27 @@ pub fn size(bytes: u64) -> String {
     }
 }
 
+/// A number of bytes, as curl and Kubernetes write it: `20M`, `1.5Gi`. All units are powers of 1,024.
+pub fn parse_size(text: &str) -> Option<u64> {
+    let text = text.trim().to_ascii_uppercase();
+    let digits = text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len());
+    let (number, unit) = text.split_at(digits);
+    let unit: u64 = match unit.trim_start().trim_end_matches('B') {
+        "" => 1,
+        "K" | "KI" => 1 << 10,
+        "M" | "MI" => 1 << 20,
+        "G" | "GI" => 1 << 30,
+        "T" | "TI" => 1 << 40,
+        _ => return None,
+    };
+    Some((number.parse::<f64>().ok()? * unit as f64) as u64)
+}
+
+/// Bytes in a second: a [size](parse_size) above zero, with `/s` or without.
+pub fn parse_rate(text: &str) -> Option<NonZero<u64>> {
+    NonZero::new(parse_size(text.trim().to_ascii_uppercase().trim_end_matches("/S"))?)
+}
+
 /// `a, b, c and 4 more`.
 pub fn some_of(items: impl IntoIterator<Item = impl ToString>, most: usize) -> String {
     let mut items = items.into_iter();
@@ -142,6 +163,18 @@ mod tests {
         assert_eq!(count(1_009_412, "file"), "1,009,412 files");
         assert_eq!(size(3 << 19), "1.5 MiB");
         assert_eq!(some_of([1, 2, 3], 2), "1, 2 and 1 more");
+    }
+
+    #[test]
+    fn sizes_and_rates_are_read_as_people_write_them() {
+        for text in ["20M", "20m", "20Mi", "20MiB", "20 MB/s", "20480k", "20971520"] {
+            assert_eq!(parse_rate(text).map(NonZero::get), Some(20 << 20), "{text}");
+        }
+        assert_eq!(parse_rate("1.5G").map(NonZero::get), Some(3 << 29));
+        for text in ["", "0", "0.1", "M", "-1", "20Mbit", "1e3", "1.2.3"] {
+            assert_eq!(parse_rate(text), None, "{text}");
+        }
+        assert_eq!(["0", "2Ti", "1/s"].map(parse_size), [Some(0), Some(2 << 40), None]);
     }
 
     #[test]

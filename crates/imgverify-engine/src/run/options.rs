@@ -2,8 +2,9 @@
 
 use std::{
     collections::HashSet,
-    fmt,
+    env, fmt, fs,
     num::NonZero,
+    os::unix::fs::MetadataExt,
     path::PathBuf,
     sync::{
         Arc,
@@ -115,6 +116,21 @@ impl Options {
     pub fn cancel_with(mut self, cancel: Cancel) -> Self {
         self.cancel = cancel;
         self
+    }
+
+    /// The folder that the program and its services use as their [cache](Self::cache):
+    /// `/var/cache/imgverify` for root, and else `imgverify` in the user's XDG cache folder.
+    pub fn usual_cache() -> Option<PathBuf> {
+        // In a rootless daemon's namespace its user is uid 0, but does not own the machine's folders.
+        if rustix::process::geteuid().is_root() && fs::metadata("/").is_ok_and(|top| top.uid() == 0)
+        {
+            return Some("/var/cache/imgverify".into());
+        }
+        let folder = match env::var_os("XDG_CACHE_HOME").map(PathBuf::from) {
+            Some(folder) if folder.is_absolute() => folder,
+            _ => env::home_dir()?.join(".cache"),
+        };
+        Some(folder.join("imgverify"))
     }
 
     /// Whether a [cache](Self::cache) was given.

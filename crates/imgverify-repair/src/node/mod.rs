@@ -230,6 +230,11 @@ impl Node {
         Host::new(host_root).machine()
     }
 
+    /// The default of [`Report::node`] for this machine, or for the one whose `/` is at `host_root`.
+    pub fn host_name(host_root: Option<&Path>) -> String {
+        Host::name(host_root)
+    }
+
     /// Runs `work` on a thread of its own: the daemon's runtime must not nest in the caller's.
     pub(crate) fn with_containerd<T: Send>(
         &self,
