@@ -75,7 +75,7 @@ impl<'a> Bundle<'a> {
                 } else {
                     let askers = absent.entry(other.image.clone()).or_default();
                     askers.subjects.push(other.subject.clone());
-                    askers.has_pod |= other.is_volume;
+                    askers.has_pod |= other.is_needed;
                 }
             }
         }

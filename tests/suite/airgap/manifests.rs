@@ -131,6 +131,27 @@ fn a_custom_resource_needs_its_images() {
 }
 
 #[test]
+fn an_upgrade_plan_needs_the_image_of_its_version() {
+    let plan = |spec: &str| {
+        let head = "apiVersion: upgrade.cattle.io/v1\nkind: Plan\nmetadata: {name: k3s}";
+        format!("{head}\nspec: {{{spec}}}\n")
+    };
+    let upgrade = |rest: &str| plan(&format!("upgrade: {{image: example.test/a}}, {rest}"));
+    check(&upgrade("version: v1")).finds(&[]);
+    check(&upgrade("version: v1, channel: 'https://example.test/stable'")).finds(&[]);
+    check(&upgrade("version: v1.33.4+k3s1")).finds(&["image-missing"]).says("a:v1.33.4-k3s1");
+    check(&upgrade("version: v1, prepare: {image: o/b}")).finds(&["image-missing"]).says("o/b:v1");
+    check(&plan("version: v2, upgrade: {image: 'example.test/a:v1'}")).finds(&[]);
+    check(&upgrade("channel: 'https://example.test/stable'")).finds(&["note:unverified"]);
+    check(&upgrade("version: '${K3S}'")).finds(&["warning:unverified"]);
+
+    let windows = "{key: kubernetes.io/os, operator: In, values: [windows]}";
+    check(&upgrade(&format!("version: v2, nodeSelector: {{matchExpressions: [{windows}]}}")))
+        .finds(&[]);
+    check(&upgrade("version: v2").replace("upgrade.cattle.io", "example.test")).finds(&[]);
+}
+
+#[test]
 fn what_cannot_be_looked_into_is_named() {
     let chart = "apiVersion: helm.cattle.io/v1\nkind: HelmChart\nmetadata: {name: traefik}\n";
     check(chart).finds(&["warning:unverified"]).says("HelmChart traefik");

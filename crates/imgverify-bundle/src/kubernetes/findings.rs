@@ -1,7 +1,7 @@
 //! The wording of what is wrong with manifests and pods, and of what could not be looked into.
 
 use imgverify_engine::{
-    Code,
+    Code, Severity,
     report::{Draft, Origin, text},
 };
 
@@ -67,6 +67,14 @@ impl Gap {
                     "{kind} {name} installs objects that are not here, so their images were not checked"
                 );
                 gap(message).containers([object.clone()]).fix("render what it installs, give that too, and add --allow unverified=NAME for it")
+            }
+            Self::Channel(plan) => {
+                gap("an upgrade Plan follows a channel, so any tag of its image was accepted")
+                    .severity(Severity::Note)
+                    .containers([plan.clone()])
+                    .fix(
+                        "set spec.version, which a site that cannot reach the channel needs anyway",
+                    )
             }
             Self::JoinedObjects(file, Repeat { key, first_line, line, .. }) => {
                 let message = format!(

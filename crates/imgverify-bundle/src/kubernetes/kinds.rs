@@ -87,6 +87,11 @@ pub fn role(object: &Node) -> Role {
     }
 }
 
+/// Whether the object is a Plan of system-upgrade-controller.
+pub fn is_upgrade_plan(object: &Node) -> bool {
+    object.get("kind").as_str() == Some("Plan") && group(object) == Some("upgrade.cattle.io")
+}
+
 /// Whether only `helm test` creates the object.
 pub fn is_helm_test(object: &Node) -> bool {
     let hooks = object.get("metadata").get("annotations").get("helm.sh/hook");

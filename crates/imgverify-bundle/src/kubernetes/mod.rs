@@ -12,6 +12,7 @@ mod pull;
 mod references;
 mod repeats;
 mod template;
+mod upgrade;
 mod value;
 mod variables;
 mod volumes;
@@ -75,6 +76,8 @@ pub(crate) enum Gap {
     Placeholder(Container),
     /// An object that installs others, such as a Helm chart.
     Installer(Container),
+    /// An upgrade Plan that gets its version from a server.
+    Channel(Container),
     JoinedObjects(String, repeats::Repeat),
     DroppedImage(String, repeats::Repeat),
 }

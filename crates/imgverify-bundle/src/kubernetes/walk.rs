@@ -12,7 +12,7 @@ use super::{
     pod::PodContainer,
     pull::ForcedPull,
     references::{self, Hint, Named},
-    template,
+    template, upgrade,
     value::CONTAINER_LISTS,
     yaml::{self, Content, Node},
 };
@@ -25,8 +25,8 @@ const MOST_EMBEDDINGS: u8 = 3;
 pub struct ImageUse {
     pub subject: Container,
     pub image: Named,
-    /// A pod that mounts an image cannot start without it. Any other use may never happen.
-    pub is_volume: bool,
+    /// Whether a pod fails without it: an image volume, or an upgrade. Any other use may never happen.
+    pub is_needed: bool,
     pub forced_pull: Option<ForcedPull>,
     /// The scheduling fields of the pod spec or custom resource that names it.
     pub placement: Arc<Value>,
@@ -113,6 +113,9 @@ impl<'a> ObjectWalk<'a> {
             Role::Ignored => return,
             Role::Installer => {
                 self.found.gaps.push(Gap::Installer(self.subject(&scope, object.get("kind").line)));
+            }
+            Role::Other if kinds::is_upgrade_plan(object) => {
+                return self.upgrade_plan(object.get("spec"), &scope);
             }
             Role::Workload | Role::Other | Role::PodsOnly => {}
         }
@@ -227,10 +230,35 @@ impl<'a> ObjectWalk<'a> {
         self.found.other_uses.push(ImageUse {
             subject,
             image: Named::Exact(name::normalise(&text)),
-            is_volume: true,
+            is_needed: true,
             forced_pull: ForcedPull::of(&text, "pullPolicy", source.get("pullPolicy").as_str()),
             placement: scope.placement.clone(),
         });
+    }
+
+    fn upgrade_plan(&mut self, spec: &Node, outer: &Scope) {
+        let scope = &Scope { placement: Arc::new(upgrade::placement(spec)), ..outer.clone() };
+        for container in upgrade::CONTAINERS.map(|key| spec.get(key)) {
+            self.map(container, Hint::Nothing, scope, &["image"]);
+            let written = container.get("image");
+            let Some(text) = written.scalar() else { continue };
+            let subject = self.subject(scope, written.line);
+            let Some(image) = upgrade::image(spec, &text) else {
+                self.found.gaps.push(Gap::Placeholder(subject));
+                continue;
+            };
+            if matches!(image, Named::AnyTag(_)) {
+                self.found.gaps.push(Gap::Channel(subject.clone()));
+            }
+            self.found.other_uses.push(ImageUse {
+                subject,
+                image,
+                // A Plan in a ConfigMap may never be applied.
+                is_needed: scope.embeddings == 0,
+                forced_pull: None,
+                placement: scope.placement.clone(),
+            });
+        }
     }
 
     /// Adds the image that the fields of `map` name together, and returns their keys.
@@ -310,7 +338,7 @@ impl<'a> ObjectWalk<'a> {
         self.found.other_uses.push(ImageUse {
             subject: self.subject(scope, line),
             image,
-            is_volume: false,
+            is_needed: false,
             forced_pull: forced,
             placement: scope.placement.clone(),
         });
