@@ -9,7 +9,7 @@ use imgverify_engine::{
 
 use crate::{
     Bundle, Member,
-    kubernetes::{self, ForcedPull, Gap, ImageUse, Named, PodContainer},
+    kubernetes::{self, ForcedPull, Gap, ImageUse, Named, Otherwise, PodContainer},
     names::Present,
 };
 
@@ -36,12 +36,23 @@ pub(crate) enum Absence {
 
 type Absent = BTreeMap<Named, Askers>;
 
+/// `app:v1` for `example.com/team/app:v1`.
+fn last_word(name: &str) -> &str {
+    name.rsplit('/').next().unwrap_or(name)
+}
+
 impl<'a> Bundle<'a> {
     /// Returns, for each member, the containers that would start from it.
     pub(crate) fn check_manifests(&mut self, present: &Present) -> Vec<Vec<&'a PodContainer>> {
         let names = self.known_names(present);
         let repositories: BTreeSet<_> =
             names.iter().filter_map(|name| Some(Reference::parse(name)?.repository)).collect();
+        let last_words: BTreeSet<_> =
+            names.iter().chain(&repositories).map(|name| last_word(name)).collect();
+        let has = |image: &Named| match image {
+            Named::Exact(name) => names.contains(name),
+            Named::AnyTag(repository) => repositories.contains(repository),
+        };
         let mut uses = vec![Vec::new(); self.members.len()];
         let mut absent = Absent::new();
         for manifests in self.manifests {
@@ -66,11 +77,14 @@ impl<'a> Bundle<'a> {
             }
 
             for other in manifests.other_uses(&self.wanted) {
-                let is_present = match &other.image {
-                    Named::Exact(name) => names.contains(name),
-                    Named::AnyTag(repository) => repositories.contains(repository),
+                let is_present_otherwise = match &other.otherwise {
+                    Some(Otherwise::As(image)) => has(image),
+                    Some(Otherwise::AtAnyRegistry) => {
+                        last_words.contains(last_word(other.image.as_str()))
+                    }
+                    None => false,
                 };
-                if is_present {
+                if has(&other.image) || is_present_otherwise {
                     self.check_other_use(other, present);
                 } else {
                     let askers = absent.entry(other.image.clone()).or_default();

@@ -131,6 +131,34 @@ fn a_custom_resource_needs_its_images() {
 }
 
 #[test]
+fn a_split_name_is_joined_and_a_doubtful_one_may_be_either() {
+    let resource =
+        |spec: &str| check(&format!("kind: X\nmetadata: {{name: x}}\nspec: {{{spec}}}\n"));
+    let absent = ["warning:image-referenced"];
+    resource("base: example.test, x: {image: a, tag: v1}").finds(&[]);
+    resource("base: example.test, x: {image: a, tag: v2}").finds(&absent).says("example.test/a:v2");
+    resource("base: other.test, x: {image: a, tag: v1}").finds(&absent).says("other.test/a:v1");
+    resource("xImage: example.test/a, xImageTag: v1").finds(&[]);
+    resource("xImage: example.test/a, xImageTag: v2").finds(&absent);
+
+    // The operator may know the registry of a bare name, but a repository is a whole name.
+    resource("image: a, tag: v1").finds(&[]);
+    resource("image: a, tag: v2").finds(&absent);
+    resource("image: {repository: a, tag: v1}").finds(&absent);
+
+    // Or it may push to that registry, and run the image as it is written.
+    let folder = folder();
+    Archive::oci(&[&image("a").named("docker.io/o/a:v1")]).save(&folder, "a.tar");
+    save(
+        &folder,
+        "m.yaml",
+        "kind: X\nmetadata: {}\nregistry: r.test\nbuilder: {image: 'o/a:v1'}\n",
+    );
+    let arguments = ["airgap", "a.tar", "--format=json", "--manifests=m.yaml"];
+    Ran::of(imgverify().current_dir(&folder).args(arguments)).finds(&[]);
+}
+
+#[test]
 fn an_upgrade_plan_needs_the_image_of_its_version() {
     let plan = |spec: &str| {
         let head = "apiVersion: upgrade.cattle.io/v1\nkind: Plan\nmetadata: {name: k3s}";

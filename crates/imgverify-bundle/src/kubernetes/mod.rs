@@ -41,7 +41,7 @@ pub use self::{
     placement::admits,
     pod::{PodContainer, Unstarted},
     pull::ForcedPull,
-    references::Named,
+    references::{Named, Otherwise},
     walk::ImageUse,
 };
 use self::{

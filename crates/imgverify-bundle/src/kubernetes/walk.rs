@@ -1,6 +1,9 @@
 //! Walks the objects of one file, and collects each use of an image.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
 use imgverify_engine::{oci::name, report::Container};
 use serde_json::Value;
@@ -11,7 +14,7 @@ use super::{
     objects, placement,
     pod::PodContainer,
     pull::ForcedPull,
-    references::{self, Hint, Named},
+    references::{self, Hint, Joined, Named, Otherwise, Parts, Shared, settings},
     template, upgrade,
     value::CONTAINER_LISTS,
     yaml::{self, Content, Node},
@@ -25,6 +28,7 @@ const MOST_EMBEDDINGS: u8 = 3;
 pub struct ImageUse {
     pub subject: Container,
     pub image: Named,
+    pub otherwise: Option<Otherwise>,
     /// Whether a pod fails without it: an image volume, or an upgrade. Any other use may never happen.
     pub is_needed: bool,
     pub forced_pull: Option<ForcedPull>,
@@ -64,6 +68,8 @@ struct Scope {
     placement: Arc<Value>,
     /// The container's variables that have a literal value.
     variables: Arc<HashMap<String, String>>,
+    /// The registry of the images that name none.
+    shared: Option<Arc<Shared>>,
     /// How many strings the value lies in.
     embeddings: u8,
 }
@@ -80,6 +86,7 @@ impl<'a> ObjectWalk<'a> {
             role: Role::PodsOnly,
             placement: Arc::default(),
             variables: Arc::default(),
+            shared: None,
             embeddings: 0,
         };
         if let Content::List(objects) = &document.content {
@@ -135,13 +142,7 @@ impl<'a> ObjectWalk<'a> {
         match &node.content {
             Content::Map(_) if kinds::is_object(node) => self.object(node, scope),
             Content::Map(_) => self.map(node, hint, scope, &[]),
-            Content::List(items) => {
-                let mut flag = None;
-                for item in items {
-                    self.value(item, flag.unwrap_or(hint), scope);
-                    flag = item.as_str().and_then(Hint::of_flag_or_key);
-                }
-            }
+            Content::List(items) => self.list(items, hint, scope),
             Content::Scalar(Value::String(text)) if scope.role != Role::PodsOnly => {
                 // A list called `containers` can also hold their names.
                 let hint = if hint == Hint::Container { Hint::Nothing } else { hint };
@@ -151,19 +152,42 @@ impl<'a> ObjectWalk<'a> {
         }
     }
 
+    fn list(&mut self, items: &[Node], hint: Hint, outer: &Scope) {
+        let parts = Parts::of(settings::in_list(items, &outer.variables), hint);
+        let scope = &outer.sharing(parts.shared_by_all());
+        let mut joined = HashSet::new();
+        if scope.role != Role::PodsOnly && hint != Hint::Excluded {
+            for image in parts.join(scope.shared.as_deref()) {
+                joined.extend(image.positions.iter().copied());
+                self.reference(image, None, scope);
+            }
+        }
+        let mut flag = None;
+        for (position, item) in items.iter().enumerate() {
+            if !joined.contains(&position) {
+                self.value(item, flag.unwrap_or(hint), scope);
+            }
+            flag = item.as_str().and_then(Hint::of_flag_or_key);
+        }
+    }
+
     /// Searches the fields of `map`, other than those that are `done`.
     fn map(&mut self, map: &Node, hint: Hint, outer: &Scope, done: &[&str]) {
-        let scope = &outer.inside(map);
+        let scope = &outer.inside(map, hint);
         let mut done = done.to_vec();
         if scope.embeddings == 0 && self.pod(map, scope) {
             done.extend(CONTAINER_LISTS);
             done.push("volumes");
         }
-        if scope.role != Role::PodsOnly && !done.contains(&"image") {
-            done.extend(self.own_image(map, hint, scope));
+        let mut joined = HashSet::new();
+        if scope.role != Role::PodsOnly {
+            joined = self.own_images(map, hint, scope, &mut done);
         }
         let name = map.get("name").as_str();
-        for field in map.fields().iter().filter(|field| !done.contains(&&*field.key)) {
+        for (position, field) in map.fields().iter().enumerate() {
+            if done.contains(&&*field.key) || joined.contains(&position) {
+                continue;
+            }
             match (&*field.key, name) {
                 ("metadata", _) => self.annotations(field.value.get("annotations"), scope),
                 ("value", Some(name)) => self.value(&field.value, Hint::of(name), scope),
@@ -230,6 +254,7 @@ impl<'a> ObjectWalk<'a> {
         self.found.other_uses.push(ImageUse {
             subject,
             image: Named::Exact(name::normalise(&text)),
+            otherwise: None,
             is_needed: true,
             forced_pull: ForcedPull::of(&text, "pullPolicy", source.get("pullPolicy").as_str()),
             placement: scope.placement.clone(),
@@ -253,6 +278,7 @@ impl<'a> ObjectWalk<'a> {
             self.found.other_uses.push(ImageUse {
                 subject,
                 image,
+                otherwise: None,
                 // A Plan in a ConfigMap may never be applied.
                 is_needed: scope.embeddings == 0,
                 forced_pull: None,
@@ -261,26 +287,37 @@ impl<'a> ObjectWalk<'a> {
         }
     }
 
-    /// Adds the image that the fields of `map` name together, and returns their keys.
-    fn own_image(&mut self, map: &Node, hint: Hint, scope: &Scope) -> Vec<&'static str> {
+    /// Adds the images that the fields of `map` name together, and returns their positions.
+    fn own_images(
+        &mut self,
+        map: &Node,
+        hint: Hint,
+        scope: &Scope,
+        done: &mut Vec<&str>,
+    ) -> HashSet<usize> {
+        // An operator has its own default, so only a policy that is written counts.
+        let forced_pull = |image: &Named| {
+            ["imagePullPolicy", "pullPolicy"].into_iter().find_map(|field| {
+                ForcedPull::of(image.as_str(), field, Some(map.get(field).as_str()?))
+            })
+        };
         let written = map.get("image");
         let is_whole = ["tag", "version"].iter().all(|key| map.get(key).is_null());
-        let (image, line, keys) = if hint == Hint::Container
+        if hint == Hint::Container
             && is_whole
             && let Some(image) = written.as_str().and_then(|text| references::in_value(hint, text))
         {
-            (image, written.line, vec!["image"])
-        } else if let Some(joined) = references::in_parts(hint, map) {
-            (joined.image, joined.line, joined.keys)
-        } else {
-            return Vec::new();
-        };
-        // An operator has its own default, so only a policy that is written counts.
-        let forced_pull = ["imagePullPolicy", "pullPolicy"].into_iter().find_map(|field| {
-            ForcedPull::of(image.as_str(), field, Some(map.get(field).as_str()?))
-        });
-        self.reference(image, line, forced_pull, scope);
-        keys
+            let forced = forced_pull(&image);
+            self.reference(Joined::whole(image, written.line), forced, scope);
+            done.push("image");
+        }
+        let mut positions = HashSet::new();
+        for image in Parts::of(settings::in_map(map, done), hint).join(scope.shared.as_deref()) {
+            let forced = forced_pull(&image.image).filter(|_| image.owns_map);
+            positions.extend(&image.positions);
+            self.reference(image, forced, scope);
+        }
+        positions
     }
 
     /// Sidecar injectors take an image from an annotation. Others keep old specs there.
@@ -290,7 +327,7 @@ impl<'a> ObjectWalk<'a> {
                 && let Some(text) = field.value.as_str()
                 && let Some(image @ Named::Exact(_)) = references::in_value(Hint::Image, text)
             {
-                self.reference(image, field.line, None, scope);
+                self.reference(Joined::whole(image, field.line), None, scope);
             }
         }
     }
@@ -315,11 +352,16 @@ impl<'a> ObjectWalk<'a> {
         if scope.embeddings == 0 && references::is_placeholder_for_image(hint, &text) {
             self.found.gaps.push(Gap::Placeholder(self.subject(scope, line)));
         } else if text.contains(|c: char| c.is_whitespace() || c == ',') {
-            for (offset, image) in references::in_text(hint, &text) {
-                self.reference(image, line_of(offset), None, scope);
+            for image in references::in_text(hint, &text, scope.shared.as_deref()) {
+                self.reference(Joined { line: line_of(image.line), ..image }, None, scope);
             }
         } else if let Some(image) = references::in_word(hint, &text) {
-            self.reference(image, line, None, scope);
+            let mut whole = Joined::whole(image, line);
+            if let Some(placed) = scope.shared.as_ref().and_then(|shared| shared.place(&text)) {
+                whole.otherwise = Some(Otherwise::As(whole.image));
+                whole.image = placed;
+            }
+            self.reference(whole, None, scope);
         }
     }
 
@@ -334,12 +376,13 @@ impl<'a> ObjectWalk<'a> {
         move |offset| if is_literal { start + offset } else { start }
     }
 
-    fn reference(&mut self, image: Named, line: u64, forced: Option<ForcedPull>, scope: &Scope) {
+    fn reference(&mut self, found: Joined, forced_pull: Option<ForcedPull>, scope: &Scope) {
         self.found.other_uses.push(ImageUse {
-            subject: self.subject(scope, line),
-            image,
+            subject: self.subject(scope, found.line),
+            image: found.image,
+            otherwise: found.otherwise,
             is_needed: false,
-            forced_pull: forced,
+            forced_pull,
             placement: scope.placement.clone(),
         });
     }
@@ -354,8 +397,8 @@ impl<'a> ObjectWalk<'a> {
 
 impl Scope {
     /// The scope of the fields of `map`.
-    fn inside(&self, map: &Node) -> Self {
-        let mut scope = self.clone();
+    fn inside(&self, map: &Node, hint: Hint) -> Self {
+        let mut scope = self.sharing(Shared::in_map(map, hint));
         if placement::FIELDS.iter().any(|key| map.get(key).is_map()) {
             let fields = placement::FIELDS.iter().map(|key| (*key, map.get(key).to_value()));
             scope.placement = Arc::new(fields.collect());
@@ -368,8 +411,14 @@ impl Scope {
         if !variables.is_empty() {
             let literal = |each: &Node| each.get("name").scalar().zip(each.get("value").scalar());
             scope.variables = Arc::new(variables.iter().filter_map(literal).collect());
+            let parts = Parts::of(settings::in_list(variables, &scope.variables), Hint::Nothing);
+            scope = scope.sharing(parts.shared_by_all());
         }
         scope
+    }
+
+    fn sharing(&self, shared: Option<Shared>) -> Self {
+        Self { shared: shared.map(Arc::new).or(self.shared.clone()), ..self.clone() }
     }
 
     /// The scope of a container or a volume.

@@ -21,6 +21,9 @@ const REGISTRIES: [&str; 9] = [
     "quay.io",
 ];
 
+/// Registries at which every repository has an owner.
+const WITH_OWNERS: [&str; 5] = ["gcr.io", "ghcr.io", "nvcr.io", "public.ecr.aws", "quay.io"];
+
 /// Suffixes of pictures and disks, which fields called `image` hold too.
 const FILE_SUFFIXES: [&str; 12] =
     ["gif", "git", "gz", "ico", "img", "iso", "jpeg", "jpg", "png", "qcow2", "svg", "webp"];
@@ -73,6 +76,15 @@ impl<'a> Form<'a> {
         self.tag.is_some() || self.reference.digest.is_some()
     }
 
+    pub fn has_host(&self) -> bool {
+        self.host.is_some()
+    }
+
+    /// Whether it is only the owner of repositories, such as `quay.io/prometheus`.
+    pub fn is_owner(&self) -> bool {
+        self.host.is_some_and(|host| WITH_OWNERS.contains(&host)) && !self.path.contains('/')
+    }
+
     pub fn has_path(&self) -> bool {
         self.host.is_some() || self.path.contains('/')
     }
@@ -117,7 +129,7 @@ impl<'a> Form<'a> {
         }
     }
 
-    fn is_at_registry(&self) -> bool {
+    pub fn is_at_registry(&self) -> bool {
         let host = self.host.unwrap_or_default();
         let is_called_one = host.starts_with("registry.") || host.contains(".dkr.ecr.");
         is_called_one || REGISTRIES.iter().any(|registry| self.is_at(registry))

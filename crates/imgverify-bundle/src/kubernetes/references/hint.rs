@@ -124,8 +124,13 @@ impl Hint {
     }
 }
 
+/// Whether a name with these words is that of images which are named so as not to be pulled.
+pub fn is_filter(words: &[String]) -> bool {
+    words.iter().any(|word| FILTER.contains(&word.as_str()))
+}
+
 /// The lowercase words of `kebab-case`, `SNAKE_CASE`, `dotted.names` and `camelCase`.
-fn words(name: &str) -> Vec<String> {
+pub fn words(name: &str) -> Vec<String> {
     let mut words = vec![String::new()];
     let mut previous = ' ';
     for c in name.chars() {
@@ -141,13 +146,15 @@ fn words(name: &str) -> Vec<String> {
         previous = c;
     }
     words.retain(|word| !word.is_empty());
-    // CSIImage and initimage.
-    if let Some(last) = words.last_mut()
-        && last.len() > "image".len()
-        && last.ends_with("image")
-    {
-        last.truncate(last.len() - "image".len());
-        words.push("image".into());
+    // CSIImage, initimage and CONTAINERREGISTRY.
+    for end in ["image", "registry"] {
+        if let Some(last) = words.last_mut()
+            && last.len() > end.len()
+            && last.ends_with(end)
+        {
+            last.truncate(last.len() - end.len());
+            words.push(end.into());
+        }
     }
     words
 }

@@ -6,11 +6,17 @@
 mod form;
 mod hint;
 mod parts;
+pub mod settings;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeSet;
+
 use self::form::Form;
-pub use self::{hint::Hint, parts::in_parts};
+pub use self::{
+    hint::Hint,
+    parts::{Joined, Parts, Shared},
+};
 use super::template;
 
 /// An image that a value names.
@@ -30,6 +36,15 @@ impl Named {
     }
 }
 
+/// What else an operator may make of a name. Only its code tells, so either image will do.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Otherwise {
+    /// It may leave the registry out that seems to belong to the name.
+    As(Named),
+    /// It may put the name, which is one word, under a registry that the manifests do not show.
+    AtAnyRegistry,
+}
+
 /// The image that `value` names as a whole, if its name gives `hint`.
 pub fn in_value(hint: Hint, value: &str) -> Option<Named> {
     let form = Form::of(value.trim())?;
@@ -45,11 +60,28 @@ pub fn in_value(hint: Hint, value: &str) -> Option<Named> {
 
 /// The pinned images in a command line, a list or a config file, each with its line from 0.
 /// `hint` is that of the whole text.
-pub fn in_text(hint: Hint, text: &str) -> Vec<(u64, Named)> {
+pub fn in_text(hint: Hint, text: &str, shared: Option<&Shared>) -> Vec<Joined> {
+    let mut whole = whole_in_text(hint, text);
     let mut found = Vec::new();
-    if hint == Hint::Excluded {
-        return found;
+    for section in settings::in_text(text) {
+        for joined in Parts::of(section, hint).join(shared) {
+            // Among other words, a name in one piece counts only by the stricter rule.
+            let mut is_image = joined.positions.len() > 1;
+            is_image |= whole.remove(&(joined.line, joined.image.clone()));
+            if let Some(Otherwise::As(alone)) = &joined.otherwise {
+                is_image |= whole.remove(&(joined.line, alone.clone()));
+            }
+            if is_image && matches!(joined.image, Named::Exact(_)) {
+                found.push(joined);
+            }
+        }
     }
+    found.extend(whole.into_iter().map(|(line, image)| Joined::whole(image, line)));
+    found
+}
+
+fn whole_in_text(hint: Hint, text: &str) -> BTreeSet<(u64, Named)> {
+    let mut found = BTreeSet::new();
     // Among other words, `a:b` could be anything.
     let usual = if hint == Hint::Nothing { Hint::Nothing } else { Hint::Related };
     let mut hint = usual;
@@ -65,7 +97,7 @@ pub fn in_text(hint: Hint, text: &str) -> Vec<(u64, Named)> {
                 "=" | ":" => hint = Hint::of(previous),
                 _ => {
                     if let Some(named @ Named::Exact(_)) = in_word(hint, word) {
-                        found.push((number, named));
+                        found.insert((number, named));
                     }
                     hint = Hint::of_flag_or_key(word).unwrap_or(usual);
                     previous = word;

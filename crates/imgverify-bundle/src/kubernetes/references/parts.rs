@@ -1,115 +1,270 @@
-//! An image that a map gives in parts, such as `registry`, `repository` and `tag`.
+//! Images that are given in parts, such as `registry`, `repository` and `tag`.
+//!
+//! Settings whose names have the same stem are the parts of one image. A name with no host may
+//! also lie under a registry that several images share.
 
-use super::{Named, form::Form, hint::Hint};
+use std::collections::{BTreeMap, btree_map::Entry};
+
+use super::{
+    Named, Otherwise,
+    form::Form,
+    hint::{self, Hint},
+    settings::{self, Role, Setting, starts_with_host},
+};
 use crate::kubernetes::yaml::Node;
 
-/// The fields that hold the parts. Where several are there, the first counts.
-const REGISTRY: [&str; 3] = ["registry", "imageRegistry", "hub"];
-const REPOSITORY: [&str; 4] = ["repository", "imageRepository", "repo", "imageRepo"];
-const IMAGE: [&str; 3] = ["image", "imageName", "baseImage"];
-const TAG: [&str; 3] = ["tag", "imageTag", "imageVersion"];
-const DIGEST: [&str; 3] = ["digest", "imageDigest", "sha"];
+/// Stems of what has a repository and a tag at a registry, and is run by no node.
+const ARTIFACTS: [&str; 9] =
+    ["artifact", "bundle", "chart", "charts", "db", "helm", "model", "oci", "policy"];
 
-/// An image, and the fields that it was put together from.
+/// An image, and the settings that it was put together from.
 pub struct Joined {
     pub image: Named,
+    pub otherwise: Option<Otherwise>,
     pub line: u64,
-    pub keys: Vec<&'static str>,
+    pub positions: Vec<usize>,
+    /// Whether the other fields of its map, such as a pull policy, are about this image.
+    pub owns_map: bool,
 }
 
-struct Part {
-    key: &'static str,
-    line: u64,
-    text: String,
+impl Joined {
+    /// An image that one value names.
+    pub fn whole(image: Named, line: u64) -> Self {
+        Self { image, otherwise: None, line, positions: Vec::new(), owns_map: false }
+    }
 }
 
-/// The image that the fields of `map` give together. `hint` is that of the map's own name.
-pub fn in_parts(hint: Hint, map: &Node) -> Option<Joined> {
-    let is_called_image = hint == Hint::Image;
-    let mut repository = part(map, &REPOSITORY);
-    let mut image = part(map, &IMAGE);
-    let mut tag = part(map, &TAG);
-    let digest = part(map, &DIGEST);
+/// What the images in a part of a document have in common.
+#[derive(Clone)]
+pub struct Shared {
+    /// A host, a path at one, or an owner on Docker Hub.
+    registry: String,
+    /// Whether it is called a repository. It then ends in an owner, so it is not for `OWNER/NAME`.
+    has_owner: bool,
+    /// For the images that have none. It counts only if it stands beside the registry.
+    tag: Option<String>,
+}
 
-    // Beside an image that has its tag, a repository is one of source code.
-    if image.as_ref().is_some_and(|image| image.text.contains(':')) {
-        repository = None;
-    }
-    // Elsewhere, `name` and `version` are those of something else.
-    if is_called_image && image.is_none() && !is_whole(repository.as_ref()) {
-        image = part(map, &["name"]);
-    }
-    let is_about_image = is_called_image || image.is_some();
-    let has_tag_field = tag.is_some();
-    if tag.is_none() && is_about_image {
-        tag = part(map, &["version"]);
-    }
-    let is_chart = !map.get("chart").is_null();
-    if !is_about_image && (is_chart || (tag.is_none() && digest.is_none())) {
-        return None;
+impl Shared {
+    /// What `map` gives to all that it holds: by its own fields, or those of a `global` in it.
+    pub fn in_map(map: &Node, hint: Hint) -> Option<Self> {
+        Parts::of(settings::in_map(map, &[]), hint).shared_by_all().or_else(|| in_globals(map))
     }
 
-    let names = name_parts([part(map, &REGISTRY), repository, image]);
-    let line = names.last()?.line;
-    let name = names.iter().map(|part| part.text.trim_end_matches('/')).collect::<Vec<_>>();
-    let name = name.join("/");
-    let form = Form::of(&name)?;
-    // `image: ubuntu` with `version: 22.04` is more likely a machine's.
-    let is_plain_word = !form.is_pinned() && !form.could_be_repository();
-    let is_surely_tagged = has_tag_field && !form.has_path() && is_about_image;
-    if is_plain_word && !is_surely_tagged {
-        return None;
-    }
-
-    let full = match (&digest, &tag) {
-        (Some(digest), _) if !name.contains('@') => {
-            format!("{name}@sha256:{}", digest.text.trim_start_matches("sha256:"))
+    /// Where an image lies that is written as `name`, unless it has a host of its own.
+    pub fn place(&self, name: &str) -> Option<Named> {
+        let form = Form::of(name)?;
+        if form.has_host() || (self.has_owner && form.has_path()) {
+            return None;
         }
-        _ if form.is_pinned() => name.clone(),
-        (_, Some(tag)) if tag.text.starts_with("sha256:") => format!("{name}@{}", tag.text),
-        (_, Some(tag)) => format!("{name}:{}", tag.text),
-        (_, None) => name.clone(),
-    };
-    // A version such as ">=1.2" still leaves the repository.
-    let image = Form::of(&full).unwrap_or(form).named();
-    let keys = names.iter().chain(&tag).chain(&digest).map(|part| part.key).collect();
-    Some(Joined { image, line, keys })
+        let tag = self.tag.as_ref().filter(|_| !form.is_pinned());
+        let tag = tag.map(|tag| format!(":{tag}")).unwrap_or_default();
+        Some(Form::of(&format!("{}/{name}{tag}", self.registry))?.named())
+    }
 }
 
-fn part(map: &Node, keys: &[&'static str]) -> Option<Part> {
-    keys.iter().find_map(|&key| {
-        let value = map.get(key);
-        Some(Part { key, line: value.line, text: value.scalar()? })
+fn in_globals(map: &Node) -> Option<Shared> {
+    let maps = map.fields().iter().filter(|field| field.value.is_map());
+    maps.filter(|field| settings::is_for_all(&field.key)).find_map(|field| {
+        let parts = Parts::of(settings::in_map(&field.value, &[]), Hint::of(&field.key));
+        // The registry in `image: {registry, repository, tag}` is that image's alone.
+        if parts.groups.get(&[][..]).is_some_and(|group| group.join(None).is_some()) {
+            return None;
+        }
+        parts.shared_by_all().or_else(|| in_globals(&field.value))
     })
 }
 
-/// Whether a repository has both an owner and a name, so that no `name` can be missing from it.
-fn is_whole(repository: Option<&Part>) -> bool {
-    let path = repository.map_or("", |part| without_host(&part.text));
-    path.contains('/')
+/// The settings of one map, list or text, by their stems.
+pub struct Parts {
+    groups: BTreeMap<Vec<String>, Group>,
 }
 
-fn without_host(name: &str) -> &str {
-    let (first, rest) = name.split_once('/').unwrap_or((name, ""));
-    if first.contains(['.', ':']) { rest } else { name }
-}
-
-/// Drops the parts before one that has its own host, and a registry that stands alone.
-fn name_parts([registry, repository, image]: [Option<Part>; 3]) -> Vec<Part> {
-    let mut names = Vec::new();
-    if repository.is_none() && image.is_none() {
-        return names;
-    }
-    for part in [registry, repository, image].into_iter().flatten() {
-        let has_host = part.text.contains('/') && without_host(&part.text) != part.text;
-        // A URL is that of a chart or of source code.
-        if part.text.contains("://") {
-            continue;
+impl Parts {
+    /// `hint` is that of the name of what holds the settings.
+    pub fn of(settings: Vec<Setting>, hint: Hint) -> Self {
+        let mut groups: BTreeMap<_, Group> = BTreeMap::new();
+        for setting in settings {
+            let group = groups.entry(setting.stem.clone()).or_default();
+            group.is_called_image = hint == Hint::Image && setting.is_field;
+            group.is_void |= setting.role == Role::Enabled && setting.text == "false";
+            group.is_void |= hint::is_filter(&setting.stem);
+            match group.parts.entry(setting.role) {
+                Entry::Vacant(place) => drop(place.insert(setting)),
+                Entry::Occupied(_) if setting.is_field => {}
+                Entry::Occupied(first) => group.is_void |= first.get().text != setting.text,
+            }
         }
-        if has_host {
+        Self { groups }
+    }
+
+    pub fn shared_by_all(&self) -> Option<Shared> {
+        self.groups.get(&[][..])?.shared()
+    }
+
+    /// The images that they name. `outer` is what is shared around them.
+    pub fn join(&self, outer: Option<&Shared>) -> Vec<Joined> {
+        let shared: BTreeMap<_, _> = self
+            .groups
+            .iter()
+            .filter_map(|(stem, group)| Some((&stem[..], group.shared()?)))
+            .collect();
+        let mut images = Vec::new();
+        for (stem, group) in &self.groups {
+            // CSI_REGISTRY is that of CSI_ATTACHER_IMAGE. The longest stem counts.
+            let nearest = (0..=stem.len()).rev().find_map(|length| shared.get(&stem[..length]));
+            images.extend(group.join(nearest.or(outer)));
+        }
+        images
+    }
+}
+
+/// The settings that have one stem.
+#[derive(Default)]
+struct Group {
+    parts: BTreeMap<Role, Setting>,
+    /// Whether they are the fields of a map with a name such as `image`.
+    is_called_image: bool,
+    /// Whether it is switched off, is a filter, or has two values for one part.
+    is_void: bool,
+}
+
+impl Group {
+    fn get(&self, role: Role) -> Option<&Setting> {
+        self.parts.get(&role)
+    }
+
+    fn shared(&self) -> Option<Shared> {
+        let image = self.get(Role::Image);
+        let is_one_image = image.is_some() || self.join(None).is_some();
+        let repository = self.get(Role::Repository).filter(|_| image.is_some() || !is_one_image);
+        let registry = self.get(Role::Registry).or(self.get(Role::Base));
+        let names = from_last_host([registry, repository]);
+        // A `registry` with no host is more often one of services, such as consul.
+        let first = names.first()?;
+        let is_owner = first.role == Role::Registry && first.says_image;
+        if self.is_void || !(is_owner || starts_with_host(&first.text)) {
+            return None;
+        }
+        let has_owner = repository.is_some_and(|repository| repository.text.contains('/'));
+        let variant = self.get(Role::Variant).map(|variant| format!("-{}", variant.text));
+        let tag = self.get(Role::Tag).filter(|_| !is_one_image);
+        let tag = tag.map(|tag| tag.text.clone() + variant.as_deref().unwrap_or_default());
+        Some(Shared { registry: path_of(&names), has_owner, tag })
+    }
+
+    fn join(&self, shared: Option<&Shared>) -> Option<Joined> {
+        let mut repository = self.get(Role::Repository);
+        let mut image = self.get(Role::Image);
+        // Beside an image that has its tag, a repository is more likely one of source code.
+        let whole_image = image.filter(|image| image.text.contains(':'));
+        if whole_image.is_some() {
+            repository = None;
+        }
+        let lacks_name = !repository.is_some_and(|part| has_owner_and_name(&part.text));
+        if self.is_called_image && image.is_none() && lacks_name {
+            image = self.get(Role::Name);
+        }
+        let last = image.or(repository).filter(|_| !self.is_void)?;
+        let is_about_image =
+            self.is_called_image || image.is_some() || (last.says_image && !last.is_field);
+        let tag = self.get(Role::Tag).or(self.get(Role::Version).filter(|_| is_about_image));
+        let digest = self.get(Role::Digest);
+
+        let names = from_last_host([self.get(Role::Registry), repository, image]);
+        let name = path_of(&names);
+        let form = Form::of(&name)?;
+        let full = match (digest, tag) {
+            (Some(digest), _) if !name.contains('@') && is_sha256(&digest.text) => {
+                format!("{name}@sha256:{}", digest.text.trim_start_matches("sha256:"))
+            }
+            _ if form.is_pinned() => name.clone(),
+            (_, Some(tag)) if tag.text.starts_with("sha256:") => format!("{name}@{}", tag.text),
+            (_, Some(tag)) => format!("{name}:{}", tag.text),
+            (_, None) => name.clone(),
+        };
+        // A version such as ">=1.2" still leaves the repository.
+        let full = if Form::of(&full).is_some() { &full } else { &name };
+        let written = Form::of(full)?;
+        let placed = shared.and_then(|shared| shared.place(full));
+
+        if image.is_none() && !self.is_called_image && !self.is_one_repository(last, &written) {
+            return None;
+        }
+        let is_one_word = !form.has_path() && !form.is_pinned();
+        let is_image = if is_one_word {
+            // `image: ubuntu` with `version: 22.04` is more likely a machine's.
+            let has_tag = self.get(Role::Tag).is_some() && (last.is_field || written.has_version());
+            is_about_image && (has_tag || matches!(placed, Some(Named::Exact(_))))
+        } else {
+            form.is_pinned() || form.could_be_repository()
+        };
+        if !is_image || (image.is_none() && form.is_owner()) {
+            return None;
+        }
+
+        let otherwise = if placed.is_some() {
+            Some(Otherwise::As(written.named()))
+        } else if let Some(whole) = whole_image {
+            Form::of(&whole.text).map(|alone| Otherwise::As(alone.named()))
+        } else {
+            let may_lack_registry = is_one_word && !(last.is_field && image.is_none());
+            may_lack_registry.then_some(Otherwise::AtAnyRegistry)
+        };
+        Some(Joined {
+            image: placed.unwrap_or(written.named()),
+            otherwise,
+            line: last.line,
+            positions: names
+                .into_iter()
+                .chain(tag)
+                .chain(digest)
+                .map(|part| part.position)
+                .collect(),
+            owns_map: last.is_field,
+        })
+    }
+
+    /// Whether `repository`, which has no image's name beside it, is that of one image.
+    fn is_one_repository(&self, repository: &Setting, written: &Form<'_>) -> bool {
+        let says_image = self.parts.values().any(|part| part.says_image);
+        let is_artifact = repository.stem.iter().any(|word| ARTIFACTS.contains(&word.as_str()));
+        if repository.is_field {
+            written.is_pinned() && self.get(Role::Chart).is_none()
+        } else if says_image {
+            // IMAGE_REPOSITORY and IMAGE_TAG may be those of all images that a program knows of.
+            let has_name =
+                has_owner_and_name(&repository.text) || self.get(Role::Registry).is_some();
+            written.is_pinned() && (has_name || !repository.stem.is_empty())
+        } else {
+            // Git has repositories and tags too.
+            let is_at_registry = written.is_at_registry() || self.get(Role::Registry).is_some();
+            written.is_pinned() && is_at_registry && !is_artifact
+        }
+    }
+}
+
+/// A `sha` can also be that of a commit.
+fn is_sha256(text: &str) -> bool {
+    text.trim_start_matches("sha256:").len() == 64
+}
+
+fn has_owner_and_name(repository: &str) -> bool {
+    repository.matches('/').count() > usize::from(starts_with_host(repository))
+}
+
+/// Drops the parts before one that has its own host.
+fn from_last_host<const N: usize>(parts: [Option<&Setting>; N]) -> Vec<&Setting> {
+    let mut names = Vec::new();
+    for part in parts.into_iter().flatten() {
+        if part.text.contains('/') && starts_with_host(&part.text) {
             names.clear();
         }
         names.push(part);
     }
     names
+}
+
+fn path_of(names: &[&Setting]) -> String {
+    names.iter().map(|part| part.text.as_str()).collect::<Vec<_>>().join("/")
 }

@@ -62,6 +62,91 @@ fn references_are_found() {
     }
 }
 
+/// `env` with the variables of `pairs`, which is `NAME=VALUE NAME=VALUE`.
+fn env(pairs: &str) -> String {
+    let pairs = pairs.split(' ').filter_map(|pair| pair.split_once('='));
+    let items: Vec<_> =
+        pairs.map(|(name, value)| format!("{{name: {name}, value: '{value}'}}")).collect();
+    format!("env: [{}]", items.join(", "))
+}
+
+#[test]
+fn parts_with_one_stem_are_joined() {
+    for (body, images) in [
+        (&*env("A_IMAGE=o/a B_IMAGE_TAG=2 A_IMAGE_TAG=1 B_IMAGE=o/b"), "o/a:1 o/b:2"),
+        (&env("A_IMAGE_REGISTRY=r.test A_IMAGE_REPOSITORY=o/a A_IMAGE_TAG=1"), "r.test/o/a:1"),
+        (&env("IMAGE_REGISTRY=r.test IMAGE_REPOSITORY=a IMAGE_TAG=1"), "r.test/a:1"),
+        (&env("A_IMAGE_REPOSITORY=r.test/o/a A_VERSION=1.9"), "r.test/o/a:1.9"),
+        (&env("WORKER_CONTAINER_REPOSITORY=o/a WORKER_CONTAINER_TAG=edge"), "o/a:edge"),
+        (&env("DB_IMAGE=server DB_REPO_URL=quay.io/o"), "quay.io/o/server"),
+        (&env("A_IMAGE=busybox A_IMAGE_TAG=1.36"), "library/busybox:1.36"),
+        (&env("V=2 A_IMAGE=o/a A_TAG=$(V)"), "o/a:2"),
+        (&env("A_IMAGE=o/a A_SHA=0123abc A_TAG=1"), "o/a:1"),
+        (&env("A_IMAGE=o/a A_INIT_TAG=1 VERSION=2"), "o/a"),
+        ("args: [--a-image-repository=r.test/a, --a-image-tag, v1]", "r.test/a:v1"),
+        ("args: [--a-base-image=r.test/o/a, --a-tag=v1]", "r.test/o/a:v1"),
+        ("args: ['run --image o/a --image-tag v1']", "o/a:v1"),
+        (
+            "data: {a.repository: ghcr.io/o/a, a.tag: '0.7.0', a.dbRepository: ghcr.io/o/db}",
+            "ghcr.io/o/a:0.7.0",
+        ),
+        ("image: o/a\ndefaultImageVersion: v2", "o/a:v2"),
+        ("agentImage: o/a\nagentImageTag: v2\ntag: v3", "o/a:v2"),
+        ("ini: |\n  [a]\n  image = o/a\n  tag = 1\n  [b]\n  image = o/b\n  tag = 2", "o/a:1 o/b:2"),
+        ("sh: |\n  export A_REGISTRY=r.test\n  export A_IMAGE=\"o/a:1\"", "r.test/o/a:1"),
+    ] {
+        assert_eq!(found(body).join(" "), images, "{body}");
+    }
+}
+
+#[test]
+fn a_shared_registry_is_that_of_names_with_no_host() {
+    for (body, images) in [
+        ("base: r.test/o\nparts: {x: {image: a, tag: v1, match: [{image: b}]}}", "r.test/o/a:v1"),
+        ("registry: r.test\nimages: {a: 'o/a:1', b: 'x.test/b:1'}", "r.test/o/a:1 x.test/b:1"),
+        ("repository: quay.io/o\ntag: v1\na: {image: a}", "quay.io/o/a:v1"),
+        ("repository: r.test/o\nimage: a:1", "r.test/o/a:1"),
+        ("global: {imageRegistry: r.test}\na: {image: {repository: o/a, tag: 1}}", "r.test/o/a:1"),
+        ("global: {image: {registry: r.test}}\na: {image: a, version: v1}", "r.test/a:v1"),
+        ("global: {hub: o, tag: v1, variant: slim, proxy: {image: a}}", "o/a:v1-slim"),
+        ("registry: x.test\na: {registry: r.test, b: {image: 'a:1'}}", "r.test/a:1"),
+        ("a: {registry: r.test}\nb: {image: 'o/b:1'}", "o/b:1"),
+        (
+            "image: {registry: r.test, repository: a, tag: 1}\nb: {image: 'o/b:1'}",
+            "r.test/a:1 o/b:1",
+        ),
+        ("registry: consul\na: {image: 'o/a:1'}", "o/a:1"),
+        ("registry: r.test\nsteps: [{image: 'o/a:1'}]", "o/a:1"),
+        (&env("REGISTRY=r.test/o A_IMAGE_NAME=a A_IMAGE_TAG=2"), "r.test/o/a:2"),
+        (&env("CSI_REGISTRY=r.test CSI_A_IMAGE=a:1 B_IMAGE=o/b:1"), "o/b:1 r.test/a:1"),
+        (&env("A_REPO_URL=quay.io/o A_B_IMAGE=p/b:1"), "p/b:1"),
+        (&env("SCHEMA_REGISTRY=r.test:8081 A_IMAGE=o/a:1"), "o/a:1"),
+        (&(env("IMAGE_REGISTRY=r.test") + "\nargs: ['--a-image=o/a:1']"), "r.test/o/a:1"),
+    ] {
+        assert_eq!(found(body).join(" "), images, "{body}");
+    }
+}
+
+#[test]
+fn other_parts_are_not_joined() {
+    for body in [
+        &*env("GIT_REPO=o/a GIT_TAG=v1.2.3"),
+        &env("CONFIG_REPO=git.test/o/a CONFIG_TAG=v1.2.3"),
+        &env("REGISTRY=r.test PLUGIN_REPO=o/a PLUGIN_TAG=v1.2.3"),
+        &env("CHART_REPO=ghcr.io/o/a CHART_TAG=1.2.3"),
+        &env("IMAGE_REPOSITORY=r.test/team IMAGE_TAG=v1"),
+        &env("A_IMAGE_REPOSITORY=quay.io/team A_IMAGE_TAG=v1"),
+        &env("A_IMAGE_REPOSITORY=o/a A_IMAGE_TAG=v1 A_ENABLED=false"),
+        &env("IGNORED_IMAGE=o/a IGNORED_IMAGE_TAG=v1"),
+        &env("OS_IMAGE=ubuntu OS_VERSION=22.04 VM_IMAGE=debian VM_TAG=prod"),
+        "env: [{name: A_IMAGE_REGISTRY, valueFrom: {}}, {name: A_IMAGE_REPO, value: o/a}, {name: A_TAG, value: v1}]",
+        "sh: |\n  IMAGE=o/a; TAG=1; run\n  IMAGE=o/b; TAG=2; run",
+        "hub: r.test\ntag: v1",
+    ] {
+        assert_eq!(found(body), [""; 0], "{body}");
+    }
+}
+
 #[test]
 fn other_values_are_not_images() {
     for body in [
