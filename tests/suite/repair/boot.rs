@@ -183,7 +183,7 @@ fn an_images_folder_that_lacks_a_layer_is_searched_again_only_when_it_has_change
         .success();
     let command = command_of("imgverify-boot.service");
     let reads_of_archive = || {
-        let trace = "strace -f -y -o /run/trace -e trace=read,pread64";
+        let trace = "strace -f -y -o /run/trace -e trace=read,pread64,io_submit";
         node.sh(&format!("{trace} {command}")).exits(3).says("layer-discarded");
         node.sh("grep -c other.tar.zst /run/trace").stdout.trim().parse::<u32>().unwrap()
     };

@@ -117,6 +117,22 @@ impl Folder {
     }
 }
 
+/// Opens the directories of a [`Folder`], and keeps the last one: the next path is often in it too.
+#[derive(Default)]
+pub struct LastDirectory(Option<(Vec<u8>, Arc<OwnedFd>)>);
+
+impl LastDirectory {
+    /// Like [`Folder::open`]. Every call must be for the same `folder`.
+    pub fn open(&mut self, folder: &Folder, path: &[u8]) -> io::Result<Arc<OwnedFd>> {
+        let (path, directory) = match self.0.take() {
+            Some(last) if last.0 == path => last,
+            _ => (path.to_vec(), Arc::new(folder.open(path)?)),
+        };
+        self.0 = Some((path, directory.clone()));
+        Ok(directory)
+    }
+}
+
 /// Opens the directory that `names` lead to from `top`, as the start of other paths.
 fn descend(top: OwnedFd, names: &[&[u8]]) -> io::Result<OwnedFd> {
     let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC | OFlags::NOFOLLOW;

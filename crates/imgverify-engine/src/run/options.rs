@@ -250,7 +250,9 @@ impl Run {
     /// Starts a run on a node.
     pub fn on_node(options: &Options, direct: bool, rate: Option<NonZero<u64>>) -> Self {
         let rate_limit = rate.map(|rate| RateLimit::new(rate, Instant::now()));
-        Self { rate_limit, ..Self::new(options).direct(direct) }
+        let mut run = Self { rate_limit, ..Self::new(options).direct(direct) };
+        run.reading.is_rate_limited = rate.is_some();
+        run
     }
 
     /// The cache, if the options name one.

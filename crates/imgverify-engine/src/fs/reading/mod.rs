@@ -4,8 +4,10 @@
 //! gets the disk's bytes, and is told if a cached page has others.
 
 mod direct;
+mod queue;
 mod rate;
 mod residency;
+mod ring;
 
 use std::{
     borrow::Borrow,
@@ -22,8 +24,9 @@ use rustix::{
     io::{Errno, ReadWriteFlags},
 };
 
+pub use self::queue::{Contents, LARGEST_QUEUED, Queue};
 pub(crate) use self::rate::RateLimit;
-use self::{direct::Direct, residency::Uncached};
+use self::{direct::Direct, residency::Uncached, ring::SpareMemory};
 
 /// `RWF_DONTCACHE`: the kernel drops the pages that this read brings in. It came with Linux 6.14,
 /// and only some filesystems have it.
@@ -37,6 +40,9 @@ pub struct Reading {
     direct: AtomicBool,
     direct_refused: AtomicBool,
     diverged: AtomicBool,
+    /// A stream then reads nothing ahead, since its reader has not yet been charged for that.
+    pub(crate) is_rate_limited: bool,
+    spare_memory: SpareMemory,
 }
 
 impl Reading {
@@ -73,7 +79,7 @@ impl Reading {
     /// file. It changes the flags of the open file, so no other thread may read through that.
     pub fn stream_of<F: Borrow<File>>(&self, file: F, range: Range<u64>) -> Stream<'_, F> {
         let method = if self.is_direct() {
-            Method::Direct(Direct::new(file.borrow(), &range))
+            Method::Direct(Direct::new(self, file.borrow(), &range).into())
         } else {
             Method::DontCache
         };
@@ -82,7 +88,7 @@ impl Reading {
 
     /// Reads the disk, even in a run that trusts the page cache.
     pub fn stream_from_disk(&self, file: File, size: u64) -> Stream<'_> {
-        let method = Method::Direct(Direct::new(&file, &(0..size)));
+        let method = Method::Direct(Direct::new(self, &file, &(0..size)).into());
         Stream { reading: self, file, rest: 0..size, method }
     }
 
@@ -106,12 +112,12 @@ pub struct Stream<'a, F: Borrow<File> = File> {
     file: F,
     /// What is still to be read.
     rest: Range<u64>,
-    method: Method,
+    method: Method<'a>,
 }
 
 #[derive(Debug)]
-enum Method {
-    Direct(Direct),
+enum Method<'a> {
+    Direct(Box<Direct<'a>>),
     DontCache,
     /// Plain reads, after which the pages that were not cached before are dropped.
     DropAfter(Uncached),
@@ -122,8 +128,19 @@ impl<F: Borrow<File>> Stream<'_, F> {
     /// two is wrong, so the file is damaged even if the bytes that were read are right.
     pub fn divergence(&self) -> Option<u64> {
         match &self.method {
-            Method::Direct(direct) => direct.divergence,
+            Method::Direct(direct) => direct.page_cache.divergence,
             Method::DontCache | Method::DropAfter(_) => None,
+        }
+    }
+
+    /// The next bytes, at least one and at most as many as `buffer` holds. They are copied there
+    /// only if need be.
+    pub fn next_bytes<'b>(&'b mut self, buffer: &'b mut [u8]) -> io::Result<&'b [u8]> {
+        let position = self.rest.start;
+        match (self.advance(buffer)?, &self.method) {
+            (0, _) => Err(io::ErrorKind::UnexpectedEof.into()),
+            (size, Method::Direct(direct)) => Ok(&direct.bytes_from(position)[..size]),
+            (size, _) => Ok(&buffer[..size]),
         }
     }
 
@@ -139,24 +156,24 @@ impl<F: Borrow<File>> Stream<'_, F> {
         self.method = Method::DontCache;
         Ok(())
     }
-}
 
-impl<F: Borrow<File>> Read for Stream<'_, F> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+    /// Like `read`, except that the bytes of a direct read stay where they are.
+    fn advance(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let (file, position) = (self.file.borrow(), self.rest.start);
         let size = match &mut self.method {
-            Method::Direct(direct) => match direct.read(file, position, buffer) {
+            Method::Direct(direct) => match direct.fill(file, position) {
                 Err(error) if Errno::from_io_error(&error) == Some(Errno::INVAL) => {
                     self.give_up_direct()?;
-                    return self.read(buffer);
+                    return self.advance(buffer);
                 }
-                read => read?,
+                Err(error) => return Err(error),
+                Ok(()) => direct.bytes_from(position).len().min(buffer.len()),
             },
             Method::DontCache => match read_without_caching(file, buffer, position)? {
                 Some(size) => size,
                 None => {
                     self.method = Method::DropAfter(Uncached::of(file, self.rest.clone()));
-                    return self.read(buffer);
+                    return self.advance(buffer);
                 }
             },
             Method::DropAfter(uncached) => {
@@ -172,10 +189,21 @@ impl<F: Borrow<File>> Read for Stream<'_, F> {
     }
 }
 
+impl<F: Borrow<File>> Read for Stream<'_, F> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let position = self.rest.start;
+        let size = self.advance(buffer)?;
+        if let Method::Direct(direct) = &self.method {
+            buffer[..size].copy_from_slice(&direct.bytes_from(position)[..size]);
+        }
+        Ok(size)
+    }
+}
+
 impl<F: Borrow<File>> Drop for Stream<'_, F> {
     fn drop(&mut self) {
         match &mut self.method {
-            Method::Direct(direct) => direct.finish(self.file.borrow()),
+            Method::Direct(direct) => direct.page_cache.restore(self.file.borrow()),
             Method::DontCache => {}
             Method::DropAfter(uncached) => uncached.drop_all(self.file.borrow()),
         }
@@ -205,7 +233,8 @@ fn read_without_caching(file: &File, buffer: &mut [u8], offset: u64) -> io::Resu
 mod tests {
     use std::io::Write;
 
-    use super::{direct::LARGEST_BLOCK, *};
+    use super::{ring::LARGEST_READ, *};
+    use crate::{Options, Run};
 
     /// A synced file beside the test program: the folder for temporary files may be in memory.
     fn file_of(bytes: &[u8]) -> tempfile::NamedTempFile {
@@ -240,9 +269,7 @@ mod tests {
     #[test]
     fn every_method_gives_the_files_bytes() {
         let readings = [Reading::new(false), Reading::new(true)];
-        for size in
-            [0, 1, 4095, 4096, 4097, LARGEST_BLOCK - 1, LARGEST_BLOCK, 2 * LARGEST_BLOCK + 5]
-        {
+        for size in [0, 1, 4095, 4096, 4097, LARGEST_READ - 1, LARGEST_READ, 9 * LARGEST_READ + 5] {
             let bytes = random(size);
             let file = file_of(&bytes);
             // A file that has grown since its size was taken is read to its end.
@@ -267,6 +294,38 @@ mod tests {
                     .read_exact(&mut [0; 2]);
                 assert_eq!(past_end.unwrap_err().kind(), io::ErrorKind::UnexpectedEof);
             }
+        }
+    }
+
+    #[test]
+    fn a_queue_gives_each_files_own_bytes_in_order() {
+        let mut sizes = fastrand::Rng::with_seed(1);
+        let size = |number| sizes.usize(1..=if number % 5 == 0 { LARGEST_READ } else { 9000 });
+        let bodies: Vec<_> = (0..12).map(size).map(random).collect();
+        let files: Vec<_> = bodies.iter().map(|body| file_of(body)).collect();
+        for direct in [false, true] {
+            let run = Run::new(&Options::default().jobs(1)).direct(direct);
+            let (mut queue, mut popped) = (Queue::<usize>::new(&run), 0);
+            let mut pop = |queue: &mut Queue<'_, usize>| {
+                let Some((number, contents)) = queue.pop() else { return false };
+                assert_eq!(number, popped);
+                popped += 1;
+                if number % 7 == 0 {
+                    assert_eq!(contents.err().unwrap().kind(), io::ErrorKind::UnexpectedEof);
+                } else {
+                    let Contents { bytes, divergence } = contents.unwrap();
+                    assert!(bytes == bodies[number % 12] && divergence.is_none(), "{number}");
+                }
+                true
+            };
+            for number in 0..400 {
+                // Some files have shrunk since their sizes were taken.
+                let size = bodies[number % 12].len() as u64 + u64::from(number % 7 == 0);
+                while !queue.has_room(size) && pop(&mut queue) {}
+                queue.push(files[number % 12].reopen().unwrap(), size, number);
+            }
+            while pop(&mut queue) {}
+            assert_eq!(popped, 400);
         }
     }
 
