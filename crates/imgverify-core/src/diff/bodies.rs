@@ -4,19 +4,14 @@
 //! with the file at its own path, and the result is kept by inode: the comparison of the trees
 //! then accepts it wherever it finds that inode, which also covers hard links.
 
-use std::{
-    collections::HashMap,
-    fs::File,
-    io::{self, Read},
-    os::fd::OwnedFd,
-};
+use std::{collections::HashMap, fs::File, io, mem, sync::Arc};
 
 use imgverify_engine::{
     Run,
     fs::{
-        disk::{self, Folder, ReadFailure},
+        disk::{self, Folder, LastDirectory, ReadFailure},
         path,
-        reading::Stream,
+        reading::{Contents, LARGEST_QUEUED, Queue, Stream},
     },
     layer::{Bodies, tar::Header},
 };
@@ -70,31 +65,34 @@ impl Compared {
 struct Target<'a> {
     folder: &'a Folder,
     compared: Compared,
-    /// The directory of the last file, which is often that of the next.
-    directory: Option<(Vec<u8>, OwnedFd)>,
+    /// Absent if there are too many snapshots to keep a directory of each open.
+    last_directory: Option<LastDirectory>,
 }
 
 impl Target<'_> {
-    fn open(&mut self, path: &[u8], keep_directory: bool) -> io::Result<(File, disk::Inode)> {
+    fn open(&mut self, path: &[u8]) -> io::Result<(File, disk::Inode)> {
         let (parent, name) = path::split(path);
-        let (parent, directory) = match self.directory.take() {
-            Some((last, directory)) if last == parent => (last, directory),
-            _ => (parent.to_vec(), self.folder.open(parent)?),
-        };
-        let opened = disk::open_file(&directory, name);
-        if keep_directory {
-            self.directory = Some((parent, directory));
+        match &mut self.last_directory {
+            Some(last) => disk::open_file(last.open(self.folder, parent)?, name),
+            None => disk::open_file(self.folder.open(parent)?, name),
         }
-        opened
     }
 }
 
-/// A copy of the current body that has been the same so far.
+/// A copy of a large body that has been the same so far.
 struct Candidate<'a> {
     target: usize,
     path: Vec<u8>,
     inode: u64,
     file: Option<Stream<'a>>,
+}
+
+/// A copy of a small body, which is read while the layer streams on.
+struct Queued {
+    target: usize,
+    entry: u32,
+    inode: u64,
+    body: Arc<Vec<u8>>,
 }
 
 /// By entry, the snapshots (by position) and the paths to compare it with.
@@ -105,8 +103,12 @@ pub(crate) struct Comparer<'a> {
     targets: Vec<Target<'a>>,
     /// For a second pass. The first compares each entry at its own path in every snapshot.
     places: Option<&'a Places>,
-    candidates: Vec<Candidate<'a>>,
     entry: u32,
+    /// Where the current body is compared once it is whole, if it is small, and what has come of it.
+    small_places: Vec<(usize, Vec<u8>)>,
+    small_body: Vec<u8>,
+    queue: Queue<'a, Queued>,
+    candidates: Vec<Candidate<'a>>,
     offset: u64,
     buffer: Vec<u8>,
 }
@@ -117,88 +119,131 @@ impl<'a> Comparer<'a> {
         folders: impl Iterator<Item = &'a Folder>,
         places: Option<&'a Places>,
     ) -> Self {
-        let targets = folders
-            .map(|folder| Target { folder, compared: Compared::default(), directory: None })
-            .collect();
+        let mut targets = Vec::new();
+        for folder in folders {
+            let last_directory = (targets.len() < OPEN_COPIES).then(LastDirectory::default);
+            targets.push(Target { folder, compared: Compared::default(), last_directory });
+        }
         Self {
             run,
             targets,
             places,
-            candidates: Vec::new(),
             entry: 0,
+            small_places: Vec::new(),
+            small_body: Vec::new(),
+            queue: Queue::new(run),
+            candidates: Vec::new(),
             offset: 0,
             buffer: Vec::new(),
         }
     }
 
     /// The results, in the order of the folders.
-    pub(crate) fn finish(self) -> Vec<Compared> {
+    pub(crate) fn finish(mut self) -> Vec<Compared> {
+        while self.compare_queued() {}
         self.targets.into_iter().map(|target| target.compared).collect()
     }
 
-    fn add_candidate(&mut self, target: usize, path: &[u8], size: u64) {
-        let keep_directory = self.targets.len() <= OPEN_COPIES;
-        match self.targets[target].open(path, keep_directory) {
-            Ok((file, inode)) if inode.size == size => {
-                let stays_open = self.candidates.len() < OPEN_COPIES;
-                let file = stays_open.then(|| self.run.reading().stream(file, size));
-                let path = path.into();
-                self.candidates.push(Candidate { target, path, inode: inode.number, file });
-            }
+    /// Opens a copy of the current body, and gives its inode's number.
+    fn open_copy(&mut self, target: usize, path: &[u8], size: u64) -> Option<(File, u64)> {
+        match self.targets[target].open(path) {
+            Ok((file, inode)) if inode.size == size => return Some((file, inode.number)),
             Err(error) if self.places.is_some() => {
                 self.targets[target].compared.unopened.insert(self.entry, ReadFailure::of(&error));
             }
             // What is absent, of another type or size, or closed to us shows when the trees are compared.
             Ok(_) | Err(_) => {}
         }
+        None
+    }
+
+    /// Says whether the queue had a file.
+    fn compare_queued(&mut self) -> bool {
+        let Some((Queued { target, entry, inode, body }, contents)) = self.queue.pop() else {
+            return false;
+        };
+        let found = contents
+            .map(|Contents { bytes, divergence }| first_difference(bytes, &body).or(divergence));
+        let compared = &mut self.targets[target].compared;
+        match fault_of(found) {
+            Some(fault) => drop(compared.faults.insert((entry, inode), fault)),
+            None => compared.record_same(entry, inode),
+        }
+        true
     }
 }
 
-/// Fills `buffer` from the disk, and says where the page cache has another byte.
-fn read_chunk(file: &mut Stream<'_>, buffer: &mut [u8]) -> io::Result<Option<u64>> {
-    file.read_exact(buffer)?;
+fn first_difference(found: &[u8], expected: &[u8]) -> Option<u64> {
+    let same = || found.iter().zip(expected).take_while(|(own, other)| own == other).count();
+    (found != expected).then(|| same() as u64)
+}
+
+/// Reads the bytes at `offset`, and says where the disk or the page cache has others than `expected`.
+fn compare_chunk(
+    file: &mut Stream<'_>,
+    offset: u64,
+    expected: &[u8],
+    buffer: &mut [u8],
+) -> io::Result<Option<u64>> {
+    let mut done = 0;
+    while done < expected.len() {
+        let found = file.next_bytes(&mut buffer[done..expected.len()])?;
+        if let Some(position) = first_difference(found, &expected[done..][..found.len()]) {
+            return Ok(Some(offset + done as u64 + position));
+        }
+        done += found.len();
+    }
     Ok(file.divergence())
+}
+
+fn fault_of(difference: io::Result<Option<u64>>) -> Option<Fault> {
+    match difference {
+        Ok(offset) => offset.map(|offset| Fault::Bytes { offset }),
+        Err(error) => Some(Fault::Unreadable(ReadFailure::of(&error))),
+    }
 }
 
 impl Bodies for Comparer<'_> {
     fn begin(&mut self, index: u32, path: &[u8], header: &Header) {
         self.entry = index;
         self.offset = 0;
-        self.candidates.clear();
-        if let Some(places) = self.places {
-            for (target, path) in places.get(&index).into_iter().flatten() {
-                self.add_candidate(*target, path, header.size);
-            }
-        } else if header.size > 0 {
-            for target in 0..self.targets.len() {
-                self.add_candidate(target, path, header.size);
+        let places = match self.places {
+            Some(places) => places.get(&index).cloned().unwrap_or_default(),
+            None if header.size == 0 => Vec::new(),
+            None => (0..self.targets.len()).map(|target| (target, path.to_vec())).collect(),
+        };
+        if header.size <= LARGEST_QUEUED {
+            self.small_body.reserve_exact(header.size as usize);
+            self.small_places = places;
+            return;
+        }
+        for (target, path) in places {
+            if let Some((file, inode)) = self.open_copy(target, &path, header.size) {
+                let stays_open = self.candidates.len() < OPEN_COPIES;
+                let file = stays_open.then(|| self.run.reading().stream(file, header.size));
+                self.candidates.push(Candidate { target, path, inode, file });
             }
         }
     }
 
     fn chunk(&mut self, bytes: &[u8]) {
+        if !self.small_places.is_empty() {
+            self.small_body.extend_from_slice(bytes);
+            return;
+        }
         let Self { run, targets, candidates, entry, offset, buffer, .. } = self;
         buffer.resize(buffer.len().max(bytes.len()), 0);
-        let buffer = &mut buffer[..bytes.len()];
         candidates.retain_mut(|candidate| {
             let target = &mut targets[candidate.target];
-            let read = match &mut candidate.file {
-                Some(file) => read_chunk(file, buffer),
-                None => target.open(&candidate.path, false).and_then(|(file, _)| {
+            let difference = match &mut candidate.file {
+                Some(file) => compare_chunk(file, *offset, bytes, buffer),
+                None => target.open(&candidate.path).and_then(|(file, _)| {
                     let chunk = *offset..*offset + bytes.len() as u64;
-                    read_chunk(&mut run.reading().part_of(file, chunk), buffer)
+                    compare_chunk(&mut run.reading().part_of(file, chunk), *offset, bytes, buffer)
                 }),
             };
             run.throttle(bytes.len() as u64);
-            let fault = match read {
-                Ok(None) if buffer == bytes => return true,
-                Ok(Some(divergence)) if buffer == bytes => Fault::Bytes { offset: divergence },
-                Ok(_) => {
-                    let same = buffer.iter().zip(bytes).take_while(|(own, other)| own == other);
-                    Fault::Bytes { offset: *offset + same.count() as u64 }
-                }
-                Err(error) => Fault::Unreadable(ReadFailure::of(&error)),
-            };
+            let Some(fault) = fault_of(difference) else { return true };
             target.compared.faults.insert((*entry, candidate.inode), fault);
             false
         });
@@ -208,6 +253,15 @@ impl Bodies for Comparer<'_> {
     fn end(&mut self) {
         for candidate in self.candidates.drain(..) {
             self.targets[candidate.target].compared.record_same(self.entry, candidate.inode);
+        }
+        let body = Arc::new(mem::take(&mut self.small_body));
+        let size = body.len() as u64;
+        for (target, path) in mem::take(&mut self.small_places) {
+            while !self.queue.has_room(size) && self.compare_queued() {}
+            if let Some((file, inode)) = self.open_copy(target, &path, size) {
+                let queued = Queued { target, entry: self.entry, inode, body: body.clone() };
+                self.queue.push(file, size, queued);
+            }
         }
     }
 }

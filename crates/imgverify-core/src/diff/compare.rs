@@ -4,7 +4,7 @@
 //! the directory, laid over what the layers below *should* be. Damage below is thus reported for
 //! the snapshot that has it, and only there.
 
-use std::{io, os::fd::OwnedFd, sync::Arc};
+use std::{collections::HashSet, io, os::fd::OwnedFd, sync::Arc};
 
 use imgverify_engine::{
     Result, Run,
@@ -13,7 +13,7 @@ use imgverify_engine::{
         path,
     },
     layer::{
-        cached::FileHashes,
+        cached::{FileHash, FileHashes},
         meta::{DEFAULT_ACL, Kind},
     },
     rootfs::{
@@ -121,10 +121,14 @@ impl<'a> Comparison<'a> {
         }
         while let Some(level) = walk.levels.pop() {
             run.proceed()?;
+            let others = walk.levels.len();
             if let Err(error) = walk.directory(&level) {
                 walk.report(level.path, None, unreadable(&error), None);
             }
+            // Files lie on the disk much as they were unpacked, which is in the order of their names.
+            walk.levels[others..].reverse();
         }
+        walk.report_hashes();
         // A cancelled read is no fault of its file.
         run.proceed()?;
         walk.outcome.differences.shrink_to_fit();
@@ -167,6 +171,15 @@ impl<'a> Comparison<'a> {
         self.tree.layers.len().saturating_sub(1) as u16
     }
 
+    /// The hash that the cache has for `expected`, if `inode` may be that file.
+    fn hash_of(&self, expected: &Node, inode: &Inode) -> Option<&'a FileHash> {
+        let Node::Leaf { inode: id, .. } = *expected else { return None };
+        if !self.has_layer[usize::from(id.layer)] || self.tree.entry(id).size != inode.size {
+            return None;
+        }
+        (self.hashes)(id.layer)?.get(id.index)
+    }
+
     /// The node under `name`. To an overlay, a layer's own 0:0 device is a whiteout.
     fn child(&self, directory: &'a Directory, name: &[u8]) -> Option<&'a Node> {
         let node = directory.get(name)?;
@@ -187,7 +200,7 @@ fn unreadable(error: &io::Error) -> Fault {
 
 struct Walk<'a, 'b> {
     comparison: &'b Comparison<'a>,
-    hasher: FileHasher<'b>,
+    hasher: FileHasher<'b, Entry<'a>>,
     levels: Vec<Level<'a>>,
     outcome: Outcome,
 }
@@ -216,6 +229,17 @@ impl<'a> Walk<'a, '_> {
 
     fn report_entry(&mut self, entry: &Entry<'_>, fault: Fault, remedy: Option<Remedy>) {
         self.report(entry.path.clone(), Some(entry.expected), fault, remedy);
+    }
+
+    /// Wrong bytes take the place of wrong metadata, so that one path is one finding.
+    fn report_hashes(&mut self) {
+        let mut wrong = self.hasher.finish();
+        wrong.sort_unstable_by(|(one, _), (other, _)| one.path.cmp(&other.path));
+        let paths: HashSet<_> = wrong.iter().map(|(entry, _)| &entry.path).collect();
+        self.outcome.differences.retain(|difference| !paths.contains(&difference.path));
+        for (entry, fault) in wrong {
+            self.report_entry(&entry, fault, Some(entry.replacement()));
+        }
     }
 
     /// Notes a remedy that only matters if something else in this snapshot is mended.
@@ -291,7 +315,12 @@ impl<'a> Walk<'a, '_> {
             (Slot::Taken(inode), Some(directory)) if inode.kind == tree.kind(expected) => {
                 let found = reader.inspect(directory, name, &inode)?;
                 self.present(level, &entry, &inode, &found);
-                self.descend(level, entry, Some(&found), level.hidden);
+                match (self.comparison.hash_of(expected, &inode), found) {
+                    (Some(hash), DiskFile { file: Some(file), .. }) => {
+                        self.hasher.add(file, &inode, hash, entry);
+                    }
+                    (_, found) => self.descend(level, entry, Some(&found), level.hidden),
+                }
             }
             (Slot::Taken(inode), _) => {
                 let change = Change { expected: tree.kind(expected), found: inode.kind };
@@ -411,9 +440,8 @@ impl<'a> Walk<'a, '_> {
                 Some(Fault::Size(Change { expected: in_layer.size, found: inode.size }))
             }
             Kind::File if inode.size > 0 && comparison.has_layer[usize::from(id.layer)] => {
-                let hash = (comparison.hashes)(id.layer).and_then(|hashes| hashes.get(id.index));
-                if let (Some(hash), Some(file)) = (hash, &found.file) {
-                    return self.hasher.compare(file, inode, hash);
+                if comparison.hash_of(entry.expected, inode).is_some() {
+                    return None;
                 }
                 let bodies = (comparison.bodies)(id.layer);
                 match bodies.and_then(|bodies| bodies.verdict(id.index, inode.number)) {

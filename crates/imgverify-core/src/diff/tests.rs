@@ -109,7 +109,7 @@ fn each_damage_gives_its_fault_and_remedy() {
 fn a_link_in_place_of_a_directory_is_not_followed() {
     let (differences, _) = compare("mv etc bin/etc; ln -s bin/etc etc");
     let paths: Vec<_> = differences.iter().map(|(path, ..)| path).collect();
-    assert_eq!(paths, ["/etc", "/etc/link", "/etc/motd", "/bin/etc"]);
+    assert_eq!(paths, ["/etc", "/bin/etc", "/etc/link", "/etc/motd"]);
 }
 
 #[test]

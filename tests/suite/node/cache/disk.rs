@@ -269,3 +269,32 @@ fn a_scan_leaves_the_page_cache_as_it_was_and_keeps_to_its_rate() {
     assert!(limited["duration_ms"].as_u64().unwrap() >= 650, "{limited}");
     node.verify(&["--limit-rate", "0"]).exits(2).says("--limit-rate");
 }
+
+#[test]
+#[ignore = "needs root: run scripts/test"]
+fn many_small_files_are_read_with_or_without_asynchronous_io_and_count_as_blocks() {
+    let node = Setup::new("overlayfs").start();
+    let mut layer = tiny_base();
+    for number in 0..500 {
+        layer = layer.file(format!("file-{number}"), format!("{number}"));
+    }
+    let image = Image::new("app").gzip_layer(&layer).command(&["/bin/true"]);
+    node.import(&Archive::oci(&[&image]), &[]);
+    node.verify(&CACHE).finds(&[]);
+    // 500 blocks of 4 KiB at 4 MiB a second.
+    let limited = node.verify(&[&CACHE[..], &["--limit-rate", "4M"]].concat()).json();
+    assert!(limited["duration_ms"].as_u64().unwrap() >= 400, "{limited}");
+
+    node.sh(&format!("printf 124 >{:?}/file-123", node.snapshot_with("file-123"))).success();
+    for call in ["io_setup", "io_submit", "io_getevents"] {
+        for cache in [CACHE.join(" "), "--no-cache".into()] {
+            node.sh(&format!(
+                "ulimit -n 64; strace -f --seccomp-bpf -o /run/trace -e trace={call} -e inject={call}:error=EPERM \
+                 imgverify node --jobs 2 --format json {cache} --address {:?}",
+                node.socket
+            ))
+            .finds(&["file-modified /file-123"]);
+            node.sh("grep -q INJECTED /run/trace").success();
+        }
+    }
+}
