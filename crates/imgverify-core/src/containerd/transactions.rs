@@ -4,7 +4,7 @@ use std::{io, os::unix::fs::FileExt, path::Path};
 
 use imgverify_engine::{Result, fs::disk};
 
-use super::{Containerd, discover::META_DB};
+use super::{Containerd, bolt::Database, discover::META_DB, docker};
 use crate::inventory::records::Records;
 
 /// The part of a bolt meta page that ends with its transaction id and checksum.
@@ -29,6 +29,15 @@ impl LastTransaction {
         self.0 = pages;
         Ok(Some(records))
     }
+}
+
+/// Whether it is certain that reading `records` again would give the same.
+pub(crate) fn are_current(records: &Records) -> bool {
+    let last = |path| Database::last_transaction(&disk::open_regular(path).ok()?);
+    // Docker keeps its containers in files of its own.
+    !records.namespaces.contains_key(docker::NAMESPACE)
+        && !records.transactions.is_empty()
+        && records.transactions.iter().all(|(path, number)| last(path) == Some(*number))
 }
 
 /// The starts of a bolt file's two meta pages, one of which changes with every transaction.

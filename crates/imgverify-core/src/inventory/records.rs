@@ -152,6 +152,8 @@ pub struct Records {
     pub inferred: Option<Arc<Inferred>>,
     /// Each database that has a bad meta page and works from the other, with that page's number.
     pub(crate) bad_meta_pages: Vec<(PathBuf, u64)>,
+    /// Each database, with the number that its last transaction had before these were read.
+    pub(crate) transactions: Vec<(PathBuf, u64)>,
     pub namespaces: BTreeMap<String, Namespace>,
     /// By snapshotter, for those whose database was found.
     pub backends: BTreeMap<String, Backend>,

@@ -12,7 +12,7 @@ use crate::{
         databases::read::GRACE,
         problem::{Kind, Problem, Subject},
     },
-    containerd::{Containerd, inventory},
+    containerd::{Containerd, inventory, transactions},
     inventory::{
         ContainerId, Image, ImageId, Inventory, SnapshotId,
         records::{ImageRecord, Records, SnapshotRecord},
@@ -45,6 +45,9 @@ pub(crate) fn changes(
     };
     if problems.iter().any(is_of_own_snapshot) {
         std::thread::sleep(GRACE);
+    }
+    if transactions::are_current(&inventory.records) {
+        return Ok(compare(inventory, problems, &inventory.records));
     }
     let now = inventory::fresh_records(containerd, inventory.snapshotters.values())?;
     Ok(compare(inventory, problems, &now))

@@ -72,6 +72,11 @@ impl Database {
         Ok(database)
     }
 
+    /// The number of the newest transaction in `file`.
+    pub(crate) fn last_transaction(file: &dyn Pages) -> Option<u64> {
+        Some(Meta::newest(&Meta::both(file).ok()?)?.transaction)
+    }
+
     /// Reads the bucket at `path` in one transaction, or, if the file is too busy for that, one
     /// child at a time.
     fn load(&mut self, file: &dyn Pages, path: &mut Vec<Vec<u8>>) -> io::Result<Bucket> {
@@ -89,7 +94,7 @@ impl Database {
             if deep {
                 return Ok(bucket);
             }
-            for (name, child) in &mut bucket.buckets {
+            for (name, child) in bucket.buckets.iter_mut() {
                 path.push(name.clone());
                 *child = self.load(file, path)?;
                 path.pop();

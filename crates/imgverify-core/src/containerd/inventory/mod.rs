@@ -37,10 +37,10 @@ pub(crate) fn read(containerd: &Containerd, settings: &Settings, run: &Run) -> R
         return from_records(containerd, settings, run, records, snapshotters);
     }
     survey.back_up(run);
-    let bad_meta_pages = survey.bad_meta_pages();
+    let (bad_meta_pages, transactions) = (survey.bad_meta_pages(), survey.transactions());
     drop(survey);
 
-    let mut records = Records { bad_meta_pages, ..containerd.records()? };
+    let mut records = Records { bad_meta_pages, transactions, ..containerd.records()? };
     let namespaces = namespaces(settings, &records)?;
     let snapshotters = snapshotter::find(containerd, &settings.snapshotter, &records, &namespaces)?;
     snapshotter::read_databases(&mut records, &snapshotters)?;

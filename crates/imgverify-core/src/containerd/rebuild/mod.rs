@@ -109,6 +109,13 @@ impl Survey {
         databases.filter_map(|own| Some((own.path.clone(), own.bad_meta_page?))).collect()
     }
 
+    /// Each database, with the number of its last transaction.
+    pub(super) fn transactions(&self) -> Vec<(PathBuf, u64)> {
+        let backends = self.store.backends.iter().map(|backend| &backend.database);
+        let databases = [&self.store.meta].into_iter().chain(backends);
+        databases.map(|own| (own.path.clone(), own.transaction)).collect()
+    }
+
     /// Keeps the names of the images and the directory of each snapshot in the run's cache.
     pub(super) fn back_up(&self, run: &Run) {
         backup::write(&self.store, run);
