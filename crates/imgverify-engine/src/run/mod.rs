@@ -6,3 +6,5 @@ pub mod limit;
 pub(crate) mod options;
 #[allow(missing_docs, reason = "`imgverify` exports nothing of it")]
 pub mod parallel;
+#[allow(missing_docs, reason = "`imgverify` exports nothing of it")]
+pub mod small_map;

@@ -1,6 +1,6 @@
 //! A bucket in memory, and the forms in which Go stores numbers and times in it.
 
-use std::collections::BTreeMap;
+use imgverify_engine::run::small_map::SmallMap;
 
 use crate::inventory::records::Time;
 
@@ -10,8 +10,8 @@ const YEAR_ONE_TO_1970: Time = 62_135_596_800;
 /// A bucket with all that is below it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Bucket {
-    pub(crate) values: BTreeMap<Vec<u8>, Vec<u8>>,
-    pub(crate) buckets: BTreeMap<Vec<u8>, Bucket>,
+    pub(crate) values: SmallMap<Vec<u8>, Vec<u8>>,
+    pub(crate) buckets: SmallMap<Vec<u8>, Bucket>,
     /// The last number that it gave out.
     pub(crate) sequence: u64,
     /// Whether one of its own pages is damaged, so that it may have had more keys.
@@ -19,7 +19,7 @@ pub(crate) struct Bucket {
 }
 
 static EMPTY: Bucket =
-    Bucket { values: BTreeMap::new(), buckets: BTreeMap::new(), sequence: 0, has_lost_page: false };
+    Bucket { values: SmallMap::new(), buckets: SmallMap::new(), sequence: 0, has_lost_page: false };
 
 impl Bucket {
     /// A bucket of which nothing could be read.
@@ -38,7 +38,7 @@ impl Bucket {
 
     /// A bucket that is absent is made.
     pub(crate) fn bucket_mut(&mut self, name: &str) -> &mut Bucket {
-        self.buckets.entry(name.into()).or_default()
+        self.buckets.get_or_insert_with(name.into(), Bucket::default)
     }
 
     pub(crate) fn children(&self) -> impl Iterator<Item = (String, &Bucket)> {

@@ -92,7 +92,7 @@ fn fill(newer: &mut Bucket, older: Bucket) {
     }
     if newer.has_lost_page {
         for (key, value) in older.values {
-            newer.values.entry(key).or_insert(value);
+            newer.values.get_or_insert_with(key, || value);
         }
         newer.has_lost_page = older.has_lost_page;
     }

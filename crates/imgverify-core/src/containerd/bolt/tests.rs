@@ -200,7 +200,10 @@ fn is_honest_part(part: &Bucket, whole: &Bucket) -> bool {
         part.values.len() == whole.values.len() && part.buckets.len() == whole.buckets.len();
     (has_all || part.has_lost_page)
         && part.values.iter().all(|(key, value)| whole.values.get(key) == Some(value))
-        && part.buckets.iter().all(|(key, own)| is_honest_part(own, &whole.buckets[key]))
+        && part
+            .buckets
+            .iter()
+            .all(|(key, own)| is_honest_part(own, whole.buckets.get(key).unwrap()))
 }
 
 #[test]

@@ -42,10 +42,10 @@ pub(crate) fn encode(root: &Bucket, transaction: u64) -> Vec<u8> {
 /// Appends the buckets in `bucket`, and returns the elements of its own leaves, in order.
 fn elements_of<'a>(file: &mut Vec<u8>, bucket: &'a Bucket) -> Vec<Element<'a>> {
     let mut elements = Vec::new();
-    for (key, child) in &bucket.buckets {
+    for (key, child) in bucket.buckets.iter() {
         elements.push(Element { key, value: append_bucket(file, child), is_bucket: true });
     }
-    for (key, value) in &bucket.values {
+    for (key, value) in bucket.values.iter() {
         // Only a damaged file can give one key both a value and a bucket.
         if !bucket.buckets.contains_key(key) {
             elements.push(Element { key, value: value.clone(), is_bucket: false });

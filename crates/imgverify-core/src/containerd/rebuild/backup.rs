@@ -231,12 +231,12 @@ fn tree_of(store: &Store) -> Bucket {
 
 fn encode(bucket: &Bucket, out: &mut Encoder<'_>) -> io::Result<()> {
     out.number(bucket.values.len() as u64)?;
-    for (key, value) in &bucket.values {
+    for (key, value) in bucket.values.iter() {
         out.bytes(key)?;
         out.bytes(value)?;
     }
     out.number(bucket.buckets.len() as u64)?;
-    for (key, child) in &bucket.buckets {
+    for (key, child) in bucket.buckets.iter() {
         out.bytes(key)?;
         encode(child, out)?;
     }

@@ -21,7 +21,7 @@ fn has_snapshot(namespace: &Bucket, (snapshotter, key): &(String, String)) -> bo
 /// Returns the containers that were dropped.
 pub(super) fn restore(v1: &mut Bucket, strays: &[StrayLeaf]) -> Vec<String> {
     let mut dropped = Vec::new();
-    for (name, namespace) in &mut v1.buckets {
+    for (name, namespace) in v1.buckets.iter_mut() {
         let name = String::from_utf8_lossy(name).into_owned();
         if namespace.may_lack_keys(&["containers"]) {
             take_from_strays(namespace, strays);

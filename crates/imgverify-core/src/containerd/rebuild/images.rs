@@ -223,7 +223,7 @@ impl Images<'_> {
     /// An older meta.db has the images that were removed since.
     fn drop_removed(&self, v1: &mut Bucket) {
         let last_scan = self.store.backup.as_ref().map(|backup| (backup, backup.newest_time()));
-        for (namespace, bucket) in &mut v1.buckets {
+        for (namespace, bucket) in v1.buckets.iter_mut() {
             let namespace = String::from_utf8_lossy(namespace);
             let was_removed = |name: &str, record: &Bucket| {
                 last_scan.is_some_and(|(backup, time)| {

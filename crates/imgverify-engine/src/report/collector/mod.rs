@@ -121,6 +121,8 @@ impl Collector {
             let is_first_of_its_kind =
                 counted.insert((finding.code, finding.layer, finding.severity, finding.origin));
             if is_first_of_its_kind || self.paths.may_list(&finding) {
+                finding.images.reserve_exact(affected.images.len());
+                finding.containers.reserve_exact(affected.containers.len());
                 finding.images.extend(&affected.images);
                 finding.containers.extend_from_slice(&affected.containers);
             }

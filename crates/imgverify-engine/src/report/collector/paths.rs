@@ -1,7 +1,7 @@
 //! Folds findings about single paths as they arrive, so that damage does not multiply memory.
 
 use std::{
-    collections::{BTreeMap, HashSet, btree_map::Entry},
+    collections::{BTreeMap, HashSet},
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
 };
 
@@ -9,6 +9,7 @@ use super::cause::{self, Cause};
 use crate::{
     Digest,
     report::{Code, Container, Finding, ImagePath, Origin, Severity},
+    run::small_map::SmallMap,
 };
 
 /// How many paths are listed for one layer and code.
@@ -29,7 +30,7 @@ pub struct PathFindings {
 #[derive(Debug, Default)]
 struct Group {
     /// The most important first. Each has the weight that it was counted with.
-    listed: BTreeMap<(Importance, Cause), (Finding, usize)>,
+    listed: SmallMap<(Importance, Cause), (Finding, usize)>,
     /// A hash of each cause, listed or not, so that one that arrives twice counts once.
     seen: HashSet<u64>,
     /// What the findings that are not listed affect.
@@ -63,7 +64,7 @@ impl PathFindings {
         let (Some(layer), Some(_)) = (finding.layer, &finding.path) else { return true };
         let key = (finding.code, layer, finding.severity, finding.origin);
         let Some(group) = self.groups.get(&key) else { return true };
-        let Some((last, _)) = group.listed.last_key_value() else { return true };
+        let Some((last, _)) = group.listed.iter().next_back() else { return true };
         let importance = Importance::of(finding);
         group.listed.len() < self.limit
             || importance == Importance::BreaksStart
@@ -81,27 +82,27 @@ impl Group {
     fn add(&mut self, finding: Finding) -> usize {
         let cause = Cause::of(&finding);
         self.seen.insert(hash(&cause));
-        match self.listed.entry((Importance::of(&finding), cause)) {
-            Entry::Occupied(mut old) => {
-                cause::join(&mut old.get_mut().0, finding);
-                0
-            }
-            Entry::Vacant(place) => {
-                let weight = weight(&finding);
-                place.insert((finding, weight));
-                weight
-            }
+        let key = (Importance::of(&finding), cause);
+        if let Some((old, _)) = self.listed.get_mut(&key) {
+            cause::join(old, finding);
+            return 0;
         }
+        let weight = weight(&finding);
+        self.listed.insert(key, (finding, weight));
+        weight
     }
 
     /// Lists at most `limit` paths, and any that break a start. Returns the weight that was freed.
     fn shorten(&mut self, limit: usize) -> usize {
         let mut freed = 0;
         while self.listed.len() > limit
-            && let Some(last) = self.listed.last_entry()
-            && last.key().0 != Importance::BreaksStart
+            && self
+                .listed
+                .iter()
+                .next_back()
+                .is_some_and(|(key, _)| key.0 != Importance::BreaksStart)
+            && let Some((_, (finding, weight))) = self.listed.pop_last()
         {
-            let (finding, weight) = last.remove();
             cause::extend_set(&mut self.images, finding.images);
             cause::extend_set(&mut self.containers, finding.containers);
             freed += weight;
@@ -113,7 +114,8 @@ impl Group {
         for (_, cause) in self.listed.keys() {
             self.seen.remove(&hash(cause));
         }
-        let mut findings: Vec<_> = self.listed.into_values().map(|(finding, _)| finding).collect();
+        let mut findings: Vec<_> =
+            self.listed.into_iter().map(|(_, (finding, _))| finding).collect();
         if let Some(last) = findings.last_mut() {
             last.images.extend(self.images);
             last.containers.extend(self.containers);
