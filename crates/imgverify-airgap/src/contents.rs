@@ -63,10 +63,6 @@ impl Contents {
                     Err(error) => return Ok(Err(error)),
                 };
             let scan = pass.scan(&mut bytes.chain(body), None)?;
-            if let Ok(Scan { listing: Ok(listing), unpacked_size, .. }) = &scan {
-                run.charge(listing.size_in_memory(*unpacked_size) * limit::KEPT_BYTE)
-                    .map_err(|limit| error::past_limit(limit, &name))?;
-            }
             Ok(scan.map(|scan| File { scan, document: is_document.then(|| bytes.into()) }))
         };
         let (envelope, members) = input.read(&Reading { checksum, ..Reading::new(run, &visit) })?;

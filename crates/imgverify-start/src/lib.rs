@@ -139,7 +139,7 @@ impl Outcome {
 /// for an archive of very many images. Past that limit, [`Run::proceed`] fails.
 pub fn charge_run(run: &Run, meter: &Meter<'_>) {
     let _ = run
-        .charge(COST_OF_STEP * meter.spent() as u64 + limit::KEPT_BYTE * meter.read.get() as u64);
+        .charge(COST_OF_STEP * meter.spent() as u64 + limit::READ_BYTE * meter.read.get() as u64);
 }
 
 /// Checks whether `workload` starts on `machine`, with the files of `view`.

@@ -1,4 +1,4 @@
-//! Small archives that would take much memory or time. Each is refused within 3 GiB.
+//! Small archives that would take much memory or time. Each is refused within 256 MiB.
 
 use std::process::Command;
 
@@ -18,9 +18,13 @@ fn is_refused(archive: &Archive, limit: &str) {
     assert!(packed.len() < 1 << 20, "{} bytes", packed.len());
     let mut command = Command::new("sh");
     testkit::run::isolate(&mut command);
-    command.args(["-c", r#"ulimit -v 3145728; exec "$0" airgap --jobs 2 "$1""#]);
+    command
+        .args(["-c", r#"ulimit -v 3145728; exec time -qf %M -o "$2" "$0" airgap --jobs 2 "$1""#]);
     command.arg(testkit::node::program()).arg(save(&folder, "a.tar.zst", packed));
-    Ran::of(&mut command).exits(2).says(&format!("{limit} limit"));
+    let peak = save(&folder, "peak", Vec::new());
+    Ran::of(command.arg(&peak)).exits(2).says(&format!("{limit} limit"));
+    let kibibytes: u64 = std::fs::read_to_string(peak).unwrap().trim().parse().unwrap();
+    assert!(kibibytes < 256 << 10, "{kibibytes} KiB");
 }
 
 fn layer_of(count: usize, add: impl Fn(Layer, usize) -> Layer) -> Layer {

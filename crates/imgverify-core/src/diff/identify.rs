@@ -219,7 +219,7 @@ fn own_nodes(tree: &Tree, is_layered: bool) -> Vec<(Vec<u8>, Option<&Node>)> {
         if usize::from(directory.layer) != top {
             continue;
         }
-        for (name, node) in &directory.changes {
+        for (name, node) in directory.changes.iter() {
             let path = path::join(&parent, name);
             if let Some(Node::Directory(below)) = node {
                 pending.push((path.clone(), below));

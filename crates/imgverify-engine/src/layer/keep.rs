@@ -103,6 +103,11 @@ impl KeptFiles {
         slot
     }
 
+    /// Roughly the memory that it takes.
+    pub(super) fn weight(&self) -> usize {
+        self.bytes + self.script_bytes + self.symbol_bytes
+    }
+
     /// Drops a script's text or a program's symbols if their budget is used up.
     fn within_budgets(&mut self, kept: Kept) -> Kept {
         match &kept {

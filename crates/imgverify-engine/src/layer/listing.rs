@@ -88,16 +88,6 @@ impl Listing {
         self.entries.len() as u32
     }
 
-    /// Roughly the most memory that it takes, if its layer unpacks to `unpacked_size` bytes.
-    pub fn size_in_memory(&self, unpacked_size: u64) -> u64 {
-        // The bound on what is kept of one layer's files for the start check.
-        let kept = unpacked_size.min(16 << 20);
-        let xattrs = self.metas.iter().flat_map(|meta| &meta.xattrs);
-        let xattrs: usize = xattrs.map(|(name, value)| 64 + name.len() + value.len()).sum();
-        let lists = size_of_val(&self.entries[..]) + size_of_val(&self.metas[..]);
-        kept + (lists + self.text.len() + xattrs) as u64
-    }
-
     /// The diff ID of the layer that it lists.
     pub fn diff_id(&self) -> Option<Digest> {
         self.diff_id
@@ -138,6 +128,7 @@ pub struct Builder {
     metas: HashMap<Meta, u32>,
     kept: KeptFiles,
     meta_bytes: usize,
+    counted_bytes: usize,
 }
 
 impl Builder {
@@ -228,10 +219,21 @@ impl Builder {
         }
     }
 
+    /// Roughly how many bytes of memory the listing has gained since the last call.
+    pub(super) fn take_growth(&mut self) -> u64 {
+        let Listing { entries, text, metas, .. } = &self.listing;
+        let lists = size_of_val(&entries[..]) + 3 * size_of_val(&metas[..]);
+        let size = lists + text.len() + self.meta_bytes + self.kept.weight();
+        (size - std::mem::replace(&mut self.counted_bytes, size)) as u64
+    }
+
     pub fn finish(mut self) -> Listing {
         self.listing.kept = self.kept.files;
         self.listing.entries.shrink_to_fit();
         self.listing.text.shrink_to_fit();
+        self.listing.parents.shrink_to_fit();
+        self.listing.metas.shrink_to_fit();
+        self.listing.kept.shrink_to_fit();
         self.listing
     }
 }

@@ -244,7 +244,9 @@ impl<'a> Pass<'a> {
         mut watchers: Vec<&mut dyn Bodies>,
     ) -> Result<Listing, Fault> {
         let (mut builder, mut keeper) = (Builder::default(), Keeper::default());
-        while let Some(header) = reader.next_header()? {
+        loop {
+            self.run.charge(builder.take_growth() * limit::KEPT_BYTE)?;
+            let Some(header) = reader.next_header()? else { break };
             let path = path::rooted(&header.path);
             // containerd ignores an entry for the root.
             if path.is_empty() {

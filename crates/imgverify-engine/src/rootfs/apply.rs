@@ -1,9 +1,9 @@
 //! Applies a layer to a tree by the rules of containerd's `pkg/archive`.
 
-use std::{collections::BTreeMap, mem, sync::Arc};
+use std::{collections::BTreeMap, mem, slice, sync::Arc};
 
 use super::{
-    budget::{Budget, DIRECTORY, ENTRY, KEPT_BYTE, LOOKUP},
+    budget::{Budget, DIRECTORY, ENTRY, LOOKUP},
     parents,
     tree::{Directory, EntryId, Node, Tree},
 };
@@ -15,6 +15,7 @@ use crate::{
         listing::{Action, Entry},
         meta::{CAPABILITY, Kind, Meta},
     },
+    run::{limit::KEPT_BYTE, small_map::SmallMap},
 };
 
 /// containerd's resolver gives up after this many links.
@@ -100,17 +101,16 @@ impl<'a> Applier<'a> {
         rules: Rules,
         budget: &'a Budget<'a>,
     ) -> Self {
-        let mut tree = match &parent {
+        let tree = match &parent {
             Some(below) => Tree {
                 root: below.root.clone(),
-                layers: below.layers.clone(),
+                layers: [&below.layers[..], slice::from_ref(listing)].concat(),
                 amended: below.amended.clone(),
                 parent,
             },
-            None => Tree::default(),
+            None => Tree { layers: vec![listing.clone()], ..Tree::default() },
         };
-        let layer = tree.layers.len() as u16;
-        tree.layers.push(listing.clone());
+        let layer = (tree.layers.len() - 1) as u16;
         // The lowest layer is a bind mount on every snapshotter.
         let direct = rules == Rules::Direct && layer > 0;
         let skips_devices = rules == Rules::Rootless;
@@ -139,6 +139,8 @@ impl<'a> Applier<'a> {
         let (layer, direct, budget) = (self.layer, self.direct, self.budget);
         let Resolved { path: parent, implied } = self.resolve(entry.parent)?;
         budget.spend(1, ENTRY + implied as u64 * DIRECTORY)?;
+        let implied_names: usize = path::names(&parent).rev().take(implied).map(<[u8]>::len).sum();
+        budget.spend(entry.name.len() + implied_names, KEPT_BYTE)?;
         if self.searches_parents
             && let Some(below) = &self.tree.parent
             && parents::search_fails(below, &parent, implied, budget)?
@@ -318,7 +320,7 @@ fn merged<'a>(
 fn writable(directory: &mut Arc<Directory>, layer: u16) -> &mut Directory {
     if directory.layer != layer {
         let (below, entry) = (Some(directory.clone()), directory.entry);
-        *directory = Arc::new(Directory { changes: BTreeMap::new(), below, entry, layer });
+        *directory = Arc::new(Directory { changes: SmallMap::new(), below, entry, layer });
     }
     Arc::make_mut(directory)
 }

@@ -1,20 +1,19 @@
 //! What applying layers may cost. A short path can imply thousands of directories, and one layer
 //! can lie on many others, so the size of a tar says little about it.
 //!
-//! Costs count against [`Limit::Expansion`], as the bytes that the tree would take on a disk.
+//! Costs count against [`Limit::Expansion`], at about [`KEPT_BYTE`](crate::run::limit::KEPT_BYTE)
+//! for each byte of memory.
 
 use std::cell::Cell;
 
 use crate::{Limit, Run};
 
-/// One block, for an entry.
-pub(super) const ENTRY: u64 = 4096;
-/// For a directory that a layer lists, implies or changes. In memory it is as large as 4 entries.
-pub(super) const DIRECTORY: u64 = 4 * ENTRY;
+/// For an entry, without its name.
+pub(super) const ENTRY: u64 = 8 << 10;
+/// For a directory that a layer lists, implies or changes. In memory it is as large as 3 entries.
+pub(super) const DIRECTORY: u64 = 3 * ENTRY;
 /// For a name that is looked up in one layer.
 pub(super) const LOOKUP: u64 = 256;
-/// For a byte that is copied and kept in memory.
-pub(super) const KEPT_BYTE: u64 = 32;
 
 pub(super) struct Budget<'a> {
     left: Cell<u64>,

@@ -18,6 +18,7 @@ use crate::{
         meta::{IMPLICIT_DIRECTORY, Kind, Meta},
         program::{Program, busybox::Applets},
     },
+    run::small_map::SmallMap,
 };
 
 /// An entry in a chain: the layer's position, from 0, and the entry's index in it.
@@ -74,7 +75,7 @@ impl Node {
 #[derive(Clone, Debug, Default)]
 pub struct Directory {
     /// What `layer` did here. `None` hides the name below.
-    pub changes: BTreeMap<Box<[u8]>, Option<Node>>,
+    pub changes: SmallMap<Box<[u8]>, Option<Node>>,
     pub below: Option<Arc<Directory>>,
     /// The entry that gave its metadata, if any layer lists it.
     pub entry: Option<EntryId>,

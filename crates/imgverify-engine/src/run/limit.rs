@@ -83,7 +83,11 @@ pub fn check(limit: Limit, value: u64) -> Result<(), Limit> {
 pub const EXPANSION_RATIO: u64 = 1000;
 
 /// What a byte counts against [`Limit::Expansion`] if it stays in memory to the end of a run.
-pub const KEPT_BYTE: u64 = 16;
+/// A small input is thus refused at about 128 MiB.
+pub const KEPT_BYTE: u64 = 128;
+
+/// What a byte that the start check reads counts against [`Limit::Expansion`].
+pub const READ_BYTE: u64 = 16;
 
 /// What a byte of JSON counts against [`Limit::Expansion`], each time that it is parsed.
 pub const PARSED_BYTE: u64 = 64;
