@@ -113,7 +113,8 @@ impl Node {
         let (mut work, mut advice) = plan::plan(containerd, &settings, run, &mut scan, unattended)?;
         advice.extend(work.halts.iter().map(|(_, advice)| advice.clone()));
         let mut changes = Changes::default();
-        changes.steps = [records::planned(&scan.inventory, run), steps::planned(&work)].concat();
+        changes.steps = steps::planned(&work);
+        changes.steps.splice(..0, records::planned(&scan.inventory, run));
         changes.advice = advice;
         changes.space = std::mem::take(&mut work.space);
         changes.command = Some(Invocation::of(&settings).apply().to_string());

@@ -1,6 +1,7 @@
 //! What a repair promises beyond mending: nothing lost, nothing made worse, nothing out of bounds.
 
 mod accepted;
+mod batches;
 pub mod boot;
 mod docker;
 mod links;

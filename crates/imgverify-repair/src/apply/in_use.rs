@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeSet, HashMap},
+    sync::Arc,
     time::Duration,
 };
 
@@ -49,7 +50,7 @@ impl<'a> InUse<'a> {
             let running = tasks::running(self.containerd, &snapshot.namespace)?;
             containers.retain(|own| own.id.as_ref().is_some_and(|id| running.contains(id)));
         }
-        Ok(containers)
+        Ok(copies(&containers))
     }
 
     /// Like [`running_on`](Self::running_on), after those that only crash have had a moment to end.
@@ -74,12 +75,16 @@ impl<'a> InUse<'a> {
     }
 }
 
+pub(crate) fn copies(containers: &[Arc<Container>]) -> Vec<Container> {
+    containers.iter().map(|container| Container::clone(container)).collect()
+}
+
 /// The containers that have each snapshot below their root, or below an image volume.
 #[derive(Default)]
 pub(crate) struct Users {
     /// Positions in `containers`.
     above: HashMap<SnapshotName, BTreeSet<usize>>,
-    containers: Vec<Container>,
+    containers: Vec<Arc<Container>>,
 }
 
 impl Users {
@@ -95,13 +100,13 @@ impl Users {
                         users.above.entry(name).or_default().insert(users.containers.len());
                     }
                 }
-                users.containers.push(container::label(namespace_name, record));
+                users.containers.push(container::label(namespace_name, record).into());
             }
         }
         users
     }
 
-    pub(crate) fn on(&self, snapshot: &SnapshotName) -> Vec<Container> {
+    pub(crate) fn on(&self, snapshot: &SnapshotName) -> Vec<Arc<Container>> {
         let positions = self.above.get(snapshot).into_iter().flatten();
         positions.map(|position| self.containers[*position].clone()).collect()
     }

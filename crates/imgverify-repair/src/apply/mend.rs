@@ -1,6 +1,7 @@
 //! Makes the planned changes in one snapshot, in the form that its snapshotter uses.
 
 use std::{
+    collections::HashSet,
     io,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     sync::Arc,
@@ -13,7 +14,7 @@ use imgverify_core::{
 use imgverify_engine::{
     Error, Result, Run,
     fs::{
-        disk::{self, Folder, Inode, links},
+        disk::{self, Folder, Inode, LastDirectory, links},
         path,
     },
     layer::{
@@ -21,7 +22,7 @@ use imgverify_engine::{
         meta::Kind,
     },
     report::ImagePath,
-    rootfs::tree::Node,
+    rootfs::tree::{EntryId, Node},
     run::error,
 };
 use rustix::{
@@ -33,7 +34,7 @@ use super::{folders, prepare, write};
 use crate::{
     plan::{links_of, work::SnapshotJob},
     quarantine::{Provenance, Quarantine},
-    staging::Staging,
+    staging::{Staging, fill},
 };
 
 /// Past this many changes, syncing the whole filesystem for a batch of files beats syncing each.
@@ -61,8 +62,11 @@ pub(crate) fn snapshot(
         job,
         staging,
         folder: job.folder.clone(),
+        last_directory: LastDirectory::default(),
+        linked_bodies: job.linked_bodies(),
         quarantine,
         statuses,
+        syncs_each: !job.rebuild && job.changes.len() <= FEW_CHANGES,
         batch: Vec::new(),
         staged_count: 0,
         check_mounts: job.rootless && links::is_host_root(),
@@ -72,7 +76,16 @@ pub(crate) fn snapshot(
     }
     let made = mender.make_changes(run);
     let finished = mender.finish_batch();
-    made.and(finished)
+    let synced = if mender.syncs_each { Ok(()) } else { mender.sync_all() };
+    made.and(finished).and(synced)
+}
+
+/// What is left of a change once it has been prepared.
+enum LastStep {
+    /// With the new file's name in the staging folder.
+    MoveIn(Vec<u8>),
+    Unlink,
+    SetMetadata,
 }
 
 struct Mender<'a> {
@@ -80,10 +93,14 @@ struct Mender<'a> {
     staging: &'a Staging,
     /// The snapshot's directory or, while it is rebuilt, the new one in the staging folder.
     folder: Folder,
+    last_directory: LastDirectory,
+    linked_bodies: HashSet<EntryId>,
     quarantine: &'a mut Quarantine,
     statuses: &'a mut [Status],
-    /// Changes whose old file is kept and whose new file is staged, with its name there.
-    batch: Vec<(usize, Vec<u8>)>,
+    /// Otherwise the changes are synced together, after the last.
+    syncs_each: bool,
+    /// Changes that wait until what they displace, and what they put in its place, is on the disk.
+    batch: Vec<(usize, LastStep)>,
     staged_count: u64,
     /// A rootless store's user can mount any folder of the host inside a snapshot, in the daemon's
     /// namespace. Root must not write there.
@@ -104,7 +121,7 @@ impl Mender<'_> {
             let parent = self.directory(path::split(path).0)?;
             self.change(path, *remedy, parent.as_fd())?;
         }
-        fs::syncfs(&self.staging.folder).map_err(error::writing(&self.staging.path))?;
+        self.sync_all()?;
         let provenance =
             Provenance { layer: Some(job.layer), ..Provenance::at(&snapshots_path.join(&name)) };
         let name = name.as_bytes();
@@ -138,56 +155,73 @@ impl Mender<'_> {
     fn start_change(&mut self, index: usize) -> Result<Status> {
         let job = self.job;
         let (path, remedy) = &job.changes[index];
-        let (parent, name) = path::split(path);
-        let parent = self.directory(parent)?;
-        let current = self.at(path, Inode::at(&parent, name))?;
-        let replaces_directory = current.is_some_and(|inode| inode.kind == Kind::Directory);
-        let can_wait = *remedy == Remedy::Restore && !replaces_directory;
-        if can_wait
-            && job.changes.len() > FEW_CHANGES
-            && let Some(leaf @ Node::Leaf { .. }) = job.tree.node(path)
-        {
-            let staged = self.next_name();
-            self.at(path, prepare::node(job, self.staging, &staged, path, &leaf, parent.as_fd()))?;
-            self.quarantine.keep(parent.as_fd(), name, &self.provenance(path))?;
-            self.batch.push((index, staged));
-            return Ok(Status::NotDone);
-        }
         // The changes to one path must keep their order.
         if self.batch.last().is_some_and(|(last, _)| job.changes[*last].0 == *path) {
             self.finish_batch()?;
         }
-        self.change(path, *remedy, parent.as_fd())?;
-        Ok(Status::Done)
+        let (parent, name) = path::split(path);
+        let parent = self.directory(parent)?;
+        let parent = parent.as_fd();
+        let current = self.at(path, Inode::at(parent, name))?;
+        // What is below a directory depends on it.
+        let can_wait =
+            !self.syncs_each && current.is_none_or(|inode| inode.kind != Kind::Directory);
+        let step = match (remedy, job.tree.node(path)) {
+            (Remedy::Restore, Some(leaf @ Node::Leaf { .. })) if can_wait => {
+                let staged = self.staged_name(&leaf);
+                self.at(path, prepare::node(job, self.staging, &staged, path, &leaf, parent))?;
+                self.quarantine.keep(parent, name, &self.provenance(path))?;
+                LastStep::MoveIn(staged)
+            }
+            (Remedy::Remove, None | Some(Node::Leaf { .. })) if can_wait && current.is_some() => {
+                self.quarantine.keep(parent, name, &self.provenance(path))?;
+                LastStep::Unlink
+            }
+            (Remedy::SetMetadata, Some(_)) if can_wait => {
+                self.note_metadata(path, parent)?;
+                LastStep::SetMetadata
+            }
+            _ => return self.change(path, *remedy, parent).map(|()| Status::Done),
+        };
+        self.batch.push((index, step));
+        Ok(Status::NotDone)
     }
 
-    /// Syncs the new files and the quarantine, renames each file into place, and syncs again.
+    /// Syncs the new files and the quarantine, and then makes the changes. A power cut before the
+    /// next sync leaves each path as it was or as it should be.
     fn finish_batch(&mut self) -> Result<()> {
         let batch = std::mem::take(&mut self.batch);
         if batch.is_empty() {
             return Ok(());
         }
-        let staging = self.staging;
-        let sync = || fs::syncfs(&staging.folder).map_err(error::writing(&staging.path));
-        sync()?;
+        self.sync_all()?;
         self.quarantine.sync()?;
-        for (index, staged) in batch {
-            self.statuses[index] = status_of(self.move_in(index, &staged))?;
+        // A directory may have been moved while the disk was busy.
+        self.last_directory = LastDirectory::default();
+        for (index, step) in batch {
+            self.statuses[index] = status_of(self.finish_change(index, step))?;
         }
-        sync()
+        Ok(())
     }
 
-    fn move_in(&mut self, index: usize, staged: &[u8]) -> Result<Status> {
+    fn finish_change(&mut self, index: usize, step: LastStep) -> Result<Status> {
         let job = self.job;
         let path = &job.changes[index].0;
         let (parent, name) = path::split(path);
         let parent = self.directory(parent)?;
-        self.at(path, self.staging.rename(staged, parent.as_fd(), name))?;
-        self.remove_whiteout_file(path, parent.as_fd())?;
+        let parent = parent.as_fd();
+        match step {
+            LastStep::MoveIn(staged) => {
+                self.at(path, self.staging.rename(&staged, parent, name))?
+            }
+            LastStep::Unlink => self.unlink(path, parent)?,
+            LastStep::SetMetadata => return self.set_metadata(path, parent).map(|()| Status::Done),
+        }
+        self.remove_whiteout_file(path, parent)?;
         Ok(Status::Done)
     }
 
-    /// Makes one change at once. Unless the snapshot is being rebuilt, it is on disk afterwards.
+    /// Makes one change at once.
     fn change(&mut self, path: &[u8], remedy: Remedy, parent: BorrowedFd<'_>) -> Result<()> {
         let job = self.job;
         match (remedy, job.tree.node(path)) {
@@ -200,7 +234,11 @@ impl Mender<'_> {
                 self.remove_whiteout_file(path, parent)
             }
             (Remedy::Hide, _) => self.hide(path, parent),
-            (Remedy::SetMetadata, Some(node)) => self.set_metadata(path, &node, parent),
+            (Remedy::SetMetadata, Some(_)) => {
+                self.note_metadata(path, parent)?;
+                self.quarantine.sync()?;
+                self.set_metadata(path, parent)
+            }
             (Remedy::SetOpaque, _) => {
                 let directory = self.directory(path)?;
                 self.at(path, prepare::mark_opaque(job, directory.as_fd()))?;
@@ -217,10 +255,13 @@ impl Mender<'_> {
         if is_directory && node.as_directory().is_some() {
             return Ok(());
         }
-        let staged = self.next_name();
+        let staged = self.staged_name(node);
         let file = prepare::node(self.job, self.staging, &staged, path, node, parent);
-        if let Some(file) = self.at(path, file)? {
-            self.sync(path, file)?;
+        // A snapshot that is being rebuilt is synced as a whole, before it is moved in.
+        if let Some(file) = self.at(path, file)?
+            && !self.job.rebuild
+        {
+            self.at(path, file.sync_all())?;
         }
         self.replace(path, &staged, parent)
     }
@@ -241,7 +282,11 @@ impl Mender<'_> {
         }
         self.quarantine.keep(parent, name, &self.provenance(path))?;
         self.quarantine.sync()?;
-        match fs::unlinkat(parent, name, AtFlags::empty()) {
+        self.unlink(path, parent)
+    }
+
+    fn unlink(&self, path: &[u8], parent: BorrowedFd<'_>) -> Result<()> {
+        match fs::unlinkat(parent, path::split(path).1, AtFlags::empty()) {
             // The quarantine takes a directory away by itself.
             Ok(()) | Err(Errno::NOENT) => self.sync(path, parent),
             Err(errno) => self.at(path, Err(errno.into())),
@@ -274,16 +319,36 @@ impl Mender<'_> {
         }
     }
 
-    fn set_metadata(&mut self, path: &[u8], node: &Node, parent: BorrowedFd<'_>) -> Result<()> {
+    fn note_metadata(&mut self, path: &[u8], parent: BorrowedFd<'_>) -> Result<()> {
+        self.open_for_metadata(path, parent)?;
+        self.quarantine.note(parent, path::split(path).1, &self.provenance(path))
+    }
+
+    fn set_metadata(&mut self, path: &[u8], parent: BorrowedFd<'_>) -> Result<()> {
+        let (file, node) = self.open_for_metadata(path, parent)?;
+        let meta = self.at(path, prepare::metadata(self.job, path, &node, parent))?;
+        self.at(path, write::set_metadata(&file, &meta))?;
+        self.sync(path, file)
+    }
+
+    /// Fails unless `path` is of the right type, and has no name that its layers do not give it.
+    fn open_for_metadata(
+        &mut self,
+        path: &[u8],
+        parent: BorrowedFd<'_>,
+    ) -> Result<(Arc<OwnedFd>, Node)> {
         let name = path::split(path).1;
-        let inode = match self.at(path, Inode::at(parent, name))? {
-            Some(inode) if inode.kind == self.job.tree.kind(node) => inode,
-            _ => return self.at(path, Err(io::ErrorKind::NotFound.into())),
-        };
+        let (inode, node) =
+            match (self.at(path, Inode::at(parent, name))?, self.job.tree.node(path)) {
+                (Some(inode), Some(node)) if inode.kind == self.job.tree.kind(&node) => {
+                    (inode, node)
+                }
+                _ => return self.at(path, Err(io::ErrorKind::NotFound.into())),
+            };
         let file = if inode.kind == Kind::Directory {
             self.directory(path)?
         } else {
-            self.at(path, disk::open_seen(parent, name, &inode))?.into()
+            Arc::new(self.at(path, disk::open_seen(parent, name, &inode))?.into())
         };
         if inode.kind == Kind::File {
             let stat = self.at(path, fs::fstat(&file).map_err(io::Error::from))?;
@@ -292,16 +357,14 @@ impl Mender<'_> {
                 return self.at(path, Err(Errno::MLINK.into()));
             }
         }
-        self.quarantine.note(parent, name, &self.provenance(path))?;
-        let meta = self.at(path, prepare::metadata(self.job, path, node, parent))?;
-        self.at(path, write::set_metadata(&file, &meta))?;
-        self.sync(path, file)
+        Ok((file, node))
     }
 
     fn clear_opaque(&mut self, path: &[u8], parent: BorrowedFd<'_>) -> Result<()> {
         let directory = self.directory(path)?;
         let name = if path.is_empty() { b"." } else { path::split(path).1 };
         self.quarantine.note(parent, name, &self.provenance(path))?;
+        self.quarantine.sync()?;
         if self.job.format.marks.marker_files {
             self.remove(&path::join(path, OPAQUE_MARKER), directory.as_fd())?;
         }
@@ -312,12 +375,12 @@ impl Mender<'_> {
     }
 
     /// Opens the directory at `path`, first making those on the way that only lower layers have.
-    fn directory(&mut self, path: &[u8]) -> Result<OwnedFd> {
-        let opened = match self.folder.open(path) {
+    fn directory(&mut self, path: &[u8]) -> Result<Arc<OwnedFd>> {
+        let opened = match self.last_directory.open(&self.folder, path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound && !path.is_empty() => {
                 let parent = self.directory(path::split(path).0)?;
                 self.change(path, Remedy::Restore, parent.as_fd())?;
-                self.folder.open(path)
+                self.last_directory.open(&self.folder, path)
             }
             opened => opened,
         };
@@ -328,12 +391,29 @@ impl Mender<'_> {
         Ok(directory)
     }
 
-    /// A snapshot that is being rebuilt is synced once, as a whole.
+    fn sync_all(&self) -> Result<()> {
+        fs::syncfs(&self.staging.folder).map_err(error::writing(&self.staging.path))
+    }
+
+    /// Syncs a change that has been made.
     fn sync(&self, path: &[u8], file: impl AsFd) -> Result<()> {
-        if self.job.rebuild {
+        if !self.syncs_each {
             return Ok(());
         }
         self.at(path, fs::fsync(file).map_err(io::Error::from))
+    }
+
+    /// The name under which `node` is made ready. The bytes of a file with one name are moved in themselves.
+    fn staged_name(&mut self, node: &Node) -> Vec<u8> {
+        match node {
+            Node::Leaf { inode, .. }
+                if self.job.tree.kind(node) == Kind::File
+                    && !self.linked_bodies.contains(inode) =>
+            {
+                fill::body_name(self.job.id, *inode)
+            }
+            _ => self.next_name(),
+        }
     }
 
     /// A free name in the staging folder.

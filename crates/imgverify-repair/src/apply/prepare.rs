@@ -64,7 +64,9 @@ pub(crate) fn node(
         Node::Leaf { inode, .. } if job.tree.kind(node) == Kind::File => {
             // Every name of the file is linked to the one staged copy.
             let body = fill::body_name(job.id, *inode);
-            fs::linkat(folder, &body[..], folder, name, AtFlags::empty())?;
+            if body != name {
+                fs::linkat(folder, &body[..], folder, name, AtFlags::empty())?;
+            }
             disk::open_file(folder, name)?.0
         }
         Node::Leaf { inode, .. } => {

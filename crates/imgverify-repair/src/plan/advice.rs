@@ -21,6 +21,7 @@ use imgverify_engine::{
 };
 
 use super::{accepted::Accepted, by_hand, dependents::Dependents, work::SnapshotJob};
+use crate::apply::in_use;
 
 /// How many images or containers a sentence names. A command names them all.
 const NAMED: usize = 20;
@@ -148,7 +149,8 @@ impl<'a> Advisor<'a> {
     /// Removes all that holds a snapshot, and brings its images back from a copy.
     fn replace_images(&self, id: SnapshotId) -> Vec<String> {
         let snapshot = &self.inventory.snapshots[id];
-        let (containers, leases) = (self.dependents.containers(id), self.dependents.leases(id));
+        let containers = in_use::copies(&self.dependents.containers(id));
+        let leases = self.dependents.leases(id);
         let mut steps = commands::release(self.inventory, &snapshot.namespace, containers, leases);
         if snapshot.images.is_empty() {
             return steps;

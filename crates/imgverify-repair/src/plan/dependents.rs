@@ -1,6 +1,6 @@
 //! What holds each snapshot, whichever images or pods were asked for.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, sync::Arc};
 
 use imgverify_core::inventory::{ImageId, Inventory, SnapshotId, records::Lease};
 use imgverify_engine::{Digest, report::Container};
@@ -38,7 +38,7 @@ impl<'a> Dependents<'a> {
     }
 
     /// Every container that has the snapshot below it.
-    pub(crate) fn containers(&self, id: SnapshotId) -> Vec<Container> {
+    pub(crate) fn containers(&self, id: SnapshotId) -> Vec<Arc<Container>> {
         let snapshot = &self.inventory.snapshots[id];
         let snapshotter = &self.inventory.snapshotter_of(id).name;
         let key = snapshot.chain_id.to_string();

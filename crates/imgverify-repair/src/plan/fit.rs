@@ -4,10 +4,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet, HashSet},
     io,
-    os::{
-        fd::{AsFd, OwnedFd},
-        unix::ffi::OsStrExt,
-    },
+    os::{fd::AsFd, unix::ffi::OsStrExt},
     path::Path,
 };
 
@@ -15,7 +12,7 @@ use imgverify_core::{
     containerd::content, diff::difference::Remedy, scan::Scan, settings::Settings,
 };
 use imgverify_engine::fs::{
-    disk::{Inode, links},
+    disk::{Inode, LastDirectory, links},
     path,
 };
 
@@ -95,13 +92,14 @@ impl Chosen {
         let mut files = BTreeMap::new();
         let mut unreachable = HashSet::new();
         let mut left_out: Option<&[u8]> = None;
+        let mut last = LastDirectory::default();
         for (index, change @ (path, remedy)) in job.changes.iter().enumerate() {
             let body = if *remedy == Remedy::Restore { job.body(path) } else { None };
             if left_out.is_some_and(|above| path::within(path, above)) {
                 unreachable.extend(body);
                 continue;
             }
-            let displaced = displacing_change(job, change);
+            let displaced = displacing_change(job, &mut last, change);
             if let Some(body) = body {
                 let new = self.room.new_file(&job.home, job.tree.entry(body).size);
                 let unit = files.entry(body).or_insert(Unit {
@@ -146,9 +144,9 @@ impl Chosen {
             let Some(chosen) = chosen else { continue };
             let mut chosen = chosen.into_iter();
             job.changes.retain(|_| chosen.next() == Some(true));
-            for diff_id in scan.inventory.diff_ids(job.snapshot) {
-                job.copies.push(scan.evidence.layers.copy_of(diff_id).cloned());
-            }
+            let chain = scan.inventory.diff_ids(job.snapshot);
+            job.copies =
+                chain.iter().map(|own| scan.evidence.layers.copy_of(*own).cloned()).collect();
             if job.rebuild || !job.changes.is_empty() {
                 work.snapshots.push(job);
             }
@@ -170,12 +168,12 @@ fn rebuild_cost(job: &SnapshotJob, room: &Room) -> Cost {
     cost
 }
 
-fn displacing_change(job: &SnapshotJob, (path, remedy): &Change) -> Cost {
+fn displacing_change(job: &SnapshotJob, last: &mut LastDirectory, (path, remedy): &Change) -> Cost {
     if !matches!(remedy, Remedy::Restore | Remedy::Remove | Remedy::Hide) {
         return Cost::default();
     }
     let (parent, name) = path::split(path);
-    displacing(job.folder.open(parent), name)
+    displacing(last.open(&job.folder, parent), name)
 }
 
 fn displacing_path(path: &Path) -> Cost {
@@ -186,7 +184,7 @@ fn displacing_path(path: &Path) -> Cost {
 }
 
 /// What the quarantine must hold of `name`. That is nothing if it is absent or an empty file.
-fn displacing(parent: io::Result<OwnedFd>, name: &[u8]) -> Cost {
+fn displacing(parent: io::Result<impl AsFd>, name: &[u8]) -> Cost {
     let Ok(parent) = parent else { return Cost::default() };
     match Inode::at(&parent, name) {
         Ok(Some(inode)) if !quarantine::is_empty_file(&inode) => {

@@ -9,7 +9,7 @@ use imgverify_core::{
 };
 use imgverify_engine::{
     Result,
-    fs::path,
+    fs::{disk::LastDirectory, path},
     report::{
         Container,
         repair::{Advice, Halt},
@@ -83,12 +83,13 @@ pub(super) fn immutable(settings: &Settings, jobs: &mut Vec<SnapshotJob>) -> Opt
     for job in jobs.iter_mut().filter(|job| !job.rebuild) {
         // A path that cannot be restored, below which nothing can be either.
         let mut above: Option<Box<[u8]>> = None;
+        let mut last = LastDirectory::default();
         for change in std::mem::take(&mut job.changes) {
             let (path, remedy) = &change;
             if above.as_ref().is_some_and(|above| path::within(path, above)) {
                 continue;
             }
-            if !is_immutable(job, &change) {
+            if !is_immutable(job, &mut last, &change) {
                 job.changes.push(change);
                 continue;
             }
@@ -102,9 +103,9 @@ pub(super) fn immutable(settings: &Settings, jobs: &mut Vec<SnapshotJob>) -> Opt
     (!locations.is_empty()).then(|| advice::not_permitted(settings, &locations))
 }
 
-fn is_immutable(job: &SnapshotJob, (path, remedy): &Change) -> bool {
+fn is_immutable(job: &SnapshotJob, last: &mut LastDirectory, (path, remedy): &Change) -> bool {
     let (parent, name) = path::split(path);
-    let Ok(parent) = job.folder.open(parent) else { return false };
+    let Ok(parent) = last.open(&job.folder, parent) else { return false };
     let has = |name: &[u8], attributes| {
         let stat = fs::statx(&parent, name, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::empty());
         stat.is_ok_and(|stat| stat.stx_attributes.intersects(attributes))
@@ -139,5 +140,5 @@ fn lasting_tasks(containerd: &Containerd, jobs: &[SnapshotJob]) -> Result<Tasks>
 fn running_on(job: &SnapshotJob, running: &Tasks) -> Vec<Container> {
     let Some(ids) = running.get(&job.name.namespace) else { return Vec::new() };
     let runs = |container: &&Container| container.id.as_ref().is_some_and(|id| ids.contains(id));
-    job.containers.iter().filter(runs).cloned().collect()
+    job.containers.iter().map(|container| &**container).filter(runs).cloned().collect()
 }

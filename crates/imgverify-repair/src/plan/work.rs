@@ -1,6 +1,11 @@
 //! The work of a repair: what to write where, and from which bytes.
 
-use std::{cmp::Ordering, collections::HashMap, path::PathBuf, sync::Arc};
+use std::{
+    cmp::Ordering,
+    collections::{HashMap, HashSet},
+    path::PathBuf,
+    sync::Arc,
+};
 
 use imgverify_core::{
     diff::difference::Remedy,
@@ -101,7 +106,7 @@ pub(crate) struct SnapshotJob {
     pub(crate) own_links: HashMap<u64, u64>,
     pub(crate) images: Vec<Digest>,
     /// The containers that had it below them when it was planned.
-    pub(crate) containers: Vec<Container>,
+    pub(crate) containers: Vec<Arc<Container>>,
 }
 
 impl SnapshotJob {
@@ -117,6 +122,18 @@ impl SnapshotJob {
 
     /// The entries whose bytes it restores, sorted and each once.
     pub(crate) fn bodies(&self) -> Vec<EntryId> {
+        let mut bodies = self.body_of_each_name();
+        bodies.dedup();
+        bodies
+    }
+
+    /// Those of them that it restores under several names.
+    pub(crate) fn linked_bodies(&self) -> HashSet<EntryId> {
+        let bodies = self.body_of_each_name();
+        bodies.windows(2).filter(|pair| pair[0] == pair[1]).map(|pair| pair[0]).collect()
+    }
+
+    fn body_of_each_name(&self) -> Vec<EntryId> {
         let mut bodies = Vec::new();
         for (path, remedy) in &self.changes {
             if *remedy == Remedy::Restore {
@@ -124,7 +141,6 @@ impl SnapshotJob {
             }
         }
         bodies.sort_unstable();
-        bodies.dedup();
         bodies
     }
 

@@ -160,7 +160,7 @@ impl Quarantine {
         Ok(file)
     }
 
-    /// Lists the metadata that `name` has, before it is changed.
+    /// Lists the metadata that `name` has, which [`sync`](Self::sync) must write before it is changed.
     pub(crate) fn note(
         &mut self,
         parent: BorrowedFd<'_>,
@@ -170,7 +170,7 @@ impl Quarantine {
         let mut note = || {
             let inode = Inode::at(parent, name)?.ok_or(Errno::NOENT)?;
             self.unwritten.extend(line(parent, name, &inode, None, provenance)?);
-            self.write_list()
+            io::Result::Ok(())
         };
         note().map_err(error::writing(&self.top))
     }

@@ -50,7 +50,6 @@ struct Current<'a> {
     /// Its first copy, from which the others are made.
     file: File,
     bodies: &'a [Body],
-    size: u64,
     modified: SystemTime,
 }
 
@@ -75,7 +74,6 @@ impl Extractor<'_> {
     }
 
     fn finish(&self, current: &mut Current<'_>) -> io::Result<()> {
-        current.file.set_len(current.size)?;
         for body in &current.bodies[1..] {
             let mut copy = self.create(*body)?;
             current.file.rewind()?;
@@ -98,7 +96,7 @@ impl Bodies for Extractor<'_> {
         let modified =
             UNIX_EPOCH.checked_add(Duration::from_secs(header.mtime)).unwrap_or(UNIX_EPOCH);
         match self.create(bodies[0]) {
-            Ok(file) => self.current = Some(Current { file, bodies, size: header.size, modified }),
+            Ok(file) => self.current = Some(Current { file, bodies, modified }),
             Err(error) => self.fail(bodies[0], error),
         }
     }
