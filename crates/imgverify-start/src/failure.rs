@@ -168,6 +168,16 @@ impl Halt {
         self
     }
 
+    /// Says that secure mode is why the loader passed a library over, if the image has it.
+    pub(crate) fn in_secure_mode(mut self) -> Self {
+        if let Self::Fails(failed) = &mut self
+            && let Some(Hint::OutsideLibraryPath(path)) = &failed.problem.hint
+        {
+            failed.problem.hint = Some(Hint::SecureMode(path.clone()));
+        }
+        self
+    }
+
     /// Explains the failure of a `command` that has a space in it.
     pub(crate) fn or_unsplit(self, command: &str) -> Self {
         self.or_hint(|| command.contains(' ').then_some(Hint::Unsplit))

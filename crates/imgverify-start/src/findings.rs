@@ -398,6 +398,12 @@ fn with_hint(words: Words, hint: &Hint, at: &str) -> Words {
         Hint::OutsideLibraryPath(path) => {
             words.cause(format!("{} exists, outside the loader's search path", path.as_bstr()))
         }
+        Hint::SecureMode(path) => words
+            .cause(format!(
+                "{} exists, but for a program with setuid, setgid or a file capability the loader ignores LD_LIBRARY_PATH, LD_PRELOAD and $ORIGIN",
+                path.as_bstr()
+            ))
+            .fix("list the library's folder in /etc/ld.so.conf.d and run ldconfig in the build, or link with an absolute RUNPATH"),
         Hint::ForeignLibrary { path, architecture } => {
             words.cause(format!("{} is for {architecture}", path::show(path)))
         }

@@ -196,6 +196,8 @@ pub(crate) enum Hint {
     Elsewhere(Vec<u8>),
     OutsidePath(Vec<u8>),
     OutsideLibraryPath(Vec<u8>),
+    /// The same, for a program that gains rights.
+    SecureMode(Vec<u8>),
     ForeignLibrary {
         path: Vec<u8>,
         architecture: String,

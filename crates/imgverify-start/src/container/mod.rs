@@ -69,10 +69,12 @@ pub(crate) struct Container<'a> {
     /// The variables whose values a script has used.
     pub(crate) variables_read: RefCell<BTreeSet<String>>,
     pub(crate) parsed: Parsed,
-    /// The programs whose libraries have been found, with the user and the library path.
+    /// The programs whose libraries have been found, with the user and the loader's variables.
     pub(crate) linked: HashSet<(Vec<u8>, u32, String)>,
     /// The built-in folders of each glibc loader that has been read.
     pub(crate) loader_folders: HashMap<Vec<u8>, Vec<Vec<u8>>>,
+    /// The subfolders for certain CPUs that each folder has, by how many kinds were looked for.
+    pub(crate) variant_folders: HashMap<(Vec<u8>, usize), Vec<Vec<u8>>>,
     found_anywhere: RefCell<HashMap<Vec<u8>, Option<Vec<u8>>>>,
     /// What another pass over a layer would give.
     pub(crate) wanted: Wanted,
@@ -164,6 +166,7 @@ impl<'a> Container<'a> {
             parsed: Parsed::default(),
             linked: HashSet::new(),
             loader_folders: HashMap::new(),
+            variant_folders: HashMap::new(),
             found_anywhere: RefCell::default(),
             wanted: Wanted::default(),
             unreadable: None,

@@ -279,7 +279,9 @@ impl Container<'_> {
         let root = identity.uid == 0;
         credentials.capabilities =
             if root { bounding } else { effective.unwrap_or(self.workload.ambient) };
-        Ok(before != (identity.uid, identity.gid) || (!root && granted.is_some()))
+        let is_permitted = granted.is_some_and(|set| set.permitted & bounding.0 != 0);
+        let gains = effective.is_some() || (is_permitted && !self.workload.no_new_privileges);
+        Ok(before != (identity.uid, identity.gid) || (!root && gains))
     }
 
     /// The interpreter opens its script after `execve`, when a user other than root has lost runc's capabilities.

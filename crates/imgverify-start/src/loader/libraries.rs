@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bstr::ByteSlice;
 use imgverify_engine::{fs::path, layer::program::Elf, report::End, rootfs::view::Stop};
 
-use super::{Loader, Object, ldcache};
+use super::{Loader, Object, ldcache, variants};
 use crate::{
     container::{Container, Refusal},
     failure::{Halt, Reason, Step},
@@ -19,8 +19,20 @@ use crate::{
 const NVIDIA_LIBRARIES: [&str; 4] = ["libcuda.so", "libnvidia-", "libnvcuvid.so", "libnvoptix.so"];
 /// The loader's own place among the objects, after the program.
 const LOADER: usize = 1;
+const PRELOAD_FILE: &[u8] = b"/etc/ld.so.preload";
 
 impl Loader {
+    /// Takes in `object`, which was asked for as `name`. glibc also knows it by its soname.
+    fn add(&mut self, name: Vec<u8>, object: Object) {
+        self.names.insert(name, self.objects.len());
+        if !self.musl
+            && let Some(soname) = &object.elf.soname
+        {
+            self.names.entry(soname.clone()).or_insert(self.objects.len());
+        }
+        self.objects.push(object);
+    }
+
     /// What it prints when it cannot load `name` for `objects[index]`.
     fn symptom(&self, index: usize, name: &[u8], of_glibc: &str, of_musl: &str) -> String {
         let (name, requester) = (name.as_bstr(), self.objects[index].path.as_bstr());
@@ -46,9 +58,11 @@ impl Container<'_> {
             Some(library_path) if !secure => library_path,
             _ => Text::from(""),
         };
-        self.budget.spend_bytes(library_path.prefix().len() / 4);
+        let preload = self.process.environment.listed("LD_PRELOAD").unwrap_or_else(|| "".into());
+        let settings = format!("{secure} {}\0{}", library_path.prefix(), preload.prefix());
+        self.budget.spend_bytes(settings.len() / 4);
         let uid = self.process.credentials.identity.uid;
-        let key = (real.to_vec(), uid, library_path.prefix().to_owned());
+        let key = (real.to_vec(), uid, settings);
         if self.linked.contains(&key) {
             return Ok(());
         }
@@ -58,6 +72,7 @@ impl Container<'_> {
             parent: None,
         };
         let mut loader = self.prepare_loader(loader_name, &own)?;
+        loader.secure = secure;
         loader.library_path = library_path.prefix().into();
         for name in
             [loader_name, path::split(loader_name).1].into_iter().chain(own.elf.soname.as_deref())
@@ -69,22 +84,69 @@ impl Container<'_> {
         loader.objects.push(Object { path: real.into(), elf: elf.clone(), parent: None });
         loader.objects.push(Object { elf: Elf { needed: Vec::new(), ..own.elf }, ..own });
 
-        let linked = self.load_closure(&mut loader).and_then(|complete| {
-            self.check_objects(&loader)?;
-            if complete && !is_stub && !self.preloads() {
-                self.check_symbols(&loader)?;
-            }
-            Ok(())
-        });
+        let depth = self.call_chain.len();
+        let mut linked = self.load_all(loader.clone(), &preload, is_stub);
+        // The CPU decides between the builds of a library, so the start fails only if both kinds do.
+        if matches!(linked, Err(Halt::Fails(_))) && !loader.musl {
+            self.call_chain.truncate(depth);
+            loader.variants = variants::known_to(&self.text(loader_path)?);
+            linked = match self.load_all(loader, &preload, is_stub) {
+                Err(Halt::Fails(_)) => linked,
+                with_variants => with_variants,
+            };
+        }
+        let is_known = library_path.known().is_some() && (secure || preload.known().is_some());
         match linked {
             // The rest of the library path may name the folder that has it.
-            Err(Halt::Fails(_)) if library_path.known().is_none() => {}
+            Err(Halt::Fails(_)) if !is_known => {}
+            Err(halt) if secure => return Err(halt.in_secure_mode()),
             linked => linked?,
         }
-        if library_path.known().is_some() {
+        if is_known {
             self.linked.insert(key);
         }
         Ok(())
+    }
+
+    /// Loads what is preloaded and what is needed, and checks that it fits together.
+    fn load_all(&mut self, mut loader: Loader, preload: &Text, is_stub: bool) -> Result<(), Halt> {
+        if !self.preload(&mut loader, preload)? {
+            return Ok(());
+        }
+        let complete = self.load_closure(&mut loader)?;
+        self.check_objects(&loader)?;
+        if complete && !is_stub {
+            self.check_symbols(&loader)?;
+        }
+        Ok(())
+    }
+
+    /// Loads the libraries of `LD_PRELOAD`, which is `variable`, and of `/etc/ld.so.preload`.
+    /// Says whether all are known. One that is not may stand in for any library.
+    fn preload(&mut self, loader: &mut Loader, variable: &Text) -> Result<bool, Halt> {
+        let split = |list: &[u8]| -> Vec<Vec<u8>> {
+            list.fields_with(|c| c.is_whitespace() || c == ':').map(<[u8]>::to_vec).collect()
+        };
+        let mut names = split(variable.prefix().as_bytes());
+        if loader.secure {
+            names.retain(|name| !loader.musl && !name.contains(&b'/'));
+        }
+        if !loader.musl && self.exists(PRELOAD_FILE) {
+            let list = self.read_if_present(PRELOAD_FILE)?.unwrap_or_default();
+            self.budget.charge(8 * list.len())?;
+            names.extend(split(&list));
+        }
+        let depth = self.call_chain.len();
+        for name in names {
+            match self.find_library(loader, 0, &name) {
+                Ok((path, elf)) => loader.add(name, Object { path, elf, parent: Some(0) }),
+                // The loader only warns.
+                Err(Halt::Fails(_)) => self.call_chain.truncate(depth),
+                Err(Halt::Undecided(End::Volume | End::Undecided)) => return Ok(false),
+                Err(halt) => return Err(halt),
+            }
+        }
+        Ok(loader.secure || variable.known().is_some())
     }
 
     /// Loads libraries breadth first, as both loaders do. Says whether every one could be read.
@@ -110,23 +172,11 @@ impl Container<'_> {
                     }
                     Err(halt) => return Err(halt),
                 };
-                loader.names.insert(name, loader.objects.len());
-                if !loader.musl
-                    && let Some(soname) = &elf.soname
-                {
-                    loader.names.entry(soname.clone()).or_insert(loader.objects.len());
-                }
-                loader.objects.push(Object { path, elf, parent: Some(index) });
+                loader.add(name, Object { path, elf, parent: Some(index) });
             }
             index += 1;
         }
         Ok(complete)
-    }
-
-    /// Whether libraries are loaded that nothing needs, and that may define any symbol.
-    pub(crate) fn preloads(&self) -> bool {
-        let variable = self.process.environment.listed("LD_PRELOAD");
-        variable.is_some_and(|list| !list.is("")) || self.exists(b"/etc/ld.so.preload")
     }
 
     fn prepare_loader(&mut self, name: &[u8], own: &Object) -> Result<Loader, Halt> {
@@ -164,7 +214,7 @@ impl Container<'_> {
         let subject = format!("the library {}", name.as_bstr());
         let (mut refused, mut absent, mut near_miss, mut undecided) =
             (None, Vec::new(), None, None);
-        for candidate in loader.candidates(index, name) {
+        for candidate in self.with_variants(loader, loader.candidates(index, name))? {
             let real = match self.open(&candidate, READ)? {
                 Ok((real, _)) => real,
                 Err(Refusal::Undecided(end)) => {

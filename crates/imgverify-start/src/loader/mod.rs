@@ -3,6 +3,7 @@
 pub(crate) mod ldcache;
 mod libraries;
 mod symbols;
+mod variants;
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -18,11 +19,9 @@ const MUSL_FOLDERS: &[u8] = b"/lib:/usr/local/lib:/usr/lib";
 /// For a loader whose own list cannot be read, its own folder and those of every common distribution.
 const USUAL_FOLDERS: [&str; 7] =
     ["$ORIGIN", "/lib64", "/usr/lib64", "/lib", "/usr/lib", "/$LIB", "/usr/$LIB"];
-/// glibc prefers these below each folder, on a CPU that is new enough.
-pub(crate) const HWCAPS: [&str; 4] =
-    ["", "/glibc-hwcaps/x86-64-v2", "/glibc-hwcaps/x86-64-v3", "/glibc-hwcaps/x86-64-v4"];
 
 /// A program or library that has been loaded.
+#[derive(Clone)]
 pub(crate) struct Object {
     /// The path as the loader found it, whose folder is `$ORIGIN`.
     pub(crate) path: Vec<u8>,
@@ -31,10 +30,14 @@ pub(crate) struct Object {
     pub(crate) parent: Option<usize>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Loader {
     pub(crate) musl: bool,
+    /// The program has gained rights, and so the loader does not trust its caller.
+    pub(crate) secure: bool,
     pub(crate) library_path: String,
+    /// The subfolders in which to look first, for builds for certain CPUs.
+    pub(crate) variants: &'static [&'static str],
     folders: Vec<Vec<u8>>,
     cache: Arc<[u8]>,
     pub(crate) objects: Vec<Object>,
@@ -75,9 +78,7 @@ impl Loader {
             let count = |wanted: &[u8]| list.iter().filter(|byte| wanted.contains(byte)).count();
             let (entries, variables) = (1 + count(b":;\n"), count(b"$"));
             let builds = if variables == 0 { 1 } else { 3 };
-            HWCAPS.len()
-                * builds
-                * (list.len() + entries * (16 + name.len()) + variables * object.path.len())
+            builds * (list.len() + entries * (16 + name.len()) + variables * object.path.len())
         };
         let mut cost = self.cache.len() / 32 + of_list(name, &self.objects[index]);
         cost += of_list(self.library_path.as_bytes(), &self.objects[0]);
@@ -104,6 +105,9 @@ impl Loader {
             let Some(list) = object.elf.runpath.as_ref().or(object.elf.rpath.as_ref()) else {
                 continue;
             };
+            if self.distrusts_origin(object) && list.contains(&b'$') {
+                continue;
+            }
             let list = substitute(list, "ORIGIN", origin(object));
             // Any other variable voids the whole list.
             if !list.contains(&b'$') {
@@ -113,23 +117,47 @@ impl Loader {
         folders.iter().chain(&self.folders).map(|folder| path::join(folder, name)).collect()
     }
 
+    /// Anyone can put a hard link to the program into a folder of their own.
+    fn distrusts_origin(&self, object: &Object) -> bool {
+        self.secure && object.path == self.objects[0].path
+    }
+
+    /// The folders of an RPATH, a RUNPATH or `LD_LIBRARY_PATH` that glibc searches for `object`.
+    fn glibc_folders(&self, list: &[u8], object: &Object) -> Vec<Vec<u8>> {
+        let mut folders = Vec::new();
+        if list.is_empty() {
+            return folders;
+        }
+        let is_built_in = |folder: &[u8]| {
+            self.folders.iter().any(|own| path::within(&path::rooted(folder), &path::rooted(own)))
+        };
+        for entry in list.split_str(":") {
+            let mut expanded = expand(if entry.is_empty() { b"." } else { entry }, object);
+            if self.distrusts_origin(object) && entry.contains_str("ORIGIN") && entry[0] == b'$' {
+                expanded.retain(|folder| is_built_in(folder));
+            }
+            folders.extend(expanded);
+        }
+        folders
+    }
+
     fn glibc_candidates(&self, index: usize, name: &[u8]) -> Vec<Vec<u8>> {
         let requester = &self.objects[index];
         let mut folders = Vec::new();
         if requester.elf.runpath.is_none() {
             for object in self.ancestry(index).filter(|object| object.elf.runpath.is_none()) {
-                folders
-                    .extend(glibc_folders(object.elf.rpath.as_deref().unwrap_or_default(), object));
+                folders.extend(
+                    self.glibc_folders(object.elf.rpath.as_deref().unwrap_or_default(), object),
+                );
             }
         }
         let library_path = self.library_path.replace(';', ":");
-        folders.extend(glibc_folders(library_path.as_bytes(), &self.objects[0]));
+        folders.extend(self.glibc_folders(library_path.as_bytes(), &self.objects[0]));
         let runpath = requester.elf.runpath.as_deref().unwrap_or_default();
-        folders.extend(glibc_folders(runpath, requester));
+        folders.extend(self.glibc_folders(runpath, requester));
 
-        let inside =
-            |folder: &Vec<u8>| HWCAPS.map(|level| [folder, level.as_bytes(), b"/", name].concat());
-        let mut candidates: Vec<_> = folders.iter().flat_map(inside).collect();
+        let inside = |folder: &Vec<u8>| path::join(folder, name);
+        let mut candidates: Vec<_> = folders.iter().map(inside).collect();
         for cached in ldcache::lookup(&self.cache, name) {
             let in_default_folder = self.folders.iter().any(|folder| cached.starts_with(folder));
             if !(requester.elf.no_default_paths && in_default_folder) {
@@ -137,7 +165,7 @@ impl Loader {
             }
         }
         if !requester.elf.no_default_paths {
-            candidates.extend(self.folders.iter().flat_map(inside));
+            candidates.extend(self.folders.iter().map(inside));
         }
         candidates
     }
@@ -153,15 +181,6 @@ pub(crate) fn musl_cpu<'a>(name: &'a [u8], loader: &'a Object) -> Option<&'a [u8
         let name = path::split(name).1;
         name.strip_prefix(b"ld-musl-").or(name.strip_prefix(b"libc.musl-"))?.split_str(".").next()
     })
-}
-
-fn glibc_folders(list: &[u8], object: &Object) -> Vec<Vec<u8>> {
-    if list.is_empty() {
-        return Vec::new();
-    }
-    list.split_str(":")
-        .flat_map(|entry| expand(if entry.is_empty() { b"." } else { entry }, object))
-        .collect()
 }
 
 fn origin(object: &Object) -> &[u8] {

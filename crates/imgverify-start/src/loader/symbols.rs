@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use bstr::ByteSlice;
 use imgverify_engine::{fs::path, layer::program::Symbols};
 
-use super::{HWCAPS, Loader, Object};
+use super::{Loader, Object};
 use crate::{
     container::Container,
     failure::{Halt, Reason, Step},
@@ -64,7 +64,6 @@ impl Container<'_> {
                     Some(searched)
                         if self.budget.spend_bytes(cost_of_lookup(name, searched + 1)) => {}
                     Some(_) => return Ok(()),
-                    None if self.has_hwcaps_variant(loader) => return Ok(()),
                     None => return Err(self.symbol_missing(loader, index, name)),
                 }
             }
@@ -73,28 +72,11 @@ impl Container<'_> {
         for name in program.copied() {
             if self.budget.spend_bytes(cost_of_lookup(name, libraries.len()))
                 && !libraries.iter().any(|table| table.defines(name))
-                && !self.has_hwcaps_variant(loader)
             {
                 return Err(self.symbol_missing(loader, 0, name));
             }
         }
         Ok(())
-    }
-
-    /// Whether the CPU decides which build of some library is loaded, and so which symbols there are.
-    fn has_hwcaps_variant(&mut self, loader: &Loader) -> bool {
-        for object in &loader.objects {
-            let (folder, name) = path::split(&object.path);
-            if folder.contains_str("/glibc-hwcaps/") {
-                return true;
-            }
-            for level in &HWCAPS[1..] {
-                if self.exists(&[folder, level.as_bytes(), b"/", name].concat()) {
-                    return true;
-                }
-            }
-        }
-        false
     }
 
     fn symbol_missing(&mut self, loader: &Loader, index: usize, name: &[u8]) -> Halt {
