@@ -55,6 +55,9 @@ fn is_of_spec(problem: &Problem) -> bool {
 }
 
 fn cannot_run(problem: &Problem) -> bool {
+    if matches!(problem.fault, Fault::TooLarge { .. }) {
+        return false;
+    }
     matches!(
         problem.fault.code(),
         Code::EntrypointFormat

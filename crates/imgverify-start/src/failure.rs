@@ -50,6 +50,8 @@ pub enum Reason {
     Applet,
     /// The wrapper lacks the capabilities to switch users.
     SwitchDenied,
+    /// An argument, the variable or all of them are more than the kernel takes.
+    TooLarge,
     /// The volume cannot be mounted at the path.
     Mount,
 }

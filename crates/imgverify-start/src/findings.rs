@@ -11,6 +11,7 @@ use imgverify_engine::{
 
 use crate::{
     Occasion, Problem, Purpose,
+    kernel::sizes::{self, Oversize},
     problem::{Account, Condition, Fault, Format, Hint, LibraryFault, Need, Unopened},
     runc::mounts::Obstacle,
 };
@@ -166,6 +167,18 @@ fn of_fault(fault: &Fault, at: &str) -> Words {
         }
         Fault::Unopened { subject, need, uid, why } => of_unopened(subject, *need, *uid, *why, at),
 
+        Fault::TooLarge { what, longest } => {
+            let message = match what {
+                Oversize::Argument(number) => format!("argument {number} does not fit in {longest} bytes"),
+                Oversize::Variable(name) => format!("the variable {name} does not fit in {longest} bytes"),
+                Oversize::Total => format!("the arguments and variables do not fit in {} bytes", sizes::TOTAL),
+            };
+            let cause = match what {
+                Oversize::Total => "the kernel passes no more to a program with the usual stack of 8 MiB",
+                _ => "the kernel passes no longer string to a program",
+            };
+            say(message).cause(cause).fix("pass large values in a mounted file").end("too long")
+        }
         Fault::TooManyScripts(program) => {
             let most = crate::kernel::exec::SCRIPTS;
             say(format!("{} starts a chain of more than {most} scripts", program.as_bstr()))

@@ -157,6 +157,7 @@ pub fn check_within(
     if !meter.spend_bytes(workload.weight()) {
         return Outcome::out_of_budget();
     }
+    let oversize = machine.oversize(&workload.arguments, &workload.environment);
     let workload = &arguments::trace(workload, meter);
     if meter.is_spent() {
         return Outcome::out_of_budget();
@@ -167,7 +168,7 @@ pub fn check_within(
         let volume = if let Source::Known(volume) = &mount.source { volume.view() } else { view };
         files.push(Files::new(volume, meter));
     }
-    let inputs = Inputs { workload, machine, files: &files, meter };
+    let inputs = Inputs { workload, machine, oversize: oversize.as_ref(), files: &files, meter };
     let (memo, key) = (&meter.budget.memo, inputs.key());
     if let Some(outcome) = memo.recall(key, &inputs) {
         return outcome;

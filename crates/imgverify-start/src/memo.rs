@@ -17,7 +17,7 @@ use crate::{
     Outcome,
     budget::Meter,
     container::files::{Asked, COPIED, Files},
-    kernel::machine::Machine,
+    kernel::{machine::Machine, sizes::Oversize},
     workload::{Workload, text::Text, volume::Source},
 };
 
@@ -47,6 +47,8 @@ struct Entry {
 pub(crate) struct Inputs<'a> {
     pub(crate) workload: &'a Workload,
     pub(crate) machine: &'a Machine,
+    /// What the kernel would refuse of the command and all its variables.
+    pub(crate) oversize: Option<&'a Oversize>,
     /// The image, and then each mount.
     pub(crate) files: &'a [Files<'a>],
     pub(crate) meter: &'a Meter<'a>,
@@ -80,6 +82,7 @@ impl Inputs<'_> {
             (mem::discriminant(&mount.source), is_shared).hash(state);
         }
         environment.hash_names(state);
+        self.oversize.hash(state);
         format!("{:?}", self.machine).hash(state);
         state.finish()
     }

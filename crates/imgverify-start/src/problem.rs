@@ -6,7 +6,9 @@ use imgverify_engine::{
     report::Origin,
 };
 
-use crate::{Capabilities, Occasion, Purpose, Step, runc::mounts::Obstacle};
+use crate::{
+    Capabilities, Occasion, Purpose, Step, kernel::sizes::Oversize, runc::mounts::Obstacle,
+};
 
 /// Why a workload does not start, may not, or could not be checked.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -65,6 +67,10 @@ pub(crate) enum Fault {
         why: Unopened,
     },
 
+    TooLarge {
+        what: Oversize,
+        longest: usize,
+    },
     TooManyScripts(Vec<u8>),
     Format(Format),
     CutOff,
@@ -242,7 +248,8 @@ impl Fault {
             Self::Unopened { .. } | Self::FileCapability(_) | Self::SwitchDenied { .. } => {
                 Code::EntrypointDenied
             }
-            Self::TooManyScripts(_)
+            Self::TooLarge { .. }
+            | Self::TooManyScripts(_)
             | Self::Format(_)
             | Self::CutOff
             | Self::BadLoader(_)

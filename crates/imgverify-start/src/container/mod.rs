@@ -35,6 +35,7 @@ use crate::{
     kernel::{
         access::{Credentials, EXECUTE},
         machine::Machine,
+        sizes::Oversize,
     },
     memo::Inputs,
     shell::syntax::Parsed,
@@ -53,6 +54,8 @@ pub(crate) struct Container<'a> {
     pub(crate) volumes: &'a [Files<'a>],
     pub(crate) workload: &'a Workload,
     pub(crate) machine: &'a Machine,
+    /// What the kernel would refuse of the workload's own arguments and variables.
+    pub(crate) oversize: Option<&'a Oversize>,
     /// The process that opens paths.
     pub(crate) process: Process,
     /// The working directory, which runc creates if it is absent.
@@ -143,7 +146,7 @@ impl Walker for Container<'_> {
 impl<'a> Container<'a> {
     /// The container with nothing mounted, as runc sees it with all its rights.
     pub(crate) fn new(inputs: &Inputs<'a>) -> Self {
-        let Inputs { workload, machine, files, meter } = *inputs;
+        let Inputs { workload, machine, oversize, files, meter } = *inputs;
         let process = Process {
             environment: workload.environment.clone(),
             credentials: Credentials::unknown(),
@@ -155,6 +158,7 @@ impl<'a> Container<'a> {
             volumes: &files[1..],
             workload,
             machine,
+            oversize,
             process,
             working_dir: Vec::new(),
             mounts: Vec::new(),

@@ -15,6 +15,7 @@ use super::{
     access::{EXECUTE, READ},
     capabilities::Capabilities,
     machine,
+    sizes::Oversize,
 };
 use crate::{
     container::{Container, Refusal},
@@ -71,6 +72,7 @@ impl Container<'_> {
         // The last script of the chain, which the binary is given to read.
         let mut script: Option<Vec<u8>> = None;
         self.step(Step::Program(program.into()));
+        self.check_sizes(&arguments, call)?;
         for _ in 0..=SCRIPTS {
             let (real, stat) = match self.open(&next, EXECUTE)? {
                 Ok(opened) => opened,
@@ -123,6 +125,21 @@ impl Container<'_> {
         let problem = Fault::TooManyScripts(program.into())
             .printing(call.symptom("too many levels of symbolic links"));
         Err(self.fail(Reason::Format.of(program), problem))
+    }
+
+    fn check_sizes(&self, arguments: &[Text], call: Call<'_>) -> Result<(), Halt> {
+        let of_process = self.machine.oversize(arguments, &self.process.environment);
+        let what = match (call.caller, self.oversize, of_process) {
+            (Caller::Runc, Some(what), _) => what.clone(),
+            // A script may have raised the limit of the stack.
+            (_, _, None | Some(Oversize::Total)) => return Ok(()),
+            (_, _, Some(what)) => what,
+        };
+        let subject =
+            if let Oversize::Variable(name) = &what { name.clone() } else { String::new() };
+        let problem = Fault::TooLarge { what, longest: self.machine.longest_string() }
+            .printing(call.symptom("argument list too long"));
+        Err(self.fail(Reason::TooLarge.of(subject), problem))
     }
 
     fn no_interpreter(&self, interpreter: &[u8], refusal: &Refusal, call: Call<'_>) -> Halt {

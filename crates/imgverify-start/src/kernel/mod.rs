@@ -4,3 +4,4 @@ pub(crate) mod access;
 pub(crate) mod capabilities;
 pub(crate) mod exec;
 pub(crate) mod machine;
+pub(crate) mod sizes;

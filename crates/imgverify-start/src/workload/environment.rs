@@ -209,6 +209,14 @@ impl Environment {
         })
     }
 
+    /// The name and the known part of each exported variable that was set since [`Self::frozen`].
+    pub(crate) fn exported(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.variables.iter().filter_map(|(name, variable)| match &variable.value {
+            Value::Scalar(text) if variable.exported => Some((&**name, text.prefix())),
+            _ => None,
+        })
+    }
+
     /// Hashes all but the values.
     pub(crate) fn hash_names(&self, state: &mut impl Hasher) {
         for (name, variable) in self.base.iter().chain(self.variables.iter()) {
