@@ -162,10 +162,10 @@ impl Halt {
         }
     }
 
-    /// Says that the script has CRLF line ends.
-    pub(crate) fn because_of_crlf(mut self) -> Self {
+    /// Gives a failure `hint`, in the place of any that it has.
+    pub(crate) fn because(mut self, hint: Hint) -> Self {
         if let Self::Fails(failed) = &mut self {
-            failed.problem.hint = Some(Hint::Crlf);
+            failed.problem.hint = Some(hint);
         }
         self
     }

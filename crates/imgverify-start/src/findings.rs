@@ -366,6 +366,9 @@ fn with_hint(words: Words, hint: &Hint, at: &str) -> Words {
         Hint::UnsplitForEnv => words
             .cause("env gets the rest of the #! line as one name; use env -S")
             .fix("correct the #! line"),
+        Hint::CommandForInterpreter => words
+            .cause("the entrypoint is the interpreter already, and takes the command for its script")
+            .fix("give only the script as the argument, or replace the entrypoint"),
         Hint::BareInterpreter => words.cause("the kernel does not search PATH for a #! name"),
         Hint::NoLibc { is_musl } => {
             let libc = if *is_musl { "musl" } else { "glibc" };

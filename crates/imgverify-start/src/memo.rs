@@ -17,6 +17,7 @@ use crate::{
     Outcome,
     budget::Meter,
     container::files::{Asked, COPIED, Files},
+    follow::interpreters,
     kernel::{machine::Machine, sizes::Oversize},
     workload::{Workload, text::Text, volume::Source},
 };
@@ -26,8 +27,7 @@ const WORTH_KEEPING: usize = 200;
 /// How many outcomes are kept for one command. A new one replaces the oldest.
 const VARIANTS: usize = 16;
 /// The variables that the check reads although no script names them.
-const ALWAYS_READ: &str =
-    "BASH_ENV CDPATH EUID IFS LD_BIND_NOW LD_LIBRARY_PATH LD_PRELOAD OPTIND PATH PWD TMPDIR UID";
+const ALWAYS_READ: &str = "BASH_ENV CDPATH EUID HOME IFS LD_BIND_NOW LD_LIBRARY_PATH LD_PRELOAD OPTIND PATH PWD TMPDIR UID";
 
 #[derive(Default)]
 pub(crate) struct Memo(Mutex<HashMap<u64, Vec<Arc<Entry>>>>);
@@ -88,7 +88,11 @@ impl Inputs<'_> {
     }
 
     fn hash_of_values(&self, variables: &BTreeSet<String>) -> u64 {
-        let names = variables.iter().map(String::as_str).chain(ALWAYS_READ.split(' '));
+        let names = variables
+            .iter()
+            .map(String::as_str)
+            .chain(ALWAYS_READ.split(' '))
+            .chain(interpreters::VARIABLES);
         let values: Vec<_> = names.map(|name| self.workload.environment.get(name)).collect();
         let bytes: usize = values.iter().flatten().map(Text::weight).sum();
         self.meter.spend_bytes(8 * values.len() + bytes / COPIED);

@@ -174,6 +174,8 @@ pub(crate) enum Hint {
     /// The command has its arguments in it.
     Unsplit,
     UnsplitForEnv,
+    /// An interpreter is given a command in the place of its script.
+    CommandForInterpreter,
     /// The name in a `#!` line is not a path.
     BareInterpreter,
     NoLibc {

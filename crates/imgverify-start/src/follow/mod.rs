@@ -1,6 +1,7 @@
 //! Follows a command through wrappers and scripts to the program that it starts.
 
-mod interpreters;
+pub(crate) mod interpreters;
+mod java;
 mod options;
 mod switch;
 mod utilities;

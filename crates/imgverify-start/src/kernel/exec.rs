@@ -149,7 +149,7 @@ impl Container<'_> {
         if !refusal.is_absence() {
             halt
         } else if interpreter.ends_with(b"\r") {
-            halt.because_of_crlf()
+            halt.because(Hint::Crlf)
         } else if !interpreter.starts_with(b"/") {
             halt.or_hint(|| Some(Hint::BareInterpreter))
         } else {
@@ -313,7 +313,7 @@ impl Container<'_> {
         if interpreter.ends_with(b"sh") && option.starts_with('-') && option.ends_with('\r') {
             let problem = Fault::CarriageReturn(script.to_vec())
                 .printing(format!("{interpreter}: illegal option -"));
-            return Err(self.fail(Reason::Format.of(script), problem).because_of_crlf());
+            return Err(self.fail(Reason::Format.of(script), problem).because(Hint::Crlf));
         }
         let Err(refusal) = self.open(script, READ)? else { return Ok(()) };
         let symptom = format!("{interpreter}: can't open '{script}': Permission denied");

@@ -116,7 +116,7 @@ impl Container<'_> {
             {
                 Halt::Undecided(End::Runtime)
             }
-            halt if command.ends_with('\r') => halt.because_of_crlf(),
+            halt if command.ends_with('\r') => halt.because(Hint::Crlf),
             halt if caller == Caller::Env && command.contains(' ') => {
                 halt.or_hint(|| Some(Hint::UnsplitForEnv))
             }

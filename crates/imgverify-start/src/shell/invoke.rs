@@ -12,6 +12,7 @@ use super::{
 use crate::{
     container::{Container, changes::Effect, process::Ending},
     failure::Halt,
+    follow::interpreters::Input,
     kernel::{access::READ, exec::Loaded},
     runc::lookup::{Caller, PathLookup},
     shell::syntax::SCRIPT_SIZE,
@@ -175,7 +176,7 @@ impl Container<'_> {
 
     /// The text of the script `file`, which the shell `name` is to run.
     pub(super) fn read_script(&mut self, name: &str, file: &Traced) -> Result<Traced, Halt> {
-        let Some(real) = self.open_for(name, file, &[""])? else {
+        let Some(real) = self.open_for(name, &Input::script(file))? else {
             return Err(Halt::Undecided(End::Unread));
         };
         if self.process.changes.name(&real, &Effect::ON_CONTENTS) {
