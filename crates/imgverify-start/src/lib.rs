@@ -230,12 +230,12 @@ fn prepare(container: &mut Container<'_>, identity: Identity) -> Result<(), Halt
     }
     container.mount_all()?;
     container.enter_working_dir()?;
-    let process = &mut container.process;
-    process.credentials =
-        Credentials { identity, capabilities: workload.effective, highest_id: workload.highest_id };
-    if process.environment.listed("HOME").is_none() {
-        process.environment.export("HOME", Text::unknown());
+    if workload.environment.listed("HOME").is_none_or(|home| home.is("")) {
+        let may_be_set = workload.environment.unlisted == Unlisted::Unknown;
+        container.set_home((!may_be_set).then_some(identity.uid));
     }
+    container.process.credentials =
+        Credentials { identity, capabilities: workload.effective, highest_id: workload.highest_id };
     Ok(())
 }
 

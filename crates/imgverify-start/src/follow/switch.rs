@@ -1,4 +1,7 @@
-//! A switch of user by gosu, su-exec, setpriv or chroot.
+//! A switch of user by a wrapper such as gosu, setpriv or sudo.
+
+use bstr::ByteSlice;
+use imgverify_engine::fs::path;
 
 use super::options::Given;
 use crate::{
@@ -84,6 +87,90 @@ impl Container<'_> {
         }
     }
 
+    pub(crate) fn apply_chpst(&mut self, options: &[Given]) -> Result<(), Halt> {
+        let mut switch = None;
+        for (option, value) in options {
+            match *option {
+                // After a leading colon, the ids are numbers.
+                "-u" => {
+                    let spec = value.part(value.prefix().trim_start_matches(':'));
+                    switch = Some(if spec.prefix().matches(':').count() > 1 {
+                        Switch::from_spec(&Text::unknown())
+                    } else {
+                        Switch { groups: Groups::Cleared, ..Switch::from_spec(&spec) }
+                    });
+                }
+                "-e" => {
+                    self.process.environment.allow_any();
+                    for name in ["PATH", "LD_LIBRARY_PATH"] {
+                        self.process.environment.export(name, Text::unknown());
+                    }
+                }
+                "-U" => ["UID", "GID"]
+                    .iter()
+                    .for_each(|name| self.process.environment.export(name, Text::unknown())),
+                "-C" => self.process.cwd = None,
+                _ => {}
+            }
+        }
+        switch.map_or(Ok(()), |switch| self.switch_user("chpst", &switch))
+    }
+
+    /// The policy is taken to allow the command.
+    pub(crate) fn apply_sudo(&mut self, options: &[Given]) -> Result<(), Halt> {
+        let mut switch = Switch::from_spec(&"0".into());
+        for (option, value) in options {
+            let value = Some(value.part(value.prefix().trim_start_matches('#')));
+            match *option {
+                "-u" | "--user" => switch.user = value,
+                "-g" | "--group" => switch.group = value,
+                _ => {}
+            }
+        }
+        self.switch_user("sudo", &switch)
+    }
+
+    /// The policy decides which variables the command gets, and may give it another PATH.
+    pub(crate) fn apply_sudoers(&mut self) {
+        let search_path = self.path_of_sudo().unwrap_or_else(Text::unknown);
+        self.process.environment.allow_any();
+        self.budget.spend_bytes(4 * self.process.weight());
+        self.process.environment.export("PATH", search_path);
+    }
+
+    /// `None` unless the policy has no `secure_path`, or one for everybody.
+    fn path_of_sudo(&mut self) -> Option<Text> {
+        let mut search_path = self.process.environment.listed("PATH");
+        let mark = self.touched.len();
+        let mut files = vec![b"/etc/sudoers".to_vec()];
+        if let Ok((real, _)) = self.resolve(b"/etc/sudoers.d").ok()? {
+            files.extend(self.list(&real)?.iter().map(|name| path::join(&real, name)));
+        }
+        let mut settings = 0;
+        for file in files {
+            let text = self.read_if_present(&file).map_err(|halt| self.end_for(&halt)).ok()??;
+            self.budget.charge(text.len()).ok()?;
+            for line in text.to_str().ok()?.lines() {
+                let words: Vec<&str> =
+                    line.split([' ', '\t', '=', '"']).filter(|word| !word.is_empty()).collect();
+                match words[..] {
+                    ["Defaults", "secure_path", value] => {
+                        search_path = Some(value.into());
+                        settings += 1;
+                    }
+                    ["@includedir" | "#includedir", "/etc/sudoers.d"] => {}
+                    ["@include" | "#include" | "@includedir" | "#includedir", ..] => return None,
+                    _ if line.starts_with('#') => {}
+                    _ if line.contains("secure_path") || line.contains("exempt_group") => {
+                        return None;
+                    }
+                    _ => {}
+                }
+            }
+        }
+        search_path.filter(|_| settings <= 1 && !self.may_have_changed(mark, &Effect::ON_CONTENTS))
+    }
+
     /// Gives the current process the credentials that `wrapper` switches to.
     pub(crate) fn switch_user(&mut self, wrapper: &str, switch: &Switch) -> Result<(), Halt> {
         let target = self.target_of(wrapper, switch)?;
@@ -98,11 +185,13 @@ impl Container<'_> {
             needed |= Capabilities::SETUID;
         }
         let lacking = Capabilities(needed & !current.capabilities.0);
-        if lacking.0 != 0 {
+        if lacking.0 != 0 && current.is_known() {
             return Err(self.switch_denied(wrapper, lacking));
         }
 
-        self.process.environment.export("HOME", Text::unknown());
+        if ["gosu", "su-exec"].contains(&wrapper) {
+            self.set_home(target.as_ref().map(|identity| identity.uid));
+        }
         let credentials = &mut self.process.credentials;
         match target {
             Some(identity) if switch.groups != Groups::Unknown => {
@@ -134,6 +223,15 @@ impl Container<'_> {
             return None;
         }
         Database::parse(text.as_deref(), self.budget)
+    }
+
+    /// Sets HOME to that of the user `uid` in `/etc/passwd`, as runc and gosu do.
+    pub(crate) fn set_home(&mut self, uid: Option<u32>) {
+        let home = uid.and_then(|uid| match self.accounts("/etc/passwd")?.row(&uid.to_string()) {
+            Some(account) => account.get(5).map(|home| Text::from(home.as_str())),
+            None => Some("/".into()),
+        });
+        self.process.environment.export("HOME", home.unwrap_or_else(Text::unknown));
     }
 
     /// Who the process becomes, if that is known.

@@ -30,6 +30,8 @@ enum Action {
     /// Its first operand is `user` or `user:group`.
     User,
     Setpriv,
+    Chpst,
+    Sudo,
     Chroot,
 }
 
@@ -49,7 +51,7 @@ const fn wrapper(
 }
 
 /// An option that is not listed, such as `--version`, ends the check at the wrapper.
-const WRAPPERS: [Wrapper; 15] = [
+const WRAPPERS: [Wrapper; 17] = [
     wrapper(
         &["tini", "tini-static", "tini-amd64", "tini-arm64", "docker-init"],
         "-s -v -w -g",
@@ -83,12 +85,19 @@ const WRAPPERS: [Wrapper; 15] = [
         "-u --unset -C --chdir",
         Action::Environment,
     ),
-    wrapper(&["gosu", "su-exec"], "", "", Action::User),
+    wrapper(&["gosu", "su-exec", "s6-setuidgid", "setuidgid"], "", "", Action::User),
     wrapper(
         &["setpriv"],
         "--clear-groups --init-groups --keep-groups --nnp --no-new-privs --reset-env",
         "--reuid --regid --groups --inh-caps --ambient-caps --bounding-set --pdeathsig",
         Action::Setpriv,
+    ),
+    wrapper(&["chpst"], "-v -P -0 -1 -2", "-u -U -e -C -n -m -d -o -p -f -c -r -t", Action::Chpst),
+    wrapper(
+        &["sudo"],
+        "-E --preserve-env -H --set-home -n --non-interactive -S",
+        "-u --user -g --group",
+        Action::Sudo,
     ),
     wrapper(&["chroot"], "--skip-chdir", "--userspec", Action::Chroot),
 ];
@@ -147,6 +156,9 @@ impl Container<'_> {
         let operands = command.len();
         if wrapper.action == Action::Environment {
             command = self.apply_env(&options, command);
+        } else if wrapper.action == Action::Sudo {
+            self.apply_sudoers();
+            command = self.apply_env(&[], command);
         }
         if command.is_empty() {
             return None;
@@ -156,6 +168,8 @@ impl Container<'_> {
         let mark = self.touched.len();
         let switched = match wrapper.action {
             Action::User => self.switch_user(name, &Switch::from_spec(setting)),
+            Action::Chpst => self.apply_chpst(&options),
+            Action::Sudo => self.apply_sudo(&options),
             Action::Setpriv => self.apply_setpriv(&options),
             Action::Chroot if setting.is("/") => self.apply_chroot(&options),
             Action::Chroot => return None,
