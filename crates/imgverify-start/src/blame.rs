@@ -3,7 +3,10 @@
 
 use imgverify_engine::{Code, Severity, report::Origin};
 
-use crate::{Failure, Outcome, Problem, problem::Fault};
+use crate::{
+    Failure, Outcome, Problem,
+    problem::{Fault, Objection},
+};
 
 /// Whose start was checked.
 #[derive(Clone, Copy)]
@@ -55,7 +58,13 @@ fn is_of_spec(problem: &Problem) -> bool {
 }
 
 fn cannot_run(problem: &Problem) -> bool {
-    if matches!(problem.fault, Fault::TooLarge { .. }) {
+    // These may lie in the container's own arguments, such as the script of `sh -c`.
+    if matches!(
+        (&problem.fault, &problem.path),
+        (Fault::TooLarge { .. }, _)
+            | (Fault::Refused(_, Objection::NotAScript), _)
+            | (Fault::Refused(..), None)
+    ) {
         return false;
     }
     matches!(

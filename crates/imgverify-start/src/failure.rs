@@ -46,6 +46,8 @@ pub enum Reason {
     WebAssembly,
     /// The file is on a `noexec` mount.
     NoExec,
+    /// The shell will not go on with the script.
+    Refused,
     /// busybox was built without the applet.
     Applet,
     /// The wrapper lacks the capabilities to switch users.

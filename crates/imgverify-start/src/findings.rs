@@ -12,7 +12,7 @@ use imgverify_engine::{
 use crate::{
     Occasion, Problem, Purpose,
     kernel::sizes::{self, Oversize},
-    problem::{Account, Condition, Fault, Format, Hint, LibraryFault, Need, Unopened},
+    problem::{Account, Condition, Fault, Format, Hint, LibraryFault, Need, Objection, Unopened},
     runc::mounts::Obstacle,
 };
 
@@ -246,6 +246,7 @@ fn of_fault(fault: &Fault, at: &str) -> Words {
             }
         }
 
+        Fault::Refused(shell, objection) => of_objection(shell, *objection, at),
         Fault::NoApplet(name) => say(format!("{at} has no applet {name}"))
             .fix("install the program itself, or a busybox that was built with it")
             .end("no such applet"),
@@ -328,6 +329,27 @@ fn of_unopened(subject: &str, need: Need, uid: u32, why: Unopened, at: &str) -> 
     }
 }
 
+const USE_BASH: &str = "run the script with bash, or write it for a POSIX shell";
+
+fn of_objection(shell: &str, objection: Objection, at: &str) -> Words {
+    let lacks = |what: &str| {
+        say(format!("the script uses {what}, which this image's {shell} lacks")).fix(USE_BASH)
+    };
+    let words = match objection {
+        Objection::Lacks(what) => lacks(what),
+        Objection::LacksOption(name) => lacks(&format!("the option {name}")),
+        Objection::UnknownOption => {
+            say(format!("{shell} is given an option that it does not know"))
+                .fix("correct the option")
+        }
+        Objection::Syntax => say(format!("{shell} finds a syntax error in the script"))
+            .fix(format!("correct the script; {shell} -n shows the error")),
+        Objection::NotAScript => say(format!("{shell} is given {at}, which is no script"))
+            .fix("run a program with no shell before it, or with sh -c"),
+    };
+    words.end(format!("refused by {shell}"))
+}
+
 fn of_format(format: &Format, at: &str) -> Words {
     let words = |state: &str, fix: &str| say(format!("{at} {state}")).fix(fix).end(state);
     match format {
@@ -360,6 +382,7 @@ fn with_hint(words: Words, hint: &Hint, at: &str) -> Words {
         Hint::Crlf => {
             words.cause("the script has CRLF line ends").fix("save the script with LF line ends")
         }
+        Hint::OnlyInBash => words.cause("it is a part of bash, and the shell is not bash").fix(USE_BASH),
         Hint::Unsplit => words
             .cause("the command and its arguments are one string, which nothing splits")
             .fix("write each word as its own item of the list"),

@@ -99,6 +99,8 @@ pub(crate) enum Fault {
         is_glibc_on_musl: bool,
     },
 
+    /// The shell of this name will not go on with a script.
+    Refused(&'static str, Objection),
     NoApplet(String),
     SwitchToUnknown {
         wrapper: String,
@@ -124,6 +126,18 @@ impl Account {
             Self::Group => "/etc/group",
         }
     }
+}
+
+/// Why a shell refuses a script. It holds no text from there, which may be a secret.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Objection {
+    /// bash has this syntax.
+    Lacks(&'static str),
+    /// bash has the option of this name.
+    LacksOption(&'static str),
+    UnknownOption,
+    Syntax,
+    NotAScript,
 }
 
 /// What a file is needed as.
@@ -171,6 +185,8 @@ pub(crate) enum LibraryFault {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Hint {
     Crlf,
+    /// The command is built into bash, and the shell is another.
+    OnlyInBash,
     /// The command has its arguments in it.
     Unsplit,
     UnsplitForEnv,
@@ -253,6 +269,7 @@ impl Fault {
             Self::TooLarge { .. }
             | Self::TooManyScripts(_)
             | Self::Format(_)
+            | Self::Refused(..)
             | Self::CutOff
             | Self::BadLoader(_)
             | Self::CarriageReturn(_)

@@ -201,7 +201,9 @@ impl Guess {
         let ends = |ends: &[&str]| ends.iter().any(|end| name.ends_with_str(end));
         // The loaders' own files, and glibc's loader itself, which holds its search path.
         let of_loader = starts(&["ld-", "ld.so.", "ld64.so."]);
-        if (of_loader || ends(&["passwd", "group"])) && size <= LIKELY_TEXT_SIZE {
+        // Its own bytes tell which options this build has.
+        let is_dash = name == b"dash" || name == b"sh";
+        if (of_loader || is_dash || ends(&["passwd", "group"])) && size <= LIKELY_TEXT_SIZE {
             return Self::Text;
         }
         // Where the applets are hard links, the first of them holds the bytes.

@@ -155,7 +155,7 @@ impl Container<'_> {
     /// Whether an earlier command may have removed the cause of a failure.
     fn may_be_mended(&mut self, failed: &Failed, mark: usize) -> bool {
         match failed.failure.reason {
-            Reason::SwitchDenied | Reason::TooLarge => false,
+            Reason::SwitchDenied | Reason::TooLarge | Reason::Refused => false,
             // A file that is only written to is not executable.
             _ if matches!(failed.problem.fault, Fault::NotInPath { .. }) => {
                 self.may_have_changed(mark, &[Effect::Anything])

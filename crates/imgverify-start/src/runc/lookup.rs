@@ -7,6 +7,7 @@ use crate::{
     failure::{Halt, Reason, Step},
     kernel::access::EXECUTE,
     problem::{Fault, Hint, Need},
+    shell,
     workload::{
         arguments::Shown,
         text::{Text, Traced},
@@ -117,6 +118,9 @@ impl Container<'_> {
                 Halt::Undecided(End::Runtime)
             }
             halt if command.ends_with('\r') => halt.because(Hint::Crlf),
+            halt if matches!(caller, Caller::Shell(_)) && shell::is_part_of_bash(command) => {
+                halt.because(Hint::OnlyInBash)
+            }
             halt if caller == Caller::Env && command.contains(' ') => {
                 halt.or_hint(|| Some(Hint::UnsplitForEnv))
             }

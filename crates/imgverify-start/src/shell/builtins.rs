@@ -14,6 +14,7 @@ use crate::{
     container::{changes::Effect, process::Status},
     failure::{Halt, Step},
     kernel::access::READ,
+    problem::Objection,
     runc::lookup::{Caller, PathLookup},
     workload::{
         environment::Value,
@@ -27,6 +28,11 @@ const OF_EVERY_SHELL: &str = ": . [ alias bg break cd chdir command continue ech
 const OF_BUSYBOX: &str = "help history let source";
 const OF_BASH: &str = "bind builtin caller compgen complete compopt declare dirs disown enable help history let \
     logout mapfile popd pushd readarray shopt source suspend typeset";
+
+/// Whether `name` is a builtin or a keyword that some other shell lacks.
+pub(crate) fn is_part_of_bash(name: &str) -> bool {
+    OF_BASH.split(' ').chain(["[[", "function"]).any(|known| known == name)
+}
 
 /// What `printf` prints, for a format with only `%s` and `\n`.
 fn formatted(format: &Text, mut arguments: &[Text]) -> Option<Text> {
@@ -74,6 +80,16 @@ impl Shell<'_, '_> {
     ) -> Vec<State> {
         let (name, operands) = match arguments.split_first() {
             Some((Text::Known(name), operands)) if self.is_builtin(name) => (&**name, operands),
+            Some((Text::Known(name), operands)) if is_part_of_bash(name) => {
+                // Such a name is no secret.
+                let mut branches =
+                    self.call_program(&[&[Text::from(&**name)], operands].concat(), state);
+                // dash goes on into the function's body, and may exit there.
+                for branch in branches.iter_mut().filter(|_| &**name == "function") {
+                    branch.branch_fault.clone_from(&branch.fault);
+                }
+                return branches;
+            }
             Some((Text::Known(_), _)) => return self.call_program(arguments, state),
             Some(_) => return vec![self.abort(state, UNDECIDED)],
             None => return vec![state.with_status(Status::Success)],
@@ -94,8 +110,9 @@ impl Shell<'_, '_> {
             "command" | "builtin" => self.command_builtin(operands, state),
             "type" | "hash" => vec![self.describe(operands, false, state)],
             _ => self.attempt(state, |shell, state| {
+                shell.builtin_fault = None;
                 state.status = shell.plain_builtin(name, operands, state)?;
-                state.fault = None;
+                state.set_fault(shell.builtin_fault.take());
                 Ok(())
             }),
         }
@@ -111,12 +128,10 @@ impl Shell<'_, '_> {
         match name {
             ":" | "true" => {}
             "false" => return Ok(Status::Failure(Some(1))),
-            "test" => return Ok(Status::of(self.test(operands, state))),
+            "test" => return Ok(self.test_builtin(operands, state)),
             "[" => {
                 return Ok(match operands.split_last() {
-                    Some((last, operands)) if last.is("]") => {
-                        Status::of(self.test(operands, state))
-                    }
+                    Some((last, operands)) if last.is("]") => self.test_builtin(operands, state),
                     _ => Status::Unknown,
                 });
             }
@@ -134,7 +149,7 @@ impl Shell<'_, '_> {
                 state.flow =
                     if name == "break" { Flow::Break(loops) } else { Flow::Continue(loops) };
             }
-            "set" => self.set(operands, state)?,
+            "set" => return self.set(operands, state),
             "shift" => return self.shift(operands, state),
             "export" | "readonly" | "local" | "declare" | "typeset" => {
                 self.declare(name, operands, state)?
@@ -147,7 +162,7 @@ impl Shell<'_, '_> {
                 return Ok(Status::of(value.map(|value| value != 0)));
             }
             "getopts" => return self.getopts(operands, state),
-            "trap" => self.trap(operands, state)?,
+            "trap" => return self.trap(operands, state),
             "shopt" => return self.shopt(operands, state),
             "wait" => {
                 state.may_block |= !self.has_exec;
@@ -165,6 +180,12 @@ impl Shell<'_, '_> {
             _ => return Err(UNDECIDED),
         }
         Ok(Status::Success)
+    }
+
+    /// The status of a builtin that the shell refuses, and survives.
+    pub(super) fn fail_builtin(&mut self, state: &State, objection: Objection) -> Status {
+        self.builtin_fault = self.refusal(state, objection).fault;
+        Status::Failure(None)
     }
 
     /// `exit` or `return`.
@@ -190,7 +211,21 @@ impl Shell<'_, '_> {
     }
 
     fn exec(&mut self, operands: &[Text], mut state: State) -> State {
-        let arguments = after_dashes(operands);
+        let arguments = match operands {
+            // The name that the program is given makes no difference to most.
+            [option, name, rest @ ..]
+                if option.is("-a") && *name != Text::Any && self.is_bash() =>
+            {
+                if rest.first().is_some_and(|program| program.prefix().ends_with("busybox")) {
+                    return self.abort(state, UNDECIDED);
+                }
+                rest
+            }
+            [option, ..] if option.is("-a") && self.dialect == Dialect::Dash => {
+                return self.abort(state, Abort::Refused(Objection::Lacks("exec -a")));
+            }
+            _ => after_dashes(operands),
+        };
         let Some(command) = arguments.first() else {
             self.print(&mut state, &Text::unknown());
             return state.with_status(Status::Success);
@@ -215,7 +250,7 @@ impl Shell<'_, '_> {
         let Some((Text::Known(file), arguments)) = operands.split_first() else {
             return vec![self.abort(state, UNDECIDED)];
         };
-        let may_be_local = self.dialect != Dialect::Dash;
+        let dialect = self.dialect;
         let read = self.as_process(&state, |container| {
             let mark = container.touched.len();
             let mut read = || {
@@ -223,27 +258,26 @@ impl Shell<'_, '_> {
                 if !file.contains('/') {
                     match container.search(&file, READ, Caller::Shell(""))? {
                         PathLookup::Found(found) => file = Traced::from(&*found.to_str_lossy()),
-                        _ if may_be_local => {}
+                        _ if dialect != Dialect::Dash => {}
                         _ => return Err(Halt::Undecided(End::Undecided)),
                     }
                 }
-                let text = container.read_script(".", &file)?;
+                let (real, text) = container.read_script(".", dialect, &file)?;
                 if container.may_have_changed(mark, &[Effect::Anything]) {
                     return Err(Halt::Undecided(End::EarlierCommand));
                 }
-                Ok((file, text))
+                Ok((Source::new(&file, Some(&real)), text))
             };
             read().map_err(|halt| Box::new(container.halted(halt, mark)))
         });
-        let (file, text) = match read {
+        let (source, text) = match read {
             Ok(read) if arguments.is_empty() || self.is_bash() => read,
             Ok(_) => return vec![self.abort(state, UNDECIDED)],
             Err(ending) => {
                 self.apply(&mut state, *ending);
                 return match (state.status.is_failure(), self.dialect) {
                     (false, _) => vec![State { flow: Flow::Gone, ..state }],
-                    (true, Dialect::Dash | Dialect::Busybox) => vec![self.exit(state)],
-                    // bash goes on, unless it was started as sh.
+                    (true, _) if self.is_strict => vec![self.exit(state)],
                     (true, _) => vec![self.exit(state.clone()), state],
                 };
             }
@@ -254,7 +288,7 @@ impl Shell<'_, '_> {
         self.container.call_chain.push(Step::Line(self.source.name.as_bytes().into(), self.line));
         self.calls.push("source".into());
         let outer_loops = mem::take(&mut self.loops);
-        let mut branches = self.run_text(&text, Source::file(&file), state);
+        let mut branches = self.run_text(&text, source, state);
         self.loops = outer_loops;
         self.calls.pop();
         self.container.call_chain.pop();
@@ -362,16 +396,25 @@ impl Shell<'_, '_> {
         Ok(Status::Unknown)
     }
 
-    fn set(&mut self, operands: &[Text], state: &mut State) -> Result<(), Abort> {
+    fn set(&mut self, operands: &[Text], state: &mut State) -> Result<Status, Abort> {
         if operands.is_empty() {
             self.print(state, &Text::unknown());
+        }
+        if let Some(bad) = self.container.bad_option(self.dialect, &self.program, operands) {
+            // busybox survives a name that it does not know.
+            if self.is_strict && (self.dialect != Dialect::Busybox || bad.earlier.is_none()) {
+                return Err(Abort::Refused(bad.objection));
+            }
+            let earlier = bad.earlier.unwrap_or_default();
+            state.options = Invocation::parse(state.options, &earlier).ok_or(UNDECIDED)?.options;
+            return Ok(self.fail_builtin(state, bad.objection));
         }
         let parsed = Invocation::parse(state.options, operands).ok_or(UNDECIDED)?;
         state.options = parsed.options;
         if parsed.has_dashes || !parsed.operands.is_empty() {
             state.arguments = parsed.operands.into();
         }
-        Ok(())
+        Ok(Status::Success)
     }
 
     fn shift(&mut self, operands: &[Text], state: &mut State) -> Result<Status, Abort> {
@@ -399,7 +442,7 @@ impl Shell<'_, '_> {
         }
     }
 
-    fn trap(&mut self, operands: &[Text], state: &mut State) -> Result<(), Abort> {
+    fn trap(&mut self, operands: &[Text], state: &mut State) -> Result<Status, Abort> {
         let operands = after_dashes(operands);
         let (handler, signals) = match operands {
             [] => return Err(UNDECIDED),
@@ -409,13 +452,20 @@ impl Shell<'_, '_> {
         };
         for signal in signals {
             match signal.known().ok_or(UNDECIDED)?.to_ascii_uppercase().as_str() {
+                name if self.dialect == Dialect::Dash
+                    && (name == "ERR" || name.starts_with("SIG")) =>
+                {
+                    let what =
+                        if name == "ERR" { "a trap on ERR" } else { "SIG in a signal's name" };
+                    return Ok(self.fail_builtin(state, Objection::Lacks(what)));
+                }
                 "EXIT" | "SIGEXIT" | "0" => state.on_exit = handler.clone(),
                 "ERR" => state.on_error = handler.clone(),
                 "DEBUG" | "RETURN" | "CHLD" | "SIGCHLD" => return Err(UNDECIDED),
                 _ => {}
             }
         }
-        Ok(())
+        Ok(Status::Success)
     }
 
     fn shopt(&mut self, operands: &[Text], state: &mut State) -> Result<Status, Abort> {

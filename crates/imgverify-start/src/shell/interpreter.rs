@@ -5,21 +5,25 @@ use std::{collections::HashMap, mem, rc::Rc};
 use brush_parser::ast;
 use imgverify_engine::report::{End, Reach};
 
-use super::state::{self, Flow, Function, Setting, Source, State};
+use super::{
+    state::{self, Flow, Function, Setting, Source, State},
+    syntax::Flaw,
+};
 use crate::{
     container::{
         Container,
         process::{Ending, Status},
     },
     failure::{Failed, Step},
+    problem::Objection,
     workload::{
         provenance::Trust,
         text::{Text, Traced},
     },
 };
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Dialect {
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Dialect {
     Bash,
     Dash,
     Busybox,
@@ -32,6 +36,8 @@ pub(super) enum Dialect {
 pub(super) enum Abort {
     /// The shell exits with an error, as for `${name:?}`.
     Exit,
+    /// The shell exits, because it cannot do what the script asks.
+    Refused(Objection),
     Undecided(End),
 }
 
@@ -49,6 +55,8 @@ pub(super) fn exported_function(name: &str) -> String {
 pub(super) struct Shell<'c, 'a> {
     pub(super) container: &'c mut Container<'a>,
     pub(super) dialect: Dialect,
+    /// Whether an error in a special builtin ends it, as POSIX asks. bash does that only as `sh`.
+    pub(super) is_strict: bool,
     /// The resolved path of the shell's program.
     pub(super) program: Vec<u8>,
     /// `$0`.
@@ -70,6 +78,8 @@ pub(super) struct Shell<'c, 'a> {
     pub(super) calls: Vec<String>,
     /// The result of the last `$( )` in the current command.
     pub(super) substituted: Option<(Status, Option<Rc<Failed>>)>,
+    /// The fault that explains the status of the current builtin.
+    pub(super) builtin_fault: Option<Rc<Failed>>,
     /// By the address of the definition, so that branches that define the same function stay alike.
     pub(super) functions: HashMap<*const ast::FunctionDefinition, Rc<Function>>,
 }
@@ -143,6 +153,11 @@ impl Shell<'_, '_> {
             Abort::Exit => {
                 self.exit(State { gives_up: true, ..state.with_status(Status::Failure(None)) })
             }
+            Abort::Refused(objection) => {
+                let ending = self.refusal(&state, objection);
+                self.apply(&mut state, ending);
+                self.exit(state)
+            }
             Abort::Undecided(end) => {
                 let ending = self.as_process(&state, |container| container.undecided(end));
                 self.apply(&mut state, ending);
@@ -186,12 +201,7 @@ impl Shell<'_, '_> {
     /// Takes the result of a child process into `state`.
     pub(super) fn apply(&self, state: &mut State, ending: Ending) {
         state.status = ending.status;
-        state.fault = match ending.fault {
-            Some(fault) if state.may_block => {
-                Some(Rc::new(Failed { certain: false, ..Failed::clone(&fault) }))
-            }
-            fault => fault,
-        };
+        state.set_fault(ending.fault);
         state.process.changes = ending.changes;
         state.reach = Some(ending.reach);
         state.gives_up |= ending.gives_up && ending.status.is_failure();
@@ -283,6 +293,7 @@ impl Shell<'_, '_> {
     ) -> Vec<State> {
         source.provenance = text.provenance().as_command().at_most(Trust::Scripted);
         self.container.budget.spend_bytes(self.source.name.len() / 4);
+        source.has_crlf = text.contains("\r\n");
         source.clear = text.get(..text.clear()).map_or(0, |clear| clear.chars().count());
         let (outer_source, outer_line) = (mem::replace(&mut self.source, source), self.line);
         if self.source.has_lines {
@@ -292,11 +303,19 @@ impl Shell<'_, '_> {
         if tested == Setting::On {
             self.tested = Setting::Either;
         }
-        let branches = match self.container.parsed.script(text, self.container.budget) {
+        let branches = match self.container.parsed.script(text, self.dialect, self.container.budget)
+        {
             Ok(script) => {
                 self.has_exec |= script.has_exec;
                 self.source.glued = script.glued.clone();
-                self.nested(state, |shell, state| shell.program(&script.program, state))
+                let branches =
+                    self.nested(state, |shell, state| shell.program(&script.program, state));
+                match script.flaw {
+                    Some(flaw) => self.each(branches, |shell, state| {
+                        vec![shell.stop_at(flaw, outer_line == 0, state)]
+                    }),
+                    None => branches,
+                }
             }
             Err(end) => vec![self.abort(state, Abort::Undecided(end))],
         };
@@ -306,6 +325,28 @@ impl Shell<'_, '_> {
             (self.source, self.line) = (outer_source, outer_line);
         }
         branches
+    }
+
+    /// Ends the current text at `flaw`. bash goes on after the `.` or `eval` that has read it.
+    fn stop_at(&mut self, flaw: Flaw, is_outermost: bool, mut state: State) -> State {
+        if self.source.has_lines {
+            self.line = flaw.line.try_into().unwrap_or(u32::MAX);
+        }
+        match flaw.objection {
+            // The parser may have cut the text of `$( )` out wrongly.
+            Some(Objection::Syntax) if !self.source.has_lines => {
+                self.abort(state, Abort::Undecided(End::Unparsed))
+            }
+            Some(objection) if is_outermost || self.is_strict => {
+                self.abort(state, Abort::Refused(objection))
+            }
+            Some(objection) => {
+                let ending = self.refusal(&state, objection);
+                self.apply(&mut state, ending);
+                state
+            }
+            None => self.abort(state, Abort::Undecided(End::Unparsed)),
+        }
     }
 
     /// Works out a value one level deeper, if the budget allows.

@@ -71,11 +71,12 @@ impl<'t> Invocation<'t> {
             ('a', _) | (_, "allexport") => self.options.allexport = setting,
             ('f', _) | (_, "noglob") => self.options.noglob = setting,
             (_, "pipefail") => self.options.pipefail = setting,
-            ('x' | 'v' | 'E' | 'T' | 'h' | 'm' | 'b' | 'H' | 'C', _) => {}
+            ('x' | 'v' | 'E' | 'T' | 'h' | 'm' | 'b' | 'B' | 'H' | 'C', _) => {}
             (
                 _,
                 "xtrace" | "verbose" | "errtrace" | "functrace" | "monitor" | "noclobber"
-                | "history",
+                | "history" | "histexpand" | "hashall" | "braceexpand" | "notify" | "ignoreeof"
+                | "posix",
             ) => {}
             _ => return None,
         }
@@ -112,10 +113,22 @@ impl Container<'_> {
             _ if own_name.starts_with(b"busybox") || self.applets(&loaded.real).is_some() => {
                 Dialect::Busybox
             }
+            // A copy under another name.
+            _ if self.program_has(&loaded.real, "Illegal option -o %s") == Some(true) => {
+                Dialect::Dash
+            }
+            _ if self.program_has(&loaded.real, "GNU bash, version") == Some(true) => Dialect::Bash,
             _ => Dialect::Posix,
         };
         if matches!(arguments, [only] if only.is("--version") || only.is("--help")) {
             return None;
+        }
+        if let Some(bad) = self.bad_option(dialect, &loaded.real, arguments) {
+            let script = arguments.get(1).filter(|_| loaded.interprets).and_then(Text::known);
+            let path = script.and_then(|script| self.rooted(script.as_bytes()));
+            let has_crlf = arguments.iter().take(2).any(|option| option.prefix().ends_with('\r'));
+            let halt = self.refused(dialect, bad.objection, path, has_crlf);
+            return Some(self.halted(halt, self.touched.len()));
         }
         let Some(invocation) = Invocation::parse(Options::default(), arguments) else {
             return Some(self.undecided(End::Undecided));
@@ -130,11 +143,16 @@ impl Container<'_> {
         let (text, source, zero, operands) = if invocation.has_command {
             let (zero, operands) = operands.split_first().unwrap_or((&loaded.arguments[0], &[]));
             let operands = if *zero == Text::Any { &[Text::Any] } else { operands };
-            (first.clone(), format!("{name} -c"), zero.as_command(), operands)
+            (first.clone(), Source::new(&format!("{name} -c"), None), zero.as_command(), operands)
         } else {
             let mark = self.touched.len();
-            match self.find_script(first, dialect).and_then(|file| self.read_script(name, &file)) {
-                Ok(text) => (text, first.to_string(), Text::from(&**first), operands),
+            match self
+                .find_script(first, dialect)
+                .and_then(|file| self.read_script(name, dialect, &file))
+            {
+                Ok((real, text)) => {
+                    (text, Source::new(first, Some(&real)), Text::from(&**first), operands)
+                }
                 Err(halt) => return Some(self.halted(halt, mark)),
             }
         };
@@ -144,7 +162,8 @@ impl Container<'_> {
             dialect,
             program: loaded.real.clone(),
             name: zero,
-            source: Source::file(&source),
+            is_strict: dialect != Dialect::Posix && (dialect != Dialect::Bash || name == "sh"),
+            source,
             line: 0,
             has_exec: false,
             is_one_command: !text.trim().contains([';', '&', '|', '\n', '`', '(']),
@@ -153,6 +172,7 @@ impl Container<'_> {
             loops: 0,
             calls: if invocation.has_command { Vec::new() } else { vec!["main".into()] },
             substituted: None,
+            builtin_fault: None,
             functions: HashMap::new(),
         };
         let mut start = state.clone();
@@ -174,14 +194,20 @@ impl Container<'_> {
         Ok(file.clone())
     }
 
-    /// The text of the script `file`, which the shell `name` is to run.
-    pub(super) fn read_script(&mut self, name: &str, file: &Traced) -> Result<Traced, Halt> {
+    /// The resolved path and the text of the script `file`, which the shell `name` is to run.
+    pub(super) fn read_script(
+        &mut self,
+        name: &str,
+        dialect: Dialect,
+        file: &Traced,
+    ) -> Result<(Vec<u8>, Traced), Halt> {
         let Some(real) = self.open_for(name, &Input::script(file))? else {
             return Err(Halt::Undecided(End::Unread));
         };
         if self.process.changes.name(&real, &Effect::ON_CONTENTS) {
             return Err(Halt::Undecided(End::EarlierCommand));
         }
+        self.check_is_script(dialect, &real)?;
         if self.size(&real).is_some_and(|size| size > SCRIPT_SIZE as u64) {
             return Err(Halt::Undecided(End::Limit));
         }
@@ -197,6 +223,6 @@ impl Container<'_> {
         } else {
             Trust::Fragment
         };
-        Ok(Traced::new(&text.to_str_lossy(), Provenance::new(Place::Script, trust)))
+        Ok((real, Traced::new(&text.to_str_lossy(), Provenance::new(Place::Script, trust))))
     }
 }

@@ -9,13 +9,17 @@ mod commands;
 mod expand;
 mod fields;
 mod files;
+mod flaws;
 mod interpreter;
 mod invoke;
 mod loops;
 mod parameters;
 mod pattern;
+mod refusals;
 mod simple;
 mod state;
 pub(crate) mod syntax;
 mod test;
 mod variables;
+
+pub(crate) use self::builtins::is_part_of_bash;

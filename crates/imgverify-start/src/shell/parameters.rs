@@ -72,6 +72,7 @@ impl Shell<'_, '_> {
         state: &mut State,
     ) -> Result<Vec<Part>, Abort> {
         use ParameterExpr as Expr;
+        self.check_expansion(expression)?;
         let text = match expression {
             Expr::Parameter { parameter, indirect } => {
                 let contents = self.required(parameter, *indirect, state)?;
@@ -175,6 +176,7 @@ impl Shell<'_, '_> {
         indirect: bool,
         state: &mut State,
     ) -> Result<Contents, Abort> {
+        self.check_parameter(parameter, indirect)?;
         if matches!(parameter, Parameter::Positional(_) | Parameter::Special(_)) {
             self.spend_bytes(text::weight(&state.arguments) / 2 + self.name.weight())?;
         }

@@ -121,14 +121,24 @@ impl Shell<'_, '_> {
     ) -> Result<Expanded, Abort> {
         let mut expanded = Expanded::default();
         if let Some(name) = name {
+            if self.names_descriptor(name) {
+                return Err(UNDECIDED);
+            }
             // In `A=b c`, the command may be the rest of a value that lacks its quotes.
             let assigns = prefix.iter().any(|item| matches!(item, Item::AssignmentWord(..)));
             let trust = if assigns { Trust::Fragment } else { Trust::Scripted };
             expanded.arguments = self.expand_argument(name, trust, state)?;
         }
         let declares = name.is_some_and(|name| DECLARING.contains(&name.value.as_str()));
-        for item in suffix {
+        for (at, item) in suffix.iter().enumerate() {
             match item {
+                // In `{name}>file`, the shell picks a descriptor and stores its number.
+                Item::Word(word)
+                    if self.names_descriptor(word)
+                        && matches!(suffix.get(at + 1), Some(Item::IoRedirect(_))) =>
+                {
+                    self.assign(state, word.value.trim_matches(['{', '}']), Value::ANY)?;
+                }
                 Item::AssignmentWord(assignment, _) if declares => match self
                     .evaluate(assignment, state)?
                 {
@@ -171,6 +181,12 @@ impl Shell<'_, '_> {
         Ok(expanded)
     }
 
+    fn names_descriptor(&self, word: &ast::Word) -> bool {
+        let name = word.value.strip_prefix('{').and_then(|rest| rest.strip_suffix('}'));
+        matches!(self.dialect, Dialect::Bash | Dialect::Posix)
+            && name.is_some_and(|name| !name.is_empty() && !name.contains([',', '.']))
+    }
+
     /// The fields of `word`. What the script spells out there gets at most `trust`.
     fn expand_argument(
         &mut self,
@@ -206,8 +222,11 @@ impl Shell<'_, '_> {
         self.container.budget.spend_bytes(32 * redirects.len());
         let mut effects = Redirected::default();
         for redirect in redirects {
-            if let Err(abort) = self.redirect(redirect, &mut effects, &mut state) {
-                return vec![self.abort(state, abort)];
+            match self.redirect(redirect, &mut effects, &mut state) {
+                Ok(()) => {}
+                // A shell may expand the word in a child process, and so survive.
+                Err(Abort::Refused(_)) => return vec![self.abort(state, UNDECIDED)],
+                Err(abort) => return vec![self.abort(state, abort)],
             }
         }
         let before = state.clone();
@@ -243,8 +262,8 @@ impl Shell<'_, '_> {
                 return Ok(());
             }
             IoRedirect::OutputAndError(word, _) => {
-                // To dash, `command &> file` is two commands.
-                if !matches!(self.dialect, Dialect::Bash | Dialect::Busybox) {
+                // To some shells, `command &> file` is two commands.
+                if self.dialect == Dialect::Posix {
                     return Err(UNDECIDED);
                 }
                 effects.diverts_output = true;

@@ -80,6 +80,9 @@ impl Options {
 pub(super) struct Source {
     /// The script as it was named, or for `sh -c` the shell.
     pub(super) name: Rc<str>,
+    /// Its rooted path, if it is a file.
+    pub(super) path: Option<Rc<[u8]>>,
+    pub(super) has_crlf: bool,
     /// False inside `eval` and `$( )`, whose lines are not the file's.
     pub(super) has_lines: bool,
     /// Where its text came from.
@@ -91,8 +94,8 @@ pub(super) struct Source {
 }
 
 impl Source {
-    pub(super) fn file(name: &str) -> Self {
-        Self { name: name.into(), has_lines: true, ..Self::default() }
+    pub(super) fn new(name: &str, path: Option<&[u8]>) -> Self {
+        Self { name: name.into(), path: path.map(Rc::from), has_lines: true, ..Self::default() }
     }
 
     /// The provenance of what `word` spells out, in a position that gives it at most `trust`.
@@ -178,6 +181,16 @@ impl State {
     #[must_use]
     pub(super) fn with_status(self, status: Status) -> Self {
         Self { status, fault: None, ..self }
+    }
+
+    /// Notes why the last command failed. After a program that may run for ever, that is not certain.
+    pub(super) fn set_fault(&mut self, fault: Option<Rc<Failed>>) {
+        self.fault = match fault {
+            Some(fault) if self.may_block => {
+                Some(Rc::new(Failed { certain: false, ..Failed::clone(&fault) }))
+            }
+            fault => fault,
+        };
     }
 
     /// The cost, in bytes, of comparing it with another branch or merging the two.

@@ -11,12 +11,13 @@ use std::{
 };
 
 use brush_parser::{
-    ParserOptions, Token, ast,
+    ParseError, ParserOptions, Token, ast,
     word::{self, WordPieceWithSource},
 };
 use imgverify_engine::report::End;
 
-use crate::budget::Meter;
+use super::{flaws, interpreter::Dialect};
+use crate::{budget::Meter, problem::Objection};
 
 /// The largest script that is followed.
 pub(crate) const SCRIPT_SIZE: usize = 256 << 10;
@@ -33,15 +34,27 @@ const WORD_COST: usize = 4_000_000;
 const WORD_COST_PER_STEP: usize = 200;
 /// The steps for the thread that parses a script.
 const THREAD_STEPS: usize = 20;
+/// How many lines back the last whole command before a flaw is looked for.
+const CUTS: usize = 3;
 const ARITHMETIC_SIZE: usize = 200;
 
 /// The tree of a script.
 pub(crate) struct Script {
+    /// A shell runs each command before it reads the next, so these are the ones before any `flaw`.
     pub(crate) program: ast::Program,
+    pub(crate) flaw: Option<Flaw>,
     /// Whether it has `exec COMMAND`. Its other commands are then meant to return.
     pub(crate) has_exec: bool,
     /// Where the words start that may be the rest of a value that lacks its quotes, as `b` in `a&b`.
     pub(crate) glued: Arc<HashSet<usize>>,
+}
+
+/// Where a script cannot be parsed.
+#[derive(Clone, Copy)]
+pub(crate) struct Flaw {
+    pub(crate) line: usize,
+    /// `None` if the shell may do better than the parser.
+    pub(crate) objection: Option<Objection>,
 }
 
 pub(crate) type Pieces = Rc<[WordPieceWithSource]>;
@@ -49,7 +62,7 @@ pub(crate) type Pieces = Rc<[WordPieceWithSource]>;
 /// All that has been parsed in one check, by its text.
 #[derive(Default)]
 pub(crate) struct Parsed {
-    scripts: HashMap<String, Result<Rc<Script>, End>>,
+    scripts: HashMap<(Dialect, String), Result<Rc<Script>, End>>,
     words: HashMap<String, Option<Pieces>>,
 }
 
@@ -58,11 +71,17 @@ fn options() -> ParserOptions {
 }
 
 impl Parsed {
-    pub(crate) fn script(&mut self, text: &str, budget: &Meter<'_>) -> Result<Rc<Script>, End> {
+    pub(crate) fn script(
+        &mut self,
+        text: &str,
+        dialect: Dialect,
+        budget: &Meter<'_>,
+    ) -> Result<Rc<Script>, End> {
         if text.len() > SCRIPT_SIZE || !budget.spend_bytes(text.len()) {
             return Err(End::Limit);
         }
-        if let Some(known) = self.scripts.get(text) {
+        let key = (dialect, text.to_owned());
+        if let Some(known) = self.scripts.get(&key) {
             return known.clone();
         }
         if !budget.spend(THREAD_STEPS + text.len() / 32) {
@@ -72,12 +91,12 @@ impl Parsed {
         let parsed = thread::scope(|scope| {
             let parser = thread::Builder::new()
                 .stack_size(PARSER_STACK)
-                .spawn_scoped(scope, || parse_script(text, left, &mut steps));
+                .spawn_scoped(scope, || parse_script(text, dialect, left, &mut steps));
             parser.map_err(|_| End::Limit)?.join().map_err(|_| End::Unparsed)?
         });
         budget.spend(steps);
         let parsed = parsed.map(Rc::new);
-        self.scripts.insert(text.into(), parsed.clone());
+        self.scripts.insert(key, parsed.clone());
         parsed
     }
 
@@ -145,7 +164,12 @@ fn word_cost(word: &str) -> usize {
 }
 
 /// Sets `steps` to what the parser takes for `text`, and does not run it if fewer are `left`.
-fn parse_script(text: &str, left: usize, steps: &mut usize) -> Result<Script, End> {
+fn parse_script(
+    text: &str,
+    dialect: Dialect,
+    left: usize,
+    steps: &mut usize,
+) -> Result<Script, End> {
     let expansions: usize =
         ["$(", "${", "$["].iter().map(|opener| text.matches(opener).count()).sum();
     if expansions > EXPANSIONS {
@@ -154,23 +178,85 @@ fn parse_script(text: &str, left: usize, steps: &mut usize) -> Result<Script, En
     if text.contains('\0') || !here_documents_have_names(text) {
         return Err(End::Unparsed);
     }
+    let (of_bash, open_quote) = match tokenize(text) {
+        Ok(tokens) => (tokens, None),
+        Err(error) => {
+            let (index, line) = flaws::open_quote(&error, text).ok_or(End::Unparsed)?;
+            let mut before = tokenize(&text.chars().take(index).collect::<String>())
+                .map_err(|_| End::Unparsed)?;
+            before.retain(|token| token.location().start.line < line);
+            (before, Some(line))
+        }
+    };
+    let for_dash = (dialect == Dialect::Dash).then(|| flaws::for_dash(&of_bash));
+    let tokens = for_dash.as_ref().unwrap_or(&of_bash);
+    let (cost, line_starts) = check_tokens(tokens)?;
+    let mut parse = |tokens: &[Token], sh_mode: bool| {
+        *steps += cost;
+        let options = ParserOptions { sh_mode, ..options() };
+        if *steps > left {
+            Err(End::Limit)
+        } else {
+            Ok(brush_parser::parse_tokens(tokens, &options))
+        }
+    };
+
+    // The token at which the shell stops, and what is certain about that.
+    let (stop, mut objection) = match (flaws::bashism(tokens, dialect), open_quote) {
+        (Some((at, objection)), _) => (at, Some(objection)),
+        (None, Some(_)) => (tokens.len(), Some(Objection::Syntax)),
+        (None, None) => match parse(tokens, for_dash.is_some())? {
+            Ok(program) => return Ok(script_of(program, None, tokens)),
+            Err(ParseError::ParsingNear(near)) => {
+                let is_near = |token: &Token| token.location().start.index == near.index;
+                (tokens.iter().position(is_near).ok_or(End::Unparsed)?, None)
+            }
+            Err(_) => (tokens.len(), None),
+        },
+    };
+    if objection.is_none()
+        && for_dash.is_some()
+        && !text.contains(";&")
+        && parse(&of_bash, false)?.is_ok()
+    {
+        objection = Some(Objection::Lacks("syntax of bash"));
+    }
+    for &cut in line_starts.iter().rev().filter(|cut| **cut <= stop).take(CUTS) {
+        let program = match cut {
+            0 => ast::Program { complete_commands: Vec::new() },
+            _ => match parse(&tokens[..cut], for_dash.is_some())? {
+                Ok(program) => program,
+                Err(_) => continue,
+            },
+        };
+        let command = &tokens[cut..tokens.len().min(stop + 1)];
+        if objection.is_none() && flaws::is_certain(command, stop == tokens.len(), dialect) {
+            objection = Some(Objection::Syntax);
+        }
+        // An alias can stand for any syntax.
+        let objection = objection.filter(|_| dialect != Dialect::Posix && !text.contains("alias "));
+        let line = tokens.get(stop).or(tokens.get(cut)).map(|token| token.location().start.line);
+        let flaw = Flaw { line: line.or(open_quote).unwrap_or(1), objection };
+        return Ok(script_of(program, Some(flaw), tokens));
+    }
+    Err(End::Unparsed)
+}
+
+fn tokenize(text: &str) -> Result<Vec<Token>, brush_parser::TokenizerError> {
     // After a here-document inside brackets, the tokenizer takes one more character for each of them.
     let padding = if text.contains("<<") { 1 + text.matches([')', ']', '}']).count() } else { 1 };
     let text = format!("{text}{}", "\n".repeat(padding));
-    let tokens = brush_parser::uncached_tokenize_str(&text, &options().tokenizer_options());
-    let tokens = tokens.map_err(|_| End::Unparsed)?;
-    *steps = check_tokens(&tokens)?;
-    if *steps > left {
-        return Err(End::Limit);
-    }
-    let program = brush_parser::parse_tokens(&tokens, &options()).map_err(|_| End::Unparsed)?;
+    brush_parser::uncached_tokenize_str(&text, &options().tokenizer_options())
+}
+
+fn script_of(program: ast::Program, flaw: Option<Flaw>, tokens: &[Token]) -> Script {
     let has_exec = tokens.windows(2).any(|pair| match pair {
         [Token::Word(first, _), Token::Word(second, _)] => {
             first == "exec" && second.parse::<u8>().is_err()
         }
         _ => false,
     });
-    Ok(Script { program, has_exec, glued: glued_words(&tokens).into() })
+    Script { program, flaw, has_exec, glued: glued_words(tokens).into() }
 }
 
 /// The words after an operator that touches the word before it. `a; b` and `a) b` are usual.
@@ -215,15 +301,15 @@ fn here_documents_have_names(text: &str) -> bool {
 }
 
 /// Refuses deep nesting, and the tokens on which the parser panics or backtracks without end.
-/// Gives the steps that it takes for the others.
-fn check_tokens(tokens: &[Token]) -> Result<usize, End> {
+/// Gives the steps that it takes for the others, and where each line starts that is inside nothing.
+fn check_tokens(tokens: &[Token]) -> Result<(usize, Vec<usize>), End> {
     if tokens.iter().filter(|token| matches!(token.to_str(), "!" | "&&" | "||")).count() > OPERATORS
     {
         return Err(End::Limit);
     }
     // The token that closes each open construct.
     let mut open: Vec<&str> = Vec::new();
-    let (mut index_cost, mut visits) = (0usize, 0);
+    let (mut index_cost, mut visits, mut line_starts) = (0usize, 0, vec![0]);
     for (at, token) in tokens.iter().enumerate() {
         let text = token.to_str();
         let before =
@@ -274,11 +360,14 @@ fn check_tokens(tokens: &[Token]) -> Result<usize, End> {
             }
         }
 
+        if text == "\n" && open.is_empty() && matches!(token, Token::Operator(..)) {
+            line_starts.push(at + 1);
+        }
         let backtracking = open.iter().filter(|closer| matches!(**closer, ")" | "esac")).count();
         if open.len() > NESTING || backtracking > BACKTRACKING_NESTING || index_cost > WORD_COST {
             return Err(End::Limit);
         }
         visits += 3usize.pow(backtracking as u32) * (1 + text.len() / 64);
     }
-    Ok(visits / 4 + index_cost / WORD_COST_PER_STEP)
+    Ok((visits / 4 + index_cost / WORD_COST_PER_STEP, line_starts))
 }

@@ -7,7 +7,7 @@ use super::{
     interpreter::{Abort, Dialect, Shell, UNDECIDED},
     state::State,
 };
-use crate::workload::text::Text;
+use crate::{container::process::Status, problem::Objection, workload::text::Text};
 
 const BINARY: [&str; 14] =
     ["=", "==", "!=", "<", ">", "-eq", "-ne", "-lt", "-le", "-gt", "-ge", "-nt", "-ot", "-ef"];
@@ -45,7 +45,20 @@ fn compare_numbers(operator: &str, left: &Text, right: &Text) -> Option<bool> {
 }
 
 impl Shell<'_, '_> {
-    pub(super) fn test(&mut self, words: &[Text], state: &State) -> Option<bool> {
+    /// `test` and `[`.
+    pub(super) fn test_builtin(&mut self, words: &[Text], state: &State) -> Status {
+        if let [Text::Known(left), operator, right] = words
+            && self.dialect == Dialect::Dash
+            && operator.is("==")
+            && !["!", "("].contains(&&**left)
+            && *right != Text::Any
+        {
+            return self.fail_builtin(state, Objection::Lacks("== in a test"));
+        }
+        Status::of(self.test(words, state))
+    }
+
+    fn test(&mut self, words: &[Text], state: &State) -> Option<bool> {
         if words.contains(&Text::Any) {
             return None;
         }

@@ -11,6 +11,7 @@ use super::{
 };
 use crate::{
     container::process::Status,
+    problem::Objection,
     workload::{
         environment::{Value, Variable},
         provenance::{Place, Provenance, Trust},
@@ -204,6 +205,19 @@ impl Shell<'_, '_> {
             read_only: builtin == "readonly",
             converts: false,
         };
+        if matches!(self.dialect, Dialect::Dash | Dialect::Busybox) {
+            let first = operands.first().map_or("", Text::prefix);
+            let what = match (builtin, first) {
+                ("local", _) if state.frames.is_empty() => Some("local outside a function"),
+                ("local", "-a" | "-A" | "-i" | "-n" | "-r") | ("export", "-f") => {
+                    Some("a declaration with options")
+                }
+                _ => None,
+            };
+            if let Some(what) = what {
+                return Err(Abort::Refused(Objection::Lacks(what)));
+            }
+        }
         if operands.is_empty() || (builtin == "local" && state.frames.is_empty()) {
             return Err(UNDECIDED);
         }
