@@ -46,6 +46,8 @@ pub enum Reason {
     WebAssembly,
     /// The file is on a `noexec` mount.
     NoExec,
+    /// A script may not write to the file, or in the folder.
+    Unwritable,
     /// The shell will not go on with the script.
     Refused,
     /// busybox was built without the applet.

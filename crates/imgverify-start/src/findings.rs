@@ -12,7 +12,10 @@ use imgverify_engine::{
 use crate::{
     Occasion, Problem, Purpose,
     kernel::sizes::{self, Oversize},
-    problem::{Account, Condition, Fault, Format, Hint, LibraryFault, Need, Objection, Unopened},
+    problem::{
+        Account, Condition, Fault, Format, Hint, LibraryFault, Need, Objection, Unopened,
+        Unwritable,
+    },
     runc::mounts::Obstacle,
 };
 
@@ -247,6 +250,10 @@ fn of_fault(fault: &Fault, at: &str) -> Words {
         }
 
         Fault::Refused(shell, objection) => of_objection(shell, *objection, at),
+        Fault::Unwritable { uid, why } => of_unwritable(*uid, *why, at),
+        Fault::NoDirectory => say(format!("the script changes to a folder below {at} that does not exist"))
+            .fix("add the folder to the image, or mount a volume there")
+            .end("absent"),
         Fault::NoApplet(name) => say(format!("{at} has no applet {name}"))
             .fix("install the program itself, or a busybox that was built with it")
             .end("no such applet"),
@@ -348,6 +355,20 @@ fn of_objection(shell: &str, objection: Objection, at: &str) -> Words {
             .fix("run a program with no shell before it, or with sh -c"),
     };
     words.end(format!("refused by {shell}"))
+}
+
+fn of_unwritable(uid: u32, why: Unwritable, at: &str) -> Words {
+    let words = match why {
+        Unwritable::ReadOnly => say(format!("the script writes to {at}, which is read-only"))
+            .fix("mount a writable volume, such as an emptyDir, where it writes"),
+        Unwritable::Forbidden => say(format!("the script writes to {at}, which user {uid} may not"))
+            .fix("let that user write there in the image, or mount a writable volume where it writes"),
+        Unwritable::NotOwner => say(format!("the script changes the owner or mode of {at}, which user {uid} may not"))
+            .fix("set them in the image's build, or start as root with the capabilities CHOWN and FOWNER"),
+        Unwritable::NoFolder => say(format!("the script writes in a folder below {at} that does not exist"))
+            .fix("add the folder to the image, or mount a volume there"),
+    };
+    words.end("cannot write")
 }
 
 fn of_format(format: &Format, at: &str) -> Words {

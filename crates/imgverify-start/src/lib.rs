@@ -296,7 +296,9 @@ pub fn check_image(config: &Config, mut check: impl FnMut(&Workload) -> Outcome)
     }
     // An image that asks for a capability in these ways does so on purpose.
     let severity = match dropped.failure.as_ref().map(|failure| failure.reason) {
-        Some(Reason::SwitchDenied) | None => return Outcome { wanted: dropped.wanted, ..outcome },
+        Some(Reason::SwitchDenied | Reason::Unwritable) | None => {
+            return Outcome { wanted: dropped.wanted, ..outcome };
+        }
         Some(Reason::FileCapability) => Severity::Note,
         Some(_) => Severity::Warning,
     };

@@ -68,6 +68,8 @@ impl Inputs<'_> {
             no_new_privileges,
             highest_id,
             mounts,
+            image_volumes,
+            read_only_root,
             probes,
             runtime,
             asks_for_change_time,
@@ -82,7 +84,7 @@ impl Inputs<'_> {
             (mem::discriminant(&mount.source), is_shared).hash(state);
         }
         environment.hash_names(state);
-        self.oversize.hash(state);
+        (self.oversize, image_volumes, read_only_root).hash(state);
         format!("{:?}", self.machine).hash(state);
         state.finish()
     }

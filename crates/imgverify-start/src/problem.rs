@@ -101,6 +101,12 @@ pub(crate) enum Fault {
 
     /// The shell of this name will not go on with a script.
     Refused(&'static str, Objection),
+    Unwritable {
+        uid: u32,
+        why: Unwritable,
+    },
+    /// A script changes to a folder that does not exist.
+    NoDirectory,
     NoApplet(String),
     SwitchToUnknown {
         wrapper: String,
@@ -159,6 +165,17 @@ pub(crate) enum Unopened {
     NotAFile(Kind),
     NoExec,
     Forbidden { has_x_bit: bool, in_volume: bool },
+}
+
+/// Why a script cannot write to a file, or in a folder.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Unwritable {
+    ReadOnly,
+    Forbidden,
+    /// It may not change the mode or the owner.
+    NotOwner,
+    /// A folder on the way below it does not exist.
+    NoFolder,
 }
 
 /// Why the kernel cannot execute a file.
@@ -246,7 +263,9 @@ impl Fault {
                 Code::UserUnknown
             }
             Self::UnmappedId { .. } => Code::IdmapTooSmall,
-            Self::RelativeWorkingDir(_) | Self::BlockedWorkingDir(..) => Code::WorkdirInvalid,
+            Self::NoDirectory | Self::RelativeWorkingDir(_) | Self::BlockedWorkingDir(..) => {
+                Code::WorkdirInvalid
+            }
             Self::Mount { .. } => Code::MountInvalid,
             Self::MayBeHidden(_) | Self::RelativePath { .. } | Self::NoApplet(_) => {
                 Code::EntrypointNotFound
@@ -263,9 +282,10 @@ impl Fault {
             | Self::BadLibrary(..)
             | Self::NoVersion { .. }
             | Self::NoSymbol { .. } => Code::LibraryMissing,
-            Self::Unopened { .. } | Self::FileCapability(_) | Self::SwitchDenied { .. } => {
-                Code::EntrypointDenied
-            }
+            Self::Unwritable { .. }
+            | Self::Unopened { .. }
+            | Self::FileCapability(_)
+            | Self::SwitchDenied { .. } => Code::EntrypointDenied,
             Self::TooLarge { .. }
             | Self::TooManyScripts(_)
             | Self::Format(_)
@@ -283,7 +303,9 @@ impl Fault {
         let code = self.code();
         let (severity, origin) = match self {
             Self::MayBeHidden(_) => (Severity::Warning, Some(Origin::Workload)),
-            Self::UnmappedId { .. } | Self::Unopened { why: Unopened::NoExec, .. } => {
+            Self::Unwritable { why: Unwritable::ReadOnly, .. }
+            | Self::UnmappedId { .. }
+            | Self::Unopened { why: Unopened::NoExec, .. } => {
                 (Severity::Error, Some(Origin::Workload))
             }
             _ => (code.explain().severity, code.usual_origin()),

@@ -39,8 +39,8 @@ fn workload(user: &str, working_dir: &str, command: &[&str]) -> Workload {
         user: user.into(),
         env: vec!["PATH=/bin".into()],
         entrypoint: command.iter().map(|word| (*word).into()).collect(),
-        cmd: Vec::new(),
         working_dir: working_dir.into(),
+        ..Process::default()
     };
     Workload::new(&process, &Overrides::default())
 }

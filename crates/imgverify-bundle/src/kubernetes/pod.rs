@@ -115,6 +115,7 @@ impl PodContainer {
             image_groups: self.pod["securityContext"]["supplementalGroupsPolicy"] != "Strict",
         };
         workload.no_new_privileges = flag(self.security("allowPrivilegeEscalation")) == Some(false);
+        workload.read_only_root = flag(self.security("readOnlyRootFilesystem")) == Some(true);
         if flag(&self.pod["hostUsers"]) == Some(false) {
             workload.highest_id = Some(HIGHEST_POD_ID);
         }

@@ -132,6 +132,7 @@ fn workload(spec: &Value, runtime: &str) -> Option<Workload> {
     workload.bounding = set("bounding");
     workload.ambient = set("ambient");
     workload.no_new_privileges = process["noNewPrivileges"] == true;
+    workload.read_only_root = spec["root"]["readonly"] == true;
     workload.mounts = items(&spec["mounts"]).map(mount).collect();
     // crun runs WebAssembly when an annotation asks for it.
     let asks_for_wasm = spec["annotations"]

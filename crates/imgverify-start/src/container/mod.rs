@@ -5,6 +5,7 @@ pub(crate) mod changes;
 pub(crate) mod files;
 pub(crate) mod process;
 mod refusal;
+pub(crate) mod writes;
 
 use std::{
     cell::RefCell,

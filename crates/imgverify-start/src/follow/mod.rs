@@ -6,6 +6,7 @@ mod options;
 mod switch;
 mod utilities;
 mod wrappers;
+mod writers;
 
 use std::rc::Rc;
 
@@ -156,6 +157,9 @@ impl Container<'_> {
     fn may_be_mended(&mut self, failed: &Failed, mark: usize) -> bool {
         match failed.failure.reason {
             Reason::SwitchDenied | Reason::TooLarge | Reason::Refused => false,
+            Reason::Unwritable | Reason::WorkingDirectory => {
+                self.may_have_changed(mark, &Effect::ALL)
+            }
             // A file that is only written to is not executable.
             _ if matches!(failed.problem.fault, Fault::NotInPath { .. }) => {
                 self.may_have_changed(mark, &[Effect::Anything])

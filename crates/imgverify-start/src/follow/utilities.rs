@@ -59,7 +59,7 @@ fn has_option_after_operand(arguments: &[Text]) -> bool {
 }
 
 /// The operands of sed that are not its program.
-fn files_of_sed(arguments: &[Text]) -> Vec<&Text> {
+pub(super) fn files_of_sed(arguments: &[Text]) -> Vec<&Text> {
     let takes_program = |option: &Text| {
         is_option(option) && option.prefix().ends_with(['e', 'f']) && !option.is("--in-place")
     };
@@ -92,7 +92,12 @@ impl Container<'_> {
         let only_prints = arguments.iter().any(|argument| argument.is("--help"))
             || matches!(arguments, [only] if only.is("--version"));
         if !only_prints {
+            let failed = self.failed_writer(name, arguments);
             self.note_changes(name, arguments)?;
+            if let Some(failed) = failed {
+                let changes = self.process.changes.clone();
+                return Some(Ending { changes, output: Text::unknown(), ..failed });
+            }
         }
         let mut ending =
             Ending::new(Status::Unknown, self.process.changes.clone(), program_reach(real));

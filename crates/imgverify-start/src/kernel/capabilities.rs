@@ -51,8 +51,10 @@ pub struct Capabilities(pub u64);
 
 impl Capabilities {
     pub const ALL: Self = Self((1 << NAMES.len()) - 1);
+    pub(crate) const CHOWN: u64 = 1;
     pub(crate) const DAC_OVERRIDE: u64 = 1 << 1;
     pub(crate) const DAC_READ_SEARCH: u64 = 1 << 2;
+    pub(crate) const FOWNER: u64 = 1 << 3;
     pub(crate) const SETGID: u64 = 1 << 6;
     pub(crate) const SETUID: u64 = 1 << 7;
 

@@ -286,7 +286,9 @@ impl Shell<'_, '_> {
     ) -> Vec<State> {
         let redirects: Vec<_> = redirects.iter().flat_map(|list| &list.0).collect();
         self.nested(state, |shell, state| {
-            shell.redirected(&redirects, state, |shell, state| shell.compound(compound, state))
+            shell.redirected(&redirects, false, state, |shell, state| {
+                shell.compound(compound, state)
+            })
         })
     }
 

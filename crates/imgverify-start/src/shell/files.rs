@@ -13,8 +13,14 @@ use super::{
     state::State,
 };
 use crate::{
-    container::{Container, Refusal, changes::Effect, process::Status},
+    container::{
+        Container, Refusal,
+        changes::Effect,
+        process::{Ending, Status},
+    },
+    failure::Reason,
     kernel::access::{EXECUTE, READ, WRITE},
+    problem::Fault,
     workload::{environment::Value, text::Text, volume::Source},
 };
 
@@ -30,14 +36,21 @@ enum Presence {
 
 impl Container<'_> {
     /// Whether `real` is in a volume that may change, or in a place that the runtime fills.
-    fn may_differ(&self, real: &[u8]) -> bool {
+    pub(crate) fn may_differ(&self, real: &[u8]) -> bool {
         match self.mount_at(real) {
             Some((mount, _)) => {
                 !(mount.read_only
                     && matches!(&mount.source, Source::Known(volume) if !volume.shared))
             }
             None => {
-                OF_THE_RUNTIME.iter().any(|top| path::within(real, top.as_bytes()))
+                let (volumes, lower) = (&self.workload.image_volumes, real.to_ascii_lowercase());
+                self.budget.spend_bytes(volumes.len() * (1 + real.len() / 64));
+                // The runtime also makes the folders above a volume.
+                let is_made = |volume: &Vec<u8>| {
+                    path::within(volume, &lower) && matches!(self.look(real), Ok(None))
+                };
+                volumes.iter().any(|volume| path::within(&lower, volume) || is_made(volume))
+                    || OF_THE_RUNTIME.iter().any(|top| path::within(real, top.as_bytes()))
                     || real.contains_str("nvidia")
             }
         }
@@ -94,6 +107,23 @@ impl Container<'_> {
             }
             _ => None,
         }
+    }
+
+    /// The ending of `cd`, if `directory` is certain not to exist.
+    fn no_directory(&mut self, directory: &str) -> Option<Ending> {
+        let Presence::Nothing = self.find_file(directory, &Effect::ON_EXISTENCE)? else {
+            return None;
+        };
+        // The name may be a secret, so the finding has the last folder that exists.
+        let Err(Refusal::Unresolved(Stop::Absent(at))) = self.resolve(directory.as_bytes()).ok()?
+        else {
+            return None;
+        };
+        let problem = Fault::NoDirectory
+            .at(path::absolute(path::split(&at).0))
+            .printing("cd: No such file or directory");
+        let halt = self.fail(Reason::WorkingDirectory.of(at), problem);
+        Some(self.halted(halt, self.touched.len()))
     }
 
     /// The names in `directory` that match `pattern`, sorted.
@@ -200,6 +230,11 @@ impl Shell<'_, '_> {
         // The shell removes `..` from the path as it is written.
         self.spend_bytes(target.as_ref().map_or(0, String::len))?;
         let target = target.map(|target| path::show(&path::rooted(target.as_bytes())));
+        let absent = self.as_process(state, |container| container.no_directory(target.as_deref()?));
+        if let Some(ending) = absent {
+            self.builtin_fault = ending.fault;
+            return Ok(Status::Failure(None));
+        }
         let entered = self.as_process(state, |container| {
             match container.find_file(target.as_deref()?, &[Effect::Anything])? {
                 Presence::File(real, stat) if stat.kind == Kind::Directory => {

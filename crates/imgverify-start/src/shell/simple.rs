@@ -15,6 +15,7 @@ use crate::{
     container::{
         changes::Effect,
         process::{Ending, Process, Status},
+        writes::Write,
     },
     runc::lookup::Caller,
     workload::{
@@ -33,6 +34,8 @@ const ALWAYS_OPEN: [&str; 4] = ["/dev/null", "/dev/stdout", "/dev/stderr", "/dev
 struct Redirected {
     may_fail: bool,
     diverts_output: bool,
+    /// The ending of the command, if a file is certain not to open.
+    failed: Option<Ending>,
 }
 
 /// A simple command with its words expanded.
@@ -75,7 +78,9 @@ impl Shell<'_, '_> {
                 Err(abort) => return vec![self.abort(state, abort)],
             };
         let substituted = self.substituted.take();
-        let mut branches = self.redirected(&redirects, state, |shell, state| {
+        let is_special =
+            expanded.arguments.first().is_some_and(|name| name.is("exec") || name.is(":"));
+        let mut branches = self.redirected(&redirects, is_special, state, |shell, state| {
             if expanded.arguments.is_empty() {
                 let (status, fault) = substituted.unwrap_or((Status::Success, None));
                 return vec![State { status, fault, ..state }];
@@ -213,9 +218,11 @@ impl Shell<'_, '_> {
     }
 
     /// Follows `body` with `redirects`, and adds the branch on which a file cannot be opened.
+    /// For a special builtin, that may end the shell.
     pub(super) fn redirected(
         &mut self,
         redirects: &[&IoRedirect],
+        is_special: bool,
         mut state: State,
         body: impl FnOnce(&mut Self, State) -> Vec<State>,
     ) -> Vec<State> {
@@ -227,6 +234,10 @@ impl Shell<'_, '_> {
                 // A shell may expand the word in a child process, and so survive.
                 Err(Abort::Refused(_)) => return vec![self.abort(state, UNDECIDED)],
                 Err(abort) => return vec![self.abort(state, abort)],
+            }
+            if let Some(failed) = effects.failed.take() {
+                self.apply(&mut state, failed);
+                return vec![if is_special && self.is_strict { self.exit(state) } else { state }];
             }
         }
         let before = state.clone();
@@ -301,8 +312,13 @@ impl Shell<'_, '_> {
             return Ok(());
         }
         effects.may_fail = true;
+        let is_descriptor = matches!(redirect, IoRedirect::File(_, _, Target::Duplicate(_)));
         if writes {
             state.process.changes = self.as_process(state, |container| {
+                // To bash, an unquoted word may be a pattern.
+                if !file.prefix().contains(['*', '?', '[']) && !is_descriptor {
+                    effects.failed = container.failed_write(&file, Write::Open);
+                }
                 container.note_change(Effect::Data, &file);
                 container.process.changes.clone()
             });

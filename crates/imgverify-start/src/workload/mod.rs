@@ -9,7 +9,7 @@ pub(crate) mod volume;
 
 use std::fmt;
 
-use imgverify_engine::oci::image::Process;
+use imgverify_engine::{fs::path, oci::image::Process};
 
 use self::{
     environment::{Environment, Unlisted},
@@ -105,6 +105,9 @@ pub struct Workload {
     pub highest_id: Option<u32>,
     /// What is mounted over the image, in the order in which runc mounts it.
     pub mounts: Vec<Mount>,
+    /// The folders of the image's `VOLUME`s, which some runtimes make and mount.
+    pub(crate) image_volumes: Vec<Vec<u8>>,
+    pub read_only_root: bool,
     /// The commands that kubelet runs in the container.
     pub probes: Vec<Probe>,
     /// The runtime class or containerd runtime, if one is named.
@@ -140,12 +143,18 @@ impl Workload {
             User::Spelled { user: image.user.clone(), groups: Vec::new(), image_groups: true };
         let mut workload = Self::bare(arguments, environment, working_dir, user);
         workload.mounts = RUNTIME_MOUNTS.map(Mount::unknown).into();
+        workload.image_volumes = image
+            .volumes
+            .keys()
+            .map(|folder| path::rooted(folder.to_ascii_lowercase().as_bytes()))
+            .collect();
         workload.with_capabilities(Capabilities::runtime_default())
     }
 
     /// The cost, in bytes, of [`Self::new`] for `image`.
     pub fn cost_of_new(image: &Process) -> usize {
-        let texts = image.env.iter().chain(&image.entrypoint).chain(&image.cmd);
+        let texts =
+            image.env.iter().chain(&image.entrypoint).chain(&image.cmd).chain(image.volumes.keys());
         texts.map(|text| 32 + text.len() / 16).sum()
     }
 
@@ -168,6 +177,8 @@ impl Workload {
             no_new_privileges: false,
             highest_id: None,
             mounts: Vec::new(),
+            image_volumes: Vec::new(),
+            read_only_root: false,
             probes: Vec::new(),
             runtime: None,
             asks_for_change_time: false,
@@ -186,7 +197,8 @@ impl Workload {
         let arguments: usize = self.arguments.iter().chain(of_probes).map(Text::weight).sum();
         let variables: usize = self.environment.values().map(|value| 8 + value.len() / 16).sum();
         let mounts: usize = self.mounts.iter().map(|mount| 64 + mount.destination.len()).sum();
-        arguments + variables + mounts + self.working_dir.len()
+        let volumes: usize = self.image_volumes.iter().map(|folder| 16 + folder.len()).sum();
+        arguments + variables + mounts + volumes + self.working_dir.len()
     }
 
     /// Whether the runtime has the name of a WebAssembly shim, which starts no Linux program.

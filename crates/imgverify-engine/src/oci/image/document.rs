@@ -163,6 +163,8 @@ pub struct Process {
     pub cmd: Vec<String>,
     #[serde(rename = "workingdir")]
     pub working_dir: String,
+    /// The folders on which CRI and Docker mount a volume, with their paths in lower case.
+    pub volumes: BTreeMap<String, serde::de::IgnoredAny>,
 }
 
 impl Process {
