@@ -21,6 +21,7 @@ mod loader;
 mod memo;
 pub mod platform;
 mod problem;
+mod regex;
 mod runc;
 mod shell;
 #[cfg(test)]

@@ -42,6 +42,7 @@ use crate::{
     shell::syntax::Parsed,
     workload::{
         Occasion, Workload,
+        text::Text,
         volume::{Mount, Source},
     },
 };
@@ -59,6 +60,8 @@ pub(crate) struct Container<'a> {
     pub(crate) oversize: Option<&'a Oversize>,
     /// The process that opens paths.
     pub(crate) process: Process,
+    /// What the next program reads from a pipe.
+    pub(crate) input: Text,
     /// The working directory, which runc creates if it is absent.
     pub(crate) working_dir: Vec<u8>,
     /// The mounts with their resolved mount points, in order.
@@ -161,6 +164,7 @@ impl<'a> Container<'a> {
             machine,
             oversize,
             process,
+            input: Text::Any,
             working_dir: Vec::new(),
             mounts: Vec::new(),
             in_unknown_volume: false,

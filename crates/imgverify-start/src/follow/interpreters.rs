@@ -45,11 +45,11 @@ const NODE_ENDINGS: &[&str] = &["", ".js", ".json", ".node"];
 /// Something that an interpreter cannot start without.
 pub(crate) struct Input {
     /// What a finding calls it.
-    pub(super) noun: &'static str,
+    pub(crate) noun: &'static str,
     /// Any one of these will do.
-    pub(super) files: Vec<Traced>,
+    pub(crate) files: Vec<Traced>,
     /// What the interpreter tries after each name.
-    pub(super) endings: &'static [&'static str],
+    pub(crate) endings: &'static [&'static str],
 }
 
 impl Input {

@@ -1,14 +1,16 @@
 //! Follows a command through wrappers and scripts to the program that it starts.
 
+mod filters;
 pub(crate) mod interpreters;
 mod java;
 mod options;
+mod results;
 mod switch;
 mod utilities;
 mod wrappers;
 mod writers;
 
-use std::rc::Rc;
+use std::{mem, rc::Rc};
 
 use bstr::ByteSlice;
 use imgverify_engine::{
@@ -24,7 +26,7 @@ use crate::{
     },
     failure::{Failed, Halt, Reason},
     kernel::{access::Credentials, exec::Loaded},
-    problem::Fault,
+    problem::{Fault, Need, Unopened},
     runc::lookup::Caller,
     workload::{arguments::Shown, text::Text},
 };
@@ -32,8 +34,24 @@ use crate::{
 /// With one of these in the image, any program may become root.
 const WAYS_TO_ROOT: [&[u8]; 2] = [b"/usr/bin/sudo", b"/usr/bin/doas"];
 
+/// Utilities that some distributions write as shell scripts.
+const SCRIPTED: [&str; 3] = ["egrep", "fgrep", "which"];
+
 fn file_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
+}
+
+/// What `$?` is after `command` could not be started, where all shells agree.
+fn status_in_shell(fault: &Fault, command: &str) -> Option<u8> {
+    match fault {
+        Fault::NotInPath { .. } | Fault::NoLibrary(_) => Some(127),
+        Fault::Unopened { need: Need::Command, why, .. } if command.contains('/') => match why {
+            Unopened::Absent => Some(127),
+            Unopened::Forbidden { .. } => Some(126),
+            _ => None,
+        },
+        _ => None,
+    }
 }
 
 impl Container<'_> {
@@ -86,7 +104,12 @@ impl Container<'_> {
                 {
                     self.unreadable.get_or_insert_with(|| unreadable.clone());
                 }
-                self.halted(halt, mark)
+                let mut ending = self.halted(halt, mark);
+                if let (Some(failed), Caller::Shell(_)) = (&ending.fault, caller) {
+                    ending.status =
+                        Status::Failure(status_in_shell(&failed.problem.fault, command));
+                }
+                ending
             }
         }
     }
@@ -95,6 +118,18 @@ impl Container<'_> {
     fn enter_program(&mut self, loaded: &Loaded) -> Ending {
         let own_name = path::split(&loaded.real).1.to_str_lossy();
         let mut arguments = &loaded.arguments[..];
+        let input = mem::replace(&mut self.input, Text::Any);
+        if let [_, script, operands @ ..] = arguments
+            && let Some(name) = ["/bin/", "/usr/bin/"]
+                .iter()
+                .find_map(|folder| script.known()?.strip_prefix(folder))
+            && loaded.interprets
+            && SCRIPTED.contains(&name)
+            && let Some(ending) =
+                self.run_utility(name, script.prefix().as_bytes(), operands, &input)
+        {
+            return ending;
+        }
         if own_name.starts_with("busybox") {
             if file_name(arguments[0].prefix()).starts_with("busybox") {
                 arguments = &arguments[1..];
@@ -120,7 +155,7 @@ impl Container<'_> {
                 .run_shell(name, loaded, operands)
                 .or_else(|| self.run_wrapper(name, loaded, operands))
                 .or_else(|| self.run_interpreter(name, &loaded.real, operands))
-                .or_else(|| self.run_utility(name, &loaded.real, operands));
+                .or_else(|| self.run_utility(name, &loaded.real, operands, &input));
             self.call_chain.truncate(depth);
             if let Some(ending) = ending {
                 return ending;
@@ -161,7 +196,12 @@ impl Container<'_> {
                 self.may_have_changed(mark, &Effect::ALL)
             }
             // A file that is only written to is not executable.
-            _ if matches!(failed.problem.fault, Fault::NotInPath { .. }) => {
+            _ if matches!(
+                failed.problem.fault,
+                Fault::NotInPath { .. }
+                    | Fault::Unopened { need: Need::Command, why: Unopened::Absent, .. }
+            ) =>
+            {
                 self.may_have_changed(mark, &[Effect::Anything])
                     || (self.may_have_changed(mark, &[Effect::Data])
                         && self.may_have_changed(mark, &[Effect::Mode]))

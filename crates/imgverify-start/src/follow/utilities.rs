@@ -1,4 +1,4 @@
-//! Common utilities: which files they may change, and for a few, what they print.
+//! Common utilities, and which files they may change.
 
 use imgverify_engine::{fs::path, layer::meta::Kind, report::End};
 
@@ -10,10 +10,7 @@ use crate::{
         process::{Ending, Process, Status},
     },
     kernel::access::EXECUTE,
-    runc::{
-        lookup::{Caller, PathLookup},
-        user,
-    },
+    runc::lookup::{Caller, PathLookup},
     workload::text::{self, Text},
 };
 
@@ -21,7 +18,7 @@ use crate::{
 const READ_ONLY: &str = "[ arch base64 basename cat cmp cut date df diff dirname dpkg-query du echo egrep envsubst expr \
     false fgrep file fold free getconf getent getopt grep groups head hexdump hostname id ip jq ldd locale logger ls md5sum \
     mountpoint nl nproc nslookup od paste pgrep pidof ping printenv printf ps pwd pwgen readlink realpath rev seq \
-    sha1sum sha256sum sha512sum sleep stat sync sysctl tac tail test tput tr true tty uname uptime wc which whoami yes";
+    sha1sum sha256sum sha512sum sleep stat stty sync sysctl tac tail test tput tr true tty uname uptime wc which whoami yes";
 /// What the tools for accounts write to.
 const ACCOUNT_FILES: [&str; 2] = ["/etc/passwd", "/etc/group"];
 /// A `sleep` this long keeps a container running.
@@ -76,10 +73,6 @@ pub(super) fn files_of_sed(arguments: &[Text]) -> Vec<&Text> {
     files
 }
 
-fn line(text: &str) -> Text {
-    format!("{text}\n").into()
-}
-
 impl Container<'_> {
     /// `None` if `name` is no utility, or may do anything with these arguments.
     pub(crate) fn run_utility(
@@ -87,10 +80,23 @@ impl Container<'_> {
         name: &str,
         real: &[u8],
         arguments: &[Text],
+        input: &Text,
     ) -> Option<Ending> {
+        if let ("which", [Text::Known(command)]) = (name, arguments)
+            && !command.is_empty()
+            && !command.starts_with('-')
+            && let Some(ending) = self.locate(command, Caller::Wrapper(name))
+        {
+            return Some(ending);
+        }
         // Any program is taken to print its help or its version and do nothing else.
         let only_prints = arguments.iter().any(|argument| argument.is("--help"))
-            || matches!(arguments, [only] if only.is("--version"));
+            || matches!(arguments, [only] if only.is("--version"))
+            || (name == "java"
+                && arguments.last().is_some_and(|last| last.is("-version"))
+                && !arguments
+                    .iter()
+                    .any(|word| word.is("-jar") || word.is("-cp") || word.is("-classpath")));
         if !only_prints {
             let failed = self.failed_writer(name, arguments);
             self.note_changes(name, arguments)?;
@@ -101,13 +107,14 @@ impl Container<'_> {
         }
         let mut ending =
             Ending::new(Status::Unknown, self.process.changes.clone(), program_reach(real));
-        let known: Option<Vec<&str>> = arguments.iter().map(Text::known).collect();
-        if let Some((status, output)) = known.and_then(|known| self.result_of(name, &known)) {
-            ending.status = status;
-            ending.output = match (output.known(), arguments.last()) {
-                (Some(output), Some(operand)) => operand.derive(output),
-                _ => output,
-            };
+        if name == "mktemp" && arguments.iter().all(|option| option.is("-d") || option.is("-u")) {
+            ending.output = self.temporary_file();
+        } else if let Some((succeeds, output)) = self.result_of(name, arguments, input) {
+            ending.status = Status::of(Some(succeeds));
+            // The output may repeat any of these, and so is no more fit to be shown.
+            let sources = arguments.iter().chain([input]).map(Text::provenance);
+            let provenance = sources.reduce(|least, next| least.least(&next)).unwrap_or_default();
+            ending.output = Text::unknown().with(provenance, 0).derive(&output);
         }
         ending.changes.waited |= name == "sleep";
         ending.may_block = match name {
@@ -150,7 +157,7 @@ impl Container<'_> {
         {
             return ending;
         }
-        match self.run_utility(name, busybox, &arguments[1..]) {
+        match self.run_utility(name, busybox, &arguments[1..], &Text::Any) {
             Some(of_applet) => ending.join(of_applet),
             None => self.undecided(End::Undecided),
         }
@@ -223,6 +230,7 @@ impl Container<'_> {
             }
             "rsync" => self.note_change(Effect::Anything, operands().next_back()?),
             "dpkg" if arguments.first()?.is("--print-architecture") => {}
+            "env" if arguments.is_empty() => {}
             "uniq" if operands().count() < 2 => {}
             _ if is_read_only(name) => {}
             _ => return None,
@@ -376,65 +384,8 @@ impl Container<'_> {
         let folder = self.process.environment.listed("TMPDIR").unwrap_or_else(|| "/tmp".into());
         folder.followed_by(&Text::Starts("/tmp.".into()))
     }
-
-    /// The status and output of a utility, where they are known.
-    fn result_of(&mut self, name: &str, arguments: &[&str]) -> Option<(Status, Text)> {
-        let output = match (name, arguments) {
-            ("true", []) => "".into(),
-            ("false", []) => return Some((Status::Failure(Some(1)), "".into())),
-            ("mktemp", [] | ["-d" | "-u"]) => {
-                return Some((Status::Unknown, self.temporary_file()));
-            }
-            ("id", _) => line(&self.id(arguments)?),
-            ("whoami", []) => line(&self.id(&["-un"])?),
-            ("dirname", [file] | ["--", file]) if is_plain_path(file) => {
-                match file.rsplit_once('/') {
-                    Some(("", _)) => line("/"),
-                    Some((directory, _)) => line(directory),
-                    None => line("."),
-                }
-            }
-            ("basename", [file] | ["--", file]) if is_plain_path(file) => {
-                line(file.rsplit('/').next()?)
-            }
-            ("readlink", ["-f" | "-e", file]) | ("realpath", [file]) if is_plain_path(file) => {
-                let mark = self.touched.len();
-                let (real, _) = self.resolve(file.as_bytes()).ok()?.ok()?;
-                if self.mount_at(&real).is_some()
-                    || self.may_have_changed(mark, &[Effect::Anything])
-                {
-                    return None;
-                }
-                line(&path::show(&real))
-            }
-            _ => return None,
-        };
-        Some((Status::Success, output))
-    }
-
-    fn id(&mut self, arguments: &[&str]) -> Option<String> {
-        let credentials = self.process.credentials.clone();
-        let uid = credentials.identity.uid.to_string();
-        match arguments {
-            ["-u" | "-g", name] if !name.starts_with('-') => {
-                let field = if arguments[0] == "-u" { 2 } else { 3 };
-                Some(user::number(self.accounts("/etc/passwd")?.row(name)?, field).to_string())
-            }
-            _ if !credentials.is_known() => None,
-            ["-u"] => Some(uid),
-            ["-g"] => Some(credentials.identity.gid.to_string()),
-            ["-un" | "-nu"] | ["-u", "-n"] => {
-                Some(self.accounts("/etc/passwd")?.row(&uid)?[0].clone())
-            }
-            _ => None,
-        }
-    }
 }
 
 fn is_short(time: &str) -> bool {
     time.trim_end_matches('s').parse::<f32>().is_ok_and(|seconds| seconds < LONG_SLEEP as f32)
-}
-
-fn is_plain_path(file: &str) -> bool {
-    !file.is_empty() && !file.starts_with('-') && !file.ends_with('/') && !file.contains("//")
 }

@@ -3,7 +3,7 @@
 use std::mem;
 
 use bstr::ByteSlice;
-use imgverify_engine::{Code, report::End};
+use imgverify_engine::{fs::path, report::End};
 
 use super::{
     interpreter::{Abort, Dialect, SPECIAL_BUILTINS, Shell, UNDECIDED},
@@ -18,6 +18,7 @@ use crate::{
     runc::lookup::{Caller, PathLookup},
     workload::{
         environment::Value,
+        provenance::Place,
         text::{self, Text, Traced},
     },
 };
@@ -53,9 +54,10 @@ fn formatted(format: &Text, mut arguments: &[Text]) -> Option<Text> {
 }
 
 /// What `echo` prints, where all shells agree.
-fn echoed(arguments: &[Text]) -> Option<Text> {
+fn echoed(arguments: &[Text], is_bash: bool) -> Option<Text> {
     let (ending, words) = match arguments.split_first() {
         Some((first, rest)) if first.is("-n") => ("", rest),
+        Some((first, rest)) if first.is("-e") && is_bash => ("\n", rest),
         _ => ("\n", arguments),
     };
     let text = text::concatenate(words, " ");
@@ -63,8 +65,23 @@ fn echoed(arguments: &[Text]) -> Option<Text> {
         .then(|| text.followed_by(&ending.into()))
 }
 
+/// A script that has not found a program, names it in a message and exits, does so for its lack.
+fn blame_what_is_named(message: &[Text], state: &mut State) {
+    let Some(sought) = &state.sought else { return };
+    let name = path::split(&sought.failure.subject).1.to_str_lossy().to_lowercase();
+    let names_it = |text: &Text| {
+        text.prefix()
+            .to_lowercase()
+            .split(|c: char| !c.is_alphanumeric() && !"-.".contains(c))
+            .any(|word| word.trim_end_matches('.') == name)
+    };
+    if state.branch_fault.is_none() && !name.is_empty() && message.iter().any(names_it) {
+        state.branch_fault = Some(sought.clone());
+    }
+}
+
 impl Shell<'_, '_> {
-    fn is_builtin(&self, name: &str) -> bool {
+    pub(super) fn is_builtin(&self, name: &str) -> bool {
         let own = match self.dialect {
             Dialect::Bash | Dialect::Posix => OF_BASH,
             Dialect::Busybox => OF_BUSYBOX,
@@ -108,6 +125,13 @@ impl Shell<'_, '_> {
             "eval" => self.eval(&text::concatenate(operands, " "), state),
             "." | "source" => self.source(operands, state),
             "command" | "builtin" => self.command_builtin(operands, state),
+            "type"
+                if self.is_bash()
+                    && operands.len() == 2
+                    && (operands[0].is("-p") || operands[0].is("-P")) =>
+            {
+                vec![self.describe(&operands[1..], true, state)]
+            }
             "type" | "hash" => vec![self.describe(operands, false, state)],
             _ => self.attempt(state, |shell, state| {
                 shell.builtin_fault = None;
@@ -125,6 +149,9 @@ impl Shell<'_, '_> {
         operands: &[Text],
         state: &mut State,
     ) -> Result<Status, Abort> {
+        if matches!(name, "echo" | "printf") {
+            blame_what_is_named(operands, state);
+        }
         match name {
             ":" | "true" => {}
             "false" => return Ok(Status::Failure(Some(1))),
@@ -135,11 +162,18 @@ impl Shell<'_, '_> {
                     _ => Status::Unknown,
                 });
             }
-            "echo" => self.print(state, &echoed(operands).unwrap_or_else(Text::unknown)),
+            "echo" => {
+                self.print(state, &echoed(operands, self.is_bash()).unwrap_or_else(Text::unknown))
+            }
             "printf" => return self.printf(operands, state),
             "pwd" if operands.is_empty() => {
                 let directory = state.process.environment.get("PWD").unwrap_or(Text::Any);
                 self.print(state, &directory.followed_by(&"\n".into()));
+            }
+            "pwd" if matches!(operands, [option] if option.is("-P")) => {
+                let directory =
+                    state.process.cwd.as_ref().map(|real| format!("{}\n", path::show(real)));
+                self.print(state, &directory.map_or(Text::unknown(), Text::from));
             }
             "cd" | "chdir" => return self.change_directory(operands, state),
             "break" | "continue" => {
@@ -196,7 +230,9 @@ impl Shell<'_, '_> {
                 Some(Ok(code)) => Status::Failure(Some(code)),
                 _ => Status::Unknown,
             };
-            state.fault.clone_from(&state.branch_fault);
+            let is_saved = operand.provenance().place == Place::Status;
+            state.fault =
+                if is_saved { state.saved_fault.clone() } else { state.branch_fault.clone() };
         } else if !self.source.has_lines {
             // In a trap it is the status from before the trap.
             state.status = Status::Unknown;
@@ -323,7 +359,9 @@ impl Shell<'_, '_> {
     fn describe(&mut self, operands: &[Text], prints_path: bool, mut state: State) -> State {
         let name = &match operands {
             [Text::Known(name)]
-                if !name.is_empty() && !name.starts_with('-') && !name.contains('/') =>
+                if !name.is_empty()
+                    && !name.starts_with('-')
+                    && (prints_path || !name.contains('/')) =>
             {
                 name.as_command()
             }
@@ -344,36 +382,22 @@ impl Shell<'_, '_> {
         let (mut status, mut fault, mut output) = (Status::Unknown, None, Text::unknown());
         if !name.is_empty()
             && !is_own
-            && !name.starts_with(|c: char| c.is_ascii_punctuation())
+            && !name.starts_with(|c: char| c.is_ascii_punctuation() && c != '/')
             && !is_keyword(name)
         {
             let prefix = format!("{}: line {}", self.source.name, self.line);
-            self.as_process(&state, |container| {
-                let mark = container.touched.len();
-                match container.find_command(name, Caller::Shell(&prefix)) {
-                    Ok(found) if !container.may_have_changed(mark, &Effect::ALL) => {
-                        status = Status::Success;
-                        if prints_path && !is_applet && found.starts_with(b"/") {
-                            output = format!("{}\n", found.as_bstr()).into();
-                        }
-                    }
-                    // Some shells also name a file that cannot be executed.
-                    Err(Halt::Fails(failed))
-                        if failed.problem.fault.code() == Code::EntrypointNotFound
-                            && !is_applet =>
-                    {
-                        let ending = container.halted(Halt::Fails(failed), mark);
-                        (status, fault) = (ending.status, ending.fault);
-                        if prints_path && status.is_failure() {
-                            output = "".into();
-                        }
-                    }
-                    _ => {}
+            let ending =
+                self.as_process(&state, |container| container.locate(name, Caller::Shell(&prefix)));
+            if let Some(ending) = ending.filter(|ending| !is_applet || ending.fault.is_none()) {
+                (status, fault) = (ending.status, ending.fault);
+                if prints_path && !is_applet {
+                    output = ending.output;
                 }
-            });
+            }
         }
         self.print(&mut state, &output);
-        State { status, fault: if state.may_block { None } else { fault }, ..state }
+        state.set_fault(fault.filter(|_| !state.may_block));
+        State { status, ..state }
     }
 
     fn printf(&mut self, operands: &[Text], state: &mut State) -> Result<Status, Abort> {
@@ -469,13 +493,26 @@ impl Shell<'_, '_> {
     }
 
     fn shopt(&mut self, operands: &[Text], state: &mut State) -> Result<Status, Abort> {
+        let setting = match operands.first().map_or("", Text::prefix) {
+            "-s" => Setting::On,
+            "-u" => Setting::Off,
+            "-o" | "-so" | "-os" | "-uo" | "-ou" => return Err(UNDECIDED),
+            _ => Setting::Either,
+        };
+        if setting == Setting::Either || operands.len() == 1 {
+            self.print(state, &Text::unknown());
+        }
         for operand in operands {
             match operand.known().ok_or(UNDECIDED)? {
-                "-s" | "-u" | "extglob" | "inherit_errexit" | "expand_aliases" => {}
+                "nocasematch" => state.options.nocasematch = setting,
                 "nullglob" | "dotglob" | "globstar" | "failglob" | "nocaseglob" => {
                     state.options.noglob = Setting::Either
                 }
-                _ => return Err(UNDECIDED),
+                // These change how commands run. The others are for a terminal, or are allowed for.
+                "-o" | "cdable_vars" | "execfail" | "extdebug" | "lastpipe"
+                | "localvar_inherit" | "sourcepath" => return Err(UNDECIDED),
+                name if name.starts_with("compat") => return Err(UNDECIDED),
+                _ => {}
             }
         }
         Ok(Status::Unknown)
@@ -483,7 +520,7 @@ impl Shell<'_, '_> {
 }
 
 /// `operands`, without a leading `--`.
-fn after_dashes(operands: &[Text]) -> &[Text] {
+pub(super) fn after_dashes(operands: &[Text]) -> &[Text] {
     if operands.first().is_some_and(|first| first.is("--")) { &operands[1..] } else { operands }
 }
 

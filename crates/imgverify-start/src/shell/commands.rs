@@ -3,7 +3,7 @@
 use std::{mem, rc::Rc};
 
 use brush_parser::ast::{
-    self, AndOr, CaseItemPostAction, Command, CompoundCommand, SeparatorOperator,
+    self, AndOr, CaseItemPostAction, Command, CompoundCommand, ExtendedTestExpr, SeparatorOperator,
 };
 
 use super::{
@@ -170,21 +170,25 @@ impl Shell<'_, '_> {
             return vec![self.abort(state, UNDECIDED)];
         };
         let mut failed: Option<Ending> = None;
-        let mut may_block = false;
+        let (mut may_block, mut all_succeed, mut input) = (false, true, Text::Any);
         for command in earlier {
             if let Err(abort) = self.spend(0) {
                 return vec![self.abort(state, abort)];
             }
-            let ending = self.subshell(&state, |shell, child| shell.command(command, child));
+            let outer = mem::replace(&mut self.piping, true);
+            let ending = self.piped(command, input, &state);
+            self.piping = outer;
+            input = ending.output.clone();
+            all_succeed &= ending.status == Status::Success;
             state.process.changes = ending.changes.clone();
             may_block |= ending.may_block;
             if ending.status.is_failure() {
                 failed = failed.or(Some(ending));
             }
         }
-        let mut ending = self.subshell(&state, |shell, child| shell.command(last, child));
+        let mut ending = self.piped(last, input, &state);
         ending.may_block |= may_block;
-        if state.options.pipefail != Setting::Off && !ending.status.is_failure() {
+        if state.options.pipefail != Setting::Off && !ending.status.is_failure() && !all_succeed {
             ending.status = Status::Unknown;
             if let (Setting::On, Some(failed)) = (state.options.pipefail, failed) {
                 (ending.status, ending.fault, ending.reach) =
@@ -193,6 +197,14 @@ impl Shell<'_, '_> {
         }
         self.apply(&mut state, ending);
         self.check_status(vec![state])
+    }
+
+    /// Follows one command of a pipeline, which reads `input`.
+    fn piped(&mut self, command: &Command, input: Text, state: &State) -> Ending {
+        if matches!(command, Command::Simple(_)) {
+            self.input = input;
+        }
+        self.subshell(state, |shell, child| shell.command(command, child))
     }
 
     /// Applies `set -e` and the trap on ERR after a command.
@@ -269,8 +281,12 @@ impl Shell<'_, '_> {
             Command::ExtendedTest(test, _) => {
                 self.move_to(Some(&test.loc));
                 let branches = self.attempt(state, |shell, state| {
-                    let truth = shell.extended_test(&test.expr, state)?;
-                    (state.status, state.fault) = (Status::of(truth), None);
+                    shell.builtin_fault = None;
+                    state.status = Status::of(shell.extended_test(&test.expr, state)?);
+                    let is_joined =
+                        matches!(test.expr, ExtendedTestExpr::And(..) | ExtendedTestExpr::Or(..));
+                    shell.settle_fault(!is_joined, state);
+                    state.set_fault(shell.builtin_fault.take());
                     Ok(())
                 });
                 self.check_status(branches)

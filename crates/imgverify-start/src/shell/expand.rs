@@ -37,7 +37,30 @@ fn has_braces_or_tilde(parts: &[Part], in_assignment: bool) -> bool {
         || outline.contains("=~")
 }
 
+/// The commands in backquotes, from which the shell first removes some backslashes.
+fn without_backslashes(commands: &str, quoted: bool) -> String {
+    let (mut plain, mut characters) = (String::new(), commands.chars().peekable());
+    while let Some(next) = characters.next() {
+        let is_escaped = |c: &char| next == '\\' && ("$`\\".contains(*c) || (quoted && *c == '"'));
+        plain.push(characters.next_if(is_escaped).unwrap_or(next));
+    }
+    plain
+}
+
 impl Shell<'_, '_> {
+    /// Expands `word`, and a `~` at its start that stands for HOME.
+    fn expand_from_home(&mut self, word: &str, state: &mut State) -> Result<Vec<Part>, Abort> {
+        let Some(rest) =
+            word.strip_prefix('~').filter(|rest| rest.is_empty() || rest.starts_with('/'))
+        else {
+            return self.expand(word, false, state);
+        };
+        let home = self.value_of("HOME", state).text().filter(|home| *home != Text::Any);
+        let mut parts = vec![Part::Quoted(home.unwrap_or_else(Text::unknown))];
+        parts.extend(self.expand(rest, false, state)?);
+        Ok(parts)
+    }
+
     pub(super) fn expand_words(
         &mut self,
         words: &[ast::Word],
@@ -56,7 +79,7 @@ impl Shell<'_, '_> {
         word: &str,
         state: &mut State,
     ) -> Result<Vec<Text>, Abort> {
-        let parts = self.expand(word, false, state)?;
+        let parts = self.expand_from_home(word, state)?;
         if has_braces_or_tilde(&parts, false) {
             return Ok(vec![Text::Any]);
         }
@@ -81,7 +104,7 @@ impl Shell<'_, '_> {
 
     /// Expands `word` into one string, as in an assignment.
     pub(super) fn expand_text(&mut self, word: &str, state: &mut State) -> Result<Text, Abort> {
-        let parts = self.expand(word, false, state)?;
+        let parts = self.expand_from_home(word, state)?;
         Ok(if has_braces_or_tilde(&parts, true) { Text::unknown() } else { fields::join(&parts) })
     }
 
@@ -108,7 +131,15 @@ impl Shell<'_, '_> {
     ) -> Result<Option<bool>, Abort> {
         let Some(pattern) = self.expand_pattern(word, state)? else { return Ok(None) };
         self.spend(pattern.cost(subject.prefix()))?;
-        Ok(pattern.matches_text(subject))
+        Ok(state.options.nocasematch.decide(|ignores_case| {
+            if ignores_case {
+                pattern
+                    .in_lower_case()?
+                    .matches_text(&subject.part(&subject.prefix().to_lowercase()))
+            } else {
+                pattern.matches_text(subject)
+            }
+        }))
     }
 
     /// Expands text in which quotes are plain characters.
@@ -187,13 +218,8 @@ impl Shell<'_, '_> {
                     let commands = commands.as_str().into();
                     parts.push(result(self.substitute(&commands, before > 0, state)));
                 }
-                // Backslashes are removed once more in there.
                 WordPiece::BackquotedCommandSubstitution(commands) => {
-                    let commands = if commands.contains('\\') {
-                        Text::unknown()
-                    } else {
-                        commands.as_str().into()
-                    };
+                    let commands = without_backslashes(commands, quoted).into();
                     parts.push(result(self.substitute(&commands, before > 0, state)));
                 }
                 WordPiece::ArithmeticExpression(expression) => {
@@ -242,6 +268,9 @@ impl Shell<'_, '_> {
         });
         self.capturing = outer;
         state.process.changes = ending.changes;
+        if ending.fault.is_some() {
+            state.sought.clone_from(&ending.fault);
+        }
         self.substituted = Some((ending.status, ending.fault));
         ending.output.part(ending.output.prefix().trim_end_matches('\n'))
     }

@@ -1,5 +1,7 @@
 //! What a script learns of the container's files: tests, patterns of names, and `cd`.
 
+use std::rc::Rc;
+
 use bstr::ByteSlice;
 use imgverify_engine::{
     fs::path,
@@ -8,6 +10,7 @@ use imgverify_engine::{
 };
 
 use super::{
+    builtins::after_dashes,
     interpreter::{Abort, Shell},
     pattern::Pattern,
     state::State,
@@ -18,10 +21,17 @@ use crate::{
         changes::Effect,
         process::{Ending, Status},
     },
-    failure::Reason,
+    failure::{Failed, Reason},
+    follow::interpreters::Input,
     kernel::access::{EXECUTE, READ, WRITE},
     problem::Fault,
-    workload::{environment::Value, text::Text, volume::Source},
+    runc::lookup::Caller,
+    workload::{
+        environment::Value,
+        provenance,
+        text::{Text, Traced},
+        volume::Source,
+    },
 };
 
 /// Runtimes differ in what they put here.
@@ -29,7 +39,7 @@ const OF_THE_RUNTIME: [&str; 6] =
     ["/run", "/var/run", "/.dockerenv", "/etc/hosts", "/etc/hostname", "/etc/resolv.conf"];
 
 /// What is known to be at a path when a script looks.
-enum Presence {
+pub(crate) enum Presence {
     Nothing,
     File(Vec<u8>, Stat),
 }
@@ -57,7 +67,7 @@ impl Container<'_> {
     }
 
     /// What is at `file`, unless it depends on a volume or on one of the `effects` of earlier commands.
-    fn find_file(&mut self, file: &str, effects: &[Effect]) -> Option<Presence> {
+    pub(crate) fn find_file(&mut self, file: &str, effects: &[Effect]) -> Option<Presence> {
         if file.is_empty() {
             return Some(Presence::Nothing);
         }
@@ -77,6 +87,7 @@ impl Container<'_> {
     pub(super) fn test_file(&mut self, operator: &str, file: &str) -> Option<bool> {
         let access = match operator {
             "-e" | "-f" | "-d" | "-s" => None,
+            "-h" | "-L" => return Some(self.link_at(file)?.is_some()),
             "-r" => Some(READ),
             "-w" => Some(WRITE),
             "-x" => Some(EXECUTE),
@@ -107,6 +118,22 @@ impl Container<'_> {
             }
             _ => None,
         }
+    }
+
+    /// Why a test of `file` has failed, if it is a program, a script or a jar.
+    pub(super) fn lacking_code(&mut self, operator: &str, file: &Traced) -> Option<Rc<Failed>> {
+        let halt = match operator {
+            _ if file.is_empty() => return None,
+            "-x" if file.contains('/') => {
+                self.find_command(&file.as_command(), Caller::Wrapper("test")).err()?
+            }
+            "-e" | "-f" | "-r" | "-s" if provenance::has_script_ending(file) => {
+                let noun = if file.ends_with(".jar") { "jar" } else { "script" };
+                self.open_for("test", &Input { noun, ..Input::script(file) }).err()?
+            }
+            _ => return None,
+        };
+        self.halted(halt, self.touched.len()).fault
     }
 
     /// The ending of `cd`, if `directory` is certain not to exist.
@@ -178,14 +205,14 @@ impl Container<'_> {
                 return None;
             }
         }
+        // These names come from a listing, in which a link that leads nowhere counts too.
+        if Pattern::parse(glob.rsplit('/').next()?)?.as_literal().is_none() {
+            return Some(paths);
+        }
         let mut existing = Vec::new();
         for path in paths {
             match self.find_file(&path, &Effect::ON_EXISTENCE)? {
                 Presence::File(..) => existing.push(path),
-                // A link that leads nowhere matches too.
-                Presence::Nothing if glob.rsplit('/').next()?.contains(['*', '?', '[']) => {
-                    return None;
-                }
                 Presence::Nothing => {}
             }
         }
@@ -218,6 +245,8 @@ impl Shell<'_, '_> {
         operands: &[Text],
         state: &mut State,
     ) -> Result<Status, Abort> {
+        let is_physical = operands.first().is_some_and(|option| option.is("-P"));
+        let operands = after_dashes(&operands[usize::from(is_physical)..]);
         let environment = &state.process.environment;
         let target = match (operands, environment.get("PWD")) {
             ([Text::Known(target)], _) if target.starts_with('/') => Some(target.to_string()),
@@ -227,10 +256,14 @@ impl Shell<'_, '_> {
             }
             _ => None,
         };
-        // The shell removes `..` from the path as it is written.
+        // Without `-P`, the shell removes `..` from the path as it is written.
         self.spend_bytes(target.as_ref().map_or(0, String::len))?;
-        let target = target.map(|target| path::show(&path::rooted(target.as_bytes())));
-        let absent = self.as_process(state, |container| container.no_directory(target.as_deref()?));
+        let absent = self.as_process(state, |container| {
+            container.no_directory(target.as_deref().filter(|target| !target.contains(".."))?)
+        });
+        let target = target.map(|target| {
+            if is_physical { target } else { path::show(&path::rooted(target.as_bytes())) }
+        });
         if let Some(ending) = absent {
             self.builtin_fault = ending.fault;
             return Ok(Status::Failure(None));
@@ -248,6 +281,7 @@ impl Shell<'_, '_> {
                 == Some(true);
         state.process.cwd = entered;
         let shown = match (&state.process.cwd, target) {
+            (Some(real), _) if is_physical => path::show(real).into(),
             (Some(_), Some(target)) => target.into(),
             _ => Text::unknown(),
         };

@@ -52,6 +52,31 @@ pub(super) fn exported_function(name: &str) -> String {
     format!("BASH_FUNC_{name}%%")
 }
 
+/// If the known start of `text` is a command with its first arguments, the rest is taken to be
+/// more of them, as in `eval exec "$JAVA" $OPTIONS`.
+fn with_unknown_arguments(text: &Text) -> Option<Traced> {
+    let (mut quote, mut end) = (None, None);
+    for (at, next) in text.prefix().char_indices() {
+        match (quote, next) {
+            (_, '\\' | '`' | '(') | (None, ';' | '&' | '|' | '\n' | '<' | '>' | '#' | '{') => {
+                return None;
+            }
+            (None, '"' | '\'') => quote = Some(next),
+            (None, ' ') => end = Some(at),
+            _ if quote == Some(next) => quote = None,
+            _ => {}
+        }
+    }
+    let start = &text.prefix()[..end?];
+    if start.split_whitespace().next()?.contains('=') {
+        return None;
+    }
+    // The shell's flags are never known, and so stand for any words.
+    let whole =
+        Text::from(format!("{start} $-")).with(text.provenance(), text.clear().min(start.len()));
+    whole.traced().cloned()
+}
+
 pub(super) struct Shell<'c, 'a> {
     pub(super) container: &'c mut Container<'a>,
     pub(super) dialect: Dialect,
@@ -72,6 +97,10 @@ pub(super) struct Shell<'c, 'a> {
     pub(super) tested: Setting,
     /// Whether the output is being read by `$( )`.
     pub(super) capturing: bool,
+    /// Whether the output goes into a pipe.
+    pub(super) piping: bool,
+    /// What the next simple command reads from a pipe.
+    pub(super) input: Text,
     /// How many loops are open.
     pub(super) loops: u32,
     /// `FUNCNAME`, outermost first.
@@ -210,7 +239,7 @@ impl Shell<'_, '_> {
     }
 
     pub(super) fn print(&self, state: &mut State, text: &Text) {
-        if self.capturing {
+        if self.capturing || self.piping {
             state.output = state.output.followed_by(text);
             self.container.budget.spend_bytes(state.output.prefix().len() / 4);
         }
@@ -280,7 +309,10 @@ impl Shell<'_, '_> {
         let source = Source { has_lines: false, ..self.source.clone() };
         match text {
             Text::Known(text) => self.run_text(text, source, state),
-            _ => vec![self.abort(state, UNDECIDED)],
+            _ => match with_unknown_arguments(text) {
+                Some(text) => self.run_text(&text, source, state),
+                None => vec![self.abort(state, UNDECIDED)],
+            },
         }
     }
 

@@ -169,6 +169,8 @@ impl Container<'_> {
             is_one_command: !text.trim().contains([';', '&', '|', '\n', '`', '(']),
             tested: Setting::Off,
             capturing: false,
+            piping: false,
+            input: Text::Any,
             loops: 0,
             calls: if invocation.has_command { Vec::new() } else { vec!["main".into()] },
             substituted: None,

@@ -22,4 +22,4 @@ pub(crate) mod syntax;
 mod test;
 mod variables;
 
-pub(crate) use self::builtins::is_part_of_bash;
+pub(crate) use self::{builtins::is_part_of_bash, files::Presence};

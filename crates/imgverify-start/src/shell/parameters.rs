@@ -13,6 +13,7 @@ use crate::{
     container::process::Status,
     workload::{
         environment::Value,
+        provenance::{Place, Provenance, Trust},
         text::{self, Text},
     },
 };
@@ -209,11 +210,13 @@ impl Shell<'_, '_> {
             }
             Parameter::Special(SpecialParameter::ShellName) => Some(self.name.clone()),
             Parameter::Special(SpecialParameter::LastExitStatus) if self.substituted.is_none() => {
-                Some(match state.status {
+                state.saved_fault.clone_from(&state.fault);
+                let text: Text = match state.status {
                     Status::Success => "0".into(),
                     Status::Failure(Some(code)) => code.to_string().into(),
                     _ => Text::unknown(),
-                })
+                };
+                Some(text.with(Provenance::new(Place::Status, Trust::Operand), 0))
             }
             _ => Some(Text::Any),
         };

@@ -93,6 +93,16 @@ impl Pattern {
         Some(Self(elements))
     }
 
+    /// `None` if it has a set of characters.
+    pub(super) fn in_lower_case(&self) -> Option<Self> {
+        let lower = |element: &Element| match element {
+            Element::Literal(c) if c.is_ascii() => Some(Element::Literal(c.to_ascii_lowercase())),
+            Element::Any => Some(Element::Any),
+            _ => None,
+        };
+        self.0.iter().map(lower).collect::<Option<_>>().map(Self)
+    }
+
     /// The characters before the first wildcard.
     pub(super) fn start(&self) -> String {
         self.0

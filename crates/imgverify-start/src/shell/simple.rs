@@ -48,11 +48,24 @@ struct Expanded {
     replaced: Vec<(String, Variable)>,
 }
 
+fn only_writes(redirect: &IoRedirect) -> bool {
+    matches!(
+        redirect,
+        IoRedirect::OutputAndError(..)
+            | IoRedirect::File(
+                None | Some(1 | 2),
+                Kind::Write | Kind::Append | Kind::DuplicateOutput,
+                _
+            )
+    )
+}
+
 impl Shell<'_, '_> {
     pub(super) fn simple(&mut self, command: &ast::SimpleCommand, mut state: State) -> Vec<State> {
         let prefix = command.prefix.as_ref().map_or(&[][..], |prefix| &prefix.0);
         let suffix = command.suffix.as_ref().map_or(&[][..], |suffix| &suffix.0);
         self.container.budget.spend_bytes(16 * (prefix.len() + suffix.len()));
+        let input = mem::replace(&mut self.input, Text::Any);
         let mut redirects = Vec::new();
         for item in prefix.iter().chain(suffix) {
             match item {
@@ -85,7 +98,13 @@ impl Shell<'_, '_> {
                 let (status, fault) = substituted.unwrap_or((Status::Success, None));
                 return vec![State { status, fault, ..state }];
             }
+            let name = expanded.arguments[0].prefix();
+            let is_program = !state.functions.contains_key(name) && !shell.is_builtin(name);
+            if is_program && redirects.iter().all(|redirect| only_writes(redirect)) {
+                shell.container.input = input;
+            }
             let branches = shell.call(&expanded.arguments, state);
+            shell.container.input = Text::Any;
             if expanded.arrays.is_empty() {
                 return branches;
             }

@@ -48,6 +48,14 @@ pub(super) enum Setting {
 }
 
 impl Setting {
+    /// What `test` gives with the option on or off, if it is the same for each that may be.
+    pub(super) fn decide(self, test: impl Fn(bool) -> Option<bool>) -> Option<bool> {
+        match self {
+            Self::Either => test(false).filter(|truth| test(true) == Some(*truth)),
+            _ => test(self == Self::On),
+        }
+    }
+
     fn join(self, other: Self) -> Self {
         if self == other { self } else { Self::Either }
     }
@@ -61,6 +69,7 @@ pub(super) struct Options {
     pub(super) allexport: Setting,
     /// Also on for the options of bash that change what a pattern matches.
     pub(super) noglob: Setting,
+    pub(super) nocasematch: Setting,
 }
 
 impl Options {
@@ -71,6 +80,7 @@ impl Options {
             pipefail: self.pipefail.join(other.pipefail),
             allexport: self.allexport.join(other.allexport),
             noglob: self.noglob.join(other.noglob),
+            nocasematch: self.nocasematch.join(other.nocasematch),
         }
     }
 }
@@ -145,6 +155,10 @@ pub(super) struct State {
     pub(super) fault: Option<Rc<Failed>>,
     /// The fault of the condition that led into the current branch.
     pub(super) branch_fault: Option<Rc<Failed>>,
+    /// The last program or script that was looked for and not found.
+    pub(super) sought: Option<Rc<Failed>>,
+    /// The fault of the command whose `$?` was read last.
+    pub(super) saved_fault: Option<Rc<Failed>>,
     /// What has been written so far, inside `$( )`.
     pub(super) output: Text,
     /// How far the last command was followed, if it was a program.
@@ -170,6 +184,8 @@ impl State {
             status: Status::Success,
             fault: None,
             branch_fault: None,
+            sought: None,
+            saved_fault: None,
             output: "".into(),
             reach: None,
             preparations: None,
@@ -191,6 +207,9 @@ impl State {
             }
             fault => fault,
         };
+        if self.fault.is_some() {
+            self.sought.clone_from(&self.fault);
+        }
     }
 
     /// The cost, in bytes, of comparing it with another branch or merging the two.
@@ -276,6 +295,8 @@ impl State {
         self.status = self.status.join(other.status);
         self.fault = process::join_faults(self.fault.take(), other.fault);
         self.branch_fault = process::join_faults(self.branch_fault.take(), other.branch_fault);
+        self.sought = self.sought.take().or(other.sought);
+        self.saved_fault = process::join_faults(self.saved_fault.take(), other.saved_fault);
         self.output = self.output.join(&other.output);
         if other.reach.as_ref().map(|reach| reach.end) > self.reach.as_ref().map(|reach| reach.end)
         {

@@ -4,10 +4,16 @@ use brush_parser::ast::{BinaryPredicate, ExtendedTestExpr, UnaryPredicate};
 
 use super::{
     arithmetic::number,
+    fields,
     interpreter::{Abort, Dialect, Shell, UNDECIDED},
     state::State,
 };
-use crate::{container::process::Status, problem::Objection, workload::text::Text};
+use crate::{
+    container::process::Status,
+    problem::Objection,
+    regex::{self, Flavour},
+    workload::{provenance::Place, text::Text},
+};
 
 const BINARY: [&str; 14] =
     ["=", "==", "!=", "<", ">", "-eq", "-ne", "-lt", "-le", "-gt", "-ge", "-nt", "-ot", "-ef"];
@@ -46,7 +52,7 @@ fn compare_numbers(operator: &str, left: &Text, right: &Text) -> Option<bool> {
 
 impl Shell<'_, '_> {
     /// `test` and `[`.
-    pub(super) fn test_builtin(&mut self, words: &[Text], state: &State) -> Status {
+    pub(super) fn test_builtin(&mut self, words: &[Text], state: &mut State) -> Status {
         if let [Text::Known(left), operator, right] = words
             && self.dialect == Dialect::Dash
             && operator.is("==")
@@ -55,7 +61,24 @@ impl Shell<'_, '_> {
         {
             return self.fail_builtin(state, Objection::Lacks("== in a test"));
         }
-        Status::of(self.test(words, state))
+        let truth = self.test(words, state);
+        self.note_operands(words, state);
+        self.settle_fault(words.len() <= 3, state);
+        Status::of(truth)
+    }
+
+    /// A test of `$?` stands for the command that gave it.
+    fn note_operands(&mut self, operands: &[Text], state: &State) {
+        if operands.iter().any(|operand| operand.provenance().place == Place::Status) {
+            self.builtin_fault.clone_from(&state.saved_fault);
+        }
+    }
+
+    /// What a test has found lacking is the reason for its result only if it `is_single`.
+    pub(super) fn settle_fault(&mut self, is_single: bool, state: &mut State) {
+        if !is_single && let Some(fault) = self.builtin_fault.take() {
+            state.sought = Some(fault);
+        }
     }
 
     fn test(&mut self, words: &[Text], state: &State) -> Option<bool> {
@@ -121,8 +144,13 @@ impl Shell<'_, '_> {
             "-z" => operand.is_empty(),
             "-n" => not(operand.is_empty()),
             _ => {
-                let file = operand.known()?;
-                self.as_process(state, |container| container.test_file(operator, file))
+                let Text::Known(file) = operand else { return None };
+                let truth = self.as_process(state, |container| container.test_file(operator, file));
+                if truth == Some(false) {
+                    self.builtin_fault =
+                        self.as_process(state, |container| container.lacking_code(operator, file));
+                }
+                truth
             }
         }
     }
@@ -142,6 +170,21 @@ impl Shell<'_, '_> {
         }
         self.require_bash()?;
         self.deeper(|shell| shell.extended_expression(expression, state))
+    }
+
+    fn matches_regex(
+        &mut self,
+        subject: &Text,
+        word: &str,
+        state: &mut State,
+    ) -> Result<Option<bool>, Abort> {
+        let pattern = fields::pattern(&self.expand(word, false, state)?);
+        let (Some(pattern), Some(subject)) = (pattern, subject.known()) else { return Ok(None) };
+        let budget = self.container.budget;
+        Ok(state.options.nocasematch.decide(|ignores_case| {
+            let flavour = Flavour { extended: true, ignores_case, captures: false };
+            Some(regex::compile(&pattern, flavour, subject, budget)?.is_match(subject))
+        }))
     }
 
     fn extended_expression(
@@ -182,7 +225,11 @@ impl Shell<'_, '_> {
             }
             ExtendedTestExpr::BinaryTest(predicate, left, right) => {
                 let left = self.expand_text(&left.value, state)?;
+                self.note_operands(std::slice::from_ref(&left), state);
                 match predicate {
+                    BinaryPredicate::StringMatchesRegex => {
+                        self.matches_regex(&left, &right.value, state)?
+                    }
                     BinaryPredicate::StringExactlyMatchesPattern => {
                         self.matches(&left, &right.value, state)?
                     }

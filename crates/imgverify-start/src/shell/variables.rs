@@ -57,6 +57,9 @@ impl Shell<'_, '_> {
             let exported = environment.variable(name).exported;
             environment.put(name, Variable { value: Value::ANY, exported, ..Variable::default() });
         }
+        if self.is_bash() {
+            environment.put("OSTYPE", scalar(Text::Starts("linux".into())));
+        }
         environment.put("IFS", scalar(" \t\n"));
         environment.put("OPTIND", scalar("1"));
         if environment.listed("PATH").is_none() {

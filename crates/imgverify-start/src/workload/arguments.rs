@@ -109,7 +109,9 @@ impl Container<'_> {
             (None, Place::Argument(number)) => {
                 (format!("<argument {number}>"), format!("in argument {number}"))
             }
-            (None, Place::Script | Place::Nowhere) => ("<not shown>".into(), self.current_line()),
+            (None, Place::Script | Place::Status | Place::Nowhere) => {
+                ("<not shown>".into(), self.current_line())
+            }
         };
         Shown { name, place: Some(place) }
     }

@@ -43,6 +43,8 @@ pub(crate) enum Place {
     /// The command itself is argument 1.
     Argument(usize),
     Variable(Arc<str>),
+    /// `$?`.
+    Status,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -102,9 +104,12 @@ fn is_well_known(word: &str) -> bool {
     (is_in_folder || WELL_KNOWN.split(' ').any(|known| known == stem)) && is_plain(word, 3)
 }
 
-fn is_script(word: &str) -> bool {
+pub(crate) fn has_script_ending(word: &str) -> bool {
     SCRIPT_ENDINGS.iter().any(|ending| word.ends_with(ending))
-        && is_plain(&word.to_ascii_lowercase(), 6)
+}
+
+fn is_script(word: &str) -> bool {
+    has_script_ending(word) && is_plain(&word.to_ascii_lowercase(), 6)
 }
 
 /// A first word, less the value of `NAME=value` or `--name=value`. A URL and `-pVALUE` give nothing.
