@@ -77,6 +77,8 @@ pub(crate) struct Ending {
     pub(crate) reach: Reach,
     /// Whether it may be the container's real program, which runs until it is stopped.
     pub(crate) may_block: bool,
+    /// Whether it looks like that program, so that what follows it raises nothing.
+    pub(crate) stays: bool,
     /// Whether a script may exit with an error by its own decision.
     pub(crate) gives_up: bool,
 }
@@ -91,6 +93,7 @@ impl Ending {
             output: Text::unknown(),
             reach,
             may_block: false,
+            stays: false,
             gives_up: false,
         }
     }
@@ -106,6 +109,7 @@ impl Ending {
             self.reach = other.reach;
         }
         self.may_block |= other.may_block;
+        self.stays |= other.stays;
         self.gives_up |= other.gives_up;
         self
     }

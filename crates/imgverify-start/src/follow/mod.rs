@@ -5,6 +5,7 @@ pub(crate) mod interpreters;
 mod java;
 mod options;
 mod results;
+mod servers;
 mod switch;
 mod utilities;
 mod wrappers;
@@ -150,18 +151,22 @@ impl Container<'_> {
         let called = file_name(arguments[0].prefix());
         let operands = &arguments[1..];
         let depth = self.call_chain.len();
+        let as_server = |ending: Ending| Ending {
+            stays: ending.may_block && servers::looks_like_one(&loaded.real, arguments),
+            ..ending
+        };
         for name in [called, &own_name] {
             let ending = self
                 .run_shell(name, loaded, operands)
                 .or_else(|| self.run_wrapper(name, loaded, operands))
-                .or_else(|| self.run_interpreter(name, &loaded.real, operands))
+                .or_else(|| self.run_interpreter(name, &loaded.real, operands).map(as_server))
                 .or_else(|| self.run_utility(name, &loaded.real, operands, &input));
             self.call_chain.truncate(depth);
             if let Some(ending) = ending {
                 return ending;
             }
         }
-        self.unknown_program(&loaded.real)
+        as_server(self.unknown_program(&loaded.real))
     }
 
     fn check_applet(&self, busybox: &[u8], name: &str, shown: &Shown) -> Result<(), Halt> {

@@ -23,6 +23,8 @@ const READ_ONLY: &str = "[ arch base64 basename cat cmp cut date df diff dirname
 const ACCOUNT_FILES: [&str; 2] = ["/etc/passwd", "/etc/group"];
 /// A `sleep` this long keeps a container running.
 const LONG_SLEEP: u32 = 60;
+/// And one this long is not meant to end.
+const ENDLESS_SLEEP: f32 = 600.0;
 
 /// What `name` does to the files in its operands.
 fn effect_on_operands(name: &str) -> Option<Effect> {
@@ -127,6 +129,10 @@ impl Container<'_> {
             "cat" => arguments.is_empty(),
             _ => false,
         };
+        // A time that is not known is likely to be short.
+        let is_long = |time: &Text| time.known().is_some_and(is_for_ever);
+        ending.stays = ending.may_block
+            && (name == "tail" || (name == "sleep" && arguments.iter().any(is_long)));
         Some(ending)
     }
 
@@ -384,6 +390,11 @@ impl Container<'_> {
         let folder = self.process.environment.listed("TMPDIR").unwrap_or_else(|| "/tmp".into());
         folder.followed_by(&Text::Starts("/tmp.".into()))
     }
+}
+
+fn is_for_ever(time: &str) -> bool {
+    time.ends_with(['h', 'd'])
+        || time.trim_end_matches('s').parse::<f32>().is_ok_and(|seconds| seconds >= ENDLESS_SLEEP)
 }
 
 fn is_short(time: &str) -> bool {

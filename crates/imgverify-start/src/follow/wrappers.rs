@@ -186,6 +186,7 @@ impl Container<'_> {
         } else {
             self.run(self.process.clone(), command, caller)
         };
+        ending.stays &= name != "timeout";
         // The wrapper may fail by itself, and tini can map a status to 0.
         let maps_failure =
             |(option, value): &Given| *option == "-e" && !value.is("143") && !value.is("130");

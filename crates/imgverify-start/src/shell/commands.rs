@@ -182,6 +182,7 @@ impl Shell<'_, '_> {
             all_succeed &= ending.status == Status::Success;
             state.process.changes = ending.changes.clone();
             may_block |= ending.may_block;
+            state.stays |= ending.stays;
             if ending.status.is_failure() {
                 failed = failed.or(Some(ending));
             }

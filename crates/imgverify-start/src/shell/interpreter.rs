@@ -88,8 +88,10 @@ pub(super) struct Shell<'c, 'a> {
     pub(super) name: Text,
     pub(super) source: Source,
     pub(super) line: u32,
-    /// Whether a script of this shell names its real program with `exec`.
+    /// Whether an `exec COMMAND` follows the current command, which is then meant to return.
     pub(super) has_exec: bool,
+    /// The same, for the call of the current function or sourced file.
+    pub(super) caller_has_exec: bool,
     /// Whether the whole script is one command, as is usual for `sh -c`.
     pub(super) is_one_command: bool,
     /// Whether the status is being tested, so that `set -e` does not apply. Shells differ in
@@ -151,6 +153,7 @@ impl Shell<'_, '_> {
             && let Some(location) = location
         {
             self.line = location.start.line.try_into().unwrap_or(u32::MAX);
+            self.has_exec = self.caller_has_exec || location.start.index < self.source.last_exec;
         }
     }
 
@@ -235,6 +238,7 @@ impl Shell<'_, '_> {
         state.reach = Some(ending.reach);
         state.gives_up |= ending.gives_up && ending.status.is_failure();
         state.may_block |= ending.may_block && !self.has_exec && !self.capturing;
+        state.stays |= ending.stays && !self.capturing;
         self.print(state, &ending.output);
     }
 
@@ -255,9 +259,13 @@ impl Shell<'_, '_> {
                 _ => ended.extend(self.run_exit_trap(self.exit(branch))),
             }
         }
+        for branch in ended.iter_mut().filter(|branch| branch.stays && branch.status.is_failure()) {
+            branch.reach = Some(self.reach(End::ScriptEnd));
+        }
         let endings = ended.into_iter().map(|branch| Ending {
-            status: branch.status,
-            fault: if branch.status.is_failure() { branch.fault } else { None },
+            status: if branch.stays { Status::Unknown } else { branch.status },
+            stays: branch.stays,
+            fault: if branch.status.is_failure() && !branch.stays { branch.fault } else { None },
             preparations: branch.preparations.unwrap_or_else(|| branch.process.changes.clone()),
             changes: branch.process.changes,
             output: branch.output,
@@ -295,8 +303,13 @@ impl Shell<'_, '_> {
         state: &State,
         body: impl FnOnce(&mut Self, State) -> Vec<State>,
     ) -> Ending {
-        let child =
-            State { on_exit: "".into(), output: "".into(), gives_up: false, ..state.clone() };
+        let child = State {
+            on_exit: "".into(),
+            output: "".into(),
+            gives_up: false,
+            stays: false,
+            ..state.clone()
+        };
         self.container.budget.spend_bytes(256 + state.process.weight());
         let loops = mem::take(&mut self.loops);
         let branches = body(self, child.clone());
@@ -332,13 +345,16 @@ impl Shell<'_, '_> {
             self.line = 1;
         }
         let tested = self.tested;
+        let outer_exec = mem::replace(&mut self.caller_has_exec, self.has_exec);
         if tested == Setting::On {
             self.tested = Setting::Either;
         }
         let branches = match self.container.parsed.script(text, self.dialect, self.container.budget)
         {
             Ok(script) => {
-                self.has_exec |= script.has_exec;
+                if self.source.has_lines {
+                    self.source.last_exec = script.last_exec;
+                }
                 self.source.glued = script.glued.clone();
                 let branches =
                     self.nested(state, |shell, state| shell.program(&script.program, state));
@@ -352,6 +368,7 @@ impl Shell<'_, '_> {
             Err(end) => vec![self.abort(state, Abort::Undecided(end))],
         };
         self.tested = tested;
+        (self.has_exec, self.caller_has_exec) = (self.caller_has_exec, outer_exec);
         // The outermost script keeps its last line, which is where it ends.
         if outer_line > 0 {
             (self.source, self.line) = (outer_source, outer_line);

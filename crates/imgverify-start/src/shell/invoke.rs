@@ -166,6 +166,7 @@ impl Container<'_> {
             source,
             line: 0,
             has_exec: false,
+            caller_has_exec: false,
             is_one_command: !text.trim().contains([';', '&', '|', '\n', '`', '(']),
             tested: Setting::Off,
             capturing: false,

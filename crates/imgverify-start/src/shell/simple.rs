@@ -377,9 +377,11 @@ impl Shell<'_, '_> {
             (mem::replace(&mut self.source, function.source.clone()), self.line);
         let outer_loops = mem::take(&mut self.loops);
         self.calls.push(name.into());
+        let outer_exec = mem::replace(&mut self.caller_has_exec, self.has_exec);
         let mut branches =
             self.redirected_compound(&function.body.0, function.body.1.as_ref(), state);
         self.calls.pop();
+        (self.has_exec, self.caller_has_exec) = (self.caller_has_exec, outer_exec);
         (self.source, self.line, self.loops) = (outer_source, outer_line, outer_loops);
 
         for branch in &mut branches {

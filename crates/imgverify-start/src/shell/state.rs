@@ -93,6 +93,8 @@ pub(super) struct Source {
     /// Its rooted path, if it is a file.
     pub(super) path: Option<Rc<[u8]>>,
     pub(super) has_crlf: bool,
+    /// As [`Script::last_exec`](crate::shell::syntax::Script::last_exec).
+    pub(super) last_exec: usize,
     /// False inside `eval` and `$( )`, whose lines are not the file's.
     pub(super) has_lines: bool,
     /// Where its text came from.
@@ -167,6 +169,8 @@ pub(super) struct State {
     pub(super) preparations: Option<FileChanges>,
     /// Whether it has passed a program that may run for ever.
     pub(super) may_block: bool,
+    /// Whether it has passed one that looks like a server.
+    pub(super) stays: bool,
     pub(super) gives_up: bool,
 }
 
@@ -190,6 +194,7 @@ impl State {
             reach: None,
             preparations: None,
             may_block: false,
+            stays: false,
             gives_up: false,
         }
     }
@@ -303,6 +308,7 @@ impl State {
             self.reach = other.reach;
         }
         self.may_block |= other.may_block;
+        self.stays |= other.stays;
         self.gives_up |= other.gives_up;
     }
 }

@@ -43,8 +43,8 @@ pub(crate) struct Script {
     /// A shell runs each command before it reads the next, so these are the ones before any `flaw`.
     pub(crate) program: ast::Program,
     pub(crate) flaw: Option<Flaw>,
-    /// Whether it has `exec COMMAND`. Its other commands are then meant to return.
-    pub(crate) has_exec: bool,
+    /// Where its last `exec COMMAND` starts, or 0.
+    pub(crate) last_exec: usize,
     /// Where the words start that may be the rest of a value that lacks its quotes, as `b` in `a&b`.
     pub(crate) glued: Arc<HashSet<usize>>,
 }
@@ -250,13 +250,16 @@ fn tokenize(text: &str) -> Result<Vec<Token>, brush_parser::TokenizerError> {
 }
 
 fn script_of(program: ast::Program, flaw: Option<Flaw>, tokens: &[Token]) -> Script {
-    let has_exec = tokens.windows(2).any(|pair| match pair {
-        [Token::Word(first, _), Token::Word(second, _)] => {
-            first == "exec" && second.parse::<u8>().is_err()
+    let is_descriptor = |word: &str| word.starts_with('{') || word.parse::<u32>().is_ok();
+    let last_exec = tokens.windows(2).rev().find_map(|pair| match pair {
+        [Token::Word(first, at), Token::Word(second, _)]
+            if first == "exec" && !is_descriptor(second) =>
+        {
+            Some(at.start.index)
         }
-        _ => false,
+        _ => None,
     });
-    Script { program, flaw, has_exec, glued: glued_words(tokens).into() }
+    Script { program, flaw, last_exec: last_exec.unwrap_or(0), glued: glued_words(tokens).into() }
 }
 
 /// The words after an operator that touches the word before it. `a; b` and `a) b` are usual.
