@@ -136,7 +136,7 @@ impl Shell<'_, '_> {
 
     /// Merges the branches that are alike, and then others until few are left.
     pub(super) fn merge(&self, mut branches: Vec<State>) -> Vec<State> {
-        if branches.len() < 2 {
+        if !state::may_merge(&branches) {
             return branches;
         }
         let weight: usize = branches.iter().map(State::weight).sum();
@@ -145,7 +145,7 @@ impl Shell<'_, '_> {
             branches.truncate(1);
             return branches;
         }
-        state::merge(branches)
+        state::merge(branches, self.container.budget.spent())
     }
 
     pub(super) fn move_to(&mut self, location: Option<&brush_parser::SourceSpan>) {

@@ -24,6 +24,9 @@ use crate::{
 
 /// With more branches than this, they are merged, and what differs between them becomes unknown.
 const BRANCHES: usize = 12;
+/// After this many steps fewer are kept apart, so that a long script ends within the budget.
+const LONG_CHECK: usize = 20_000;
+const BRANCHES_IF_LONG: usize = 3;
 
 /// What the shell does next.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -339,19 +342,29 @@ fn merge_where(branches: Vec<State>, alike: impl Fn(&State, &State) -> bool) -> 
     merged
 }
 
+fn same_result(left: &State, right: &State) -> bool {
+    left.flow == right.flow && left.status.is_failure() == right.status.is_failure()
+}
+
+/// Whether any two of `branches` could be merged.
+pub(super) fn may_merge(branches: &[State]) -> bool {
+    branches
+        .iter()
+        .enumerate()
+        .any(|(at, left)| branches[..at].iter().any(|right| same_result(left, right)))
+}
+
 /// Merges the branches that are alike, and then others until few are left.
-pub(super) fn merge(branches: Vec<State>) -> Vec<State> {
-    let same_result = |left: &State, right: &State| {
-        left.flow == right.flow && left.status.is_failure() == right.status.is_failure()
-    };
+pub(super) fn merge(branches: Vec<State>, steps_spent: usize) -> Vec<State> {
+    let most = if steps_spent < LONG_CHECK { BRANCHES } else { BRANCHES_IF_LONG };
     let mut branches = merge_where(branches, |left, right| {
         (left.has_ended() && same_result(left, right))
             || (left.has_course_of(right) && left.has_variables_of(right))
     });
-    if branches.len() > BRANCHES {
+    if branches.len() > most {
         branches = merge_where(branches, State::has_course_of);
     }
-    if branches.len() > BRANCHES {
+    if branches.len() > most {
         branches = merge_where(branches, same_result);
     }
     branches

@@ -272,5 +272,11 @@ impl Environment {
 }
 
 fn is_service_link(name: &str) -> bool {
-    name.ends_with("_SERVICE_HOST") || name.ends_with("_PORT") || name.contains("_PORT_")
+    // As in `DB_PORT_5432_TCP_ADDR`.
+    let has_number =
+        name.split("_PORT_").skip(1).any(|rest| rest.starts_with(|c: char| c.is_ascii_digit()));
+    name.ends_with("_SERVICE_HOST")
+        || name.ends_with("_PORT")
+        || name.contains("_SERVICE_PORT_")
+        || has_number
 }
