@@ -226,13 +226,13 @@ codes! {
         "A wrong name, a file outside PATH, a dangling link, or a file that a later layer deleted."
         "Correct the command or PATH, or build the image with the file in place.";
     EntrypointDenied "entrypoint-denied" Start Error [Image]
-        "The container's user may not reach, read or execute the command or its interpreter."
+        "The container's user may not reach, read or execute the command or its interpreter, or its script cannot write where it must."
         "A missing x bit, a private directory on the way, a script that cannot be read, or a file capability outside the bounding set. It is a warning if it happens only with all capabilities dropped."
         "Correct the mode or owner in the image, run as another user, or keep the capability.";
     EntrypointFormat "entrypoint-format" Start Error [Image]
-        "The kernel cannot execute the command."
-        "An empty or cut-off file, a script with no `#!` line or with a byte-order mark, or a program for another CPU."
-        "Build the image again for this platform, or correct the script's first line.";
+        "The kernel cannot execute the command, or the shell refuses its script."
+        "An empty or cut-off file, a script with no `#!` line or with a byte-order mark, a program for another CPU, a variable that is too long, or syntax that the image's shell lacks."
+        "Build the image again for this platform, or correct the script.";
     InterpreterMissing "interpreter-missing" Start Error [Image]
         "The command exists, but its `#!` interpreter, its `env` target or its ELF loader does not."
         "A bash script in an image with no bash, CRLF line ends, or a glibc program in a musl or scratch image."

@@ -42,15 +42,12 @@ fn file_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }
 
-/// What `$?` is after `command` could not be started, where all shells agree.
-fn status_in_shell(fault: &Fault, command: &str) -> Option<u8> {
+/// What `$?` is after a command could not be started, if that is known.
+fn status_in_shell(fault: &Fault) -> Option<u8> {
     match fault {
         Fault::NotInPath { .. } | Fault::NoLibrary(_) => Some(127),
-        Fault::Unopened { need: Need::Command, why, .. } if command.contains('/') => match why {
-            Unopened::Absent => Some(127),
-            Unopened::Forbidden { .. } => Some(126),
-            _ => None,
-        },
+        Fault::Unopened { need: Need::Command, why: Unopened::Absent, .. } => Some(127),
+        Fault::Unopened { need: Need::Command, why: Unopened::Forbidden { .. }, .. } => Some(126),
         _ => None,
     }
 }
@@ -107,8 +104,7 @@ impl Container<'_> {
                 }
                 let mut ending = self.halted(halt, mark);
                 if let (Some(failed), Caller::Shell(_)) = (&ending.fault, caller) {
-                    ending.status =
-                        Status::Failure(status_in_shell(&failed.problem.fault, command));
+                    ending.status = Status::Failure(status_in_shell(&failed.problem.fault));
                 }
                 ending
             }

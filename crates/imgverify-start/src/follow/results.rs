@@ -11,6 +11,7 @@ use crate::{
         process::{Ending, Status},
     },
     failure::Halt,
+    kernel::machine,
     runc::{lookup::Caller, user},
     shell::Presence,
     workload::text::{Text, Traced},
@@ -28,6 +29,7 @@ impl Container<'_> {
     pub(super) fn result_of(
         &mut self,
         name: &str,
+        real: &[u8],
         arguments: &[Text],
         input: &Text,
     ) -> Option<(bool, String)> {
@@ -37,14 +39,14 @@ impl Container<'_> {
             ("id", _) => self.id(&words)?,
             ("whoami", []) => self.id(&["-un"])?,
             ("uname", [] | ["-s"]) => "Linux".into(),
-            ("uname", ["-m"]) | ("arch", []) => match self.machine.platform.architecture() {
+            ("uname", ["-m"]) | ("arch", []) => match &*self.architecture_of(real)? {
                 "amd64" => "x86_64".into(),
                 "arm64" => "aarch64".into(),
                 _ => return None,
             },
-            ("dpkg", ["--print-architecture"]) => Some(self.machine.platform.architecture())
-                .filter(|name| ["amd64", "arm64"].contains(name))?
-                .into(),
+            ("dpkg", ["--print-architecture"]) => {
+                self.architecture_of(real).filter(|name| name == "amd64" || name == "arm64")?
+            }
             ("dirname", [file] | ["--", file]) if is_operand(file) => {
                 match file
                     .trim_end_matches('/')
@@ -85,6 +87,11 @@ impl Container<'_> {
             _ => return filters::filter(name, arguments, input.known()?, self.budget),
         };
         Some((true, line + "\n"))
+    }
+
+    /// That of the program, which differs from the machine's under an emulator.
+    fn architecture_of(&self, real: &[u8]) -> Option<String> {
+        Some(machine::architecture(self.program(real).ok()?.elf.as_ref()?.target))
     }
 
     /// The target of `file` if it is a link, where that is known.

@@ -111,7 +111,7 @@ impl Container<'_> {
             Ending::new(Status::Unknown, self.process.changes.clone(), program_reach(real));
         if name == "mktemp" && arguments.iter().all(|option| option.is("-d") || option.is("-u")) {
             ending.output = self.temporary_file();
-        } else if let Some((succeeds, output)) = self.result_of(name, arguments, input) {
+        } else if let Some((succeeds, output)) = self.result_of(name, real, arguments, input) {
             ending.status = Status::of(Some(succeeds));
             // The output may repeat any of these, and so is no more fit to be shown.
             let sources = arguments.iter().chain([input]).map(Text::provenance);

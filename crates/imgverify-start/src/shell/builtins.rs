@@ -99,13 +99,7 @@ impl Shell<'_, '_> {
             Some((Text::Known(name), operands)) if self.is_builtin(name) => (&**name, operands),
             Some((Text::Known(name), operands)) if is_part_of_bash(name) => {
                 // Such a name is no secret.
-                let mut branches =
-                    self.call_program(&[&[Text::from(&**name)], operands].concat(), state);
-                // dash goes on into the function's body, and may exit there.
-                for branch in branches.iter_mut().filter(|_| &**name == "function") {
-                    branch.branch_fault.clone_from(&branch.fault);
-                }
-                return branches;
+                return self.call_program(&[&[Text::from(&**name)], operands].concat(), state);
             }
             Some((Text::Known(_), _)) => return self.call_program(arguments, state),
             Some(_) => return vec![self.abort(state, UNDECIDED)],
@@ -314,6 +308,7 @@ impl Shell<'_, '_> {
                 return match (state.status.is_failure(), self.dialect) {
                     (false, _) => vec![State { flow: Flow::Gone, ..state }],
                     (true, _) if self.is_strict => vec![self.exit(state)],
+                    (true, Dialect::Bash) => vec![state],
                     (true, _) => vec![self.exit(state.clone()), state],
                 };
             }

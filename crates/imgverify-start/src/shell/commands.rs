@@ -189,6 +189,8 @@ impl Shell<'_, '_> {
         }
         let mut ending = self.piped(last, input, &state);
         ending.may_block |= may_block;
+        // A filter that finds nothing is no decision of the script.
+        ending.gives_up &= !matches!(last, Command::Simple(_));
         if state.options.pipefail != Setting::Off && !ending.status.is_failure() && !all_succeed {
             ending.status = Status::Unknown;
             if let (Setting::On, Some(failed)) = (state.options.pipefail, failed) {

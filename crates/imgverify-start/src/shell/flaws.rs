@@ -33,8 +33,7 @@ pub(super) fn for_dash(tokens: &[Token]) -> Vec<Token> {
                 read.push(Token::Operator(operator[1..].into(), span.clone()));
             }
             Token::Word(word, span)
-                if word == "function"
-                    && !read.last().is_some_and(|last| last.to_str() == "for") =>
+                if word == "function" && read.last().is_none_or(|last| last.to_str() != "for") =>
             {
                 read.push(Token::Word("'function'".into(), span.clone()));
             }
@@ -72,6 +71,23 @@ pub(super) fn bashism(tokens: &[Token], dialect: Dialect) -> Option<(usize, Obje
         return Some((at, Objection::Lacks(what)));
     }
     None
+}
+
+/// The token that the parser could not take, given the last that it looked at. It tries each word
+/// as the name of an array, and so looks one past a keyword.
+pub(super) fn offending(tokens: &[Token], near: usize) -> usize {
+    let ends_command = is_operator(tokens.get(near), "\n") || is_operator(tokens.get(near), ";");
+    match near.checked_sub(1) {
+        Some(at) if ends_command && CLOSING.contains(&tokens[at].to_str()) => at,
+        _ => near,
+    }
+}
+
+/// Whether dash, which runs the body of `function name {` as it reads it, may never get to its end.
+pub(super) fn may_leave(command: &[Token]) -> bool {
+    command.first().is_some_and(|first| first.to_str() == "'function'")
+        && !is_operator(command.get(2), "(")
+        && command.iter().any(|token| token.to_str() == "exec")
 }
 
 /// Whether every shell refuses `command`, whose last token the parser could not take. With
@@ -135,4 +151,94 @@ pub(super) fn open_quote(error: &TokenizerError, text: &str) -> Option<(usize, u
     // Inside these, the tokenizer may pair quotes in another way than a shell does.
     let nests = ["<<", "$'", "`", "$(", "${"].iter().any(|opener| text.contains(opener));
     (!nests).then_some((at.index, at.line))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Budget, shell::syntax::Parsed};
+
+    fn objection(text: &str, dialect: Dialect) -> Option<Objection> {
+        let script = Parsed::default().script(text, dialect, &Budget::default().meter(()));
+        script.ok()?.flaw?.objection
+    }
+
+    #[test]
+    fn odd_scripts_that_the_shells_take_raise_nothing() {
+        let of_all = [
+            "for a do :; done",
+            "for a in; do :; done",
+            "for a in do done; do :; done",
+            "for a\nin b\ndo :\ndone",
+            "case a in esac",
+            "case a in (a) ;; done | fi) : ;; b) esac",
+            "case a\nin a) if :; then :; fi esac",
+            "if (:) then :; fi",
+            "if :; then if :; then :; fi fi",
+            "while false; do { :; } done",
+            "{ { :; } }",
+            "{ (:) }",
+            "f() (:)\ng()\n{\n:\n}\nh() if :; then :; fi",
+            "((:) || (:))",
+            "!(false)",
+            "a=$(case a in a) echo;; esac)",
+            "a=$(echo # it's\n)",
+            "a=`echo # it's`",
+            "echo done fi } { function then",
+            "a=1 done",
+            "cat <<E\nit's <<< a=(\nE\n",
+            "cat <<E |\na\nE\ncat",
+            "cat <<E",
+            "echo a &>/dev/null",
+            "echo a#'b' \\' # it's",
+            ": &&\n\n# a\n:",
+            "echo $((1 << 2))",
+            "echo a\\",
+        ];
+        let of_bash = [
+            "for a in b; { :; }",
+            "for ((;;)) { break; }",
+            "for ((;;)) do break; done",
+            "select a in b; do :; done",
+            "{ :; } {a}>/dev/null",
+            "while read; do :; done {a}</dev/null",
+            "function f ( : )",
+            "function f\n{ :; }",
+            "if [[ a =~ (b|c)\\ d ]] then :; fi",
+            "if ((1)) then :; fi",
+            "declare -A a=(\n[b]=c # it's\n)",
+            "time (:)",
+            "a=(done fi)",
+            "shopt -s extglob\ncase a in @(a|b)) ;; esac",
+        ];
+        let mut wrong = Vec::new();
+        for (texts, dialects) in [
+            (&of_all[..], &[Dialect::Bash, Dialect::Dash, Dialect::Busybox][..]),
+            (&of_bash, &[Dialect::Bash]),
+        ] {
+            for text in texts {
+                if dialects.iter().any(|dialect| objection(text, *dialect).is_some()) {
+                    wrong.push(text);
+                }
+            }
+        }
+        assert!(wrong.is_empty(), "{wrong:#?}");
+    }
+
+    #[test]
+    fn common_mistakes_are_certain() {
+        for text in [
+            "if :; then\n:\n",
+            "if [ a ] then\n:\nfi",
+            "if :; then\nfi",
+            "f() {\r\n:\r\n}\r\n",
+            "for a in b; do\r\n:\r\ndone\r\n",
+            "case a in\r\na) ;;\r\nesac\r\n",
+            ":\ndone",
+            "echo a (b)",
+            "echo \"a\n",
+        ] {
+            assert_eq!(objection(text, Dialect::Bash), Some(Objection::Syntax), "{text:?}");
+        }
+    }
 }

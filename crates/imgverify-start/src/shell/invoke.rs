@@ -110,7 +110,10 @@ impl Container<'_> {
         let dialect = match own_name {
             b"bash" => Dialect::Bash,
             b"dash" => Dialect::Dash,
-            _ if own_name.starts_with(b"busybox") || self.applets(&loaded.real).is_some() => {
+            // dash's table of builtins looks like one of applets.
+            _ if own_name.starts_with(b"busybox")
+                || self.applets(&loaded.real).is_some_and(|all| !all.contains(b"getopts")) =>
+            {
                 Dialect::Busybox
             }
             // A copy under another name.

@@ -55,14 +55,17 @@ impl Container<'_> {
         self.budget.spend_bytes(bytes.len() / 64).then(|| bytes.contains_str(text))
     }
 
-    /// Builds of dash and busybox differ, so their own tables of options decide.
+    /// Builds of dash differ, so its own table of options decides.
     fn lacks_option(&mut self, dialect: Dialect, real: &[u8], name: &str) -> Option<Objection> {
         let of_bash = OF_BASH.split(' ').find(|known| *known == name);
         let lacks = match (dialect, name) {
-            (Dialect::Posix, _) | (Dialect::Busybox, "pipefail") => false,
+            (Dialect::Posix, _) => false,
             _ if OF_EVERY_SHELL.split(' ').any(|known| known == name) => false,
             (Dialect::Bash, _) => of_bash.is_none(),
             _ if name.ends_with('\r') => true,
+            (Dialect::Busybox, _) => {
+                name != "errtrace" && LETTERS.iter().any(|(_, of_bash)| *of_bash == name)
+            }
             _ => {
                 self.program_has(real, "noclobber\0")?
                     && !self.program_has(real, &format!("{name}\0"))?

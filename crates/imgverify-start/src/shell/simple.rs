@@ -270,7 +270,8 @@ impl Shell<'_, '_> {
         let fails_anyway =
             branches.iter().all(|branch| branch.flow == Flow::Next && branch.status.is_failure());
         if effects.may_fail && !fails_anyway {
-            branches.push(before.with_status(Status::Failure(None)));
+            let skipped = before.with_status(Status::Failure(None));
+            branches.push(if is_special && self.is_strict { self.exit(skipped) } else { skipped });
         }
         branches
     }

@@ -209,7 +209,10 @@ fn parse_script(
             Ok(program) => return Ok(script_of(program, None, tokens)),
             Err(ParseError::ParsingNear(near)) => {
                 let is_near = |token: &Token| token.location().start.index == near.index;
-                (tokens.iter().position(is_near).ok_or(End::Unparsed)?, None)
+                (
+                    flaws::offending(tokens, tokens.iter().position(is_near).ok_or(End::Unparsed)?),
+                    None,
+                )
             }
             Err(_) => (tokens.len(), None),
         },
@@ -234,7 +237,9 @@ fn parse_script(
             objection = Some(Objection::Syntax);
         }
         // An alias can stand for any syntax.
-        let objection = objection.filter(|_| dialect != Dialect::Posix && !text.contains("alias "));
+        let objection = objection.filter(|_| {
+            dialect != Dialect::Posix && !text.contains("alias ") && !flaws::may_leave(command)
+        });
         let line = tokens.get(stop).or(tokens.get(cut)).map(|token| token.location().start.line);
         let flaw = Flaw { line: line.or(open_quote).unwrap_or(1), objection };
         return Ok(script_of(program, Some(flaw), tokens));
