@@ -10,15 +10,17 @@ use super::{DENIED, NOT_FOUND, STARTS, check_manifests, codes_of, pod};
 use crate::{airgap, root_tests};
 
 #[derive(Clone, Copy, PartialEq)]
-enum As {
+pub(super) enum As {
     Root,
     App,
     /// Root without CAP_SETUID.
     Confined,
+    /// Root, on a root filesystem that is read-only.
+    ReadOnly,
 }
 
 /// Who runs which command, and the code that says why it does not start.
-type Case = (As, Vec<&'static str>, &'static str);
+pub(super) type Case = (As, Vec<&'static str>, &'static str);
 
 const ENTRYPOINT: &str = r#"#!/usr/bin/env bash
 set -Eeuo pipefail
@@ -32,7 +34,7 @@ options=(); for name in A B; do [ -z "${!name:-}" ] || options+=("--$name"); don
 exec "$@" "${options[@]}"
 "#;
 
-fn image() -> Image {
+pub(super) fn image() -> Image {
     let programs = [
         "/usr/bin/tini",
         "/usr/bin/dumb-init",
@@ -176,14 +178,15 @@ fn scripts() -> Vec<Case> {
     cases
 }
 
-fn the_verdict_is_runcs(cases: Vec<Case>) {
-    let (node, image) = (Setup::new("overlayfs").start(), image());
+pub(super) fn the_verdict_is_runcs(image: Image, cases: Vec<Case>) {
+    let node = Setup::new("overlayfs").start();
     let archive = node.import(&Archive::docker(&[&image]), &[]);
     let (mut pods, mut runs) = (Vec::new(), Vec::new());
     for (number, (user, command, _)) in cases.iter().enumerate() {
         let (option, context) = match user {
             As::Root => ("--user=0", json!({})),
             As::App => ("--user=1000", json!({"runAsUser": 1000})),
+            As::ReadOnly => ("--read-only", json!({"readOnlyRootFilesystem": true})),
             As::Confined => {
                 ("--cap-drop=CAP_SETUID", json!({"capabilities": {"drop": ["SETUID"]}}))
             }
@@ -211,8 +214,8 @@ fn the_verdict_is_runcs(cases: Vec<Case>) {
 }
 
 root_tests!(the_verdict_is_runcs {
-    for_wrappers: wrappers();
-    for_scripts: scripts();
+    for_wrappers: image(), wrappers();
+    for_scripts: image(), scripts();
 });
 
 #[test]
@@ -228,7 +231,7 @@ fn the_report_says_how_far_the_check_got() {
         image("a", "exec true \"$@\"\n"),
         image("b", "\n/opt/setup\nexec late\n"),
         image("c", "\n\neval \"$HOSTNAME\"\n"),
-        image("d", "if then\n"),
+        image("d", "coproc true\n"),
         image("e", "[ -n \"$PASSWORD\" ] || exit 1\nexec true\n"),
     ];
     let folder = tempfile::tempdir().unwrap();

@@ -56,6 +56,27 @@ fn cases() -> Vec<(Image, &'static str)> {
         }
     }
 
+    // What stands in for a library, and what secure mode ignores.
+    let library =
+        compile(folder.path(), "cc", "libx.so", "int data;", "-shared -fPIC -Wl,-soname,libx.so");
+    let plain = compile(folder.path(), "cc", "app", reads, "-lx");
+    let beside = compile(folder.path(), "cc", "app", reads, "-lx -Wl,-rpath,$ORIGIN/opt");
+    let preload = &["LD_PRELOAD=/opt/libx.so"][..];
+    for (name, program, mode, place, env, code) in [
+        ("preload", &plain, 0o755, "opt", preload, STARTS),
+        ("preload-setuid", &plain, 0o4755, "opt", preload, LIBRARY),
+        ("origin", &beside, 0o755, "opt", &[], STARTS),
+        ("origin-setuid", &beside, 0o4755, "opt", &[], LIBRARY),
+        ("old-subfolder", &plain, 0o755, "lib/tls", &[], STARTS),
+        ("other-subfolder", &plain, 0o755, "lib/other", &[], LIBRARY),
+    ] {
+        let layer = Layer::new().program("app", program).mode(mode).owner(1000, 1000);
+        add(name.into(), code, layer.file(format!("{place}/libx.so"), &library), env);
+    }
+    let listed =
+        Layer::new().file("opt/libx.so", &library).file("etc/ld.so.preload", "/opt/libx.so\n");
+    add("preload-file".into(), STARTS, listed.program("app", &plain), &[]);
+
     // A glibc program on a link to musl's loader, as with Alpine's libc6-compat.
     let glibc_loader = if cfg!(target_arch = "aarch64") {
         "lib/ld-linux-aarch64.so.1"
@@ -123,7 +144,7 @@ fn the_verdict_is_the_loaders(cases: Vec<(Image, &str)>) {
         .map(|report| report.findings());
     let mut wrong = Vec::new();
     for (image, code) in &cases {
-        let ran = node.run(image, &[]);
+        let ran = node.run(image, &["--allow-new-privs"]);
         let found = reports.each_ref().map(|findings| {
             let own = findings.iter().filter(|finding| {
                 finding["images"].as_array().unwrap().contains(&image.id().into())

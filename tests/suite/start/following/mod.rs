@@ -3,10 +3,12 @@
 mod budget;
 mod commands;
 mod generated;
+mod launchers;
 mod limits;
 mod loader;
 mod node;
 mod pods;
+mod refusals;
 mod secrets;
 
 use std::path::Path;
@@ -16,6 +18,7 @@ use testkit::{Image, Ran, archive::save};
 
 const STARTS: &str = "";
 const NOT_FOUND: &str = "entrypoint-not-found";
+const FORMAT: &str = "entrypoint-format";
 const DENIED: &str = "entrypoint-denied";
 
 /// A pod called `name` whose one container has `image` and the fields of `container`.

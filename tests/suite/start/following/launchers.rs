@@ -1,0 +1,97 @@
+//! Launchers, and the wrappers that switch users, with runc as the judge.
+
+use testkit::{
+    Image, Layer,
+    programs::{host_file, tiny, with_host_programs},
+};
+
+use super::{
+    DENIED, NOT_FOUND, STARTS,
+    commands::{self, As, Case, the_verdict_is_runcs},
+};
+use crate::root_tests;
+
+/// It has the habits of the launchers of Java's tools.
+const LAUNCHER: &str = r#"#!/usr/bin/dash
+[ -f "$HOME/.toolrc" ] && . ~/.toolrc
+case "`uname`" in CYGWIN*) exec cygpath;; esac
+self=$0
+while [ -h "$self" ]; do
+    target=$(expr "$(ls -ld "$self")" : '.*-> \(.*\)$')
+    if echo "$target" | grep -q '^/'; then self=$target; else self=$(dirname "$self")/$target; fi
+done
+top=`cd "\`dirname \"$self\"\`/.." && pwd -P`
+if [ ! -r "$top/$(echo "${PART:-lib}" | sed 's/^/a-/').sh" ]; then echo broken; exit 1; fi
+found=$(which "${RUNNER:-true}")
+if [ -z "$found" ]; then echo "Install ${RUNNER:-true} first."; exit 1; fi
+eval exec "${FINAL:-$found}" "-Dmask=$(umask)"
+"#;
+
+fn image() -> Image {
+    let programs =
+        "dirname expr grep ls uname which chpst s6-setuidgid s6-envuidgid s6-applyuidgid sudo";
+    let mut programs: Vec<String> =
+        programs.split(' ').map(|name| format!("/usr/bin/{name}")).collect();
+    let modules = format!("/usr/lib/{}-linux-gnu/security", std::env::consts::ARCH);
+    let plugins = ["/usr/libexec/sudo/sudoers.so".to_owned(), format!("{modules}/pam_permit.so")];
+    programs.extend(plugins.clone());
+    let mut own =
+        with_host_programs(Layer::new(), &programs.iter().map(String::as_str).collect::<Vec<_>>());
+    for plugin in &plugins {
+        own = own.file(&plugin[1..], host_file(plugin));
+    }
+    let own = own
+        .file("etc/sudoers", "Defaults secure_path=\"/usr/bin:/bin\"\nroot ALL=(ALL:ALL) ALL\n")
+        .mode(0o440)
+        .file(
+            "etc/pam.d/sudo",
+            format!("auth required {0}\naccount required {0}\nsession required {0}\n", plugins[1]),
+        )
+        .program("usr/local/bin/local", tiny())
+        .file("home/app/.toolrc", "RUNNER=absent\n")
+        .program("opt/tool/bin/tool", LAUNCHER)
+        .file("opt/tool/a-lib.sh", "")
+        .symlink("opt/alternative", "tool/bin/tool")
+        .symlink("bin/tool", "/opt/alternative");
+    commands::image().layer(&own)
+}
+
+fn cases() -> Vec<Case> {
+    let mut cases = Vec::new();
+    for (user, command, code) in [
+        (As::Root, "tool", STARTS),
+        (As::App, "tool", NOT_FOUND),
+        (As::Root, "gosu app tool", NOT_FOUND),
+        (As::Root, "env PART=other tool", NOT_FOUND),
+        (As::Root, "env FINAL=/opt/plain tool", DENIED),
+        (As::Root, "chpst -u app:staff -n 1 true", STARTS),
+        (As::Root, "chpst -u app /opt/private", DENIED),
+        (As::Root, "chpst -u ghost true", "user-unknown"),
+        (As::Root, "s6-setuidgid 1000:1000 true", STARTS),
+        (As::Root, "s6-setuidgid 1000:1000 /opt/private", DENIED),
+        (As::Root, "sudo -E -u app true", STARTS),
+        (As::Root, "sudo -u app local", NOT_FOUND),
+        (As::Root, "sudo -u ghost true", "user-unknown"),
+        (As::App, "sudo true", DENIED),
+    ] {
+        cases.push((user, command.split(' ').collect(), code));
+    }
+    for (script, code) in [
+        ("absent; saved=$?; echo done; exit $saved", NOT_FOUND),
+        ("absent; saved=$?; [[ $saved -eq 127 ]]", STARTS),
+        ("absent; if [ $? -ne 0 ]; then exit 1; fi", NOT_FOUND),
+        (
+            "shopt -s checkwinsize nocasematch; [[ YES =~ ^(yes|true)$ ]] && exec absent; true",
+            NOT_FOUND,
+        ),
+        ("shopt -s checkwinsize; [[ YES =~ ^(yes|true)$ ]] && exec absent; true", STARTS),
+        ("shopt -s nocasematch; case YES in yes) true;; *) exec absent;; esac", STARTS),
+    ] {
+        cases.push((As::Root, vec!["bash", "-c", script], code));
+    }
+    cases
+}
+
+root_tests!(the_verdict_is_runcs {
+    for_launchers: image(), cases();
+});
