@@ -231,9 +231,10 @@ fn prepare(container: &mut Container<'_>, identity: Identity) -> Result<(), Halt
     }
     container.mount_all()?;
     container.enter_working_dir()?;
-    if workload.environment.listed("HOME").is_none_or(|home| home.is("")) {
-        let may_be_set = workload.environment.unlisted == Unlisted::Unknown;
-        container.set_home((!may_be_set).then_some(identity.uid));
+    match workload.environment.get("HOME") {
+        Some(Text::Any) => container.set_home(None),
+        Some(home) if !home.is("") => {}
+        _ => container.set_home(Some(identity.uid)),
     }
     container.process.credentials =
         Credentials { identity, capabilities: workload.effective, highest_id: workload.highest_id };
@@ -280,7 +281,7 @@ pub fn check_image(config: &Config, mut check: impl FnMut(&Workload) -> Outcome)
     let mut outcome = check(&workload);
     // A script that gives up may be asking for a variable, such as a password, that pods will set.
     if outcome.gives_up && outcome.reach.as_ref().is_some_and(|reach| reach.end <= End::Failure) {
-        workload.environment.unlisted = Unlisted::Unknown;
+        workload.environment.allow_settings();
         outcome = check(&workload);
     }
     if let Some(problem) = &mut outcome.problem {

@@ -247,7 +247,7 @@ codes! {
         "Use numeric ids, or add the entry.";
     WorkdirInvalid "workdir-invalid" Start Error [Image]
         "The working directory is relative, or cannot be made a directory."
-        "A file or a dangling link at that path."
+        "A file or a dangling link at that path, or a script's `cd` to a folder that does not exist."
         "Give an absolute path that is a directory or does not exist.";
     RunAsRoot "run-as-root" Start Error [Workload]
         "kubelet would refuse the container because of `runAsNonRoot`."

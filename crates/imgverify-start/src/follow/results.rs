@@ -1,12 +1,12 @@
 //! The status and the output of the utilities with which launchers find their program.
 
 use bstr::ByteSlice;
-use imgverify_engine::{Code, fs::path, layer::meta::Kind, report::End};
+use imgverify_engine::{Code, fs::path, layer::meta::Kind, report::End, rootfs::view::Stop};
 
 use super::filters;
 use crate::{
     container::{
-        Container,
+        Container, Refusal,
         changes::Effect,
         process::{Ending, Status},
     },
@@ -67,7 +67,15 @@ impl Container<'_> {
                 if is_operand(file) =>
             {
                 let mark = self.touched.len();
-                let (real, _) = self.resolve(file.as_bytes()).ok()?.ok()?;
+                let real = match self.resolve(file.as_bytes()).ok()? {
+                    Ok((real, _)) => real,
+                    // The last name need not exist, but the folder that the links lead to must.
+                    Err(Refusal::Unresolved(Stop::Absent(at))) if words[0] == "-f" => {
+                        let is_last = self.resolve_partly(file.as_bytes())? == at;
+                        (is_last && !self.may_differ(&at)).then_some(at)?
+                    }
+                    Err(_) => return None,
+                };
                 if file.is_empty()
                     || self.mount_at(&real).is_some()
                     || self.may_have_changed(mark, &[Effect::Anything])

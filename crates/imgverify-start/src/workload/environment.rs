@@ -139,6 +139,17 @@ impl Environment {
         }
     }
 
+    /// Takes into account that a pod may set any other variable, but for those that locate programs.
+    pub(crate) fn allow_settings(&mut self) {
+        self.unlisted = Unlisted::Unknown;
+        for name in ["HOME", "JAVA", "JAVACMD", "JAVA_BINDIR", "JAVA_CMD", "JAVA_HOME", "JRE_HOME"]
+        {
+            if self.find(name).is_none() {
+                self.put(name, Variable::default());
+            }
+        }
+    }
+
     /// Takes into account that any variable may have been unset. Those that steer the shell are taken to stay.
     pub(crate) fn allow_unset(&mut self) {
         self.thaw();
