@@ -12,8 +12,11 @@ use super::{
 };
 use crate::{
     container::process::{Ending, Status},
-    workload::text::Text,
+    workload::{environment::Unlisted, text::Text},
 };
+
+/// Where any variable may be set, each test of one forks. A long script is then followed only this far.
+const STEPS_IF_ANY_VARIABLE: usize = 30_000;
 
 /// The branches that leave a condition.
 #[derive(Default)]
@@ -66,6 +69,10 @@ impl Shell<'_, '_> {
                 after.push(branch);
             } else if let Err(abort) = self.spend_bytes(256 + branch.process.weight() / 2) {
                 after.push(self.abort(branch, abort));
+            } else if branch.process.environment.unlisted == Unlisted::Unknown
+                && self.container.budget.spent() > STEPS_IF_ANY_VARIABLE
+            {
+                after.push(self.abort(branch, UNDECIDED));
             } else {
                 after.extend(step(self, branch));
             }
