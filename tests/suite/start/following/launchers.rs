@@ -1,13 +1,15 @@
-//! Launchers, and the wrappers that switch users, with runc as the judge.
+//! Launchers, the wrappers that switch users, and the files of interpreters.
 
+use serde_json::json;
 use testkit::{
-    Image, Layer,
-    programs::{host_file, tiny, with_host_programs},
+    Archive, Image, Layer,
+    programs::{host_file, tiny, tiny_base, with_host_programs},
 };
 
 use super::{
-    DENIED, NOT_FOUND, STARTS,
+    DENIED, NOT_FOUND, STARTS, check_manifests, codes_of,
     commands::{self, As, Case, the_verdict_is_runcs},
+    pod,
 };
 use crate::root_tests;
 
@@ -95,3 +97,39 @@ fn cases() -> Vec<Case> {
 root_tests!(the_verdict_is_runcs {
     for_launchers: image(), cases();
 });
+
+/// Stand-ins are enough where nothing is run.
+#[test]
+fn an_interpreter_needs_the_files_that_it_is_given() {
+    let mut layer = tiny_base().file("app.zip", "PK").file("app.jar", "PK").file("main.js", "");
+    for name in ["java", "node", "python3"] {
+        layer = layer.program(&format!("bin/{name}"), tiny());
+    }
+    let image = Image::new("a").layer(&layer).command(&["true"]);
+    let cases = [
+        ("python3 app.zip/tool", "A=b", STARTS),
+        ("python3 other.zip/tool", "A=b", NOT_FOUND),
+        ("python3 -c pass", "PYTHONHOME=/absent", NOT_FOUND),
+        ("python3 -E -c pass", "PYTHONHOME=/absent", STARTS),
+        ("node node main.js", "A=b", NOT_FOUND),
+        ("node main.js", "NODE_OPTIONS=--require /main", STARTS),
+        ("node main.js", "NODE_OPTIONS=--require /absent.js", NOT_FOUND),
+        ("java -jar app.jar", "JAVA_TOOL_OPTIONS=-javaagent:/app.jar=a", STARTS),
+        ("java -jar app.jar", "JAVA_TOOL_OPTIONS=-javaagent:/absent.jar=a", NOT_FOUND),
+        ("java -cp /absent.jar:/app.jar Main", "A=b", STARTS),
+        ("java Main", "CLASSPATH=/absent.jar:/lib/*", NOT_FOUND),
+    ];
+    let mut pods = Vec::new();
+    for (command, variable, _) in cases {
+        let (name, value) = variable.split_once('=').unwrap();
+        let command: Vec<&str> = command.split(' ').collect();
+        let container = json!({"command": command, "env": [{"name": name, "value": value}]});
+        pods.push(pod(&format!("p{}", pods.len()), &image, container));
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let archive = Archive::docker(&[&image]).save(&folder, "a.tar");
+    let findings = check_manifests(&archive, &pods).findings();
+    for (number, (command, variable, code)) in cases.into_iter().enumerate() {
+        assert_eq!(codes_of(&findings, "pod", &format!("p{number}")), code, "{variable} {command}");
+    }
+}
