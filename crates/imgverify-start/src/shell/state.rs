@@ -358,14 +358,18 @@ pub(super) fn may_merge(branches: &[State]) -> bool {
 pub(super) fn merge(branches: Vec<State>, steps_spent: usize) -> Vec<State> {
     let most = if steps_spent < LONG_CHECK { BRANCHES } else { BRANCHES_IF_LONG };
     let mut branches = merge_where(branches, |left, right| {
-        (left.has_ended() && same_result(left, right))
+        (left.has_ended() && same_result(left, right) && left.on_exit == right.on_exit)
             || (left.has_course_of(right) && left.has_variables_of(right))
     });
     if branches.len() > most {
         branches = merge_where(branches, State::has_course_of);
     }
     if branches.len() > most {
-        branches = merge_where(branches, same_result);
+        // Two handlers of EXIT would merge into one that is not known, and may do anything.
+        let keeps_traps = branches.len() <= 2 * BRANCHES;
+        branches = merge_where(branches, |left, right| {
+            same_result(left, right) && !(keeps_traps && left.on_exit != right.on_exit)
+        });
     }
     branches
 }
