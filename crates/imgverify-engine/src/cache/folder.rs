@@ -23,7 +23,7 @@ use crate::{Result, run::error};
 /// The folder of this format's files. A later format gets another, so that releases can share a cache.
 pub(super) const VERSION: &str = "v1";
 /// How the name of a file starts while it is written.
-const PARTIAL: &str = "partial-";
+pub(super) const PARTIAL: &str = "partial-";
 
 const DIRECTORY: OFlags = OFlags::DIRECTORY.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
 
@@ -103,6 +103,12 @@ impl Folder {
             return Err(io::ErrorKind::InvalidData.into());
         }
         Ok(file)
+    }
+
+    /// Opens the file `name`, and makes it if it is absent.
+    pub(super) fn touch(&self, name: &str) -> io::Result<File> {
+        let flags = OFlags::CREATE | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        Ok(fs::openat(&self.0, name, flags, Mode::RUSR | Mode::WUSR)?.into())
     }
 
     /// Lets `write` fill a new file, and then gives that the name `name`.

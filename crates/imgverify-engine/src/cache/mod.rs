@@ -8,6 +8,7 @@ mod boot_repairs;
 mod folder;
 pub mod holders;
 pub mod intact;
+pub mod pending;
 pub mod record;
 
 use std::{

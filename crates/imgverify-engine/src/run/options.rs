@@ -5,7 +5,7 @@ use std::{
     env, fmt, fs,
     num::NonZero,
     os::unix::fs::MetadataExt,
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicU64, Ordering},
@@ -136,6 +136,11 @@ impl Options {
     /// Whether a [cache](Self::cache) was given.
     pub fn has_cache(&self) -> bool {
         self.cache.is_some()
+    }
+
+    /// The folder of the [cache](Self::cache), if one was given.
+    pub fn cache_folder(&self) -> Option<&Path> {
+        self.cache.as_deref()
     }
 
     /// Whether `report`, of a run with these options, has the note that the cache was not written.

@@ -13,6 +13,7 @@ use std::{
     io::{self, Read},
     path::PathBuf,
     sync::Arc,
+    time::{Duration, Instant},
 };
 
 use imgverify_engine::{
@@ -42,6 +43,9 @@ use crate::{
 };
 
 pub(crate) use self::queue::LayerQueue;
+
+/// How long a scan waits for a watch to record the layers that have just come.
+const LONGEST_WAIT: Duration = Duration::from_secs(120);
 
 #[derive(Default)]
 pub struct Layers {
@@ -183,6 +187,10 @@ impl LayerReader<'_> {
         let Some(cache) = self.context.run.cache() else { return Ok(()) };
         let mut diff_ids = Vec::from_iter(needed.listed.iter().copied());
         diff_ids.retain(|diff_id| !needed.read.contains(diff_id));
+        let deadline = Instant::now() + LONGEST_WAIT;
+        for diff_id in &diff_ids {
+            cache.wait_for(*diff_id, deadline, self.context.run)?;
+        }
         let load = |diff_id: &Digest| Ok(CachedLayer::load(cache, *diff_id));
         let lookups = parallel::map(self.context.run, &diff_ids, load)?;
         for (diff_id, lookup) in diff_ids.into_iter().zip(lookups) {
