@@ -12,7 +12,10 @@ use std::{
 use imgverify_engine::{
     Digest, Limit, Result,
     fs::{disk, reading::Reading},
-    oci::image::{self, Blob, BlobType, Store},
+    oci::{
+        digest,
+        image::{self, Blob, BlobType, Document, Store},
+    },
 };
 
 use crate::inventory::{BlobFault, records::Namespace};
@@ -50,6 +53,30 @@ pub(crate) fn read_json(root: &Path, digest: Digest) -> Option<Vec<u8>> {
     }
     file.take(size).read_to_end(&mut bytes).ok()?;
     (Digest::of(&bytes) == digest).then_some(bytes)
+}
+
+/// One layer of a manifest that no image need have.
+pub(crate) struct ManifestLayer {
+    pub(crate) chain_id: Digest,
+    pub(crate) diff_id: Digest,
+    /// Absent if its descriptor is not valid.
+    pub(crate) blob: Option<Blob>,
+    pub(crate) is_tar: bool,
+}
+
+/// The layers of `manifest`, if the store has its config.
+pub(crate) fn layers_of(root: &Path, manifest: &Document) -> Option<Vec<ManifestLayer>> {
+    let config = read_json(root, manifest.config.as_ref()?.sha256()?)?;
+    let mut layers: Vec<ManifestLayer> = Vec::new();
+    for (diff_id, layer) in image::diff_ids(&config).into_iter().zip(&manifest.layers) {
+        let chain_id = digest::chain_id(layers.last().map(|parent| parent.chain_id), diff_id);
+        let blob = match (layer.sha256(), layer.size.try_into()) {
+            (Some(digest), Ok(size)) => Some(Blob { digest, size, kind: BlobType::Layer }),
+            _ => None,
+        };
+        layers.push(ManifestLayer { chain_id, diff_id, blob, is_tar: layer.is_layer() });
+    }
+    Some(layers)
 }
 
 /// The digests of all the blob files that can be listed.

@@ -13,7 +13,7 @@ use imgverify_engine::{
     Digest, Result, Run,
     oci::{
         digest,
-        image::{self, Blob, BlobType, Document, json},
+        image::{Blob, Document, json},
     },
     source::LayerSource,
 };
@@ -158,19 +158,8 @@ impl Layers {
     }
 
     fn add_manifest(&mut self, root: &Path, manifest: &Document) {
-        let config = manifest.config.as_ref().and_then(|config| config.sha256());
-        let Some(config) = config.and_then(|digest| content::read_json(root, digest)) else {
-            return;
-        };
-        let mut parent = None;
-        for (diff_id, layer) in image::diff_ids(&config).into_iter().zip(&manifest.layers) {
-            let chain_id = digest::chain_id(parent, diff_id);
-            let blob = match (layer.sha256(), layer.size.try_into()) {
-                (Some(digest), Ok(size)) => Some(Blob { digest, size, kind: BlobType::Layer }),
-                _ => None,
-            };
-            self.by_chain_id.insert(chain_id, (diff_id, blob));
-            parent = Some(chain_id);
+        for layer in content::layers_of(root, manifest).unwrap_or_default() {
+            self.by_chain_id.insert(layer.chain_id, (layer.diff_id, layer.blob));
         }
     }
 }
