@@ -28,6 +28,28 @@ pub(crate) struct Mount {
     pub(crate) options: Vec<String>,
 }
 
+/// One of the daemon's events.
+#[cfg_attr(not(feature = "grpc"), allow(dead_code))]
+pub(crate) enum Event {
+    SnapshotPrepared { key: String },
+    SnapshotCommitted { key: String, name: String, snapshotter: String },
+    SnapshotRemoved { key: String },
+    ImageNamed,
+    ImageDeleted,
+    Container { id: String, step: Step },
+}
+
+/// A step in the life of a container.
+#[derive(Clone, Copy, Debug)]
+#[cfg_attr(not(feature = "grpc"), allow(dead_code))]
+pub(crate) enum Step {
+    Created,
+    Started,
+    /// Its first process has ended with this status.
+    Exited(u32),
+    Deleted,
+}
+
 impl Introspection {
     pub(crate) fn plugin(&self, kind: &str, id: &str) -> Option<&Plugin> {
         self.plugins.iter().find(|plugin| plugin.kind == kind && plugin.id == id)

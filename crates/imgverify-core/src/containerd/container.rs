@@ -200,7 +200,7 @@ pub fn volume_snapshots<'a>(
     found
 }
 
-fn exit(status: &Value) -> Exit {
+pub(super) fn exit(status: &Value) -> Exit {
     if status["Reason"] == "StartError" {
         return Exit::Failed;
     }

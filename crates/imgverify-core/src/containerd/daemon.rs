@@ -1,5 +1,7 @@
 //! The calls made to a running containerd.
 
+mod subscribe;
+
 use std::{
     collections::{BTreeMap, HashMap},
     future::Future,

@@ -13,6 +13,7 @@ pub(crate) mod daemon;
 pub(crate) mod data_dirs;
 pub mod discover;
 pub(crate) mod docker;
+pub mod events;
 pub mod fuzz;
 pub mod inventory;
 pub(crate) mod layout;

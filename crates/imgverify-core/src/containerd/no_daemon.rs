@@ -1,10 +1,10 @@
 //! Stands in for the daemon in a build without the `grpc` feature. It can never be connected.
 
-use std::{collections::BTreeMap, io, path::Path};
+use std::{collections::BTreeMap, io, ops::ControlFlow, path::Path, time::Duration};
 
 use imgverify_engine::{Result, run::error};
 
-use super::api::{Introspection, Mount};
+use super::api::{Event, Introspection, Mount};
 use crate::inventory::records::Namespace;
 
 pub(crate) enum Daemon {}
@@ -17,6 +17,15 @@ impl Daemon {
     }
 
     pub(crate) fn introspect(&self) -> Result<Introspection> {
+        match *self {}
+    }
+
+    pub(crate) fn subscribe(
+        &self,
+        _: &[String],
+        _: Duration,
+        _: impl FnMut(Option<Event>) -> ControlFlow<()>,
+    ) -> Result<()> {
         match *self {}
     }
 

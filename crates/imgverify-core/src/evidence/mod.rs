@@ -8,7 +8,7 @@ pub mod files;
 pub(crate) mod history;
 pub(crate) mod layers;
 pub(crate) mod rootfs;
-pub(crate) mod synced;
+pub mod synced;
 #[cfg(test)]
 mod tests;
 pub(crate) mod trees;

@@ -3,7 +3,12 @@
 //! containerd does not sync what it unpacks. A file that is right only in memory is not intact:
 //! a power cut would empty it.
 
-use std::{collections::HashSet, io, os::fd::OwnedFd, path::Path};
+use std::{
+    collections::{BTreeSet, HashSet},
+    io,
+    os::fd::OwnedFd,
+    path::{Path, PathBuf},
+};
 
 use imgverify_engine::fs::disk::{Folder, links};
 
@@ -52,6 +57,19 @@ pub(crate) fn sync(
         synced.blobs = synced.filesystem_of(folder);
     }
     synced
+}
+
+/// Syncs each filesystem that holds one of `folders` once, and gives the failures.
+pub fn filesystems_of(folders: &BTreeSet<PathBuf>) -> Vec<(&Path, io::Error)> {
+    let mut devices = HashSet::new();
+    let mut sync = |path: &Path| {
+        let folder = links::open_directory(path)?;
+        if devices.insert(rustix::fs::fstat(&folder)?.st_dev) {
+            rustix::fs::syncfs(folder)?;
+        }
+        Ok(())
+    };
+    folders.iter().filter_map(|path| Some((path.as_path(), sync(path).err()?))).collect()
 }
 
 /// A folder on the filesystem that holds a snapshot's bytes.
