@@ -1,4 +1,4 @@
-# Scans every node at start and every six hours, and looks for new damage each minute.
+# Scans every node at start and every six hours, and checks each new layer and each failed start.
 # Import imgverify's own image on each node first. Rights and their reasons: docs/fleet.md.
 # After the Namespace, this is the output of: helm template imgverify deploy/chart -n imgverify
 apiVersion: v1
@@ -44,7 +44,6 @@ spec:
             - --listen=:9847
             - --recap
             - --cache=/cache
-            - --look-every=1m
             - --read-only-host
           env:
             - name: NODE_NAME

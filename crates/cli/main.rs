@@ -131,6 +131,7 @@ fn run(command: &Command, output: &Output) -> Result<Verdict, Failure> {
         Command::Export(args) => return export::run(args),
         Command::Watch(args) => match args.child {
             Some(task) => return watch::perform(task, args, output),
+            None if args.record => watch::record(args),
             None => watch::run(args),
         },
         Command::Summary(args) => return summary::run(args),

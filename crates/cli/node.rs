@@ -87,10 +87,14 @@ pub fn configure(mut node: Node, args: &args::Node) -> Result<Node, Failure> {
         let source = imgverify::RegistrySource::new(&node, args.access.config()?);
         node = node.against(source);
     }
-    // Each thread and each view holds descriptors. If this fails, what is past the limit is unverified.
+    raise_file_limit();
+    Ok(node)
+}
+
+/// Threads, views and held blobs take descriptors. If this fails, what is past the limit is unverified.
+pub fn raise_file_limit() {
     let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
     let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
-    Ok(node)
 }
 
 /// The options that a repair needs to see the node as this run does, and that the library cannot know.

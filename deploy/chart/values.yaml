@@ -9,7 +9,8 @@ imagePullSecrets: []
 # The time between full scans.
 interval: 6h
 # The time between looks for new or damaged layers and failed containers. It needs the cache.
-lookInterval: 1m
+# Empty means a minute, unless the node is sound and nothing has happened.
+lookInterval: ""
 # containerd's socket on the node. Empty means that it is discovered.
 socket: ""
 # The cache's folder on the node. Empty means no cache, and then nothing at all is written.

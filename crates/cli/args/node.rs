@@ -69,7 +69,7 @@ impl Node {
 }
 
 /// Where the node is.
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub struct Place {
     /// A running containerd [env: CONTAINERD_ADDRESS] [default: discovered]
     #[arg(long, value_name = "SOCKET", conflicts_with = "root")]

@@ -28,8 +28,12 @@ pub struct Watch {
     #[arg(long, value_name = "DURATION", default_value = "6h", value_parser = duration)]
     pub every: Duration,
     /// The time between looks for new or damaged layers and failed containers. They need the cache
-    #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = duration)]
-    pub look_every: Duration,
+    /// [default: 1m, unless the node is sound and nothing has happened]
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    pub look_every: Option<Duration>,
+    /// Do not follow containerd's events to sync and record each new layer; go by the timer alone
+    #[arg(long)]
+    pub no_follow: bool,
     /// Serve /metrics and /healthz here. Write it as :9847 or 127.0.0.1:9847
     #[arg(long, value_name = "ADDRESS", value_parser = socket_address)]
     pub listen: Option<SocketAddr>,
@@ -54,6 +58,9 @@ pub struct Watch {
     /// Be the child process that does this once
     #[arg(long, hide = true, value_parser = task)]
     pub child: Option<Task>,
+    /// Be the child process that records the layer on standard input
+    #[arg(long, hide = true)]
+    pub record: bool,
     #[command(flatten)]
     pub node: Node,
 }

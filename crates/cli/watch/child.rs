@@ -1,16 +1,17 @@
-//! Each scan and each repair is a child process. It finds the daemon anew and may enter its
-//! namespace, which cannot be left again, and all its memory goes when it ends.
+//! Each scan, repair and new layer gets a child process, all of whose memory goes when it ends.
+//! A scan or a repair finds the daemon anew and may enter its namespace, which cannot be left again.
 
 use std::{
     ffi::OsString,
+    fs::File,
     io,
-    os::unix::process::CommandExt,
+    os::{fd::AsFd, unix::process::CommandExt},
     process::ExitStatus,
     time::{Duration, Instant},
 };
 
 use duct::unix::HandleExt;
-use imgverify::{FailedRun, Node, Report, Task, Unattended, Verdict};
+use imgverify::{FailedRun, Follower, Node, Report, Task, Unattended, Verdict};
 use signal_hook::consts::SIGTERM;
 
 use crate::{
@@ -41,16 +42,28 @@ pub fn run(task: Task, stop: &Stop) -> Result<Report, Box<FailedRun>> {
     }))
 }
 
-/// Gives the child's output, and its status unless it had to be ended.
-fn collect(task: Task, stop: &Stop) -> io::Result<(Option<ExitStatus>, Vec<u8>)> {
+/// Runs this program again, to record the layer in `blob`. The child prints its own error.
+pub fn run_record(blob: File) -> io::Result<()> {
+    let status = again("--record").stdin_file(blob).stdout_null().run()?.status;
+    if status.success() { Ok(()) } else { Err(io::Error::other(format!("it ended with {status}"))) }
+}
+
+/// This program with the same arguments, and `option`.
+fn again(option: &str) -> duct::Expression {
     let mut words: Vec<OsString> = std::env::args_os().skip(1).collect();
-    words.splice(1..1, ["--child".into(), args::task_name(task).into()]);
+    words.insert(1, option.into());
     // This path outlives an upgrade that replaces the program's file.
     let command = duct::cmd("/proc/self/exe", words).before_spawn(|command| {
         command.arg0("imgverify");
         Ok(())
     });
-    let child = command.stdin_null().stdout_capture().unchecked().start()?;
+    command.unchecked()
+}
+
+/// Gives the child's output, and its status unless it had to be ended.
+fn collect(task: Task, stop: &Stop) -> io::Result<(Option<ExitStatus>, Vec<u8>)> {
+    let command = again(&format!("--child={}", args::task_name(task)));
+    let child = command.stdin_null().stdout_capture().start()?;
 
     let deadline = Instant::now() + LONGEST_RUN;
     let has_ended = stop::wait(&child, || stop.requested() || Instant::now() > deadline)?;
@@ -80,6 +93,13 @@ pub fn perform(task: Task, args: &args::Watch, output: &Output) -> Result<Verdic
         options = options.cancel_with(stop::cancel_on_signal()?);
     }
     output.write(&task.perform(&node, &options, &unattended)?)
+}
+
+/// The side of the child that records a layer.
+pub fn record(args: &args::Watch) -> Result<(), Failure> {
+    lower_priority()?;
+    let blob = io::stdin().as_fd().try_clone_to_owned()?.into();
+    Ok(Follower::record(blob, &inputs::options(&args.node.common)?, args.node.limit_rate)?)
 }
 
 /// Leaves the CPU and the disk to the workloads.

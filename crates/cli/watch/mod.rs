@@ -5,15 +5,15 @@ mod host_mount;
 
 use std::io;
 
-use imgverify::{Events, Update, Watch};
+use imgverify::{Events, Follower, Update, Watch};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
-pub use self::child::perform;
+pub use self::child::{perform, record};
 use self::host_mount::HostMount;
 use crate::{
     Failure,
     args::{self, Format},
-    inputs,
+    inputs, node,
     output::{self, Output},
     stop::Stop,
 };
@@ -31,9 +31,11 @@ pub fn run(args: &args::Watch) -> Result<(), Failure> {
     let log = Log::new(&args.node);
     let mut watch = Watch::new(&options.cancel_with(stop.cancel()))
         .every(args.every)
-        .look_every(args.look_every)
+        .follow(!args.no_follow)
+        .follow_with(follower(&args.node))
         .repair(args.repair)
         .recap(args.recap && log.prints_json());
+    watch = args.look_every.into_iter().fold(watch, Watch::look_every);
     if args.events {
         watch = watch.events(Events::in_cluster().map_err(Failure::Events)?);
     }
@@ -52,6 +54,14 @@ pub fn run(args: &args::Watch) -> Result<(), Failure> {
     };
     watch.run_with(perform, |update| log.write(update));
     Ok(())
+}
+
+/// It enters no namespace: a rootless daemon's blobs and folders belong to its user.
+fn follower(args: &args::Node) -> Follower {
+    node::raise_file_limit();
+    let (place, quick) = (args.place.clone(), args.quick);
+    let find = move || node::find(&place).map(|node| node::narrow(node, &place).quick(quick));
+    Follower::new(find, child::run_record)
 }
 
 /// Scans write nothing to the host, so they go on without this guard.

@@ -8,5 +8,5 @@ mod watch;
 pub use self::watch::{api_server::ApiError, events::Events};
 pub use self::{
     summary::{Summary, read::Reports},
-    watch::{Watch, journal::Update, task::Task, triggers::Trigger},
+    watch::{Watch, follower::Follower, journal::Update, task::Task, triggers::Trigger},
 };

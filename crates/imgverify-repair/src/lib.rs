@@ -30,7 +30,7 @@ use self::{
 
 pub use self::{
     export::{Export, LeftOut},
-    node::{Node, pull_config},
+    node::{Node, pull_config, settings},
     quarantine::unattended::Unattended,
 };
 

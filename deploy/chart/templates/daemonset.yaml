@@ -53,7 +53,9 @@ spec:
             {{- end }}
             {{- if .Values.cache }}
             - --cache=/cache
-            - --look-every={{ .Values.lookInterval }}
+            {{- with .Values.lookInterval }}
+            - --look-every={{ . }}
+            {{- end }}
             {{- else }}
             - --no-cache
             {{- end }}

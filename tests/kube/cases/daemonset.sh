@@ -35,7 +35,7 @@ host_mount() {
     check "and holds it after the host has unmounted it" pod_holds control
 
     volume early
-    apply 's/--look-every=1m/--look-every=5s/'
+    apply 's/--every=6h/--look-every=5s/'
     check "the shipped pod cannot write to a volume" exits 1 'Read-only file system' pod_writes early
     volume late
     await "nor to one that came later" exits 1 'Read-only file system' pod_writes late
@@ -75,7 +75,7 @@ report_size() { { imgverify node --format json || true; } | wc -c; }
 large_reports() {
     find "$(in_layer opt/app/data)" -type f -exec truncate -s0 {} +
     check "the report is larger than 20 lines of the log, with $(report_size) bytes" test "$(report_size)" -gt $((20 << 14))
-    apply 's/--look-every=1m/--look-every=6s/'
+    apply 's/--every=6h/--look-every=6s/'
     await "the damaged node is named" exits 1 '^failed +lab .* 100 .*file-modified' collect 20
     await "the kubelet rotates the log" logs_are_rotated
     for lines in 1 5 20 -1; do

@@ -1,9 +1,10 @@
-//! `watch`: scans again and again, and with a cache looks for what is new in between.
+//! `watch`: scans again and again, and in between follows containerd's events and looks at what is new.
 
 #[cfg(feature = "events")]
 pub mod api_server;
 #[cfg(feature = "events")]
 pub mod events;
+pub mod follower;
 pub mod journal;
 mod recap;
 mod repairs;
@@ -14,19 +15,20 @@ pub mod triggers;
 
 use std::{
     collections::BTreeSet,
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, mpsc::Receiver},
     thread,
     time::{Duration, Instant},
 };
 
 use imgverify_engine::{
     Options,
-    report::{FailedRun, Finding, Mode, Report, render::prometheus::Metrics},
+    report::{Code, FailedRun, Finding, Mode, Report, Severity, render::prometheus::Metrics},
     run::parallel::lock,
 };
 use imgverify_repair::{Node, Unattended};
 
 use self::{
+    follower::Follower,
     journal::{Journal, Update},
     repairs::Repairs,
     task::Task,
@@ -42,12 +44,16 @@ type Perform<'a> = dyn FnMut(Task) -> Result<Report, Box<FailedRun>> + 'a;
 
 /// Verifies a node again and again, and can mend it.
 ///
-/// It scans at once and then on a timer. With a [cache](Options::cache) it looks for what is new
-/// in between. It runs until its options are [cancelled](Options::cancel_with).
+/// It scans at once and then on a timer. In between it follows containerd's events, and syncs each
+/// new snapshot. With a [cache](Options::cache) it also records each new layer before containerd
+/// can discard it, and looks at new snapshots and failed starts.
+/// It runs until its options are [cancelled](Options::cancel_with).
 #[derive(Debug)]
 pub struct Watch {
     options: Options,
     triggers: Triggers,
+    follows: bool,
+    follower: Option<Follower>,
     recaps: bool,
     repairs: Option<Repairs>,
     metrics: Metrics,
@@ -67,11 +73,14 @@ pub struct Watch {
 }
 
 impl Watch {
-    /// A watch that scans every six hours, looks every minute, and changes nothing.
+    /// A watch that scans every six hours and changes nothing. It looks every minute, unless the
+    /// node is sound and its events show that nothing has happened.
     pub fn new(options: &Options) -> Self {
         Self {
             options: options.clone(),
             triggers: Triggers::new(Duration::from_secs(6 * 3600), Duration::from_secs(60)),
+            follows: true,
+            follower: None,
             recaps: false,
             repairs: None,
             metrics: Metrics::default(),
@@ -93,10 +102,25 @@ impl Watch {
         self
     }
 
-    /// Sets the time between looks, give or take a tenth.
+    /// Looks after each such pause, give or take a tenth, even if nothing has happened.
     #[must_use]
     pub fn look_every(mut self, pause: Duration) -> Self {
         self.triggers.look_every = pause;
+        self.triggers.looks_when_idle = true;
+        self
+    }
+
+    /// With `false`, goes by the timer alone, and leaves containerd's events unread.
+    #[must_use]
+    pub fn follow(mut self, follow: bool) -> Self {
+        self.follows = follow;
+        self
+    }
+
+    /// Says how to follow the events. [`run_with`](Self::run_with) follows none without this.
+    #[must_use]
+    pub fn follow_with(mut self, follower: Follower) -> Self {
+        self.follower = Some(follower);
         self
     }
 
@@ -143,7 +167,8 @@ impl Watch {
     }
 
     /// Watches `node` in this process, and gives all news to `publish`.
-    pub fn run(self, node: &Node, publish: impl FnMut(Update<'_>)) {
+    pub fn run(mut self, node: &Node, publish: impl FnMut(Update<'_>)) {
+        self.follower.get_or_insert_with(|| Follower::in_process(node, &self.options));
         let (options, unattended) = (self.options.clone(), Unattended::default());
         let perform = |task: Task| {
             task.perform(node, &options, &unattended).map_err(|error| Box::new((&error).into()))
@@ -159,8 +184,13 @@ impl Watch {
         mut publish: impl FnMut(Update<'_>),
     ) {
         let mut journal = Journal::new(&mut publish, self.recaps);
+        let follower = self.follower.take().filter(|_| self.follows);
+        let messages = follower.map(|own| own.start(&self.options, &self.triggers.outside));
         while !self.options.is_cancelled() {
-            if let Some(task) = self.triggers.take_due() {
+            for message in messages.iter().flat_map(Receiver::try_iter) {
+                journal.message(&message);
+            }
+            if let Some(task) = self.triggers.take_due(self.is_settled()) {
                 let started = Instant::now();
                 let could_run = self.check(task, &mut perform, &mut journal);
                 let can_look = self.options.has_cache() && !self.looks_are_full;
@@ -177,6 +207,18 @@ impl Watch {
                 self.triggers.alarm().saturating_duration_since(Instant::now()).min(POLL),
             );
         }
+    }
+
+    /// Whether a look could tell nothing more until something happens. An error may be mended and
+    /// a gap may close with no event, and the Events of warnings must be renewed.
+    fn is_settled(&self) -> bool {
+        let is_open = |finding: &Finding| match finding.severity {
+            Severity::Error => true,
+            Severity::Note => false,
+            _ if finding.code.is_gap() => finding.code != Code::LayerDiscarded,
+            _ => !finding.containers.is_empty(),
+        };
+        self.published.as_ref().is_some_and(|last| !last.findings().iter().any(is_open))
     }
 
     /// Makes one scan or look, publishes it, and repairs what it found. Says whether it could run.

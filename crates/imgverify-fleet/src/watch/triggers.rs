@@ -1,12 +1,11 @@
 //! What a watch waits on: its timer, and any other source of news about the node.
 
 use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
+    sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
+
+use imgverify_engine::run::parallel::lock;
 
 use super::task::Task;
 
@@ -14,24 +13,52 @@ use super::task::Task;
 const RETRY: Duration = Duration::from_secs(60);
 /// A look reads every damaged layer again. After a long one, the pause is this many times as long.
 const PAUSE_PER_LOOK: u32 = 2;
+/// The least pause between two looks that were asked for, so that a flood of requests costs little.
+const LEAST_PAUSE: Duration = Duration::from_secs(1);
+/// The layers of one image share a look if they come within this time of each other.
+const QUIET: Duration = Duration::from_millis(500);
 
 /// Wakes a [`Watch`](super::Watch) before its timer does, from any thread.
 /// Requests that come while it is busy count as one, and are served next.
 #[derive(Clone, Debug, Default)]
-pub struct Trigger {
-    scan: Arc<AtomicBool>,
-    look: Arc<AtomicBool>,
+pub struct Trigger(Arc<Mutex<Requests>>);
+
+/// What has come from outside since the last task began.
+#[derive(Debug, Default)]
+struct Requests {
+    scan: bool,
+    look: bool,
+    /// When the last layer or image came.
+    arrival: Option<Instant>,
+    has_changed: bool,
+    /// Whether containerd's events are arriving, so that each change is known. It outlasts a task.
+    is_following: bool,
 }
 
 impl Trigger {
     /// Asks for a scan of everything.
     pub fn scan(&self) {
-        self.scan.store(true, Ordering::Relaxed);
+        lock(&self.0).scan = true;
     }
 
     /// Asks for a look at what is new. With no cache to look by, that waits for the next scan.
+    /// After a look, the watch first pauses for a second, or twice as long as that look took.
     pub fn look(&self) {
-        self.look.store(true, Ordering::Relaxed);
+        lock(&self.0).look = true;
+    }
+
+    /// Asks for a look when no more such requests have come for a moment.
+    pub(super) fn look_once_quiet(&self) {
+        lock(&self.0).arrival = Some(Instant::now());
+    }
+
+    /// Says that the timer's next look is needed.
+    pub(super) fn note_change(&self) {
+        lock(&self.0).has_changed = true;
+    }
+
+    pub(super) fn set_following(&self, is_following: bool) {
+        lock(&self.0).is_following = is_following;
     }
 }
 
@@ -39,31 +66,51 @@ impl Trigger {
 pub struct Triggers {
     pub every: Duration,
     pub look_every: Duration,
+    /// Whether the timer brings a look even if nothing has happened.
+    pub looks_when_idle: bool,
     pub outside: Trigger,
     next_scan: Instant,
     /// Absent while there are to be no looks.
     next_look: Option<Instant>,
+    /// A look that is asked for waits until then.
+    rested: Instant,
 }
 
 impl Triggers {
     /// The first scan is due at once.
     pub fn new(every: Duration, look_every: Duration) -> Self {
-        let outside = Trigger::default();
-        Self { every, look_every, outside, next_scan: Instant::now(), next_look: None }
+        let now = Instant::now();
+        Self {
+            every,
+            look_every,
+            looks_when_idle: false,
+            outside: Trigger::default(),
+            next_scan: now,
+            next_look: None,
+            rested: now,
+        }
     }
 
-    /// Takes the task that is due, if one is.
-    pub fn take_due(&mut self) -> Option<Task> {
+    /// Takes the task that is due, if one is. `is_settled` says that the last report left nothing open.
+    pub fn take_due(&mut self, is_settled: bool) -> Option<Task> {
         let now = Instant::now();
-        let wants_scan = self.outside.scan.swap(false, Ordering::Relaxed);
-        let wants_look = self.outside.look.swap(false, Ordering::Relaxed);
-        if wants_scan || now >= self.next_scan {
-            Some(Task::Scan)
-        } else if self.next_look.is_some_and(|due| wants_look || now >= due) {
-            Some(Task::Look)
+        let mut requests = lock(&self.outside.0);
+        let Requests { scan, look, arrival, has_changed, is_following } = *requests;
+        let wants_look = look || arrival.is_some_and(|last| now >= last + QUIET);
+        let is_idle = is_following && is_settled && !has_changed && !look && arrival.is_none();
+
+        let task = if scan || now >= self.next_scan {
+            Task::Scan
+        } else if now < self.next_look? {
+            (wants_look && now >= self.rested).then_some(Task::Look)?
+        } else if is_idle && !self.looks_when_idle {
+            self.next_look = Some(now + jittered(self.look_every));
+            return None;
         } else {
-            None
-        }
+            Task::Look
+        };
+        *requests = Requests { is_following, ..Requests::default() };
+        Some(task)
     }
 
     /// When the timer goes off.
@@ -79,6 +126,7 @@ impl Triggers {
             self.next_scan = Instant::now() + jittered(pause);
         } else {
             look_pause = look_pause.max(took * PAUSE_PER_LOOK);
+            self.rested = Instant::now() + LEAST_PAUSE.max(took * PAUSE_PER_LOOK);
         }
         // Looks must not cover up a full scan that cannot run.
         let may_look = can_look && (could_run || task == Task::Look);
@@ -91,4 +139,49 @@ fn jittered(pause: Duration) -> Duration {
     // A longer pause could overflow the clock.
     const CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
     pause.min(CENTURY).mul_f64(0.9 + fastrand::f64() / 5.0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const HOUR: Duration = Duration::from_secs(3600);
+
+    /// After its first scan, with events arriving.
+    fn following(look_every: Duration) -> Triggers {
+        let mut triggers = Triggers::new(HOUR, look_every);
+        triggers.outside.set_following(true);
+        assert_eq!(triggers.take_due(false), Some(Task::Scan));
+        triggers.rearm(Task::Scan, Duration::ZERO, true, true);
+        triggers
+    }
+
+    #[test]
+    fn the_timer_passes_over_an_idle_node() {
+        let mut triggers = following(Duration::ZERO);
+        assert_eq!(triggers.take_due(true), None);
+        assert_eq!(triggers.take_due(false), Some(Task::Look));
+        triggers.outside.note_change();
+        assert_eq!(triggers.take_due(true), Some(Task::Look));
+        assert_eq!(triggers.take_due(true), None);
+        triggers.outside.set_following(false);
+        assert_eq!(triggers.take_due(true), Some(Task::Look));
+
+        let mut triggers = following(Duration::ZERO);
+        triggers.looks_when_idle = true;
+        assert_eq!(triggers.take_due(true), Some(Task::Look));
+    }
+
+    #[test]
+    fn a_request_waits_for_the_pause_after_a_look_and_is_not_lost() {
+        let mut triggers = following(HOUR);
+        triggers.outside.look();
+        assert_eq!(triggers.take_due(true), Some(Task::Look));
+        triggers.rearm(Task::Look, HOUR, true, true);
+        triggers.outside.look();
+        assert_eq!(triggers.take_due(true), None);
+        triggers.rested = Instant::now();
+        assert_eq!(triggers.take_due(true), Some(Task::Look));
+        assert_eq!(triggers.take_due(true), None);
+    }
 }

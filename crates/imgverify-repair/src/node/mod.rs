@@ -247,6 +247,11 @@ impl Node {
     }
 }
 
+/// What has been asked of `node`.
+pub fn settings(node: &Node) -> &Settings {
+    &node.settings
+}
+
 /// Where `node` would pull from.
 pub fn pull_config(node: &Node) -> Result<PullConfig> {
     parallel::apart(|| Ok(pulls::read(&Containerd::open(&node.settings.location)?)))
