@@ -1,10 +1,13 @@
 //! Records as CRI leaves them, for tests that have no kubelet.
 
 use containerd_client::{
+    events::SnapshotCommit,
     services::v1::{
-        GetContainerRequest, UpdateContainerRequest, WriteAction, WriteContentRequest,
+        GetContainerRequest, PublishRequest, UpdateContainerRequest, WriteAction,
+        WriteContentRequest,
         containers_client::ContainersClient,
         content_client::ContentClient,
+        events_client::EventsClient,
         sandbox::{StoreCreateRequest, store_client::StoreClient},
     },
     types::{Sandbox, sandbox},
@@ -68,6 +71,20 @@ impl Node {
             let mut answers =
                 ContentClient::new(channel).write(request).await.unwrap().into_inner();
             while answers.message().await.unwrap().is_some() {}
+        });
+    }
+
+    /// Has the daemon send out `count` events of commits, as fast as it can.
+    pub fn publish_commits(&self, count: usize) {
+        self.call(async |channel| {
+            let mut client = EventsClient::new(channel);
+            for number in 0..count {
+                let name = crate::image::digest(number.to_string());
+                let commit = SnapshotCommit { name, ..SnapshotCommit::default() };
+                let event = Some(containerd_client::to_any(&commit));
+                let message = PublishRequest { topic: "/snapshot/commit".into(), event };
+                client.publish(request(message)).await.unwrap();
+            }
         });
     }
 

@@ -1,6 +1,7 @@
 //! `watch`, `summary`, metrics, and the files that are generated or shipped.
 
 mod deploy;
+mod follow;
 mod help;
 mod origins;
 mod packages;

@@ -3,7 +3,7 @@
 use std::{fs, path::PathBuf, process::Child};
 
 use serde_json::Value;
-use testkit::{Archive, Image, Setup, programs::tiny_base, run::wait_for};
+use testkit::{Archive, Image, Node, Setup, programs::tiny_base, run::wait_for};
 
 use crate::{
     node::faults::Fixture,
@@ -11,23 +11,28 @@ use crate::{
 };
 
 /// A `watch` with a cache, whose one full scan is its first. It ends with the node's namespaces.
-struct Watch {
+pub struct Watch {
     process: Child,
     metrics: PathBuf,
     log: PathBuf,
 }
 
 impl Watch {
-    fn start(fixture: &Fixture, options: &[&str]) -> Self {
-        let folder = fixture.node.folder();
+    pub fn start(fixture: &Fixture, options: &[&str]) -> Self {
+        Self::on(&fixture.node, options)
+    }
+
+    pub fn on(node: &Node, options: &[&str]) -> Self {
+        let folder = node.folder();
         let [metrics, log, cache] = ["metrics.prom", "log", "cache"].map(|name| folder.join(name));
-        let mut command = fixture.node.command(r#"exec imgverify watch "$@" 2>&1"#);
-        command.arg("--format=prometheus").args(options);
+        let _ = fs::remove_file(&metrics);
+        let mut command = node.command(r#"exec imgverify watch "$@" 2>&1"#);
+        command.arg("--format=prometheus").arg("--cache").arg(cache).args(options);
         if !options.iter().any(|option| option.starts_with("--look-every")) {
             command.arg("--look-every=200ms");
         }
-        command.arg("--address").arg(&fixture.node.socket);
-        command.arg("--output").arg(&metrics).arg("--cache").arg(cache);
+        command.arg("--address").arg(&node.socket);
+        command.arg("--output").arg(&metrics);
         let process = command.stdout(fs::File::create(&log).unwrap()).spawn().unwrap();
         Self { process, metrics, log }
     }
@@ -38,8 +43,13 @@ impl Watch {
     }
 
     #[track_caller]
-    fn shows(&self, name: &str, value: u64) {
+    pub fn shows(&self, name: &str, value: u64) {
         wait_for(&format!("{name} {value}"), || self.metric(name) == Some(value));
+    }
+
+    #[track_caller]
+    pub fn has_looked(&self) {
+        wait_for("a look", || self.metric(LOOKED).is_some());
     }
 
     fn log(&self) -> String {
@@ -54,9 +64,9 @@ impl Drop for Watch {
     }
 }
 
-const OK: &str = r#"imgverify_images{status="ok"}"#;
-const ERRORS: &str = r#"imgverify_errors{origin="node"}"#;
-const DONE: &str = r#"imgverify_repairs_total{result="done"}"#;
+pub const OK: &str = r#"imgverify_images{status="ok"}"#;
+pub const ERRORS: &str = r#"imgverify_errors{origin="node"}"#;
+pub const DONE: &str = r#"imgverify_repairs_total{result="done"}"#;
 const STOPPED: &str = r#"imgverify_repair_stopped{reason="damaged-again"}"#;
 const SCANNED: &str = "imgverify_last_run_timestamp_seconds";
 const LOOKED: &str = "imgverify_last_look_timestamp_seconds";
@@ -137,7 +147,7 @@ fn a_look_does_not_clear_damage_that_a_read_only_cache_could_not_record() {
     let watch = Watch::start(&fixture, &["--look-every=2s"]);
     watch.shows(ERRORS, 1);
     node.sh(&format!("umount --lazy {cache:?}")).success();
-    wait_for("a look", || watch.metric(LOOKED).is_some());
+    watch.has_looked();
     assert_eq!(watch.metric(ERRORS), Some(1), "{}", watch.log());
     super::summary(&watch.log(), &[]).exits(1);
 }
