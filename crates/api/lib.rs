@@ -65,7 +65,7 @@ pub use imgverify_engine::{
 };
 #[cfg(feature = "events")]
 pub use imgverify_fleet::{ApiError, Events};
-pub use imgverify_fleet::{Follower, Reports, Summary, Task, Trigger, Update, Watch};
+pub use imgverify_fleet::{Follower, HostMount, Reports, Summary, Task, Trigger, Update, Watch};
 pub use imgverify_repair::{Export, LeftOut, Node, Plan, Unattended};
 
 /// For programs that print reports. Text in a finding can come from an image, so pass it through

@@ -1,15 +1,13 @@
 //! `watch`: gives the library's watch its child processes, and prints what it has to say.
 
 mod child;
-mod host_mount;
 
 use std::io;
 
-use imgverify::{Events, Follower, Update, Watch};
+use imgverify::{Events, Follower, HostMount, Update, Watch};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 pub use self::child::{perform, record};
-use self::host_mount::HostMount;
 use crate::{
     Failure,
     args::{self, Format},

@@ -8,5 +8,8 @@ mod watch;
 pub use self::watch::{api_server::ApiError, events::Events};
 pub use self::{
     summary::{Summary, read::Reports},
-    watch::{Watch, follower::Follower, journal::Update, task::Task, triggers::Trigger},
+    watch::{
+        Watch, follower::Follower, host_mount::HostMount, journal::Update, task::Task,
+        triggers::Trigger,
+    },
 };

@@ -5,6 +5,7 @@ pub mod api_server;
 #[cfg(feature = "events")]
 pub mod events;
 pub mod follower;
+pub mod host_mount;
 pub mod journal;
 mod recap;
 mod repairs;

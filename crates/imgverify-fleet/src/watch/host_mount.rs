@@ -9,11 +9,15 @@ use std::{ffi::CString, io, os::unix::ffi::OsStrExt, path::Path};
 use rustix::thread::UnshareFlags;
 
 /// The folder at which the host's `/` is mounted, in a mount namespace that no one else uses.
+#[derive(Debug)]
 pub struct HostMount(CString);
 
 impl HostMount {
     /// Moves this process to a copy of its mount namespace, so that no other process is affected.
     /// Mounts and unmounts still propagate to the copy. No thread may have started yet.
+    ///
+    /// # Errors
+    /// Without `CAP_SYS_ADMIN`.
     pub fn isolate(folder: &Path) -> io::Result<Self> {
         let folder = CString::new(folder.as_os_str().as_bytes())?;
         #[allow(unsafe_code)]
@@ -23,7 +27,10 @@ impl HostMount {
     }
 
     /// Makes the folder and every mount below it read-only. A mount that the host makes later
-    /// arrives writable, so this is repeated before each scan. It needs Linux 5.12.
+    /// arrives writable, so this is repeated before each scan.
+    ///
+    /// # Errors
+    /// Before Linux 5.12, or if the folder is no mount point.
     pub fn make_read_only(&self) -> io::Result<()> {
         // struct mount_attr: attr_set, attr_clr, propagation and userns_fd.
         let attributes: [u64; 4] = [libc::MOUNT_ATTR_RDONLY, 0, 0, 0];
