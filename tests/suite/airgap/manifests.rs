@@ -146,16 +146,21 @@ fn a_split_name_is_joined_and_a_doubtful_one_may_be_either() {
     resource("image: a, tag: v2").finds(&absent);
     resource("image: {repository: a, tag: v1}").finds(&absent);
 
-    // Or it may push to that registry, and run the image as it is written.
-    let folder = folder();
-    Archive::oci(&[&image("a").named("docker.io/o/a:v1")]).save(&folder, "a.tar");
-    save(
-        &folder,
-        "m.yaml",
-        "kind: X\nmetadata: {}\nregistry: r.test\nbuilder: {image: 'o/a:v1'}\n",
-    );
-    let arguments = ["airgap", "a.tar", "--format=json", "--manifests=m.yaml"];
-    Ran::of(imgverify().current_dir(&folder).args(arguments)).finds(&[]);
+    // A port is no tag.
+    let ported = image("a").named("example.test:5000/a:v1");
+    let check_with = |image, spec: &str| {
+        let folder = folder();
+        Archive::oci(&[image]).save(&folder, "a.tar");
+        save(&folder, "m.yaml", format!("kind: X\nmetadata: {{}}\nspec: {{{spec}}}\n"));
+        let arguments = ["airgap", "a.tar", "--format=json", "--manifests=m.yaml"];
+        Ran::of(imgverify().current_dir(&folder).args(arguments))
+    };
+    check_with(&ported, "image: 'example.test:5000/a', tag: v1").finds(&[]);
+    check_with(&ported, "image: 'example.test:5000/a', tag: v2").finds(&absent);
+
+    // The operator may push to that registry, and run the image as it is written.
+    let on_hub = image("a").named("docker.io/o/a:v1");
+    check_with(&on_hub, "registry: r.test, builder: {image: 'o/a:v1'}").finds(&[]);
 }
 
 #[test]

@@ -157,7 +157,7 @@ impl Group {
         let mut repository = self.get(Role::Repository);
         let mut image = self.get(Role::Image);
         // Beside an image that has its tag, a repository is more likely one of source code.
-        let whole_image = image.filter(|image| image.text.contains(':'));
+        let whole_image = image.and_then(|image| Form::of(&image.text)).filter(Form::is_pinned);
         if whole_image.is_some() {
             repository = None;
         }
@@ -174,17 +174,9 @@ impl Group {
         let names = from_last_host([self.get(Role::Registry), repository, image]);
         let name = path_of(&names);
         let form = Form::of(&name)?;
-        let full = match (digest, tag) {
-            (Some(digest), _) if !name.contains('@') && is_sha256(&digest.text) => {
-                format!("{name}@sha256:{}", digest.text.trim_start_matches("sha256:"))
-            }
-            _ if form.is_pinned() => name.clone(),
-            (_, Some(tag)) if tag.text.starts_with("sha256:") => format!("{name}@{}", tag.text),
-            (_, Some(tag)) => format!("{name}:{}", tag.text),
-            (_, None) => name.clone(),
-        };
+        let pinned = pin(&name, &form, tag, digest);
         // A version such as ">=1.2" still leaves the repository.
-        let full = if Form::of(&full).is_some() { &full } else { &name };
+        let full = if Form::of(&pinned).is_some() { &pinned } else { &name };
         let written = Form::of(full)?;
         let placed = shared.and_then(|shared| shared.place(full));
 
@@ -206,7 +198,7 @@ impl Group {
         let otherwise = if placed.is_some() {
             Some(Otherwise::As(written.named()))
         } else if let Some(whole) = whole_image {
-            Form::of(&whole.text).map(|alone| Otherwise::As(alone.named()))
+            Some(Otherwise::As(whole.named()))
         } else {
             let may_lack_registry = is_one_word && !(last.is_field && image.is_none());
             may_lack_registry.then_some(Otherwise::AtAnyRegistry)
@@ -244,9 +236,18 @@ impl Group {
     }
 }
 
-/// A `sha` can also be that of a commit.
-fn is_sha256(text: &str) -> bool {
-    text.trim_start_matches("sha256:").len() == 64
+/// `name`, whose form is `form`, with its digest or else its tag.
+fn pin(name: &str, form: &Form<'_>, tag: Option<&Setting>, digest: Option<&Setting>) -> String {
+    // A shorter `sha` is that of a commit.
+    let hex =
+        digest.map(|part| part.text.trim_start_matches("sha256:")).filter(|hex| hex.len() == 64);
+    match (hex, tag) {
+        (Some(hex), _) if !name.contains('@') => format!("{name}@sha256:{hex}"),
+        _ if form.is_pinned() => name.into(),
+        (_, Some(tag)) if tag.text.starts_with("sha256:") => format!("{name}@{}", tag.text),
+        (_, Some(tag)) => format!("{name}:{}", tag.text),
+        (_, None) => name.into(),
+    }
 }
 
 fn has_owner_and_name(repository: &str) -> bool {
