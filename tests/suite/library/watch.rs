@@ -52,6 +52,33 @@ fn a_trigger_wakes_the_watch_before_its_timer() {
     wait_for("the port to be free", || std::net::TcpListener::bind(address).is_ok());
 }
 
+#[test]
+fn a_look_at_another_store_with_the_same_images_is_news() {
+    let stored = fs::read_to_string("fixtures/report-v1.json").unwrap();
+    let cancel = Cancel::default();
+    let options = Options::default().cache("unused").cancel_with(cancel.clone());
+    let watch = Watch::new(&options).every(HOUR).look_every(HOUR);
+    let trigger = watch.trigger();
+
+    let (mut roots, mut published) = (["/a", "/a", "/b"].into_iter(), Vec::new());
+    let perform = |_| {
+        let mut report: Value = serde_json::from_str(&stored).unwrap();
+        match roots.next() {
+            Some(root) => report["scope"] = serde_json::json!({"root": root}),
+            None => cancel.cancel(),
+        }
+        report["mode"] = "new".into();
+        trigger.look();
+        Ok(serde_json::from_value::<Report>(report).unwrap())
+    };
+    watch.run_with(perform, |update| {
+        if let Update::Report { report, .. } = update {
+            published.extend(report.scope().unwrap().root.clone());
+        }
+    });
+    assert_eq!(published, ["/a", "/b"]);
+}
+
 /// `cargo test` builds the examples, unless it is given `--test`.
 #[test]
 #[ignore = "needs root: run scripts/test"]

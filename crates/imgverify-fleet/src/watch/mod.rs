@@ -329,5 +329,7 @@ fn same_state(one: &Report, other: &Report) -> bool {
         let pods: BTreeSet<_> = finding.containers.iter().map(ToString::to_string).collect();
         (code.as_str(), severity, origin, layer, blob, path, images, omitted, pods)
     }
-    one.images() == other.images() && subjects(one) == subjects(other)
+    // Discovery may choose another store, as when a daemon has finished starting.
+    let is_same_store = one.scope() == other.scope() && one.boot_repairs() == other.boot_repairs();
+    is_same_store && one.images() == other.images() && subjects(one) == subjects(other)
 }
