@@ -66,7 +66,7 @@ pub use imgverify_engine::{
 #[cfg(feature = "events")]
 pub use imgverify_fleet::{ApiError, Events};
 pub use imgverify_fleet::{Follower, HostMount, Reports, Summary, Task, Trigger, Update, Watch};
-pub use imgverify_repair::{Export, LeftOut, Node, Plan, Unattended};
+pub use imgverify_repair::{Export, LeftOut, NewDigest, Node, Plan, Unattended};
 
 /// For programs that print reports. Text in a finding can come from an image, so pass it through
 /// [`printable`](text::printable) on its way to a terminal or a log.

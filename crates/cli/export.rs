@@ -41,9 +41,8 @@ pub fn run(args: &args::Export) -> Result<Verdict, Failure> {
     }
     let export = Bar::unless(args.quiet, options, |options| node.export(options, archive))?;
 
-    for image in &export.left_out {
-        output::warn(format!("left out {}: {}", text::some_of(&image.names, 3), image.reason));
-    }
+    export.new_digests.iter().for_each(output::warn);
+    export.left_out.iter().for_each(output::warn);
     if export.names.is_empty() {
         output::warn("found no whole image to export");
         return Ok(export.verdict());

@@ -14,3 +14,4 @@ pub mod invocation;
 pub mod scan;
 pub mod settings;
 pub mod snapshotter;
+pub mod supply;

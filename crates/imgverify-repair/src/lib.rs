@@ -29,7 +29,7 @@ use self::{
 };
 
 pub use self::{
-    export::{Export, LeftOut},
+    export::{Export, LeftOut, NewDigest},
     node::{Node, pull_config, settings},
     quarantine::unattended::Unattended,
 };

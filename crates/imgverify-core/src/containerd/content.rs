@@ -44,7 +44,7 @@ pub fn open_sized(root: &Path, blob: &Blob) -> Result<(File, u64), BlobFault> {
 }
 
 /// The bytes of a blob, if it is an intact JSON object.
-pub(crate) fn read_json(root: &Path, digest: Digest) -> Option<Vec<u8>> {
+pub fn read_json(root: &Path, digest: Digest) -> Option<Vec<u8>> {
     let (mut file, size) = open(root, digest).ok()?;
     let mut bytes = vec![0];
     file.read_exact(&mut bytes).ok()?;

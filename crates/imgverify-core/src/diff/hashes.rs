@@ -55,7 +55,7 @@ impl<'a, T> FileHasher<'a, T> {
         if inode.size >= REMEMBERED_SIZE && !self.seen.insert(claim) {
             self.names.push((claim, name));
         } else if inode.size > LARGEST_QUEUED {
-            let found = self.hash_large(&file, inode.size);
+            let found = hash_file(self.run, &file, inode.size, &mut self.buffer);
             self.judge(claim, name, found);
         } else if self.run.proceed().is_ok() {
             while !self.queue.has_room(inode.size) && self.hash_queued() {}
@@ -80,20 +80,6 @@ impl<'a, T> FileHasher<'a, T> {
         true
     }
 
-    fn hash_large(&mut self, file: &File, size: u64) -> io::Result<Option<FileHash>> {
-        let mut stream = self.run.reading().stream(file, size);
-        let mut hasher = blake3::Hasher::new();
-        self.buffer.resize(BUFFER, 0);
-        while hasher.count() < size {
-            self.run.proceed().map_err(io::Error::other)?;
-            let most = (size - hasher.count()).min(BUFFER as u64) as usize;
-            let bytes = stream.next_bytes(&mut self.buffer[..most])?;
-            hasher.update(bytes);
-            self.run.throttle(bytes.len() as u64);
-        }
-        Ok(stream.divergence().is_none().then(|| hasher.finalize().into()))
-    }
-
     /// A file with other bytes in memory than on the disk has no one hash.
     fn judge(
         &mut self,
@@ -109,4 +95,24 @@ impl<'a, T> FileHasher<'a, T> {
         self.faults.insert(claim, fault);
         self.names.push((claim, name));
     }
+}
+
+/// Absent if the file has other bytes in memory than on the disk.
+pub(crate) fn hash_file(
+    run: &Run,
+    file: &File,
+    size: u64,
+    buffer: &mut Vec<u8>,
+) -> io::Result<Option<FileHash>> {
+    let mut stream = run.reading().stream(file, size);
+    let mut hasher = blake3::Hasher::new();
+    buffer.resize(size.min(BUFFER as u64) as usize, 0);
+    while hasher.count() < size {
+        run.proceed().map_err(io::Error::other)?;
+        let most = (size - hasher.count()).min(BUFFER as u64) as usize;
+        let bytes = stream.next_bytes(&mut buffer[..most])?;
+        hasher.update(bytes);
+        run.throttle(bytes.len() as u64);
+    }
+    Ok(stream.divergence().is_none().then(|| hasher.finalize().into()))
 }

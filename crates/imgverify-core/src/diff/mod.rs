@@ -4,7 +4,7 @@ pub(crate) mod bodies;
 pub mod compare;
 pub mod difference;
 mod directory_size;
-mod hashes;
+pub(crate) mod hashes;
 pub(crate) mod identify;
 mod metadata;
 pub(crate) mod owners;

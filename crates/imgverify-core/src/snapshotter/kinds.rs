@@ -1,8 +1,12 @@
 //! One snapshotter of a node, and the kinds that it can be of.
 
-use std::path::PathBuf;
+use std::{collections::BTreeSet, path::PathBuf};
 
-use imgverify_engine::fs::disk::Folder;
+use imgverify_engine::{
+    Result,
+    fs::disk::{self, Folder, links},
+    run::error,
+};
 
 use super::{
     btrfs, erofs,
@@ -47,6 +51,26 @@ impl Snapshotter {
             return None;
         }
         Some(self.root.as_ref()?.join("snapshots"))
+    }
+
+    /// The numbers in its `snapshots` folder.
+    pub(crate) fn directories(&self) -> Result<BTreeSet<u64>> {
+        let Some(folder) = self.snapshots() else { return Ok(BTreeSet::new()) };
+        let names = match links::open_directory(&folder).and_then(disk::names) {
+            Ok(names) => names,
+            Err(error) if disk::is_absence(&error) => Vec::new(),
+            Err(error) => return Err(error::reading(folder)(error)),
+        };
+        let mut ids = BTreeSet::new();
+        for name in names {
+            if let Ok(text) = str::from_utf8(&name)
+                && let Ok(id) = text.parse::<u64>()
+                && id.to_string() == text
+            {
+                ids.insert(id);
+            }
+        }
+        Ok(ids)
     }
 
     /// The directory of the committed snapshot with this id.

@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
-use testkit::{Archive, Image, Node, Ran, Setup, archive::named, programs::tiny_base};
+use testkit::{Archive, Image, Layer, Node, Ran, Setup, archive::named, programs::tiny_base};
 
-use super::{Has, Store};
-use crate::root_tests;
+use super::{Has, Store, sh};
+use crate::{node::faults, root_tests};
 
 /// `imgverify export` on the daemon, or on its root once it is stopped.
 fn export(node: &Node, options: &str) -> Ran {
@@ -71,6 +71,7 @@ fn an_image_that_is_not_whole_is_left_out() {
         store.sh("cmp $HOME/all.tar $HOME/copy.tar");
         let names = import("2", &node.home().join("all.tar.partial"), &[app, sibling]);
         assert!(!names.contains(&other.name), "{names:?}");
+        store.sh(&format!("! tar tf $HOME/all.tar.partial | grep {}", &other.blob_digest(0)[7..]));
     }
     export(node, &format!("-o none.tar {}", other.name)).exits(1);
     export(node, &format!("-o one.tar {}", sibling.name)).success();
@@ -109,6 +110,58 @@ fn an_index_keeps_its_digest_with_the_platforms_that_the_node_has() {
     other.import_file(&node.home().join("own.tar"), &[]).success();
     other.run(&own, &[]).success();
     other.ctr(&["images", "ls"]).success().says(&digest);
+}
+
+root_tests!(discarded_layers_come_back_from_their_snapshots {
+    overlayfs: Setup::new("overlayfs");
+    native: Setup::new("native");
+    rootless_fuse: Setup { rootless: true, version: "1.7", ..Setup::new("fuse-overlayfs") };
+});
+
+fn discarded_layers_come_back_from_their_snapshots(setup: Setup) {
+    let mut node = setup.start();
+    let [app, ..] = faults::images();
+    // Its file lands at another path than its entry names.
+    let linked = Layer::new().dir("real").symlink("link", "real").file("link/file", "behind");
+    let app = app.gzip_layer(&linked);
+    let mut archive = Archive::default();
+    let children = vec![archive.add_image(&app)];
+    let index = archive.add_index(children);
+    let pinned = format!("example.test/app@{}", index["digest"].as_str().unwrap());
+    node.import(&archive.with_index(vec![named(index, &app.name)]), &[]);
+    node.ctr(&["images", "tag", &app.name, &pinned]).success();
+    let socket = format!("--address={}", node.socket.display());
+    let cache = format!("--cache={}/cache", node.home().display());
+    node.imgverify(&["node", &socket, &cache]).success();
+    for layer in 0..4 {
+        node.ctr(&["content", "rm", &app.blob_digest(layer)]).success();
+    }
+
+    let file = node.home().join("app.tar");
+    let export = |node: &Node, cache: &str| {
+        node.imgverify(&["export", &socket, cache, "--output", file.to_str().unwrap()])
+    };
+    export(&node, "--no-cache").exits(1).says("no cache has its tar headers");
+    export(&node, &cache).success().says("its manifest's digest changes");
+    let report = crate::airgap(&file, &["--importer=ctr"]).finds(&[]).json();
+    assert_eq!(report["images"][0]["id"], app.id());
+    assert_eq!(import("2", &file, &[&app]), [app.name.as_str()]);
+    if node.setup.snapshotter != "overlayfs" {
+        return;
+    }
+
+    node.stop();
+    let dead = format!("imgverify export --root $ROOT {cache}");
+    sh(&node, &format!("rm $META $BACKEND; {dead} | cmp - {file:?}"));
+
+    // One wrong byte keeps the layer out, and the others still go.
+    let big = node.snapshot_with("opt/big").join("opt/big");
+    sh(&node, &format!("printf wrong | dd of={big:?} bs=1 seek=600000 conv=notrunc"));
+    node.sh(&format!("{dead} >$HOME/bad.tar")).exits(1).says("a sound copy of /opt/big");
+    let members = sh(&node, "tar tf $HOME/bad.tar; tar xOf $HOME/bad.tar index.json").stdout;
+    let has_layer = |layer| members.contains(&app.diff_id(layer)[7..]);
+    assert_eq!([0, 1, 2, 3].map(has_layer), [true, false, true, true]);
+    assert!(!members.contains(&app.name), "{members}");
 }
 
 #[test]

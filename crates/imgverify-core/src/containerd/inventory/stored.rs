@@ -1,6 +1,6 @@
-//! The blobs that make up a node's images, for a copy of them. No snapshot is looked at.
+//! The blobs that make up a node's images, for a copy of them.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use imgverify_engine::{
     Digest, Result, Run,
@@ -13,6 +13,7 @@ use crate::{
     containerd::{Containerd, content, rebuild::Survey},
     inventory::{BlobFault, Inventory, model::Image, records::Namespace},
     settings::Settings,
+    supply::files::Directories,
 };
 
 /// The records of one namespace that share a target.
@@ -21,6 +22,8 @@ pub struct StoredImage {
     pub namespace: String,
     pub names: Vec<String>,
     pub target: Descriptor,
+    /// Its id on the node's own platform.
+    pub id: Option<Digest>,
     /// A document of the node's own platform that cannot be read.
     pub bad_document: Option<(Blob, BlobFault)>,
     pub variants: Vec<Variant>,
@@ -32,11 +35,17 @@ pub struct Variant {
     pub other_platform: Option<String>,
     /// Its documents, and then its layers.
     pub blobs: Vec<Blob>,
+    /// By the digest of its blob, each layer that the node may have unpacked.
+    pub diff_ids: HashMap<Digest, Digest>,
 }
 
-/// The images that `settings` select. If the databases are faulty, they are those that a rebuild
-/// would record.
-pub fn images(containerd: &Containerd, settings: &Settings, run: &Run) -> Result<Vec<StoredImage>> {
+/// The images that `settings` select, and the directories that may hold their files. If the
+/// databases are faulty, the images are those that a rebuild would record.
+pub fn images(
+    containerd: &Containerd,
+    settings: &Settings,
+    run: &Run,
+) -> Result<(Vec<StoredImage>, Directories)> {
     let survey = Survey::take(containerd, settings, run)?;
     let records = if survey.is_sound() {
         containerd.records()?
@@ -63,7 +72,7 @@ pub fn images(containerd: &Containerd, settings: &Settings, run: &Run) -> Result
     if !inventory.scope.some_images {
         stored.extend(without_manifests(&inventory));
     }
-    Ok(stored)
+    Ok((stored, Directories::of(survey.snapshotters())))
 }
 
 fn of_platforms(inventory: &Inventory, own: &[Image]) -> Option<StoredImage> {
@@ -74,7 +83,9 @@ fn of_platforms(inventory: &Inventory, own: &[Image]) -> Option<StoredImage> {
     let is_readable = |image: &image::Image| image.config.is_some() || image.artifact.is_some();
     let mut variants = Vec::new();
     for image in own.iter().filter(|image| is_readable(&image.content)) {
-        variants.push(Variant { other_platform: None, blobs: blobs(&image.content) });
+        let layers = image.content.layers.iter();
+        let diff_ids = layers.map(|layer| (layer.blob.digest, layer.diff_id)).collect();
+        variants.push(Variant { other_platform: None, blobs: blobs(&image.content), diff_ids });
     }
 
     let mut seen: HashSet<_> = own
@@ -106,14 +117,19 @@ fn of_platforms(inventory: &Inventory, own: &[Image]) -> Option<StoredImage> {
         if let Some(below) = config.chain(layers).collect::<Option<Vec<_>>>() {
             let platform =
                 descriptor.platform().map_or("another platform".into(), |own| own.to_string());
-            variants
-                .push(Variant { other_platform: Some(platform), blobs: [blobs, below].concat() });
+            blobs.extend(below);
+            variants.push(Variant {
+                other_platform: Some(platform),
+                blobs,
+                diff_ids: HashMap::new(),
+            });
         }
     }
     Some(StoredImage {
         namespace: first.namespace.clone(),
         names: first.names(),
         target: record.target.clone(),
+        id: Some(first.content.id),
         bad_document: own.iter().find_map(|image| image.bad_documents.first().copied()),
         variants,
     })

@@ -10,7 +10,7 @@ use std::{
 
 use imgverify_engine::{
     Digest, Result, Run,
-    fs::disk::{self, ReadFailure, links},
+    fs::disk::{self, ReadFailure},
     run::error,
 };
 
@@ -143,7 +143,7 @@ impl Store {
             }
         }
         for backend in &mut self.backends {
-            backend.directories = directories(&backend.snapshotter)?;
+            backend.directories = backend.snapshotter.directories()?;
         }
         self.blobs = content::files(&self.root).into_iter().collect();
         self.is_fenced = false;
@@ -158,7 +158,7 @@ impl Backend {
         let old = old_file(&path);
         let source = if is_fenced && old.exists() { old } else { path.clone() };
         let database = DatabaseFile::read(path, source)?;
-        let directories = directories(snapshotter)?;
+        let directories = snapshotter.directories()?;
         Ok(Some(Self { snapshotter: snapshotter.clone(), database, directories }))
     }
 
@@ -190,25 +190,6 @@ impl Backend {
     pub(super) fn directory(&self, id: u64) -> PathBuf {
         self.folder().join("snapshots").join(id.to_string())
     }
-}
-
-fn directories(snapshotter: &Snapshotter) -> Result<BTreeSet<u64>> {
-    let Some(folder) = snapshotter.snapshots() else { return Ok(BTreeSet::new()) };
-    let names = match links::open_directory(&folder).and_then(disk::names) {
-        Ok(names) => names,
-        Err(error) if disk::is_absence(&error) => Vec::new(),
-        Err(error) => return Err(error::reading(folder)(error)),
-    };
-    let mut ids = BTreeSet::new();
-    for name in names {
-        if let Ok(text) = str::from_utf8(&name)
-            && let Ok(id) = text.parse::<u64>()
-            && id.to_string() == text
-        {
-            ids.insert(id);
-        }
-    }
-    Ok(ids)
 }
 
 impl DatabaseFile {
