@@ -79,9 +79,12 @@ pub fn configure(mut node: Node, args: &args::Node) -> Result<Node, Failure> {
     node = args.pod.iter().fold(node, Node::pod);
     node = args.node_name.iter().filter(is_given).fold(node, Node::name);
     node = node.repeat_in_fixes(repeated(args));
-    if !args.against.is_empty() {
-        node = node.against(inputs::archives(&args.against)?);
+    let (roots, archives): (Vec<_>, Vec<_>) =
+        args.against.iter().cloned().partition(|path| Node::open_root(path).is_ok());
+    if !archives.is_empty() {
+        node = node.against(inputs::archives(&archives)?);
     }
+    node = roots.into_iter().try_fold(node, Node::against_root)?;
     #[cfg(feature = "registry")]
     if args.fetch {
         let source = imgverify::RegistrySource::new(&node, args.access.config()?);

@@ -28,8 +28,8 @@ pub struct Node {
     pub pod: Vec<String>,
     #[command(flatten)]
     pub place: Place,
-    /// Get discarded or damaged layers from here: an archive, a folder of archives, or - for
-    /// standard input; repeatable
+    /// Get discarded or damaged layers from here: an archive, a folder of archives, another
+    /// containerd root, or - for standard input; repeatable
     #[arg(long, value_name = "ARCHIVE")]
     pub against: Vec<PathBuf>,
     /// Pull discarded or damaged layers. It uses the registries and the logins that the node would

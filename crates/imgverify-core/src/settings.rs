@@ -4,7 +4,7 @@ use std::{ffi::OsString, num::NonZero, path::PathBuf, sync::Arc};
 
 use imgverify_engine::{Options, Result, Run, run::error, source::LayerSource};
 
-use crate::{containerd::Location, snapshotter::Choice};
+use crate::{containerd::Location, snapshotter::Choice, supply::neighbour::Neighbour};
 
 /// Each field is set by the method of the same name on `Node`.
 #[derive(Clone, Debug)]
@@ -17,6 +17,8 @@ pub struct Settings {
     /// Asked in this order.
     pub against: Vec<Arc<dyn LayerSource>>,
     pub own_archives: Vec<Arc<dyn LayerSource>>,
+    /// Those of `against` that can supply single files too. `Node::against_root` sets it.
+    pub neighbours: Vec<Arc<Neighbour>>,
     /// A repair scans several times, and cannot mend an archive.
     pub is_repair: bool,
     pub mount_views: bool,
@@ -40,6 +42,7 @@ impl Settings {
             pods: Vec::new(),
             against: Vec::new(),
             own_archives: Vec::new(),
+            neighbours: Vec::new(),
             is_repair: false,
             mount_views: false,
             quick: false,

@@ -5,3 +5,4 @@
 
 pub mod files;
 pub mod layer;
+pub mod neighbour;

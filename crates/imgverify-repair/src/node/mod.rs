@@ -14,6 +14,7 @@ use imgverify_core::{
     evidence::batches::Batches,
     scan,
     settings::Settings,
+    supply::neighbour::Neighbour,
 };
 use imgverify_engine::{
     Options, Report, Result, Run,
@@ -120,6 +121,19 @@ impl Node {
     pub fn against(mut self, source: impl LayerSource + 'static) -> Self {
         self.settings.against.push(Arc::new(source));
         self
+    }
+
+    /// Adds another containerd root as a source: that of a mounted disk, of a running daemon, or one
+    /// with damaged databases. It is only read. Its blobs count, and so does each file of its
+    /// snapshots that has the hash which the [cache](Options::cache) expects.
+    ///
+    /// # Errors
+    /// If the folder cannot be read, or holds no store.
+    pub fn against_root(mut self, root: impl Into<PathBuf>) -> Result<Self> {
+        let neighbour = Arc::new(Neighbour::open(root.into())?);
+        self.settings.against.push(neighbour.clone());
+        self.settings.neighbours.push(neighbour);
+        Ok(self)
     }
 
     /// Mounts views of snapshots that have no readable directory, such as those of erofs. This is

@@ -1,6 +1,6 @@
 //! Works out the changes that would mend one snapshot.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use imgverify_core::{
     diff::{
@@ -122,6 +122,7 @@ pub(super) fn judge(
         tree: tree.clone(),
         layer: snapshot.diff_id,
         copies: Vec::new(),
+        files: BTreeMap::new(),
         rebuild,
         changes,
         own_links: HashMap::new(),

@@ -4,12 +4,12 @@ use std::collections::BTreeSet;
 
 use imgverify_core::{
     containerd::Containerd, diff::difference::Remedy, evidence::blobs::Blobs, scan::Scan,
-    settings::Settings,
+    settings::Settings, supply::files::WantedFile,
 };
-use imgverify_engine::{Digest, Result, Run};
+use imgverify_engine::{Digest, Result, Run, rootfs::tree::EntryId, source::LayerSource};
 
 use super::{Lost, Wanted, blobs, fit::Chosen};
-use crate::plan::work::SnapshotJob;
+use crate::plan::work::{FileCopy, SnapshotJob};
 
 pub(super) struct SourceFinder<'a> {
     containerd: &'a Containerd,
@@ -34,8 +34,8 @@ impl<'a> SourceFinder<'a> {
     ) -> Result<bool> {
         let Self { containerd, settings, run, .. } = *self;
         let jobs = wanted.snapshots.iter().zip(&chosen.changes);
-        let layers: Vec<_> = jobs.map(|(job, chosen)| layers_to_read(scan, job, chosen)).collect();
-        let mut diff_ids: BTreeSet<_> = layers.iter().flatten().copied().collect();
+        let bodies: Vec<_> = jobs.map(|(job, chosen)| bodies(scan, job, chosen)).collect();
+        let mut diff_ids: BTreeSet<_> = bodies.iter().flatten().map(|body| body.layer).collect();
         for position in &chosen.blobs {
             diff_ids.extend(wanted.blobs[*position].diff_id(scan));
         }
@@ -58,24 +58,67 @@ impl<'a> SourceFinder<'a> {
                 found_all = false;
             }
         }
-        for (position, layers) in layers.iter().enumerate().rev() {
-            if layers.iter().any(|diff_id| scan.evidence.layers.copy_of(*diff_id).is_none()) {
+        for (position, mut bodies) in bodies.into_iter().enumerate().rev() {
+            bodies.retain(|body| scan.evidence.layers.copy_of(body.layer).is_none());
+            if !bodies.is_empty()
+                && !self.find_files(scan, &mut wanted.snapshots[position], bodies)?
+            {
                 lost.snapshots.push(wanted.snapshots.remove(position).snapshot);
                 found_all = false;
             }
         }
         Ok(found_all)
     }
+
+    /// Looks for `bodies` in the snapshots of other stores, and says whether `job` has them all.
+    fn find_files(&self, scan: &Scan, job: &mut SnapshotJob, bodies: Vec<Body>) -> Result<bool> {
+        if self.settings.neighbours.is_empty() {
+            return Ok(false);
+        }
+        let mut lacking = Vec::new();
+        for Body { entry, layer, path } in bodies {
+            let size = job.tree.entry(entry).size;
+            match scan.evidence.layers.hash_of(layer, entry.index) {
+                Some(hash) => lacking.push((entry, WantedFile { path, size, hash })),
+                None if size == 0 => drop(job.files.insert(entry, FileCopy::Empty)),
+                None => return Ok(false),
+            }
+        }
+        for neighbour in &self.settings.neighbours {
+            lacking.retain(|(entry, _)| !job.files.contains_key(entry));
+            let wanted = Vec::from_iter(lacking.iter().map(|(_, file)| file));
+            let found = neighbour.directories()?.find(self.run, &wanted)?;
+            for ((entry, wanted), file) in lacking.iter().zip(found) {
+                if let Some(file) = file {
+                    let (hash, source) = (wanted.hash, neighbour.describe());
+                    job.files.insert(*entry, FileCopy::Found { file, hash, source });
+                }
+            }
+        }
+        Ok(lacking.iter().all(|(entry, _)| job.files.contains_key(entry)))
+    }
 }
 
-/// The diff IDs of the layers that hold the files which the `chosen` changes of `job` restore.
-fn layers_to_read(scan: &Scan, job: &SnapshotJob, chosen: &Option<Vec<bool>>) -> BTreeSet<Digest> {
+/// A file that a job restores.
+struct Body {
+    entry: EntryId,
+    /// The diff ID of the layer that holds it.
+    layer: Digest,
+    path: Vec<u8>,
+}
+
+/// The files that the `chosen` changes of `job` restore.
+fn bodies(scan: &Scan, job: &SnapshotJob, chosen: &Option<Vec<bool>>) -> Vec<Body> {
     let chain = scan.inventory.diff_ids(job.snapshot);
-    let mut diff_ids = BTreeSet::new();
+    let mut bodies = Vec::new();
     for ((path, remedy), is_chosen) in job.changes.iter().zip(chosen.iter().flatten()) {
-        if *is_chosen && *remedy == Remedy::Restore {
-            diff_ids.extend(job.body(path).map(|body| chain[usize::from(body.layer)]));
+        if *is_chosen
+            && *remedy == Remedy::Restore
+            && let Some(entry) = job.body(path)
+        {
+            let layer = chain[usize::from(entry.layer)];
+            bodies.push(Body { entry, layer, path: path.to_vec() });
         }
     }
-    diff_ids
+    bodies
 }

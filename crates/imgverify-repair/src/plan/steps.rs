@@ -6,7 +6,7 @@ use imgverify_engine::report::{
     repair::{Action, Step},
 };
 
-use super::work::{Change, SnapshotJob, Work};
+use super::work::{Change, FileCopy, SnapshotJob, Work};
 use crate::apply::in_use;
 
 /// Every step names its images and containers. If the steps for single paths would hold more
@@ -102,7 +102,8 @@ fn restored_bytes<'a>(
 
 fn whole_step(work: &Work, job: &SnapshotJob, action: Action) -> Step {
     let source = match action {
-        Action::Restore | Action::RebuildSnapshot => source(work, job, job.copies.len() - 1),
+        Action::Restore | Action::RebuildSnapshot => source(work, job, job.copies.len() - 1)
+            .or_else(|| job.files.values().find_map(file_source)),
         _ => None,
     };
     let mut step = Step::new(action, job.location(b""), job.images.clone());
@@ -120,7 +121,10 @@ fn path_step(work: &Work, job: &SnapshotJob, (path, remedy): &Change) -> Step {
     if *remedy == Remedy::Restore
         && let Some(body) = job.body(path)
     {
-        step.source = source(work, job, body.layer.into());
+        step.source = match job.files.get(&body) {
+            Some(copy) => file_source(copy),
+            None => source(work, job, body.layer.into()),
+        };
         step.bytes = Some(job.tree.entry(body).size);
     }
     step
@@ -128,6 +132,13 @@ fn path_step(work: &Work, job: &SnapshotJob, (path, remedy): &Change) -> Step {
 
 fn source(work: &Work, job: &SnapshotJob, layer: usize) -> Option<String> {
     Some(job.copies[layer].as_ref()?.describe(&work.sources))
+}
+
+fn file_source(copy: &FileCopy) -> Option<String> {
+    match copy {
+        FileCopy::Empty => None,
+        FileCopy::Found { source, .. } => Some(source.clone()),
+    }
 }
 
 fn action(remedy: Remedy) -> Action {

@@ -2,7 +2,7 @@
 
 use std::{
     cmp::Ordering,
-    collections::{HashMap, HashSet},
+    collections::{BTreeMap, HashMap, HashSet},
     path::PathBuf,
     sync::Arc,
 };
@@ -12,11 +12,12 @@ use imgverify_core::{
     evidence::blobs::BlobCopy,
     inventory::{SnapshotId, records::Time},
     snapshotter::Format,
+    supply::files::FoundFile,
 };
 use imgverify_engine::{
     Digest,
     fs::{disk::Folder, idmap::IdMap, path},
-    layer::meta::Kind,
+    layer::{cached::FileHash, meta::Kind},
     report::{
         Container,
         repair::{Advice, Halt, Space, Step},
@@ -59,6 +60,17 @@ pub(crate) enum BlobSource {
     Decompress(BlobCopy),
 }
 
+/// The bytes of one file, where its whole layer cannot be had.
+pub(crate) enum FileCopy {
+    Empty,
+    /// `source` describes the store that has it.
+    Found {
+        file: FoundFile,
+        hash: FileHash,
+        source: String,
+    },
+}
+
 /// A snapshot, as meta.db names it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct SnapshotName {
@@ -98,6 +110,8 @@ pub(crate) struct SnapshotJob {
     pub(crate) layer: Digest,
     /// By position in the chain, where each layer's bytes are.
     pub(crate) copies: Vec<Option<BlobCopy>>,
+    /// The files to restore whose layers have no copy.
+    pub(crate) files: BTreeMap<EntryId, FileCopy>,
     /// Whether the whole directory is made anew.
     pub(crate) rebuild: bool,
     /// Parents come before their children.

@@ -3,7 +3,7 @@
 use std::{
     collections::BTreeMap,
     fs::File,
-    io::{self, BufReader, Read, Seek, Write},
+    io::{self, BufRead, BufReader, Read, Seek, Write},
     os::fd::AsFd,
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
@@ -21,7 +21,7 @@ use imgverify_engine::{
 use super::Staging;
 use crate::{
     apply::write,
-    plan::work::{BlobJob, BlobSource, SnapshotJob},
+    plan::work::{BlobJob, BlobSource, FileCopy, SnapshotJob},
 };
 
 /// The name under which the bytes of `entry` are staged for the snapshot `id`.
@@ -120,9 +120,12 @@ impl Bodies for Extractor<'_> {
 /// Stages every file that `jobs` restore. Each layer is read once.
 pub(crate) fn bodies(blobs: Blobs<'_>, jobs: Jobs<'_>) -> Result<()> {
     let mut layers: BTreeMap<&BlobCopy, Vec<Body>> = BTreeMap::new();
-    for (position, (job, _)) in jobs.iter().enumerate() {
+    for (position, (job, staging)) in jobs.iter().enumerate() {
         for entry in job.bodies() {
-            if let Some(copy) = &job.copies[usize::from(entry.layer)] {
+            if let Some(copy) = job.files.get(&entry) {
+                let size = job.tree.entry(entry).size;
+                single_file(blobs.run, copy, size, staging, &body_name(job.id, entry))?;
+            } else if let Some(copy) = &job.copies[usize::from(entry.layer)] {
                 layers.entry(copy).or_default().push(Body { entry, job: position });
             }
         }
@@ -155,6 +158,36 @@ pub(crate) fn bodies(blobs: Blobs<'_>, jobs: Jobs<'_>) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Stages a file of another store. The bytes that are hashed are the ones that are written.
+fn single_file(
+    run: &Run,
+    copy: &FileCopy,
+    size: u64,
+    staging: &Staging,
+    name: &[u8],
+) -> Result<()> {
+    let unwritten = |source: io::Error| error::writing(&staging.path)(source);
+    let mut staged = write::create_file(&staging.folder, name).map_err(unwritten)?;
+    let FileCopy::Found { file, hash, source } = copy else { return Ok(()) };
+    let file = file.open().map_err(error::reading(source))?;
+    let mut input = BufReader::with_capacity(1 << 18, run.reading().stream(&file, size).take(size));
+    let mut hasher = blake3::Hasher::new();
+    while let chunk @ [_, ..] = input.fill_buf().map_err(error::reading(source))? {
+        run.proceed()?;
+        hasher.update(chunk);
+        staged.write_all(chunk).map_err(unwritten)?;
+        let size = chunk.len();
+        input.consume(size);
+    }
+    if hasher.finalize() != *hash {
+        return Err(error::source_changed(source.clone()));
+    }
+    // containerd gave it the time in its layer, which a file list does not have.
+    let modified =
+        file.metadata().and_then(|own| own.modified()).map_err(error::reading(source))?;
+    staged.set_modified(modified).map_err(unwritten)
 }
 
 /// Stages each blob under its hex digest.

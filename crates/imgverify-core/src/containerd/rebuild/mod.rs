@@ -26,7 +26,7 @@ mod store;
 mod sweep;
 
 use std::{
-    collections::HashSet,
+    collections::{BTreeMap, BTreeSet, HashSet},
     path::{Path, PathBuf},
     sync::Arc,
     thread,
@@ -35,7 +35,7 @@ use std::{
 
 use imgverify_engine::{Digest, Result, Run};
 
-use self::{diagnose::Diagnosis, store::Store};
+use self::{diagnose::Diagnosis, documents::Documents, store::Store};
 use super::{Containerd, content, discover::META_DB};
 use crate::{
     inventory::{
@@ -55,6 +55,16 @@ pub use self::{
 const STEP: Duration = Duration::from_millis(250);
 /// A collection, or a commit on a slow disk, can take this many steps.
 const SLOW_STEPS: usize = 16;
+
+/// By diff ID, the blobs that the manifests in the store `root` name for that layer.
+pub(crate) fn layer_blobs(root: &Path) -> BTreeMap<Digest, BTreeSet<Digest>> {
+    let documents = Documents::read(root, &content::files(root).into_iter().collect());
+    let mut blobs: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
+    for layer in documents.manifests().flat_map(|(_, manifest)| &manifest.layers) {
+        blobs.entry(layer.diff_id).or_default().insert(layer.blob);
+    }
+    blobs
+}
 
 /// A store's files, and what is wrong with them.
 pub struct Survey {

@@ -22,7 +22,7 @@ use imgverify_engine::{
     fs::disk::Folder,
     layer::{
         Listing, Pass, Scan, Wanted,
-        cached::{CachedLayer, FileHashes},
+        cached::{CachedLayer, FileHash, FileHashes},
         headers::Headers,
     },
     oci::image::Blob,
@@ -69,6 +69,11 @@ impl Layers {
     /// Where the bytes of a layer can be read.
     pub fn copy_of(&self, diff_id: Digest) -> Option<&BlobCopy> {
         self.good.get(&diff_id)?.copy.as_ref()
+    }
+
+    /// The hash of one file of a layer that came from the cache.
+    pub fn hash_of(&self, diff_id: Digest, entry: u32) -> Option<FileHash> {
+        self.good.get(&diff_id)?.hashes.as_ref()?.get(entry).copied()
     }
 }
 
