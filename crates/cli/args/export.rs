@@ -10,6 +10,7 @@ pub const EXAMPLES: &str = "\
 Examples:
   imgverify export --output images.tar
   imgverify export rancher/klipper-helm | ssh other k3s ctr images import -
+  ssh peer imgverify export rancher/klipper-helm | imgverify repair --apply --against -
   imgverify export --root /mnt/var/lib/rancher/k3s/agent/containerd | zstd -o images.tar.zst
 
 Exit status:
@@ -30,7 +31,7 @@ pub struct Export {
     pub place: Place,
     #[command(flatten)]
     pub cache: Cache,
-    /// Print only what is left out, and no progress
+    /// Print only what is left out or changed, and no progress
     #[arg(long, short)]
     pub quiet: bool,
 }

@@ -90,6 +90,18 @@ impl Invocation {
         self.plan().args(&self.reach).literal("--apply")
     }
 
+    /// Repairs with `images` from another node.
+    pub fn with_peer(&self, images: &[String]) -> Command {
+        let mut lasting = self.clone();
+        // That stands for a pipe of this run.
+        if let Some(at) = self.options.windows(2).position(|pair| pair == ["--against", "ARCHIVE"])
+        {
+            lasting.options.drain(at..at + 2);
+        }
+        let export = Command::new("ssh peer imgverify export").args(images);
+        export.pipe(lasting.apply().literal("--against -"))
+    }
+
     /// The ways to run `repair` with bytes that the node lacks.
     pub fn with_source(&self, repair: &Command) -> String {
         let against = repair.clone().literal("--against ARCHIVE");

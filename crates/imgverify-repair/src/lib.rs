@@ -117,6 +117,7 @@ impl Node {
         changes.steps.splice(..0, records::planned(&scan.inventory, run));
         changes.advice = advice;
         changes.space = std::mem::take(&mut work.space);
+        changes.needed_images = std::mem::take(&mut work.needed_images);
         changes.command = Some(Invocation::of(&settings).apply().to_string());
         Ok(Plan {
             node: self.clone(),

@@ -6,6 +6,7 @@ pub mod boot;
 mod docker;
 mod links;
 mod live;
+mod neighbours;
 mod plans;
 mod records;
 mod space;

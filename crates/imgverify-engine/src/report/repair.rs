@@ -161,6 +161,9 @@ pub struct Changes {
     /// In a plan, what the steps need of each filesystem.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub space: Vec<Space>,
+    /// In a plan, the ids of a few images that together hold all the bytes that have no source.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub needed_images: Vec<Digest>,
     /// The folder that holds what was displaced.
     #[serde(default, skip_serializing_if = "Option::is_none", serialize_with = "lossy")]
     pub quarantine: Option<PathBuf>,

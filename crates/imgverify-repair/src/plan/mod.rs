@@ -10,6 +10,7 @@ pub(crate) mod ingest;
 mod leave;
 mod links;
 pub(crate) mod other_copy;
+mod peer;
 mod room;
 mod snapshots;
 mod sources;
@@ -120,6 +121,9 @@ pub(crate) fn plan(
         };
         chosen.enter(settings, scan, wanted, &mut work);
     }
+    let needed = peer::needed_images(scan, run, &lost);
+    advice.extend(peer::advice(&scan.inventory, &needed));
+    work.needed_images = dependents::image_ids(&scan.inventory, &needed);
     advice.extend(ask_for_sources(containerd, scan, lost));
     Ok((work, advice::without_repeats(advice)))
 }

@@ -41,6 +41,8 @@ pub(crate) struct Work {
     pub(crate) blobs: Vec<BlobJob>,
     pub(crate) snapshots: Vec<SnapshotJob>,
     pub(crate) space: Vec<Space>,
+    /// The ids of the images to get from another node.
+    pub(crate) needed_images: Vec<Digest>,
     /// Why some damage is left out, in the order of [`Halt`].
     pub(crate) halts: Vec<(Halt, Advice)>,
 }
