@@ -15,7 +15,7 @@ Examples:
 The exit status is imgverify's: 0 ok, 1 an error was found, 2 could not run, 3 incomplete.";
 
 /// Verifies and repairs a pod's images, or shows the state of every node
-#[derive(Parser)]
+#[derive(Clone, Parser)]
 #[command(name = "kubectl-imgverify", bin_name = "kubectl imgverify", version, after_help = EXAMPLES, with_layout())]
 pub struct Plugin {
     /// The pod, as NAME, pod/NAME or NAMESPACE/NAME
@@ -29,7 +29,8 @@ pub struct Plugin {
     /// The kubeconfig file [env: KUBECONFIG]
     #[arg(long, value_name = "FILE")]
     pub kubeconfig: Option<PathBuf>,
-    /// Show the plan, ask, mend, and verify again. It implies --fetch
+    /// Show the plan, ask, mend, and verify again. It implies --fetch, and gets what is still
+    /// lacking from another node
     #[arg(long, requires = "pod")]
     pub repair: bool,
     /// Repair without asking

@@ -29,6 +29,14 @@ pub fn pods(kubectl: &Kubectl, node: Option<&str>) -> Result<Vec<Value>, PluginE
     Ok(list_at(&found, "/items").iter().filter(|pod| is_ours(pod)).cloned().collect())
 }
 
+/// The pod on `node`, if there is one that the user may see.
+pub fn pod_on(kubectl: &Kubectl, node: &str) -> Result<Option<Value>, PluginError> {
+    match pods(kubectl, Some(node)) {
+        Err(PluginError::Forbidden(_)) => Ok(None),
+        found => Ok(found?.into_iter().max_by_key(is_running)),
+    }
+}
+
 /// Any pod can carry the label. The plugin copies a pod's spec and sends it pull secrets, so it
 /// takes only one that mounts the host's root, and so has all that on its node already.
 fn is_ours(pod: &Value) -> bool {

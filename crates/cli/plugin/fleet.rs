@@ -83,7 +83,7 @@ fn ask_each(kubectl: &Kubectl, nodes: &[Value], ask: impl Fn(&str) -> Answer + S
 
 /// A kubelet that has stopped reporting has the status `Unknown`, and would not answer. One that
 /// says `False`, as for a missing CNI, still serves logs.
-fn kubelet_answers(node: &Value) -> bool {
+pub fn kubelet_answers(node: &Value) -> bool {
     let conditions = list_at(node, "/status/conditions");
     conditions
         .iter()

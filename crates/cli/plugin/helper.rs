@@ -32,6 +32,37 @@ pub struct Helper<'a> {
     pub name: String,
 }
 
+/// The pod in which imgverify runs on a node.
+pub struct Runner<'a> {
+    pub namespace: String,
+    pub name: String,
+    _helper: Option<Helper<'a>>,
+}
+
+impl<'a> Runner<'a> {
+    /// The DaemonSet's pod answers at once, but it may be unable to write or to reach a registry.
+    pub fn on(
+        kubectl: &'a Kubectl,
+        args: &args::Plugin,
+        node: &str,
+        daemon: Option<&Value>,
+    ) -> Result<Self, PluginError> {
+        let is_chosen = args.image.is_some() || args.helper_namespace.is_some();
+        let needs_own_pod = args.repair || args.fetch || is_chosen;
+        if let Some(pod) = daemon.filter(|pod| daemonset::is_running(pod) && !needs_own_pod) {
+            let text = |pointer| text_at(pod, pointer).into();
+            return Ok(Self {
+                namespace: text("/metadata/namespace"),
+                name: text("/metadata/name"),
+                _helper: None,
+            });
+        }
+        let namespace = prepare(kubectl, args, daemon)?;
+        let helper = Helper::start(kubectl, args, &namespace, node, daemon)?;
+        Ok(Self { namespace, name: helper.name.clone(), _helper: Some(helper) })
+    }
+}
+
 /// Chooses the namespace for helpers, and checks that the user can make, use and delete one there.
 pub fn prepare(
     kubectl: &Kubectl,
@@ -176,6 +207,11 @@ fn spec(args: &args::Plugin, node: &str, daemon: Option<&Value>) -> Value {
         "readOnly": !args.repair,
         "mountPropagation": "HostToContainer",
     })];
+    if args.repair {
+        // A repair reads another node's export more than once, and so keeps it in a file.
+        volumes.push(json!({"name": "imgverify-input", "emptyDir": {}}));
+        mounts.push(json!({"name": "imgverify-input", "mountPath": "/tmp"}));
+    }
 
     if let Some(pod) = daemon
         && let Some(model) = daemonset::container(pod)

@@ -67,7 +67,7 @@ impl Kubectl {
         let mut all = self.flags.clone();
         all.extend(namespace.map(|namespace| format!("--namespace={namespace}").into()));
         all.extend(words.iter().map(OsString::from));
-        duct::cmd("kubectl", all).stdout_capture().unchecked()
+        duct::cmd("kubectl", all).unchecked()
     }
 
     /// Makes one call on the user's own terminal, where a login helper can ask what it needs.
@@ -87,6 +87,13 @@ impl Kubectl {
     /// A call that runs a program in a pod, for as long as that takes.
     pub fn exec(&self, namespace: &str, words: &[&str], input: &str) -> Result<Reply, PluginError> {
         let command = self.command(Some(namespace), words).stdin_bytes(input).stderr_capture();
+        finish(&command, Duration::MAX, Some(&self.stop))
+    }
+
+    /// Like [`exec`](Self::exec), with the output of the call `from` as its input.
+    pub fn pipe(&self, from: (&str, &[&str]), to: (&str, &[&str])) -> Result<Reply, PluginError> {
+        let source = self.command(Some(from.0), from.1).stdin_null().stderr_null();
+        let command = source.pipe(self.command(Some(to.0), to.1).stderr_capture());
         finish(&command, Duration::MAX, Some(&self.stop))
     }
 
@@ -135,7 +142,7 @@ fn finish(
     timeout: Duration,
     stop: Option<&Stop>,
 ) -> Result<Reply, PluginError> {
-    let (child, started) = (command.start()?, Instant::now());
+    let (child, started) = (command.stdout_capture().start()?, Instant::now());
     let is_stopped = || stop.is_some_and(Stop::requested);
     let has_ended = stop::wait(&child, || is_stopped() || started.elapsed() > timeout)?;
     if is_stopped() || !has_ended {

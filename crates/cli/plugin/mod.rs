@@ -5,6 +5,7 @@ mod error;
 mod fleet;
 mod helper;
 mod kubectl;
+mod peer;
 mod pod;
 mod remote;
 

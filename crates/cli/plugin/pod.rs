@@ -12,9 +12,10 @@ use serde_json::{Map, Value, json};
 use super::{
     daemonset,
     error::PluginError,
-    helper::{self, Helper},
+    helper::Runner,
     kubectl::{Kubectl, Right, list_at, text_at},
-    remote::{self, Remote},
+    peer,
+    remote::{self, Remote, parse},
 };
 use crate::{
     Failure, args, output,
@@ -35,37 +36,20 @@ pub fn run(kubectl: &Kubectl, args: &args::Plugin, typed: &str) -> Result<Verdic
         return Err(PluginError::Unscheduled(full_name).into());
     }
 
-    let daemons = match daemonset::pods(kubectl, Some(node)) {
-        Err(PluginError::Forbidden(_)) => Vec::new(),
-        found => found?,
-    };
-    let daemon = daemons.iter().max_by_key(|pod| daemonset::is_running(pod));
-    // The DaemonSet's pod answers at once, but it may be unable to write or to reach a registry.
-    let is_chosen = args.image.is_some() || args.helper_namespace.is_some();
-    let needs_own_pod = args.repair || args.fetch || is_chosen;
-    let helper;
-    let (runner_namespace, runner) = match daemon {
-        Some(pod) if daemonset::is_running(pod) && !needs_own_pod => {
-            (text_at(pod, "/metadata/namespace"), text_at(pod, "/metadata/name"))
-        }
-        _ => {
-            let namespace = helper::prepare(kubectl, args, daemon)?;
-            helper = Helper::start(kubectl, args, &namespace, node, daemon)?;
-            (helper.namespace.as_str(), helper.name.as_str())
-        }
-    };
-    let mut arguments = remote::arguments(args, daemon);
+    let daemon = daemonset::pod_on(kubectl, node)?;
+    let runner = Runner::on(kubectl, args, node, daemon.as_ref())?;
+    let mut arguments = remote::arguments(args, daemon.as_ref());
     let fetches = arguments.iter().any(|word| word == "--fetch");
     let credentials = if fetches { pull_secrets(kubectl, &pod)? } else { None };
     arguments.push(format!("--pod={full_name}"));
-    let remote =
-        Remote { kubectl, node, namespace: runner_namespace, pod: runner, arguments, credentials };
+    let (namespace, pod) = (&runner.namespace, &runner.name);
+    let remote = Remote { kubectl, node, namespace, pod, arguments, credentials };
 
     heading(&format!("Pod {full_name}, on the node {node}"))?;
     if args.repair {
         return repair(&remote, args);
     }
-    let report = show(&remote.run(&["node"])?, args)?;
+    let report = show(parse(&remote.run(&["node"])?)?, args)?;
     let discarded =
         report.findings().iter().any(|finding| finding.code == imgverify::Code::LayerDiscarded);
     if report.verdict_for(&[Origin::Node]) == Verdict::Failed {
@@ -81,7 +65,12 @@ fn repair(remote: &Remote<'_>, args: &args::Plugin) -> Result<Verdict, Failure> 
     if args.force {
         command.push("--force");
     }
-    let before = show(&remote.run(&command)?, args)?;
+    let alone = parse(&remote.run(&command)?)?;
+    let (peer, with_peer) = peer::find(remote, args, &command, &alone)?.unzip();
+    let before = show(with_peer.unwrap_or(alone), args)?;
+    if let Some(peer) = &peer {
+        heading(&format!("The input is an export from the node {}.", peer.node))?;
+    }
     if before.plan().is_none_or(|plan| plan.steps.is_empty()) {
         return Ok(before.verdict());
     }
@@ -91,10 +80,10 @@ fn repair(remote: &Remote<'_>, args: &args::Plugin) -> Result<Verdict, Failure> 
     }
 
     command.push("--apply");
-    let applied = remote.run(&command).inspect_err(|_| {
+    let applied = remote.run_with(&command, peer.as_ref()).inspect_err(|_| {
         output::warn("the repair may be half done, which leaves the node no worse; run it again");
     })?;
-    let after = show(&applied, args)?;
+    let after = show(parse(&applied)?, args)?;
     if after.verdict() != Verdict::Failed {
         output::print("A pod that crash-loops runs at its next restart, within five minutes.\n")?;
     }
@@ -106,9 +95,8 @@ fn heading(text: &str) -> Result<(), Failure> {
     output::print(&format!("{bold}{}{bold:#}\n", text::printable(text)))
 }
 
-/// Prints the JSON report of a node as text, with its plan or its repair.
-fn show(json: &str, args: &args::Plugin) -> Result<Report, Failure> {
-    let report: Report = serde_json::from_str(json).map_err(PluginError::Output)?;
+/// Prints the report of a node, with its plan or its repair.
+fn show(report: Report, args: &args::Plugin) -> Result<Report, Failure> {
     let detail = if args.verbose { Detail::Verbose } else { Detail::Plain };
     output::print(&report.render(Format::Text(Text { detail, color: true })))?;
     Ok(report)

@@ -1,11 +1,13 @@
 //! Runs imgverify in a pod on a node, through `kubectl exec`.
 
+use imgverify::Report;
 use serde_json::{Map, Value};
 
 use super::{
     daemonset::{self, NAME},
     error::PluginError,
     kubectl::{Kubectl, Right},
+    peer::Peer,
 };
 use crate::args;
 
@@ -46,27 +48,49 @@ pub fn arguments(args: &args::Plugin, daemon: Option<&Value>) -> Vec<String> {
 const FETCH_FLAGS: [&str; 6] =
     ["--fetch", "--hosts-dir", "--registries", "--auth-file", "--plain-http", "--registry-timeout"];
 
-fn flag_of(word: &str) -> &str {
+pub fn flag_of(word: &str) -> &str {
     word.split_once('=').map_or(word, |(flag, _)| flag)
+}
+
+pub fn parse(json: &str) -> Result<Report, PluginError> {
+    Ok(serde_json::from_str(json)?)
+}
+
+fn exec(pod: &str) -> Vec<&str> {
+    vec!["exec", pod, "--container", NAME, "--stdin", "--", "imgverify"]
 }
 
 impl Remote<'_> {
     /// Runs `imgverify COMMAND`, and gives its JSON report.
     pub fn run(&self, command: &[&str]) -> Result<String, PluginError> {
-        let mut words = vec!["exec", self.pod, "--container", NAME];
-        if self.credentials.is_some() {
-            words.push("--stdin");
-        }
-        words.extend(["--", "imgverify"]);
+        self.run_with(command, None)
+    }
+
+    /// With a `peer`, its export is the input, which then cannot carry the credentials.
+    pub fn run_with(
+        &self,
+        command: &[&str],
+        peer: Option<&Peer<'_>>,
+    ) -> Result<String, PluginError> {
+        let mut words = exec(self.pod);
         words.extend(command);
         words.push("--format=json");
-        if self.credentials.is_some() {
-            words.push("--auth-file=/dev/stdin");
-        }
+        words.extend(match peer {
+            Some(_) => Some("--against=-"),
+            None => self.credentials.as_ref().map(|_| "--auth-file=/dev/stdin"),
+        });
         words.extend(self.arguments.iter().map(String::as_str));
-
-        let input = self.credentials.as_deref().unwrap_or_default();
-        let reply = self.kubectl.exec(self.namespace, &words, input)?;
+        let reply = if let Some(Peer { runner, export, .. }) = peer {
+            let mut source = exec(&runner.name);
+            source.extend(export.iter().map(String::as_str));
+            self.kubectl.pipe((&runner.namespace, &source), (self.namespace, &words))?
+        } else {
+            self.kubectl.exec(
+                self.namespace,
+                &words,
+                self.credentials.as_deref().unwrap_or_default(),
+            )?
+        };
         let message = match serde_json::from_str::<Map<_, _>>(&reply.stdout) {
             Ok(line) => match line.get("error").and_then(Value::as_str) {
                 Some(message) => message.into(),
