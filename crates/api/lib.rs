@@ -68,6 +68,11 @@ pub use imgverify_fleet::{ApiError, Events};
 pub use imgverify_fleet::{Follower, HostMount, Reports, Summary, Task, Trigger, Update, Watch};
 pub use imgverify_repair::{Export, LeftOut, NewDigest, Node, Plan, Unattended};
 
+/// For programs that write reports to files which others may be reading.
+pub mod file {
+    pub use imgverify_engine::fs::output::{check_writable, is_special, replace};
+}
+
 /// For programs that print reports. Text in a finding can come from an image, so pass it through
 /// [`printable`](text::printable) on its way to a terminal or a log.
 ///

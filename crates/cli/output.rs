@@ -1,22 +1,16 @@
 //! Where a report goes, and in which format.
 
 use std::{
-    fs::{self, File, Metadata, Permissions},
     io::{self, IsTerminal, Write},
-    os::unix::fs::{MetadataExt, PermissionsExt, fchown},
     path::{Path, PathBuf},
 };
 
-use imgverify::{Detail, FailedRun, Node, Report, Text, Verdict, text};
+use imgverify::{Detail, FailedRun, Node, Report, Text, Verdict, file, text};
 
 use crate::{
     COULD_NOT_RUN, Failure,
     args::{self, Format},
 };
-
-pub const PRIVATE: u32 = 0o600;
-/// The mode that a shell gives a new file, less the umask.
-const NEW_FILE: u32 = 0o666;
 
 #[derive(Default)]
 pub struct Output {
@@ -75,10 +69,8 @@ impl Output {
 
     /// Fails if the report has nowhere to go, for work that cannot be done a second time.
     pub fn check_writable(&self) -> Result<(), Failure> {
-        let Some(path) = self.file.as_ref().filter(|path| !is_special(path)) else { return Ok(()) };
-        beside(path, PRIVATE)
-            .map(drop)
-            .map_err(|source| Failure::Write { path: path.clone(), source })
+        let Some(path) = &self.file else { return Ok(()) };
+        file::check_writable(path).map_err(|source| Failure::Write { path: path.clone(), source })
     }
 
     /// Replaces the last report with one that says that this run failed.
@@ -137,53 +129,6 @@ pub fn print(text: &str) -> Result<(), Failure> {
     }
 }
 
-/// A rename would replace /dev/null itself.
-pub fn is_special(path: &Path) -> bool {
-    let is_device = path.starts_with("/dev") && !path.starts_with("/dev/shm");
-    is_device || path.metadata().is_ok_and(|old| !old.is_file())
-}
-
-pub fn beside(path: &Path, mode: u32) -> io::Result<tempfile::NamedTempFile> {
-    let folder =
-        path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    tempfile::Builder::new()
-        .prefix(".imgverify-")
-        .suffix(".tmp")
-        .permissions(Permissions::from_mode(mode))
-        .tempfile_in(folder)
-}
-
-/// Gives `file` the owner, group and mode of `old`, as far as this user may.
-fn inherit(file: &File, old: &Metadata) -> io::Result<()> {
-    let mut mode = old.mode() & 0o777;
-    if fchown(file, None, Some(old.gid())).is_err() {
-        // The rights of the old group must not pass to another.
-        mode &= !0o070 | (mode & 0o007) << 3;
-    }
-    file.set_permissions(Permissions::from_mode(mode))?;
-    // Only root may give a file away. For others it stays their own.
-    let _ = fchown(file, Some(old.uid()), None);
-    Ok(())
-}
-
-/// Replaces a file in one step, and keeps who may read it. A new file obeys the umask.
 pub fn replace(path: &Path, contents: &str) -> Result<(), Failure> {
-    let write = || {
-        if is_special(path) {
-            return fs::write(path, contents);
-        }
-        let mut file = beside(path, if path.exists() { PRIVATE } else { NEW_FILE })?;
-        file.write_all(contents.as_bytes())?;
-        put_in_place(file, path)
-    };
-    write().map_err(|source| Failure::Write { path: path.into(), source })
-}
-
-/// Gives a file from [`beside`] its name, and the rights of the file that it replaces.
-pub fn put_in_place(file: tempfile::NamedTempFile, path: &Path) -> io::Result<()> {
-    if let Ok(old) = path.metadata() {
-        inherit(file.as_file(), &old)?;
-    }
-    file.as_file().sync_all()?;
-    file.persist(path).map(drop).map_err(|error| error.error)
+    file::replace(path, contents).map_err(|source| Failure::Write { path: path.into(), source })
 }

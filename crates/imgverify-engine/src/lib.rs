@@ -6,7 +6,7 @@
 
 #[allow(missing_docs, reason = "`imgverify` exports nothing of it")]
 pub mod cache;
-#[allow(missing_docs, reason = "`imgverify` exports nothing of it")]
+#[allow(missing_docs, reason = "`imgverify` exports only three functions of it")]
 pub mod fs;
 #[allow(missing_docs, reason = "`imgverify` exports nothing of it")]
 pub mod layer;

@@ -8,6 +8,7 @@ use std::{
     collections::{BTreeMap, HashMap},
     fmt,
     io::Write,
+    path::{Path, PathBuf},
 };
 
 use imgverify_core::{
@@ -17,7 +18,7 @@ use imgverify_core::{
 };
 use imgverify_engine::{
     Digest, Options, Result,
-    fs::path,
+    fs::{output, path},
     oci::{
         image::{Blob, Descriptor},
         name,
@@ -45,6 +46,8 @@ pub struct Export {
     pub left_out: Vec<LeftOut>,
     /// The images that have another digest in the archive than on the node.
     pub new_digests: Vec<NewDigest>,
+    /// The file that [`Node::export_to`] has made, if it made one.
+    pub file: Option<PathBuf>,
 }
 
 /// An image, or one of its other platforms, that an export lacks. It displays as one sentence.
@@ -128,6 +131,28 @@ impl Node {
             writer.finish(&targets)?;
             Ok(Export { names: targets.into_keys().collect(), ..export })
         })
+    }
+
+    /// Like [`export`](Self::export), to a regular file that is replaced in one step. A new file
+    /// is private, as an image can hold secrets. With no whole image, none is made.
+    ///
+    /// An earlier file may have the last copy of an image that is left out now. It is then kept,
+    /// and the archive goes to `path` with `.partial` added.
+    ///
+    /// # Errors
+    /// As for [`export`](Self::export).
+    pub fn export_to(&self, options: &Options, path: impl AsRef<Path>) -> Result<Export> {
+        let mut path = path.as_ref().to_owned();
+        let file = output::beside(&path, output::PRIVATE).map_err(error::writing(&path))?;
+        let export = self.export(options, file.as_file())?;
+        if export.names.is_empty() {
+            return Ok(export);
+        }
+        while !export.left_out.is_empty() && path.metadata().is_ok_and(|old| old.len() > 0) {
+            path.as_mut_os_string().push(".partial");
+        }
+        output::put_in_place(file, &path).map_err(error::writing(&path))?;
+        Ok(Export { file: Some(path), ..export })
     }
 }
 
