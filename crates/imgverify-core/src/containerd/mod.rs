@@ -15,6 +15,7 @@ pub mod discover;
 pub(crate) mod docker;
 pub mod events;
 pub mod fuzz;
+mod gc;
 pub mod inventory;
 pub(crate) mod layout;
 mod open;

@@ -18,7 +18,7 @@ mod documents;
 mod images;
 mod infer;
 mod layers;
-mod schema;
+pub(super) mod schema;
 mod snapshots;
 mod stale;
 mod stamp;

@@ -87,12 +87,12 @@ pub(super) fn target(image: &Bucket) -> Option<Digest> {
 }
 
 /// The records of a namespace's blobs.
-pub(super) fn blob_records(namespace: &Bucket) -> &Bucket {
+pub(crate) fn blob_records(namespace: &Bucket) -> &Bucket {
     namespace.bucket("content").bucket("blob")
 }
 
 /// The blobs that a record's labels keep from the collector.
-pub(super) fn held_blobs(record: &Bucket) -> Vec<Digest> {
+pub(crate) fn held_blobs(record: &Bucket) -> Vec<Digest> {
     let mut digests = Vec::new();
     for (label, value) in record.bucket("labels").pairs() {
         if label.starts_with(CONTENT_LABEL) {
@@ -103,7 +103,7 @@ pub(super) fn held_blobs(record: &Bucket) -> Vec<Digest> {
 }
 
 /// The snapshotters and keys of the snapshots that a record's labels keep from the collector.
-pub(super) fn held_snapshots(record: &Bucket) -> Vec<(String, String)> {
+pub(crate) fn held_snapshots(record: &Bucket) -> Vec<(String, String)> {
     let mut snapshots = Vec::new();
     for (label, key) in record.bucket("labels").pairs() {
         if let Some(rest) = label.strip_prefix(SNAPSHOT_LABEL) {
@@ -115,7 +115,7 @@ pub(super) fn held_snapshots(record: &Bucket) -> Vec<(String, String)> {
 }
 
 /// The snapshotter and the key of a container's own snapshot, if its record names one.
-pub(super) fn own_snapshot(container: &Bucket) -> Option<(String, String)> {
+pub(crate) fn own_snapshot(container: &Bucket) -> Option<(String, String)> {
     let key = container.text("snapshotKey");
     if key.is_empty() { None } else { Some((container.text("snapshotter"), key)) }
 }
