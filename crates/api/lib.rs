@@ -56,8 +56,8 @@ pub use imgverify_engine::{
     Cancel, Digest, Error, ImageList, Limit, Options, Platform, Progress, Result,
     oci::{digest::ParseDigestError, list::Checksums},
     report::{
-        BootRepair, BootRepairs, Code, Container, End, Explanation, FailedRun, Finding, Image,
-        ImagePath, Mode, Origin, Reach, Report, Scope, Severity, Totals, Verdict,
+        BootRepair, BootRepairs, Code, Container, DiskUse, End, Explanation, FailedRun, Finding,
+        Holder, Image, ImagePath, Mode, Origin, Reach, Report, Scope, Severity, Totals, Verdict,
         render::{Detail, Format, Text, codes_markdown, explain},
         repair::{Action, Advice, Changes, Halt, Repair, Space, Step, Unfinished},
     },

@@ -55,6 +55,9 @@ impl Invocation {
         if settings.force {
             reach.push("--force".into());
         }
+        if settings.reclaim {
+            reach.push("--reclaim".into());
+        }
         let target = match &location.target {
             _ if location.is_default => None,
             Target::Socket(address) => Some(("--address", absolute(address))),
@@ -71,6 +74,11 @@ impl Invocation {
     /// Prints the plan for the whole node.
     pub fn plan(&self) -> Command {
         self.on_node("imgverify repair").args(&self.options)
+    }
+
+    /// Prints what can be freed.
+    pub(crate) fn reclaim(&self) -> Command {
+        self.on_node("imgverify repair").args(&self.folders).literal("--reclaim")
     }
 
     /// Exports the images of one namespace.

@@ -28,6 +28,7 @@ pub struct Settings {
     pub limit_rate: Option<NonZero<u64>>,
     pub name: Option<String>,
     pub force: bool,
+    pub reclaim: bool,
     pub quarantine: Option<PathBuf>,
     pub repeat_in_fixes: Vec<OsString>,
 }
@@ -51,6 +52,7 @@ impl Settings {
             limit_rate: None,
             name: None,
             force: false,
+            reclaim: false,
             quarantine: None,
             repeat_in_fixes: Vec::new(),
         }

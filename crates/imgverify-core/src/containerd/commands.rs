@@ -80,6 +80,14 @@ pub(crate) fn remove_snapshot(
     format!("first copy any directory with no record that you need, as this deletes them: {remove}")
 }
 
+/// Docker's leases that are no container's are those of its builds.
+pub fn remove_lease(inventory: &Inventory, namespace: &str, id: &str) -> String {
+    if docker::owns(namespace) {
+        return Command::new("docker builder prune --all").to_string();
+    }
+    with_daemon(inventory, &ctr(inventory, namespace, "leases rm --sync").arg(id))
+}
+
 pub(crate) fn remove_with_docker<'a>(containers: impl IntoIterator<Item = &'a str>) -> String {
     let command = Command::new("docker rm --force").args(containers);
     format!(

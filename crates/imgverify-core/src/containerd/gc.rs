@@ -4,6 +4,9 @@ use std::collections::HashSet;
 
 use super::{bolt::Bucket, rebuild::schema};
 
+/// A lease keeps nothing after the time in this label.
+pub(super) const EXPIRY_LABEL: &str = "containerd.io/gc.expire";
+
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) enum Resource {
     Blob(String),

@@ -16,6 +16,7 @@ pub(crate) mod docker;
 pub mod events;
 pub mod fuzz;
 mod gc;
+pub mod holdings;
 pub mod inventory;
 pub(crate) mod layout;
 mod open;

@@ -259,6 +259,11 @@ impl Containerd {
         Some(IdMap { users: root(owner.uid()), groups: root(owner.gid()), complete: false })
     }
 
+    /// Whether this process talks to its daemon.
+    pub fn is_running(&self) -> bool {
+        self.daemon.is_some()
+    }
+
     /// Whether a daemon runs on this store, or any process has one of its `databases` open.
     pub fn is_in_use(&self, databases: &[PathBuf]) -> bool {
         self.daemon.is_some() || discover::is_in_use(&self.host, &self.root, self.layout, databases)

@@ -3,3 +3,4 @@
 pub(crate) mod mounts;
 pub mod process;
 pub(crate) mod service;
+pub mod space;

@@ -114,7 +114,7 @@ pub struct Snapshot {
     /// The diff ID of its own layer.
     pub diff_id: Digest,
     /// The blob of that layer, if a manifest names one.
-    pub(crate) blob: Option<Blob>,
+    pub blob: Option<Blob>,
     pub(crate) parent: Option<SnapshotId>,
     pub record: SnapshotRecord,
     pub backend: Option<BackendRecord>,

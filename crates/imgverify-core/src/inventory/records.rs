@@ -77,7 +77,7 @@ pub struct BlobRecord {
     /// The size that it was committed with, which a descriptor may misstate.
     pub(crate) size: u64,
     /// Present if it has been unpacked.
-    pub(crate) diff_id: Option<Digest>,
+    pub diff_id: Option<Digest>,
 }
 
 #[derive(Clone, Default)]

@@ -7,7 +7,6 @@ use imgverify_engine::Result;
 
 use crate::{
     checks::{
-        containers::findings::ContainerProblem,
         coverage::findings::Gap,
         databases::read::GRACE,
         problem::{Kind, Problem, Subject},
@@ -40,9 +39,7 @@ pub(crate) fn changes(
         return Ok(RecordChanges::default());
     }
     // A container's snapshot is removed just before its record.
-    let is_of_own_snapshot = |problem: &Problem| {
-        matches!(problem.kind, Kind::Container(_, ContainerProblem::OwnSnapshot(_)))
-    };
+    let is_of_own_snapshot = |problem: &Problem| matches!(&problem.kind, Kind::Container(_, own) if own.is_of_own_snapshot());
     if problems.iter().any(is_of_own_snapshot) {
         std::thread::sleep(GRACE);
     }

@@ -7,7 +7,10 @@ pub(crate) mod report;
 
 use std::collections::BTreeSet;
 
-use imgverify_engine::{Digest, Report, Result, Run, report::collector::Collector};
+use imgverify_engine::{
+    Digest, Report, Result, Run,
+    report::{DiskUse, collector::Collector},
+};
 
 use self::{
     confirm::RecordChanges,
@@ -18,7 +21,7 @@ use crate::{
         self,
         problem::{Kind, Problem},
     },
-    containerd::{Containerd, inventory},
+    containerd::{Containerd, holdings, inventory, rebuild::Survey},
     evidence::{self, Context, Evidence, batches::Batches, layers},
     inventory::Inventory,
     settings::Settings,
@@ -48,7 +51,9 @@ pub fn scan(
     let mut attempts = 0;
     loop {
         attempts += 1;
-        let inventory = inventory::read(containerd, settings, run)?;
+        let survey = Survey::take(containerd, settings, run)?;
+        collector.disk = disk(containerd, &survey, settings, run)?;
+        let inventory = inventory::read(containerd, settings, run, survey)?;
         let context = Context { containerd, settings, run, inventory: &inventory };
         let evidence =
             evidence::gather(&context, batches, &|so_far| remember_so_far(&context, so_far))?;
@@ -67,7 +72,27 @@ pub fn scan(
     }
 }
 
+/// It walks the files of every container, so a scan that is meant to be cheap counts only when
+/// space is low. Faulty databases cannot say who holds what.
+fn disk(
+    containerd: &Containerd,
+    survey: &Survey,
+    settings: &Settings,
+    run: &Run,
+) -> Result<Vec<DiskUse>> {
+    let is_cheap = settings.only_new || !settings.images.is_empty() || !settings.pods.is_empty();
+    if !survey.is_sound() || (is_cheap && checks::host::disk_low(&containerd.root).is_none()) {
+        return Ok(Vec::new());
+    }
+    Ok(holdings::by_holder(&holdings::read(containerd, survey, settings, run)?))
+}
+
 impl Scan {
+    /// Whether some of the node's images or snapshots were left out.
+    pub fn is_partial(&self) -> bool {
+        report::scope(&self.inventory).is_partial()
+    }
+
     pub fn has_bad_blob(&self) -> bool {
         self.problems.iter().any(|problem| matches!(problem.kind, Kind::Blob(_)))
     }

@@ -48,7 +48,7 @@ pub(crate) fn add_starts(collector: &mut Collector, scan: &Scan) {
     }
 }
 
-fn scope(inventory: &Inventory) -> Scope {
+pub(super) fn scope(inventory: &Inventory) -> Scope {
     let asked = &inventory.scope;
     let mut scope = Scope::default();
     scope.platforms = asked.platforms.iter().map(ToString::to_string).collect();

@@ -220,7 +220,7 @@ codes! {
     Leftover "leftover" Snapshot Note [Node]
         "A directory, blob or record that nothing refers to takes up space."
         "An interrupted pull, removal or repair, or garbage collection that has not run yet."
-        "containerd's next garbage collection removes it. If containerd has forgotten an image, this may be the last copy: keep it first, with the finding's command. The native and btrfs snapshotters never remove a directory that has no record.";
+        "`imgverify repair --reclaim` frees it. containerd's next garbage collection may remove it too: if you need it, keep it first, with the finding's command.";
     EntrypointNotFound "entrypoint-not-found" Start Error [Image]
         "The command is not in the image, or not in its PATH."
         "A wrong name, a file outside PATH, a dangling link, or a file that a later layer deleted."
@@ -302,9 +302,9 @@ codes! {
         "NFS, CIFS, FAT, another overlay, or xfs made with `ftype=0`."
         "Move the store to ext4, xfs or btrfs, or use the native snapshotter.";
     DiskLow "disk-low" Host Warning [Node]
-        "The store's filesystem is at least 85% full, in bytes or inodes. From there kubelet deletes unused images, which an air-gapped node cannot pull again."
-        "Logs, volumes or old images on the same filesystem."
-        "Free space or grow the disk, and pin the images that must stay.";
+        "The store's filesystem is at least 85% full, in bytes or inodes. From there kubelet deletes unused images, which an air-gapped node cannot pull again. It is an error if no byte or no inode is free, or if an import does not fit."
+        "Logs, volumes or old images on the same filesystem, or what a killed pull or import has left."
+        "Run `imgverify repair --reclaim`, or grow the disk. Pin the images that must stay.";
     LayerDiscarded "layer-discarded" Coverage Warning []
         "The node keeps no blob of a layer, so its snapshot could not be compared. The verdict is incomplete."
         "`discard_unpacked_layers`, the default on EKS, Talos and kind, or a pull that skipped a layer which was already unpacked."

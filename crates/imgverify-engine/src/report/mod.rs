@@ -4,6 +4,7 @@ mod boot;
 mod code;
 pub mod collector;
 pub mod command;
+mod disk;
 mod failed;
 mod finding;
 mod origin;
@@ -24,6 +25,7 @@ pub use self::{
     boot::{BootRepair, BootRepairs},
     code::{Code, Explanation},
     collector::Draft,
+    disk::{DiskUse, Holder},
     failed::FailedRun,
     finding::{Container, Finding, ImagePath, Severity},
     origin::Origin,
@@ -65,6 +67,10 @@ pub struct Report {
     /// What the repairs at boot have done to this store, as the cache records it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) boot_repairs: Option<BootRepairs>,
+    /// On a node, the store's disk by holder. It is absent if the databases are faulty, and from a
+    /// run with `--new` or of some images unless space is low.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) disk: Vec<DiskUse>,
     /// What `repair` would do.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) plan: Option<Changes>,
@@ -145,6 +151,11 @@ impl Report {
     /// What the repairs at boot have done to this store, if the cache records any.
     pub fn boot_repairs(&self) -> Option<&BootRepairs> {
         self.boot_repairs.as_ref()
+    }
+
+    /// On a node, the store's disk by holder. It is empty if that was not counted.
+    pub fn disk(&self) -> &[DiskUse] {
+        &self.disk
     }
 
     /// In the report of a plan, what the repair would do.

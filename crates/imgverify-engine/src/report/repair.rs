@@ -17,7 +17,7 @@ use crate::{
 pub struct Step {
     /// What is done.
     pub action: Action,
-    /// The file or folder on the node.
+    /// The file or folder on the node. For an expired lease it is `lease NAMESPACE/ID`.
     pub location: String,
     /// The path in the image.
     #[serde(flatten)]
@@ -35,6 +35,9 @@ pub struct Step {
     /// Where the bytes come from: a blob of the node, or the archive.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub source: Option<String>,
+    /// The space that it frees.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bytes_freed: Option<u64>,
     /// The ids of the images that it touches.
     pub images: Vec<Digest>,
     /// The containers that have it below them.
@@ -53,6 +56,7 @@ impl Step {
             bytes: None,
             layer: None,
             source: None,
+            bytes_freed: None,
             images,
             containers: Vec::new(),
         }
@@ -89,6 +93,8 @@ pub enum Action {
     SetMetadata,
     /// Puts back a whiteout, or sets or clears the mark of an opaque directory.
     SetWhiteout,
+    /// Frees space that nothing can use again.
+    Reclaim,
     /// One of a later release, in a report that was loaded.
     #[serde(other)]
     #[cfg_attr(feature = "schema", schemars(skip))]
@@ -105,6 +111,7 @@ impl fmt::Display for Action {
             Self::Remove => "remove",
             Self::SetMetadata => "set-metadata",
             Self::SetWhiteout => "set-whiteout",
+            Self::Reclaim => "reclaim",
             Self::Unknown => "unknown",
         })
     }

@@ -29,6 +29,10 @@ pub enum ContainerProblem {
 }
 
 impl ContainerProblem {
+    pub fn is_of_own_snapshot(&self) -> bool {
+        matches!(self, Self::OwnSnapshot(_))
+    }
+
     pub(crate) fn word(&self, inventory: &Inventory, id: ContainerId) -> Draft {
         let container = &inventory.containers[id];
         let (image, details) = (&container.image_name, &container.details);

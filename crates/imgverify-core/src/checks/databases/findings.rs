@@ -152,10 +152,9 @@ fn word_leftover(inventory: &Inventory, kind: Leftover, paths: &[PathBuf]) -> (S
             let store = inventory.runtime.root.join(content::FOLDER);
             ("blobs with no record".into(), keep(&store, Command::new("cp -al blobs")))
         }
-        Leftover::Download => (
-            "unfinished downloads".into(),
-            "nothing, as a rule: containerd's next garbage collection removes them".into(),
-        ),
+        Leftover::Download => {
+            ("unfinished downloads".into(), inventory.runtime.invocation.reclaim().to_string())
+        }
         Leftover::Snapshot(id) => {
             let name = &inventory.snapshotters[id].name;
             (format!("{name} snapshots that containerd does not know"), keep_directories(paths))
@@ -165,7 +164,8 @@ fn word_leftover(inventory: &Inventory, kind: Leftover, paths: &[PathBuf]) -> (S
             let fix = if snapshotter.format.collects_unrecorded {
                 keep_directories(paths)
             } else {
-                "this snapshotter never removes them; if you need the space, move them to another disk, as they may be the last copy of a layer or of a container's files".into()
+                let reclaim = inventory.runtime.invocation.reclaim();
+                format!("this snapshotter never removes them; to free the space: {reclaim}")
             };
             (format!("{} directories with no record", snapshotter.name), fix)
         }

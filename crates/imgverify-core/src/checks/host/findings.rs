@@ -9,8 +9,14 @@ use imgverify_engine::{
     source::{self, Damage},
 };
 
-use super::{machine::CONTROLLERS, selinux::Mislabelled};
-use crate::{containerd::docker::ClassicStore, inventory::Inventory};
+use super::{
+    machine::{CONTROLLERS, is_low},
+    selinux::Mislabelled,
+};
+use crate::{containerd::docker::ClassicStore, host::space::Space, inventory::Inventory};
+
+/// A full filesystem can still show this much as free. No container can be made in it.
+const UNUSABLE_BYTES: u64 = 64 << 10;
 
 #[derive(Clone, Debug)]
 pub enum HostProblem {
@@ -41,8 +47,7 @@ pub enum HostProblem {
     },
     DiskLow {
         folder: PathBuf,
-        bytes: Option<Shortage>,
-        inodes: Option<Shortage>,
+        space: Space,
     },
     /// Files with one wrong SELinux type, where the first lies, and the types that would do.
     Mislabelled {
@@ -63,12 +68,6 @@ pub enum CgroupLevel {
     Systemd,
     /// The systemd of a rootless daemon's user.
     User,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Shortage {
-    pub(super) percent_used: u64,
-    pub(super) free: u64,
 }
 
 impl HostProblem {
@@ -100,8 +99,8 @@ impl HostProblem {
             .location(folder.display())
             .symptom("filesystem not supported as upperdir")
             .fix("move the store to ext4, xfs or btrfs, or use the native snapshotter"),
-            Self::DiskLow { folder, bytes, inodes } => {
-                word_disk_low(inventory, *bytes, *inodes).location(folder.display())
+            Self::DiskLow { folder, space } => {
+                word_disk_low(inventory, space).location(folder.display())
             }
             Self::Mislabelled { files, location, expected } => {
                 word_mislabelled(inventory, files, expected).location(location)
@@ -150,27 +149,29 @@ fn word_controllers(level: CgroupLevel, absent: &[&str]) -> Draft {
         .fix(fix)
 }
 
-fn word_disk_low(
-    inventory: &Inventory,
-    bytes: Option<Shortage>,
-    inodes: Option<Shortage>,
-) -> Draft {
+fn word_disk_low(inventory: &Inventory, space: &Space) -> Draft {
     let (mut used, mut free) = (Vec::new(), Vec::new());
-    if let Some(bytes) = bytes {
-        used.push(format!("{}% of its bytes", bytes.percent_used));
-        free.push(text::size(bytes.free));
+    if is_low(space.bytes) {
+        used.push(format!("{}% of its bytes", space.bytes.percent_used()));
+        free.push(text::size(space.bytes.free));
     }
-    if let Some(inodes) = inodes {
-        used.push(format!("{}% of its inodes", inodes.percent_used));
-        free.push(text::count(inodes.free, "inode"));
+    if is_low(space.inodes) {
+        used.push(format!("{}% of its inodes", space.inodes.percent_used()));
+        free.push(text::count(space.inodes.free, "inode"));
     }
-    let fix = if inventory.runtime.runs_kubernetes {
-        "free space: from 85% kubelet deletes unused images, which an air-gapped node cannot pull again"
-    } else {
-        "free space: a pull or a container fails when none is left"
-    };
     let message = format!("the store's filesystem has used {}", used.join(" and "));
-    Draft::new(Code::DiskLow, message).found(format!("{} free", text::some_of(free, 2))).fix(fix)
+    let draft = Draft::new(Code::DiskLow, message)
+        .found(format!("{} free", text::some_of(free, 2)))
+        .fix(inventory.runtime.invocation.reclaim());
+    if space.is_below(UNUSABLE_BYTES, 1) {
+        draft.severity(Severity::Error).symptom("no space left on device")
+    } else if inventory.runtime.runs_kubernetes {
+        draft.symptom(
+            "the kubelet deletes unused images, which an air-gapped node cannot pull again",
+        )
+    } else {
+        draft
+    }
 }
 
 fn word_mislabelled(inventory: &Inventory, files: &Mislabelled, expected: &[String]) -> Draft {

@@ -6,8 +6,11 @@ use imgverify_engine::fs::host::Host;
 use imgverify_start::Handler;
 use rustix::fs;
 
-use super::findings::{CgroupLevel, HostProblem, Shortage};
-use crate::host::process::Process;
+use super::findings::{CgroupLevel, HostProblem};
+use crate::host::{
+    process::Process,
+    space::{Amount, Space},
+};
 
 /// kubelet's default `imageGCHighThresholdPercent`.
 const FULL_PERCENT: u64 = 85;
@@ -96,19 +99,12 @@ fn lacks_d_type(folder: &Path) -> bool {
     entries.map_while(Result::ok).any(|entry| entry.file_type() == fs::FileType::Unknown)
 }
 
-pub(super) fn disk_low(folder: &Path) -> Option<HostProblem> {
-    let space = fs::statvfs(folder).ok()?;
-    // As kubelet counts: blocks that are reserved for root are not free.
-    let bytes = shortage(space.f_bavail, space.f_blocks, space.f_frsize);
-    let inodes = shortage(space.f_favail, space.f_files, 1);
-    bytes.or(inodes)?;
-    Some(HostProblem::DiskLow { folder: folder.into(), bytes, inodes })
+pub(crate) fn disk_low(folder: &Path) -> Option<HostProblem> {
+    let space = Space::of(folder)?;
+    let is_low = is_low(space.bytes) || is_low(space.inodes);
+    is_low.then(|| HostProblem::DiskLow { folder: folder.into(), space })
 }
 
-/// `free` and `all` count units of the size `unit`. `all` is 0 if a filesystem has no fixed number.
-pub(super) fn shortage(free: u64, all: u64, unit: u64) -> Option<Shortage> {
-    let percent_free = (u128::from(free) * 100).checked_div(all.into())?;
-    let percent_used = 100u64.saturating_sub(percent_free as u64);
-    (percent_used >= FULL_PERCENT)
-        .then_some(Shortage { percent_used, free: free.saturating_mul(unit) })
+pub(super) fn is_low(amount: Amount) -> bool {
+    amount.percent_used() >= FULL_PERCENT
 }

@@ -10,6 +10,7 @@ mod settings;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use self::machine::disk_low;
 use super::problem::{Kind, Problem};
 use crate::{evidence::Evidence, inventory::Inventory};
 

@@ -7,9 +7,12 @@ use imgverify_engine::fs::host::Host;
 use super::{
     check,
     findings::HostProblem,
-    machine::{cgroup_controllers, shortage},
+    machine::{cgroup_controllers, is_low},
 };
-use crate::checks::table::assert_cases;
+use crate::{
+    checks::table::assert_cases,
+    host::space::{Amount, Space},
+};
 
 const ALL: &str = "cpuset cpu io memory pids\n";
 
@@ -42,18 +45,32 @@ fn a_missing_controller_names_who_withholds_it() {
     );
 }
 
+/// Of 100 MiB and 100 inodes.
+fn disk(free_mebibytes: u64, free_inodes: u64) -> Vec<HostProblem> {
+    let bytes = Amount { free: free_mebibytes << 20, all: 100 << 20 };
+    let space = Space { bytes, inodes: Amount { free: free_inodes, all: 100 } };
+    vec![HostProblem::DiskLow { folder: "/store".into(), space }]
+}
+
 #[test]
-fn a_disk_is_low_from_85_percent() {
-    assert_eq!(shortage(16, 100, 1), None);
-    assert_eq!(shortage(0, 0, 1), None);
+fn a_disk_is_low_from_85_percent_and_fails_when_it_is_full() {
+    assert!(!is_low(Amount { free: 16, all: 100 }));
+    assert!(!is_low(Amount { free: 0, all: 0 }));
     assert_cases(
         check,
-        &[(
-            |_, evidence| {
-                let (folder, bytes) = ("/store".into(), shortage(15, 100, 1024));
-                evidence.host.problems.push(HostProblem::DiskLow { folder, bytes, inodes: None });
-            },
-            &["warning disk-low node - -: has used 85% of its bytes"],
-        )],
+        &[
+            (
+                |_, evidence| evidence.host.problems = disk(15, 50),
+                &["warning disk-low node - -: has used 85% of its bytes"],
+            ),
+            (
+                |_, evidence| evidence.host.problems = disk(0, 50),
+                &["error disk-low node - -: has used 100% of its bytes"],
+            ),
+            (
+                |_, evidence| evidence.host.problems = disk(50, 0),
+                &["error disk-low node - -: has used 100% of its inodes"],
+            ),
+        ],
     );
 }

@@ -25,8 +25,12 @@ use crate::{
 
 /// The inventory that the databases and the daemon give. If the databases are faulty, it is of
 /// the records that a rebuild would write.
-pub(crate) fn read(containerd: &Containerd, settings: &Settings, run: &Run) -> Result<Inventory> {
-    let survey = Survey::take(containerd, settings, run)?;
+pub(crate) fn read(
+    containerd: &Containerd,
+    settings: &Settings,
+    run: &Run,
+    survey: Survey,
+) -> Result<Inventory> {
     if !survey.is_sound() {
         let mut records = survey.inferred_records(containerd, settings, run)?;
         containerd.add_docker_containers(&mut records);

@@ -36,7 +36,7 @@ use std::{
 use imgverify_engine::{Digest, Result, Run};
 
 use self::{diagnose::Diagnosis, documents::Documents, store::Store};
-use super::{Containerd, content, discover::META_DB};
+use super::{Containerd, bolt::Bucket, content, discover::META_DB};
 use crate::{
     inventory::{
         inferred::Inferred,
@@ -70,6 +70,16 @@ pub(crate) fn layer_blobs(root: &Path) -> BTreeMap<Digest, BTreeSet<Digest>> {
 pub struct Survey {
     store: Store,
     diagnosis: Diagnosis,
+}
+
+/// Why something that has no record may still be wanted.
+pub enum Doubt {
+    Faulty,
+    /// A database works from its other meta page.
+    LostTransaction,
+    LaterSchema,
+    /// meta.db has snapshots of this snapshotter, whose database was not found.
+    Unfound(String),
 }
 
 /// A file or directory that containerd may change or delete if it starts on a faulty store.
@@ -110,6 +120,29 @@ impl Survey {
 
     pub fn is_sound(&self) -> bool {
         self.diagnosis.is_sound()
+    }
+
+    /// Absent only if all databases were read, are understood, and agree.
+    pub fn doubt(&self) -> Option<Doubt> {
+        if !self.is_sound() {
+            Some(Doubt::Faulty)
+        } else if !self.bad_meta_pages().is_empty() {
+            Some(Doubt::LostTransaction)
+        } else if !schema::is_known(self.meta()) {
+            Some(Doubt::LaterSchema)
+        } else {
+            self.store.unfound.first().cloned().map(Doubt::Unfound)
+        }
+    }
+
+    pub(super) fn meta(&self) -> &Bucket {
+        &self.store.meta.root
+    }
+
+    /// The snapshotters whose folders were found, with their records.
+    pub(super) fn backends(&self) -> impl Iterator<Item = (&Snapshotter, Backend)> {
+        let backends = self.store.backends.iter();
+        backends.map(|own| (&own.snapshotter, Backend::of(&own.database.root, &own.database.path)))
     }
 
     /// Each database that has a bad meta page and works from the other, with that page's number.

@@ -23,7 +23,8 @@ use crate::{
     Digest, Run,
     oci::{image, name},
     report::{
-        BootRepairs, Code, Container, Finding, Image, Mode, Origin, Report, Scope, Totals, Verdict,
+        BootRepairs, Code, Container, DiskUse, Finding, Image, Mode, Origin, Report, Scope, Totals,
+        Verdict,
     },
 };
 
@@ -59,6 +60,8 @@ pub struct Collector {
     pub sources: Vec<String>,
     /// See [`Report::totals`]. The collector counts the images itself.
     pub totals: Totals,
+    /// See [`Report::disk`].
+    pub disk: Vec<DiskUse>,
 }
 
 impl Default for Collector {
@@ -75,6 +78,7 @@ impl Default for Collector {
             scope: Scope::default(),
             sources: Vec::new(),
             totals: Totals::default(),
+            disk: Vec::new(),
         }
     }
 }
@@ -181,6 +185,7 @@ impl Collector {
             findings,
             totals: self.totals,
             boot_repairs: self.boot_repairs,
+            disk: self.disk,
             plan: None,
             repair: None,
         }

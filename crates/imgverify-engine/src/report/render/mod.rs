@@ -1,5 +1,6 @@
 //! Reports as text, JSON, metrics, JUnit and SARIF. Text from an image is escaped in all of them.
 
+mod disk;
 mod explain;
 mod findings;
 mod images;

@@ -31,6 +31,7 @@ pub fn planned(page: &mut Page<'_>, plan: &Changes) {
         }
         page.field("needs", Some(line));
     }
+    page.field("frees", freed(&plan.steps));
     page.line("");
     steps(page, &plan.steps);
     if !plan.steps.is_empty()
@@ -48,6 +49,7 @@ pub fn done(page: &mut Page<'_>, repair: &Changes) {
         steps => format!("Carried out {}, and verified again.", counted(steps)),
     };
     page.line(paint(BOLD, heading));
+    page.field("freed", freed(&repair.steps));
     page.field("kept in", repair.quarantine.as_ref().map(|folder| folder.display()));
     if !repair.recreate.is_empty() {
         let containers = text::some_of(&repair.recreate, usize::MAX);
@@ -75,12 +77,17 @@ fn counted(steps: &[Step]) -> String {
     count(Step::count(steps), "step")
 }
 
+fn freed(steps: &[Step]) -> Option<String> {
+    steps.iter().filter_map(|step| step.bytes_freed).reduce(u64::saturating_add).map(text::size)
+}
+
 fn step_line(step: &Step) -> String {
     let action = paint(BOLD, format!("{:16}", step.action));
     let location = paint(PLAIN, &step.location);
-    match step.paths {
-        Some(paths) => format!("{action} {} paths in {location}", text::grouped(paths)),
-        None => format!("{action} {location}"),
+    match (step.paths, step.bytes_freed) {
+        (Some(paths), _) => format!("{action} {} paths in {location}", text::grouped(paths)),
+        (None, Some(bytes)) => format!("{action} {} in {location}", text::size(bytes)),
+        (None, None) => format!("{action} {location}"),
     }
 }
 

@@ -6,13 +6,15 @@ use std::{
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
-use crate::report::{BootRepairs, Code, Mode, Origin, Report, Severity, Verdict};
+use crate::report::{BootRepairs, Code, DiskUse, Holder, Mode, Origin, Report, Severity, Verdict};
 
 #[derive(Clone, Debug, Default)]
 pub struct Metrics {
     images: HashMap<Verdict, u64>,
     findings: HashMap<(Code, Severity), u64>,
     errors: HashMap<Option<Origin>, u64>,
+    /// From the last run that counted it.
+    disk: Vec<DiskUse>,
     finished: Option<SystemTime>,
     duration: Duration,
     /// The bytes of the layers that the last full scan read.
@@ -89,6 +91,10 @@ impl Metrics {
         if report.node().is_some() {
             self.boot_repairs = Some(report.boot_repairs().cloned().unwrap_or_default());
         }
+        if !report.disk().is_empty() {
+            self.disk = report.disk().to_vec();
+            self.disk.retain(|used| used.holder != Holder::Unknown);
+        }
         for image in report.images() {
             *self.images.entry(image.status).or_default() += 1;
         }
@@ -128,6 +134,7 @@ impl Metrics {
 impl fmt::Display for Metrics {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.write_counts(f)?;
+        write_disk(f, &self.disk)?;
         if let Some(repairs) = &self.repairs {
             repairs.fmt(f)?;
         }
@@ -184,6 +191,18 @@ fn write_boot_repairs(f: &mut fmt::Formatter<'_>, repairs: &BootRepairs) -> fmt:
     let result = if last.error.is_some() { "failed" } else { "done" };
     header(f, name, "gauge", "When the last repair at boot ended.")?;
     writeln!(f, r#"imgverify_{name}{{result="{result}"}} {}"#, unix_seconds(last.finished()))
+}
+
+fn write_disk(f: &mut fmt::Formatter<'_>, disk: &[DiskUse]) -> fmt::Result {
+    if disk.is_empty() {
+        return Ok(());
+    }
+    header(f, "disk_bytes", "gauge", "The space that the store takes, by what holds it.")?;
+    for DiskUse { holder, bytes, .. } in disk {
+        writeln!(f, r#"imgverify_disk_bytes{{holder="{holder}"}} {bytes}"#)?;
+    }
+    let reclaimable = disk.iter().fold(0u64, |sum, used| sum.saturating_add(used.reclaimable));
+    gauge(f, "disk_reclaimable_bytes", "The space that nothing can use again.", reclaimable)
 }
 
 fn header(f: &mut fmt::Formatter<'_>, name: &str, kind: &str, help: &str) -> fmt::Result {

@@ -1,7 +1,7 @@
 //! The text report: what was checked, the images, the findings, and one line that sums them up.
 
 use super::{
-    Detail, findings, images,
+    Detail, disk, findings, images,
     page::Page,
     plan,
     style::{self, PLAIN, paint},
@@ -31,6 +31,7 @@ pub fn report(report: &Report, detail: Detail) -> String {
         if detail != Detail::Plain {
             images::table(&mut page, report);
         }
+        disk::table(&mut page, report);
         let room = MOST_LINES.saturating_sub(page.line_count() + 1).max(LEAST_FOR_FINDINGS);
         findings::write(&mut page, report.findings(), room);
         if let Some(planned) = report.plan() {
