@@ -22,12 +22,15 @@ use tonic::{Request, Response, Status, transport::Channel};
 
 use super::{
     api::{Introspection, Mount, Plugin},
+    gc::EXPIRY_LABEL,
     records::{CRI_METADATA, UNCOMPRESSED_LABEL},
 };
 use crate::inventory::records::{BlobRecord, ContainerRecord, ImageRecord, Namespace, Time};
 
 /// A healthy daemon answers each of these calls in milliseconds.
 const TIMEOUT: Duration = Duration::from_secs(15);
+/// A collection deletes files, and may have many gigabytes of them.
+const COLLECTION_TIMEOUT: Duration = Duration::from_secs(900);
 /// The default of 4 MiB is a few hundred container specs.
 const REPLY_SIZE: usize = 1 << 30;
 
@@ -50,6 +53,13 @@ fn request<T>(namespace: &str, message: T) -> Request<T> {
         request.metadata_mut().insert("containerd-namespace", value);
     }
     request
+}
+
+fn leased_request<T>(namespace: &str, lease: &str, message: T) -> Result<Request<T>> {
+    let mut request = request(namespace, message);
+    let lease = lease.parse().map_err(|_| error::input(lease, "not a lease name"))?;
+    request.metadata_mut().insert("containerd-lease", lease);
+    Ok(request)
 }
 
 fn time(seconds: i64, nanoseconds: i32) -> Time {
@@ -89,8 +99,16 @@ impl Daemon {
         &self,
         call: impl Future<Output = Result<Response<T>, Status>>,
     ) -> Result<Result<T, Status>> {
-        let answer = self.runtime.block_on(async { tokio::time::timeout(TIMEOUT, call).await });
-        let answer = answer.map_err(|_| error::timeout(self.address.clone(), TIMEOUT.as_secs()))?;
+        self.try_call_within(TIMEOUT, call)
+    }
+
+    fn try_call_within<T>(
+        &self,
+        limit: Duration,
+        call: impl Future<Output = Result<Response<T>, Status>>,
+    ) -> Result<Result<T, Status>> {
+        let answer = self.runtime.block_on(async { tokio::time::timeout(limit, call).await });
+        let answer = answer.map_err(|_| error::timeout(self.address.clone(), limit.as_secs()))?;
         Ok(answer.map(Response::into_inner))
     }
 
@@ -238,6 +256,40 @@ impl Daemon {
         Ok(answer.map(|answer| mounts(answer.mounts)).map_err(|status| status.message().into()))
     }
 
+    pub(crate) fn create_lease(
+        &self,
+        namespace: &str,
+        name: &str,
+        expiry: jiff::Timestamp,
+    ) -> Result<()> {
+        let labels = [(EXPIRY_LABEL.into(), format!("{expiry:.0}"))].into();
+        let message = api::CreateRequest { id: name.into(), labels };
+        let mut leases = client!(self, api::leases_client::LeasesClient<_>);
+        self.call("Leases.Create", leases.create(request(namespace, message))).map(drop)
+    }
+
+    /// Returns when the collection that follows has ended.
+    pub(crate) fn delete_lease_and_collect(&self, namespace: &str, name: &str) -> Result<()> {
+        let message = api::DeleteRequest { id: name.into(), sync: true };
+        let mut leases = client!(self, api::leases_client::LeasesClient<_>);
+        self.try_call_within(COLLECTION_TIMEOUT, leases.delete(request(namespace, message)))?
+            .map_err(|status| error::daemon(&self.address, "Leases.Delete", status.message()))
+    }
+
+    /// Begins an empty download under the lease `name`, with that as its ref.
+    pub(crate) fn begin_ingest(&self, namespace: &str, name: &str) -> Result<()> {
+        let message = api::WriteContentRequest { r#ref: name.into(), ..Default::default() };
+        let write = leased_request(namespace, name, tonic::codegen::tokio_stream::once(message))?;
+        let mut client = client!(self, api::content_client::ContentClient<_>);
+        self.call("Content.Write", collect(client.write(write))).map(drop)
+    }
+
+    pub(crate) fn abort_ingest(&self, namespace: &str, name: &str) -> Result<()> {
+        let message = api::AbortRequest { r#ref: name.into() };
+        let mut client = client!(self, api::content_client::ContentClient<_>);
+        self.call("Content.Abort", client.abort(request(namespace, message)))
+    }
+
     /// Creates the lease `name`, which expires by itself, and under it a view of `parent`, also called `name`.
     pub(crate) fn view(
         &self,
@@ -247,24 +299,14 @@ impl Daemon {
         parent: &str,
         expiry: jiff::Timestamp,
     ) -> Result<Result<Vec<Mount>, String>> {
-        let labels = [("containerd.io/gc.expire".into(), format!("{expiry:.0}"))].into();
-        let mut leases = client!(self, api::leases_client::LeasesClient<_>);
-        self.call(
-            "Leases.Create",
-            leases.create(request(namespace, api::CreateRequest { id: name.into(), labels })),
-        )?;
+        self.create_lease(namespace, name, expiry)?;
         let message = snapshots::ViewSnapshotRequest {
             snapshotter: snapshotter.into(),
             key: name.into(),
             parent: parent.into(),
             ..Default::default()
         };
-        let mut view = request(namespace, message);
-        view.metadata_mut().insert(
-            "containerd-lease",
-            name.parse()
-                .map_err(|_| imgverify_engine::run::error::input(name, "not a lease name"))?,
-        );
+        let view = leased_request(namespace, name, message)?;
         let answer = self.try_call(self.snapshots().view(view))?;
         Ok(answer.map(|answer| mounts(answer.mounts)).map_err(|status| status.message().into()))
     }

@@ -3,6 +3,7 @@
 
 pub(crate) mod api;
 mod bolt;
+pub mod collect;
 pub mod commands;
 pub(crate) mod config;
 mod config_file;

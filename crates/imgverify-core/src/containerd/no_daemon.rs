@@ -49,6 +49,22 @@ impl Daemon {
         match *self {}
     }
 
+    pub(crate) fn create_lease(&self, _: &str, _: &str, _: jiff::Timestamp) -> Result<()> {
+        match *self {}
+    }
+
+    pub(crate) fn delete_lease_and_collect(&self, _: &str, _: &str) -> Result<()> {
+        match *self {}
+    }
+
+    pub(crate) fn begin_ingest(&self, _: &str, _: &str) -> Result<()> {
+        match *self {}
+    }
+
+    pub(crate) fn abort_ingest(&self, _: &str, _: &str) -> Result<()> {
+        match *self {}
+    }
+
     pub(crate) fn view(&self, _: &str, _: &str, _: &str, _: &str, _: jiff::Timestamp) -> Answer {
         match *self {}
     }
