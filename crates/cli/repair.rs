@@ -26,7 +26,7 @@ pub fn run(args: &args::Repair, output: &Output) -> Result<Verdict, Failure> {
 }
 
 fn configure(node: Node, args: &args::Repair) -> Node {
-    args.quarantine.iter().fold(node, Node::quarantine).force(args.force)
+    args.quarantine.iter().fold(node, Node::quarantine).force(args.force).reclaim(args.reclaim)
 }
 
 fn apply(args: &args::Repair, node: &Node, options: &Options) -> imgverify::Result<Repair> {

@@ -11,7 +11,8 @@ Examples:
   imgverify repair                                      print the plan
   imgverify repair --apply
   imgverify repair --against images.tar.zst --apply     if blobs are damaged or discarded
-  imgverify repair --fetch --apply                      or get them from the node's registries";
+  imgverify repair --fetch --apply                      or get them from the node's registries
+  imgverify repair --reclaim                            also plan to free leaked space";
 
 #[derive(Args)]
 pub struct Repair {
@@ -21,6 +22,9 @@ pub struct Repair {
     /// Also write to a layer under a running container
     #[arg(long)]
     pub force: bool,
+    /// Also free the space that nothing can use again
+    #[arg(long, conflicts_with_all = ["images", "pod"])]
+    pub reclaim: bool,
     /// Where displaced bytes are kept [default: imgverify-quarantine in the containerd root]
     #[arg(long, value_name = "DIR")]
     pub quarantine: Option<PathBuf>,

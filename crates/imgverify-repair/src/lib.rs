@@ -8,6 +8,7 @@ mod export;
 mod node;
 mod plan;
 mod quarantine;
+mod reclaim;
 mod records;
 mod staging;
 
@@ -112,9 +113,13 @@ impl Node {
         }
         let (mut work, mut advice) = plan::plan(containerd, &settings, run, &mut scan, unattended)?;
         advice.extend(work.halts.iter().map(|(_, advice)| advice.clone()));
+        let (reclaim, left) = reclaim::plan(containerd, &settings, run, &scan)?;
+        advice.extend(left);
         let mut changes = Changes::default();
         changes.steps = steps::planned(&work);
+        changes.steps.splice(..0, reclaim.steps());
         changes.steps.splice(..0, records::planned(&scan.inventory, run));
+        work.reclaim = reclaim;
         changes.advice = advice;
         changes.space = std::mem::take(&mut work.space);
         changes.needed_images = std::mem::take(&mut work.needed_images);

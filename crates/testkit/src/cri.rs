@@ -3,11 +3,12 @@
 use containerd_client::{
     events::SnapshotCommit,
     services::v1::{
-        GetContainerRequest, PublishRequest, UpdateContainerRequest, WriteAction,
-        WriteContentRequest,
+        AddResourceRequest, GetContainerRequest, PublishRequest, Resource, UpdateContainerRequest,
+        WriteAction, WriteContentRequest,
         containers_client::ContainersClient,
         content_client::ContentClient,
         events_client::EventsClient,
+        leases_client::LeasesClient,
         sandbox::{StoreCreateRequest, store_client::StoreClient},
     },
     types::{Sandbox, sandbox},
@@ -86,6 +87,14 @@ impl Node {
                 client.publish(request(message)).await.unwrap();
             }
         });
+    }
+
+    /// Lets a lease keep a resource of the type `kind`, such as `content` or `snapshots/native`.
+    pub fn add_to_lease(&self, lease: &str, kind: &str, id: &str) {
+        let resource = Some(Resource { id: id.into(), r#type: kind.into() });
+        let message = AddResourceRequest { id: lease.into(), resource };
+        self.call(async |channel| LeasesClient::new(channel).add_resource(request(message)).await)
+            .unwrap();
     }
 
     fn set_metadata(&self, kind: &str, id: &str, metadata: Value) {

@@ -8,8 +8,9 @@ mod links;
 mod live;
 mod neighbours;
 mod plans;
+mod reclaim;
 mod records;
-mod space;
+pub mod space;
 mod store;
 mod unattended;
 

@@ -4,10 +4,10 @@ use testkit::{Archive, Image, Layer, Node, Setup, programs::tiny_base};
 
 use crate::{node::faults::Fixture, root_tests};
 
-const TMPFS: &str = "mkdir $ROOT; mount -t tmpfs -o size=32M tmpfs $ROOT";
-const EXT4: &str = "mkdir $ROOT; truncate -s 48M $HOME/disk; mkfs.ext4 -q -b 4096 $HOME/disk; mount -o loop $HOME/disk $ROOT";
+pub const TMPFS: &str = "mkdir $ROOT; mount -t tmpfs -o size=32M tmpfs $ROOT";
+pub const EXT4: &str = "mkdir $ROOT; truncate -s 48M $HOME/disk; mkfs.ext4 -q -b 4096 $HOME/disk; mount -o loop $HOME/disk $ROOT";
 
-const XFS: &str = "mkdir $ROOT; truncate -s 300M $HOME/disk; mkfs.xfs -q $HOME/disk; mount -o loop $HOME/disk $ROOT";
+pub const XFS: &str = "mkdir $ROOT; truncate -s 300M $HOME/disk; mkfs.xfs -q $HOME/disk; mount -o loop $HOME/disk $ROOT";
 
 fn leave_free(node: &Node, size: &str) {
     let fill = format!(

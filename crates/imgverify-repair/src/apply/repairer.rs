@@ -8,7 +8,7 @@ use imgverify_engine::{
     report::{
         Container,
         collector::Collector,
-        repair::{self, Advice, Changes, Halt, Repair, Step},
+        repair::{self, Action, Advice, Changes, Halt, Repair, Step},
     },
     run::error,
 };
@@ -19,6 +19,10 @@ use crate::{
     node::Node,
     plan::{advice, steps},
     quarantine::unattended::Unattended,
+    reclaim::{
+        self,
+        free::{self, Freed},
+    },
     records,
     staging::Staging,
 };
@@ -140,6 +144,13 @@ impl<'a> Repairer<'a> {
 
     /// Carries out a plan for the whole node, and verifies again if that changes anything.
     pub(crate) fn finish(mut self, mut plan: Plan) -> Result<Repair> {
+        // What is reclaimed can make room for more steps, and what is mended can let more be reclaimed.
+        if plan.settings.reclaim && !plan.steps().is_empty() {
+            plan = match self.apply(&plan).and_then(|_| self.plan_again(&plan)) {
+                Ok(next) => next,
+                Err(cause) => return Err(self.fail(cause, plan)),
+            };
+        }
         let applied = self.apply(&plan);
         // The work can be large, and is no longer needed.
         let halts = std::mem::take(&mut plan.work).halts;
@@ -173,12 +184,12 @@ impl<'a> Repairer<'a> {
     /// Says whether the node may now differ from the plan's report.
     fn apply(&mut self, plan: &Plan) -> Result<bool> {
         let Plan { options, settings, work, .. } = plan;
-        let mut removed_leftovers = false;
+        let mut removed_leftovers = self.reclaim(plan)?;
         for home in &work.homes {
             folders::require_daemon_owns(self.containerd, home)?;
             removed_leftovers |= Staging::remove_leftover(home)?;
         }
-        if plan.steps().is_empty() || work.needs_records {
+        if plan.steps().iter().all(|step| step.action == Action::Reclaim) || work.needs_records {
             return Ok(removed_leftovers);
         }
         let run = settings.run(options)?;
@@ -208,6 +219,26 @@ impl<'a> Repairer<'a> {
         self.advice.extend(progress.advice);
         self.recreate.extend(progress.recreate);
         applied.map(|()| changed || removed_leftovers)
+    }
+
+    /// Says whether anything was freed.
+    fn reclaim(&mut self, Plan { options, settings, work, .. }: &Plan) -> Result<bool> {
+        if work.reclaim.is_empty() {
+            return Ok(false);
+        }
+        if self.steps.iter().any(|step| step.action == Action::RebuildRecords) {
+            self.advice.push(reclaim::after_rebuild(settings));
+            return Ok(false);
+        }
+        let (run, mut freed) = (settings.run(options)?, Freed::default());
+        let ended = free::free(self.containerd, settings, &run, &work.reclaim, &mut freed);
+        let changed = !freed.steps.is_empty();
+        if changed {
+            self.lock.mark_changed();
+        }
+        self.steps.extend(freed.steps);
+        self.advice.extend(freed.advice);
+        ended.map(|()| changed)
     }
 
     /// The error for `cause`, with what has been done if that is anything.

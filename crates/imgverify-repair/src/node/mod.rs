@@ -190,6 +190,15 @@ impl Node {
         self
     }
 
+    /// Lets a repair also free the space that nothing can use again: what expired leases keep, dead
+    /// downloads, and directories and blobs with no record. It frees nothing unless the databases
+    /// are sound and in step, and never an image, a container or the quarantine.
+    #[must_use]
+    pub fn reclaim(mut self, reclaim: bool) -> Self {
+        self.settings.reclaim = reclaim;
+        self
+    }
+
     /// Says where a repair keeps what it displaces. The default is `imgverify-quarantine` in the containerd root.
     #[must_use]
     pub fn quarantine(mut self, folder: impl Into<PathBuf>) -> Self {

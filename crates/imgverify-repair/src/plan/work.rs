@@ -28,6 +28,8 @@ use imgverify_engine::{
     },
 };
 
+use crate::reclaim::Reclaim;
+
 #[derive(Default)]
 pub(crate) struct Work {
     /// Whether it goes by inferred records, and so cannot be done before those are written.
@@ -38,6 +40,8 @@ pub(crate) struct Work {
     pub(crate) sources: Vec<String>,
     /// The files and folders that containerd makes anew once they are gone.
     pub(crate) removals: Vec<PathBuf>,
+    /// It is freed first, which makes room for the rest.
+    pub(crate) reclaim: Reclaim,
     pub(crate) blobs: Vec<BlobJob>,
     pub(crate) snapshots: Vec<SnapshotJob>,
     pub(crate) space: Vec<Space>,

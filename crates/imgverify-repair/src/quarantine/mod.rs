@@ -13,6 +13,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+pub(crate) use imgverify_core::containerd::holdings::QUARANTINE as DEFAULT_NAME;
 use imgverify_core::{containerd::Containerd, host::process, settings::Settings};
 use imgverify_engine::{
     Digest, Result,
@@ -29,8 +30,6 @@ use serde::Serialize;
 
 use crate::apply::write;
 
-/// The name of the quarantine in the containerd root, unless another place is chosen.
-pub(crate) const DEFAULT_NAME: &str = "imgverify-quarantine";
 const LIST: &[u8] = b"list.jsonl";
 const SCHEMA: u32 = 1;
 

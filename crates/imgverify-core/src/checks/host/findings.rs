@@ -15,8 +15,8 @@ use super::{
 };
 use crate::{containerd::docker::ClassicStore, host::space::Space, inventory::Inventory};
 
-/// A full filesystem can still show this much as free. No container can be made in it.
-const UNUSABLE_BYTES: u64 = 64 << 10;
+/// An XFS on which no file can be made can still show this much as free.
+const UNUSABLE_BYTES: u64 = 256 << 10;
 
 #[derive(Clone, Debug)]
 pub enum HostProblem {
