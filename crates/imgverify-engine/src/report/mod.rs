@@ -7,6 +7,7 @@ pub mod command;
 mod disk;
 mod failed;
 mod finding;
+mod import;
 mod origin;
 mod reach;
 pub mod render;
@@ -28,6 +29,7 @@ pub use self::{
     disk::{DiskUse, Holder},
     failed::FailedRun,
     finding::{Container, Finding, ImagePath, Severity},
+    import::{Change, Import, ImportSpace, ImportedImage, UnusedImage},
     origin::Origin,
     reach::{End, Reach},
     scope::Scope,
@@ -71,6 +73,9 @@ pub struct Report {
     /// run with `--new` or of some images unless space is low.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) disk: Vec<DiskUse>,
+    /// For `airgap --node`, what the import would do to the node.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) import: Option<Import>,
     /// What `repair` would do.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) plan: Option<Changes>,
@@ -156,6 +161,11 @@ impl Report {
     /// On a node, the store's disk by holder. It is empty if that was not counted.
     pub fn disk(&self) -> &[DiskUse] {
         &self.disk
+    }
+
+    /// If archives were held against a node, what importing them would do.
+    pub fn import(&self) -> Option<&Import> {
+        self.import.as_ref()
     }
 
     /// In the report of a plan, what the repair would do.

@@ -96,7 +96,7 @@ impl Directory {
         self.levels().flat_map(|level| level.changes.keys().map(|name| &**name))
     }
 
-    pub(crate) fn children(&self) -> BTreeMap<&[u8], &Node> {
+    pub fn children(&self) -> BTreeMap<&[u8], &Node> {
         self.names().filter_map(|name| Some((name, self.get(name)?))).collect()
     }
 }

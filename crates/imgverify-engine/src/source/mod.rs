@@ -5,6 +5,7 @@
 
 mod damage;
 mod findings;
+mod import;
 mod pulls;
 mod request;
 
@@ -13,6 +14,7 @@ use std::{fmt, io::Read, sync::Arc};
 pub use self::{
     damage::{Damage, DamageKind},
     findings::word_damage,
+    import::{Destination, ImportTool, Incoming, IncomingArchive, IncomingImage},
     pulls::{ProviderPaths, PullConfig},
     request::{BlobKind, Need, Reply, Request, Wanted, run_of},
 };

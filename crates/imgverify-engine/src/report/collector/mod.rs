@@ -23,8 +23,8 @@ use crate::{
     Digest, Run,
     oci::{image, name},
     report::{
-        BootRepairs, Code, Container, DiskUse, Finding, Image, Mode, Origin, Report, Scope, Totals,
-        Verdict,
+        BootRepairs, Code, Container, DiskUse, Finding, Image, Import, Mode, Origin, Report, Scope,
+        Totals, Verdict,
     },
 };
 
@@ -62,6 +62,8 @@ pub struct Collector {
     pub totals: Totals,
     /// See [`Report::disk`].
     pub disk: Vec<DiskUse>,
+    /// See [`Report::import`].
+    pub import: Option<Import>,
 }
 
 impl Default for Collector {
@@ -79,11 +81,30 @@ impl Default for Collector {
             sources: Vec::new(),
             totals: Totals::default(),
             disk: Vec::new(),
+            import: None,
         }
     }
 }
 
 impl Collector {
+    /// Takes up a report on archives, to add what a node has to say.
+    pub fn continuing(report: Report) -> Self {
+        let now = Instant::now();
+        let mut collector = Self {
+            started: now.checked_sub(report.duration()).unwrap_or(now),
+            images: report.images.into_iter().map(|image| (image.id, image)).collect(),
+            mode: report.mode,
+            scope: report.scope.unwrap_or_default(),
+            sources: report.sources,
+            totals: report.totals,
+            ..Self::default()
+        };
+        for finding in report.findings {
+            collector.insert(finding);
+        }
+        collector
+    }
+
     /// Lists `image`, or adds names to it if it is listed.
     pub fn image(&mut self, image: &image::Image, names: &[String]) -> &mut Image {
         let entry = self.images.entry(image.id).or_insert_with(|| Image {
@@ -186,6 +207,7 @@ impl Collector {
             totals: self.totals,
             boot_repairs: self.boot_repairs,
             disk: self.disk,
+            import: self.import,
             plan: None,
             repair: None,
         }
@@ -196,7 +218,8 @@ impl Collector {
         let mut findings = Vec::new();
         for mut finding in mem::take(&mut self.findings).into_values() {
             // Where no node was looked at, what is wrong is wrong with the bundle.
-            if self.node.is_none() && finding.origin == Some(Origin::Node) {
+            if self.node.is_none() && self.import.is_none() && finding.origin == Some(Origin::Node)
+            {
                 finding.origin = Some(Origin::Image);
             }
             sort_unique(&mut finding.images);

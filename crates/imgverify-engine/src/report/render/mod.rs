@@ -4,6 +4,7 @@ mod disk;
 mod explain;
 mod findings;
 mod images;
+mod import;
 #[allow(missing_docs, reason = "`imgverify` exports nothing of it")]
 pub mod json;
 #[cfg(feature = "junit")]

@@ -1,7 +1,7 @@
 //! The text report: what was checked, the images, the findings, and one line that sums them up.
 
 use super::{
-    Detail, disk, findings, images,
+    Detail, disk, findings, images, import,
     page::Page,
     plan,
     style::{self, PLAIN, paint},
@@ -30,6 +30,9 @@ pub fn report(report: &Report, detail: Detail) -> String {
         }
         if detail != Detail::Plain {
             images::table(&mut page, report);
+        }
+        if let Some(planned) = report.import() {
+            import::write(&mut page, planned);
         }
         disk::table(&mut page, report);
         let room = MOST_LINES.saturating_sub(page.line_count() + 1).max(LEAST_FOR_FINDINGS);
