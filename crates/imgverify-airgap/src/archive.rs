@@ -1,13 +1,17 @@
 //! The public face of an archive.
 
-use std::{fs::File, io::Read, path::Path};
+use std::{
+    fs::File,
+    io::Read,
+    path::{self, Path, PathBuf},
+};
 
 use imgverify_bundle::Manifests;
 use imgverify_engine::{
     Digest, Options, Report, Result, Run,
     oci::list::Checksums,
     run::{error, parallel},
-    source::{Damage, LayerSource, Request, run_of},
+    source::{Damage, Destination, Incoming, LayerSource, Request, run_of},
 };
 
 use crate::{
@@ -117,11 +121,12 @@ impl Archive {
     /// # Errors
     /// If a file cannot be read or is past a limit, or the run is cancelled. Damage is not an error.
     pub fn verify(&self, options: &Options) -> Result<Report> {
-        inspect::verify(
-            &self.inputs,
-            &self.settings,
-            &Run::new(options).direct(!self.settings.trusts_page_cache),
-        )
+        Ok(self.inspect(None, options)?.0)
+    }
+
+    fn inspect(&self, node: Option<&Destination>, options: &Options) -> Result<(Report, Incoming)> {
+        let run = Run::new(options).direct(!self.settings.trusts_page_cache);
+        inspect::verify(&self.inputs, &self.settings, node, &run)
     }
 
     /// [`verify`](Self::verify) on a thread of its own, for any async runtime. Dropping the future
@@ -132,6 +137,24 @@ impl Archive {
     pub async fn verify_async(self, options: &Options) -> Result<Report> {
         parallel::unblock(options, move |options| self.verify(options)).await
     }
+}
+
+/// Verifies `archive` for one node, and says what it brings to that.
+pub fn verify_for(
+    archive: &Archive,
+    node: &Destination,
+    options: &Options,
+) -> Result<(Report, Incoming)> {
+    archive.inspect(Some(node), options)
+}
+
+/// The paths that `archive` was opened from, made absolute. Absent if one of them is a stream.
+pub fn paths(archive: &Archive) -> Option<Vec<PathBuf>> {
+    let Inputs { given, items, .. } = &archive.inputs;
+    if items.iter().any(|item| item.input.is_stream()) {
+        return None;
+    }
+    given.iter().map(|path| path::absolute(path).ok()).collect()
 }
 
 /// A stream is first copied to a temporary file, since a source can be asked several times.

@@ -12,6 +12,7 @@ use imgverify_engine::{
     },
     report::text,
     run::{error, limit},
+    source::{Destination, ImportTool, Incoming, IncomingArchive},
 };
 
 use crate::{
@@ -42,8 +43,15 @@ pub struct Settings {
     pub trusts_page_cache: bool,
 }
 
-pub fn verify(inputs: &Inputs, settings: &Settings, run: &Run) -> Result<Report> {
-    let is_k3s = settings.importer.unwrap_or_default().is_k3s();
+/// What is incoming is gathered only for a `node`.
+pub fn verify(
+    inputs: &Inputs,
+    settings: &Settings,
+    node: Option<&Destination>,
+    run: &Run,
+) -> Result<(Report, Incoming)> {
+    let own_importer = node.map(|node| Importer::of_tool(node.tool));
+    let is_k3s = settings.importer.or(own_importer).unwrap_or_default().is_k3s();
     let default_registry = match &settings.default_registry {
         Some(host) if !is_k3s => {
             return Err(error::input(
@@ -56,6 +64,7 @@ pub fn verify(inputs: &Inputs, settings: &Settings, run: &Run) -> Result<Report>
     };
     let mut inspection = Inspection {
         settings,
+        node,
         run,
         default_registry,
         is_one_file: inputs.items.iter().filter(|item| item.role != Role::Stray).count() <= 1,
@@ -63,13 +72,21 @@ pub fn verify(inputs: &Inputs, settings: &Settings, run: &Run) -> Result<Report>
         runtime_images: RuntimeImages::default(),
         formats: Vec::new(),
         unindexed: HashSet::new(),
+        incoming: Incoming::default(),
     };
+    if let Some(node) = node {
+        inspection.bundle.hold_against(node);
+    }
     let mut read = Vec::new();
     for item in &inputs.items {
         read.push((&item.input, inspection.add_item(item)?));
     }
 
-    let Inspection { mut bundle, runtime_images, formats, unindexed, .. } = inspection;
+    let Inspection { mut bundle, runtime_images, formats, unindexed, mut incoming, .. } =
+        inspection;
+    if node.is_some() {
+        incoming.images = bundle.incoming();
+    }
     bundle.pullable = !formats.is_empty() && formats.iter().all(|format| format.goes_to_registry());
     for unread in runtime_images.unread() {
         bundle.collector.add(unread.word());
@@ -96,17 +113,19 @@ pub fn verify(inputs: &Inputs, settings: &Settings, run: &Run) -> Result<Report>
             }
         }
     }
-    bundle.finish_with(&present, &|wanted| {
+    let report = bundle.finish_with(&present, &|wanted| {
         let mut listings = Vec::new();
         for (input, contents) in &read {
             listings.extend(contents.read_again(input, run, wanted)?);
         }
         Ok(listings)
-    })
+    })?;
+    Ok((report, incoming))
 }
 
 struct Inspection<'a> {
     settings: &'a Settings,
+    node: Option<&'a Destination>,
     run: &'a Run,
     default_registry: Option<DefaultRegistry<'a>>,
     is_one_file: bool,
@@ -116,6 +135,7 @@ struct Inspection<'a> {
     formats: Vec<Format>,
     /// The names of the damaged archives whose index was not reached.
     unindexed: HashSet<String>,
+    incoming: Incoming,
 }
 
 /// An archive that has been read.
@@ -126,11 +146,27 @@ struct Archive<'a> {
     importer: Importer,
 }
 
+impl Archive<'_> {
+    fn incoming(&self) -> IncomingArchive {
+        let Self { item, contents, importer, .. } = self;
+        let files = contents.members.iter().filter_map(|member| member.file());
+        IncomingArchive {
+            path: item.input.path().map(Into::into),
+            size: contents.envelope.size,
+            goes_to_folder: importer.is_k3s() || *importer == Importer::K0s,
+            keeps_all_platforms: !importer.filters_platforms(),
+            files: files.map(|file| (file.scan.digest, file.scan.size)).collect(),
+            made_manifests: contents.made.keys().copied().collect(),
+        }
+    }
+}
+
 impl Inspection<'_> {
     fn add_item(&mut self, item: &Item) -> Result<Contents> {
         let input = &item.input;
         let mut contents = Contents::read(input, self.run, self.settings.checksums.is_some())?;
-        let chosen = self.settings.importer.or_else(|| importer::of_path(input.path()?));
+        let own = self.node.map(|node| Importer::of_tool(node.tool));
+        let chosen = self.settings.importer.or(own).or_else(|| importer::of_path(input.path()?));
         let for_import = chosen.is_some_and(|importer| importer != Importer::Any);
         let catalog = Catalog::read(item, &mut contents, self.bundle.platforms(), for_import)?;
         let is_archive = !catalog.entries.is_empty() || catalog.format.goes_to_registry();
@@ -148,6 +184,9 @@ impl Inspection<'_> {
             Importer::Any
         };
         let archive = Archive { item, contents: &contents, catalog: &catalog, importer };
+        if self.node.is_some() && is_archive {
+            self.incoming.archives.push(archive.incoming());
+        }
         for (problem, images) in self.check_archive(&archive)?.into_problems() {
             self.bundle.collector.add(problem.word(input, &contents).images(images));
         }
@@ -190,9 +229,12 @@ impl Inspection<'_> {
             self.bundle.collector.sources.push(name);
             return Ok(outcome);
         }
-        outcome.of_file.extend(
-            importer::refusal(importer, item, catalog.format, envelope).map(Problem::Refused),
-        );
+        let is_ctr_2 = self.node.is_some_and(|node| node.tool == ImportTool::Ctr2);
+        match importer::refusal(importer, item, catalog.format, envelope) {
+            Some(Refusal::CtrCompression)
+                if is_ctr_2 && ctr::is_taken_by_2(envelope.compression) => {}
+            refusal => outcome.of_file.extend(refusal.map(Problem::Refused)),
+        }
         // With the end of an archive gone, its other faults of form are only consequences.
         if importer != Importer::Any && envelope.is_harmless() {
             outcome.add_of_catalog(&catalog.refusals);

@@ -17,4 +17,7 @@ mod remedy;
 mod source;
 mod suffix;
 
-pub use crate::{archive::Archive, importer::Importer};
+pub use crate::{
+    archive::{Archive, paths, verify_for},
+    importer::Importer,
+};

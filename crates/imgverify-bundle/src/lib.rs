@@ -16,6 +16,7 @@ use imgverify_engine::{
     oci::image::{Blob, Image, Problem},
     report::collector::Collector,
     rootfs::{Forest, Rules, Tree},
+    source::{Destination, IncomingImage},
 };
 
 pub use self::{kubernetes::Manifests, names::Present};
@@ -68,6 +69,7 @@ pub struct Bundle<'a> {
     manifests: &'a [Manifests],
     wanted: Vec<Platform>,
     idmap: Option<IdMap>,
+    destination: Option<&'a Destination>,
     forest: Forest,
     members: Vec<Member>,
     /// By diff ID.
@@ -88,10 +90,34 @@ impl<'a> Bundle<'a> {
             manifests,
             wanted,
             idmap: subids.map(IdMap::with_subordinate_ids),
+            destination: None,
             forest: Forest::new(if subids.is_some() { Rules::Rootless } else { Rules::Direct }),
             members: Vec::new(),
             layers: HashMap::new(),
         }
+    }
+
+    /// Judges the images for this node, as far as no platform and no ids were named. Call it first.
+    pub fn hold_against(&mut self, destination: &'a Destination) {
+        if self.run.platforms().is_empty() {
+            self.wanted = vec![destination.platform.clone()];
+            self.collector.scope.platforms = vec![destination.platform.to_string()];
+        }
+        if self.idmap.is_none() {
+            self.idmap.clone_from(&destination.idmap);
+            self.forest = Forest::new(destination.rules);
+        }
+        self.destination = Some(destination);
+    }
+
+    /// The images so far, for the node that is to take them.
+    pub fn incoming(&self) -> Vec<IncomingImage> {
+        let incoming = |member: &Member| IncomingImage {
+            image: member.image.clone(),
+            names: member.listed.names.clone(),
+            tree: member.tree.clone(),
+        };
+        self.members.iter().map(incoming).collect()
     }
 
     /// The platforms to resolve each image for.

@@ -10,7 +10,7 @@ use imgverify_engine::{
     rootfs::tree::TreeView,
     run::parallel,
 };
-use imgverify_start::{Budget, Machine, Outcome, Starter};
+use imgverify_start::{Budget, Handler, Machine, Outcome, Starter};
 
 use crate::{
     Bundle, Member, ReadAgain,
@@ -84,7 +84,14 @@ impl Bundle<'_> {
         let (Some(config), Some(tree)) = (&member.image.config, &member.tree) else {
             return Checked::default();
         };
-        let machine = Machine::for_image(&self.wanted, &config.platform);
+        let mut machine = Machine::for_image(&self.wanted, &config.platform);
+        if let Some(node) = self.destination {
+            machine.handlers =
+                node.binfmt_entries.iter().filter_map(|own| Handler::parse(own)).collect();
+            if node.is_this_machine {
+                machine = machine.on_this_host();
+            }
+        }
         let view = TreeView { tree, reread };
         let mut checked = Checked::default();
 

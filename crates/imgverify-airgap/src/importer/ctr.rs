@@ -14,6 +14,10 @@ pub fn refusal(compression: Compression) -> Option<Refusal> {
     (compression != Compression::None).then_some(Refusal::CtrCompression)
 }
 
+pub fn is_taken_by_2(compression: Compression) -> bool {
+    matches!(compression, Compression::Gzip | Compression::Zstd)
+}
+
 /// ctr opens every entry that the machine accepts, not only the best, and needs them all.
 pub fn sparse_index(
     store: &dyn Store,

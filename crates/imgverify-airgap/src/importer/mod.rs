@@ -16,6 +16,7 @@ use imgverify_engine::{
     layer::Compression,
     oci::image::{Artifact, Descriptor},
     run::error,
+    source::ImportTool,
 };
 
 use crate::{catalog::Format, envelope::Envelope, folder::Item, input::Input};
@@ -53,6 +54,16 @@ impl FromStr for Importer {
 }
 
 impl Importer {
+    pub(crate) fn of_tool(tool: ImportTool) -> Self {
+        match tool {
+            ImportTool::K3s => Self::K3s,
+            ImportTool::Rke2 => Self::Rke2,
+            ImportTool::K0s => Self::K0s,
+            ImportTool::Ctr | ImportTool::Ctr2 => Self::Ctr,
+            ImportTool::Docker => Self::Any,
+        }
+    }
+
     /// Whether it is k3s's importer, which rke2 has too.
     pub(crate) fn is_k3s(self) -> bool {
         matches!(self, Self::K3s | Self::Rke2)
