@@ -9,6 +9,7 @@ pub mod containerd;
 pub mod diff;
 pub mod evidence;
 pub mod host;
+pub mod import;
 pub mod inventory;
 pub mod invocation;
 pub mod scan;

@@ -31,7 +31,11 @@ use self::{
 
 pub use self::{
     export::{Export, LeftOut, NewDigest},
-    node::{Node, pull_config, settings},
+    node::{
+        Node,
+        import::{check_import, destination},
+        pull_config, settings,
+    },
     quarantine::unattended::Unattended,
 };
 

@@ -36,7 +36,17 @@ const CHECKS: [Check; 13] = [
 ];
 
 pub(crate) fn run(inventory: &Inventory, evidence: &Evidence) -> Vec<Problem> {
-    let mut problems: Vec<_> = CHECKS.iter().flat_map(|check| check(inventory, evidence)).collect();
+    run_each(&CHECKS, inventory, evidence)
+}
+
+/// Only the checks of what is stored: the databases, the blobs and the snapshots.
+pub(crate) fn run_on_stored(inventory: &Inventory, evidence: &Evidence) -> Vec<Problem> {
+    let checks = [databases::check, blobs::check, snapshots::check, coverage::check];
+    run_each(&checks, inventory, evidence)
+}
+
+fn run_each(checks: &[Check], inventory: &Inventory, evidence: &Evidence) -> Vec<Problem> {
+    let mut problems: Vec<_> = checks.iter().flat_map(|check| check(inventory, evidence)).collect();
     // One cause is one finding: what else the records get wrong follows from the databases' fault.
     if inventory.is_inferred() {
         problems.retain(|problem| problem.kind.is_of_files());

@@ -23,7 +23,7 @@ use tonic::{Request, Response, Status, transport::Channel};
 use super::{
     api::{Introspection, Mount, Plugin},
     gc::EXPIRY_LABEL,
-    records::{CRI_METADATA, UNCOMPRESSED_LABEL},
+    records::{CRI_METADATA, PINNED_LABEL, UNCOMPRESSED_LABEL},
 };
 use crate::inventory::records::{BlobRecord, ContainerRecord, ImageRecord, Namespace, Time};
 
@@ -166,7 +166,12 @@ impl Daemon {
             let (target, created) =
                 (image.target.unwrap_or_default(), image.created_at.unwrap_or_default());
             let target = Descriptor::new(&target.media_type, target.digest, target.size);
-            ImageRecord { name: image.name, target, created: time(created.seconds, created.nanos) }
+            ImageRecord {
+                name: image.name,
+                target,
+                created: time(created.seconds, created.nanos),
+                is_pinned: image.labels.get(PINNED_LABEL).is_some_and(|value| value == "pinned"),
+            }
         };
         Ok(images.into_iter().map(record).collect())
     }

@@ -4,7 +4,7 @@
 use std::path::{Path, PathBuf};
 
 use imgverify_engine::fs::host::{Host, Unread};
-use serde::Deserialize;
+use serde::{Deserialize, de::IgnoredAny};
 use serde_saphyr::options::DuplicateKeyPolicy;
 
 use crate::host::process::{Process, flag};
@@ -16,10 +16,10 @@ const SNAP_DOCKER_SETTINGS: &str = "/var/snap/docker/current/config/daemon.json"
 /// For `program` k3s or rke2. A flag wins over a variable, and that over the config files.
 pub(crate) fn rancher(host: &Host, program: &str) -> Vec<PathBuf> {
     let configured =
-        rancher_files(host, program).into_iter().filter_map(|read| read.ok()?).next_back();
+        rancher_files(host, program).into_iter().filter_map(|read| read.ok()?.data_dir).next_back();
     let variable = format!("{}_DATA_DIR", program.to_uppercase());
     let mut folders = Vec::new();
-    for unit in [program.into(), format!("{program}-server"), format!("{program}-agent")] {
+    for unit in rancher_units(program) {
         let environment_files =
             [format!("/etc/systemd/system/{unit}.service.env"), format!("/etc/default/{unit}")];
         let given = flag(&command_of(host, &unit), &["data-dir", "d"]);
@@ -32,14 +32,60 @@ pub(crate) fn rancher(host: &Host, program: &str) -> Vec<PathBuf> {
     absolute(folders)
 }
 
-/// The `data-dir` of each config file of k3s or rke2, in the order in which they apply.
-fn rancher_files(host: &Host, program: &str) -> Vec<Result<Option<String>, Unread>> {
-    #[derive(Deserialize)]
-    struct Settings {
-        #[serde(rename = "data-dir", alias = "d")]
-        data_dir: Option<String>,
+/// The flags that k3s or rke2 adds to its kubelet's. Those in its unit come last.
+pub(super) fn kubelet_arguments(host: &Host, program: &str) -> Vec<String> {
+    let mut arguments = Vec::new();
+    for settings in rancher_files(host, program).into_iter().flatten() {
+        if let Some(own) = settings.kubelet_arg {
+            arguments = own.into_list();
+        }
+        arguments.extend(settings.more_kubelet_arg.into_iter().flat_map(OneOrMore::into_list));
     }
+    for unit in rancher_units(program) {
+        let command = command_of(host, &unit);
+        // The flag can be repeated, so each word is looked at with the next.
+        for words in command.windows(2) {
+            arguments.extend(flag(words, &["kubelet-arg"]));
+        }
+    }
+    arguments.iter().map(|own| format!("--{}", own.trim_start_matches('-'))).collect()
+}
 
+fn rancher_units(program: &str) -> [String; 3] {
+    [program.into(), format!("{program}-server"), format!("{program}-agent")]
+}
+
+#[derive(Default, Deserialize)]
+struct RancherSettings {
+    #[serde(rename = "data-dir", alias = "d")]
+    data_dir: Option<String>,
+    #[serde(rename = "kubelet-arg")]
+    kubelet_arg: Option<OneOrMore>,
+    #[serde(rename = "kubelet-arg+")]
+    more_kubelet_arg: Option<OneOrMore>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum OneOrMore {
+    One(String),
+    More(Vec<String>),
+    /// It must not hide the data directory.
+    Other(IgnoredAny),
+}
+
+impl OneOrMore {
+    fn into_list(self) -> Vec<String> {
+        match self {
+            Self::One(text) => vec![text],
+            Self::More(list) => list,
+            Self::Other(_) => Vec::new(),
+        }
+    }
+}
+
+/// Each config file of k3s or rke2, in the order in which they apply.
+fn rancher_files(host: &Host, program: &str) -> Vec<Result<RancherSettings, Unread>> {
     let main = format!("/etc/rancher/{program}/config.yaml");
     let mut files = vec![PathBuf::from(&main)];
     files.extend(host.list(format!("{main}.d")));
@@ -49,9 +95,9 @@ fn rancher_files(host: &Host, program: &str) -> Vec<Result<Option<String>, Unrea
         let (Some(path), Some(text)) = (host.find(&file), host.read(&file)) else { continue };
         // k3s reads the first document, and takes the last value of a repeated key.
         let options = serde_saphyr::options! { duplicate_keys: DuplicateKeyPolicy::LastWins };
-        let documents = serde_saphyr::from_multiple_with_options::<Settings>(&text, options);
+        let documents = serde_saphyr::from_multiple_with_options::<RancherSettings>(&text, options);
         read.push(match documents {
-            Ok(documents) => Ok(documents.into_iter().next().and_then(|first| first.data_dir)),
+            Ok(documents) => Ok(documents.into_iter().next().unwrap_or_default()),
             // The parser's own text shows the line, which may hold the cluster's token.
             Err(error) => {
                 let line = error.location().map_or(1, |place| place.line());

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use imgverify_engine::fs::host::Host;
+use imgverify_engine::{fs::host::Host, source::ImportTool};
 
 use super::data_dirs;
 
@@ -199,8 +199,17 @@ impl Layout {
 
     /// The folder of archives that the distribution imports when it starts.
     pub fn images_folder(&self, root: &Path) -> Option<PathBuf> {
-        let imports = [K3S.name, RKE2.name, K0S.name].contains(&self.name);
-        imports.then(|| root.with_file_name("images"))
+        self.folder_importer().map(|_| root.with_file_name("images"))
+    }
+
+    /// What imports that folder.
+    pub(crate) fn folder_importer(&self) -> Option<ImportTool> {
+        match self.name {
+            name if name == K3S.name => Some(ImportTool::K3s),
+            name if name == RKE2.name => Some(ImportTool::Rke2),
+            name if name == K0S.name => Some(ImportTool::K0s),
+            _ => None,
+        }
     }
 
     /// Where it may keep its data on `host`. Settings that name another place rule the usual one

@@ -18,6 +18,7 @@ pub mod events;
 pub mod fuzz;
 mod gc;
 pub mod holdings;
+mod importer;
 pub mod inventory;
 pub(crate) mod layout;
 mod open;
@@ -29,6 +30,7 @@ mod service;
 mod start_error;
 pub mod state;
 pub mod tasks;
+pub(crate) mod thresholds;
 pub mod transactions;
 
 pub use self::open::{Containerd, Location};

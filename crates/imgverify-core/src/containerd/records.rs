@@ -16,6 +16,7 @@ use crate::inventory::records::{
 };
 
 pub(crate) const CRI_METADATA: &str = "io.cri-containerd.container.metadata";
+pub(crate) const PINNED_LABEL: &str = "io.cri-containerd.pinned";
 pub(crate) const UNCOMPRESSED_LABEL: &str = "containerd.io/uncompressed";
 
 pub(super) const COMMITTED: u8 = 3;
@@ -117,7 +118,8 @@ fn image(name: String, record: &Bucket) -> Option<ImageRecord> {
     let target = record.buckets.get(&b"target"[..])?;
     let target =
         Descriptor::new(&target.text("mediatype"), target.text("digest"), target.signed("size"));
-    Some(ImageRecord { name, target, created: record.time("createdat") })
+    let is_pinned = record.bucket("labels").text(PINNED_LABEL) == "pinned";
+    Some(ImageRecord { name, target, created: record.time("createdat"), is_pinned })
 }
 
 fn container(id: String, record: &Bucket) -> ContainerRecord {

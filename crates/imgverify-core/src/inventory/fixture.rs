@@ -97,7 +97,7 @@ impl Fixture {
             self.add_snapshot(&layer.chain_id.to_string(), &parent);
             parent = layer.chain_id.to_string();
         }
-        let record = ImageRecord { name: image_name(name), target, created: 0 };
+        let record = ImageRecord { name: image_name(name), target, created: 0, is_pinned: false };
         let namespace = self.namespace();
         namespace.images.push(record.clone());
         for blob in content.blobs().chain(&content.documents) {

@@ -81,6 +81,8 @@ pub struct Runtime {
     pub(crate) client: Option<PathBuf>,
     pub invocation: Invocation,
     pub service: Service,
+    /// The platform that images were resolved for, once they have been read.
+    pub(crate) platform: Option<Platform>,
     pub is_running: bool,
     pub is_rootless: bool,
     pub(crate) runs_kubernetes: bool,

@@ -21,6 +21,8 @@ pub struct ImageRecord {
     pub name: String,
     pub(crate) target: Descriptor,
     pub created: Time,
+    /// Whether the kubelet must not delete it.
+    pub(crate) is_pinned: bool,
 }
 
 impl ImageRecord {

@@ -1,7 +1,7 @@
 //! One scan of a node: inventory, evidence, checks, confirmation, report.
 
 pub(crate) mod confirm;
-mod header;
+pub(crate) mod header;
 mod remember;
 pub(crate) mod report;
 

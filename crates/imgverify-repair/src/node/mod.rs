@@ -1,6 +1,7 @@
 //! The library's handle on a node: where it is, and what is asked of it.
 
 mod boot;
+pub(crate) mod import;
 
 use std::{
     ffi::OsString,

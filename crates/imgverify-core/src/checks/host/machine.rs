@@ -31,12 +31,16 @@ const UNFIT: [(u32, &str); 9] = [
 ];
 
 pub(super) fn binfmt_handlers(host: &Host) -> Vec<Handler> {
+    binfmt_entries(host).iter().filter_map(|entry| Handler::parse(entry)).collect()
+}
+
+pub(crate) fn binfmt_entries(host: &Host) -> Vec<String> {
     let folder = "/proc/sys/fs/binfmt_misc";
     let status = host.read(format!("{folder}/status")).unwrap_or_default();
     if status.trim() != "enabled" {
         return Vec::new();
     }
-    host.list(folder).iter().filter_map(|entry| Handler::parse(&host.read(entry)?)).collect()
+    host.list(folder).iter().filter_map(|entry| host.read(entry)).collect()
 }
 
 /// `rootless_root` is the store of a rootless daemon, whose owner's delegated group counts.
@@ -105,6 +109,6 @@ pub(crate) fn disk_low(folder: &Path) -> Option<HostProblem> {
     is_low.then(|| HostProblem::DiskLow { folder: folder.into(), space })
 }
 
-pub(super) fn is_low(amount: Amount) -> bool {
+pub(crate) fn is_low(amount: Amount) -> bool {
     amount.percent_used() >= FULL_PERCENT
 }

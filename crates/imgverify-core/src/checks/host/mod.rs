@@ -10,7 +10,7 @@ mod settings;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use self::machine::disk_low;
+pub(crate) use self::machine::{binfmt_entries, disk_low, is_low};
 use super::problem::{Kind, Problem};
 use crate::{evidence::Evidence, inventory::Inventory};
 

@@ -32,16 +32,18 @@ pub(crate) fn check(inventory: &Inventory, evidence: &Evidence) -> Vec<Problem> 
     problems
 }
 
-fn locked_out(lockout: &Lockout) -> Kind {
+pub(crate) fn locked_out(lockout: &Lockout) -> Kind {
     let Lockout { root, symptom } = lockout.clone();
     Kind::Start(StartProblem::LockedOut { root, symptom })
 }
 
 fn is_sandbox_image(inventory: &Inventory, image: &Image) -> bool {
-    image.records.iter().any(|record| {
-        let repository = Reference::parse(&record.name).map(|name| name.repository);
-        let is_pause = repository
-            .is_some_and(|name| name.ends_with("/pause") || name.ends_with("/mirrored-pause"));
-        is_pause || inventory.runtime.sandbox_image.as_ref() == Some(&record.name)
-    })
+    image.records.iter().any(|record| is_sandbox_name(inventory, &record.name))
+}
+
+pub(crate) fn is_sandbox_name(inventory: &Inventory, name: &str) -> bool {
+    let repository = Reference::parse(name).map(|name| name.repository);
+    let is_pause = repository
+        .is_some_and(|name| name.ends_with("/pause") || name.ends_with("/mirrored-pause"));
+    is_pause || inventory.runtime.sandbox_image.as_deref() == Some(name)
 }

@@ -2,7 +2,7 @@
 //! disk fails, that is this node's copy; where the layers fail alike, the image or the workload.
 
 pub mod findings;
-pub(super) mod locks;
+pub(crate) mod locks;
 pub(crate) mod read;
 pub(crate) mod roots;
 #[cfg(test)]

@@ -374,6 +374,22 @@ impl Checker<'_> {
     }
 }
 
+/// For an image that is not on the node yet: whether its user may not enter `root`.
+pub(crate) fn lockout_on_layers(config: &Config, tree: &Tree, root: &Root) -> Option<Lockout> {
+    let (machine, budget) = (Machine::new(config.platform.clone()), Budget::default());
+    let check = |view: &dyn View, workload: &Workload| {
+        imgverify_start::check_within(view, workload, &machine, &budget.meter(0))
+    };
+    let workload = Workload::new(&config.process, &Overrides::default());
+    let outcome = check(&TreeView { tree, reread: &Reread::default() }, &workload);
+    if user_of_image(config, &outcome)?.may_enter(&root.stat) {
+        return None;
+    }
+    let workload = workload.with_capabilities(Capabilities::default());
+    let symptom = symptom_of_lockout(check(&EmptyRoot(root.stat.clone()), &workload));
+    Some(Lockout { root: root.clone(), symptom })
+}
+
 /// A name that cannot be looked up, as the image is not unpacked, is taken for an ordinary user's.
 fn user_of_image(config: &Config, outcome: &Outcome) -> Option<Identity> {
     if outcome.identity.is_some() {

@@ -25,6 +25,7 @@ use crate::{
 
 pub(super) struct Images {
     pub(super) images: Vec<Image>,
+    pub(super) platform: Option<Platform>,
     pub(super) fetched_documents: HashMap<Digest, FetchedDocument>,
 }
 
@@ -82,7 +83,11 @@ pub(super) fn read(
         }
     }
     let images = resolved.into_iter().flatten().collect();
-    Ok(Images { images, fetched_documents: resolver.fetched })
+    Ok(Images {
+        images,
+        platform: resolver.platforms.into_iter().next(),
+        fetched_documents: resolver.fetched,
+    })
 }
 
 fn groups(inventory: &Inventory) -> Vec<Group<'_>> {

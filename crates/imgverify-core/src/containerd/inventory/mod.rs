@@ -71,6 +71,7 @@ pub(crate) fn from_records(
     let containers = containers(containerd, &inventory);
     select::check_pods_exist(&inventory, &containers)?;
     let found = images::read(containerd, settings, run, &inventory, &containers)?;
+    inventory.runtime.platform = found.platform;
     inventory.fetched_documents = found.fetched_documents;
     link::add_images(&mut inventory, found.images);
     if !inventory.scope.some_images {
@@ -139,6 +140,7 @@ fn runtime(containerd: &Containerd, settings: &Settings, records: &Records) -> R
         client: containerd.client(),
         invocation: Invocation::of(settings),
         service: containerd.service(),
+        platform: None,
         is_running: containerd.daemon.is_some(),
         is_rootless: containerd.idmap.is_some(),
         runs_kubernetes,

@@ -17,7 +17,7 @@ const USUAL_PROVIDERS: [(&str, &str); 4] = [
 
 /// The host's kubelet. Any user or pod can give a process that name, and its flags name programs
 /// that root will run, so it must be root's and in the host's pid namespace.
-pub(super) fn find(host: &Host) -> Option<Process> {
+pub(crate) fn find(host: &Host) -> Option<Process> {
     Process::all(host).find(|process| {
         let status = || std::fs::read_to_string(process.folder.join("status")).unwrap_or_default();
         process.name() == "kubelet" && is_roots_on_host(&status())

@@ -3,7 +3,7 @@
 //! A rootless daemon's settings are its user's. When root reads them, it opens the files that they
 //! name as that user, takes no proxy from them, and lends them none of the kubelet's credentials.
 
-mod kubelet;
+pub(super) mod kubelet;
 
 use std::{
     collections::BTreeMap,
