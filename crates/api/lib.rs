@@ -27,6 +27,7 @@
 //! # Ok::<(), imgverify::Error>(())
 //! ```
 //!
+//! A [`Preflight`] holds an archive against the node that is to import it.
 //! [`Report::render`] gives a report in any [`Format`]. A [`Watch`] verifies a node again and again,
 //! and a [`Summary`] judges the [`Reports`] of many nodes. [`Options::cache`] makes later scans cheap.
 //!
@@ -45,6 +46,7 @@
 //! - `events`: `Watch::events`. Without this and `registry`, the library has no HTTP client.
 //! - `cli` (default): the `imgverify` program, and the five above. A library user turns it off.
 
+mod preflight;
 #[cfg(feature = "registry")]
 mod registry_source;
 
@@ -56,8 +58,9 @@ pub use imgverify_engine::{
     Cancel, Digest, Error, ImageList, Limit, Options, Platform, Progress, Result,
     oci::{digest::ParseDigestError, list::Checksums},
     report::{
-        BootRepair, BootRepairs, Code, Container, DiskUse, End, Explanation, FailedRun, Finding,
-        Holder, Image, ImagePath, Mode, Origin, Reach, Report, Scope, Severity, Totals, Verdict,
+        BootRepair, BootRepairs, Change, Code, Container, DiskUse, End, Explanation, FailedRun,
+        Finding, Holder, Image, ImagePath, Import, ImportSpace, ImportedImage, Mode, Origin, Reach,
+        Report, Scope, Severity, Totals, UnusedImage, Verdict,
         render::{Detail, Format, Text, codes_markdown, explain},
         repair::{Action, Advice, Changes, Halt, Repair, Space, Step, Unfinished},
     },
@@ -88,6 +91,7 @@ pub mod text {
 #[cfg(feature = "registry")]
 pub use imgverify_registry::{Registry, RegistryConfig};
 
+pub use self::preflight::Preflight;
 #[cfg(feature = "registry")]
 pub use self::registry_source::RegistrySource;
 

@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use imgverify::{Checksums, Verdict};
+use imgverify::{Checksums, Preflight, Verdict};
 
-use crate::{Failure, args, inputs, output::Output, progress::Bar};
+use crate::{Failure, args, inputs, node, output::Output, progress::Bar};
 
 pub fn run(args: &args::Airgap, output: &Output) -> Result<Verdict, Failure> {
     let options = inputs::options(&args.common)?;
@@ -24,8 +24,14 @@ pub fn run(args: &args::Airgap, output: &Output) -> Result<Verdict, Failure> {
     for path in &args.manifests {
         archive = archive.manifests(inputs::manifests(path)?);
     }
-    let report = Bar::show(output, options, |options| archive.verify(options))?;
-    output.write(&report)
+    if !args.node {
+        return output.write(&Bar::show(output, options, |options| archive.verify(options))?);
+    }
+    let node = node::narrow(node::find(&args.place)?, &args.place).direct(!args.common.no_direct);
+    node.enter_namespace()?;
+    let preflight = Preflight::new(archive, node::with_images_folder(node)?)
+        .discard_unpacked_layers(args.discard_unpacked_layers);
+    output.write(&Bar::show(output, options, |options| preflight.verify(options))?)
 }
 
 /// The list in the file `argument`. If there is no such file, it may be a hash itself.

@@ -2,19 +2,21 @@
 
 use std::path::PathBuf;
 
-use clap::{Args, builder::TypedValueParser};
+use clap::{ArgGroup, Args, builder::TypedValueParser};
 use imgverify::Importer;
 
-use super::common::Common;
+use super::{common::Common, node::Place};
 
 pub const EXAMPLES: &str = "\
 Examples:
   imgverify airgap k3s-airgap-images-amd64.tar.zst
   imgverify airgap /var/lib/rancher/k3s/agent/images --manifests rendered/
+  imgverify airgap --node k3s-airgap-images-amd64.tar.zst
   imgverify airgap --checksums sha256sum-arm64.txt --expect k3s-images.txt --platform linux/arm64 k3s-airgap-images-arm64.tar.zst
   docker save app:1 | imgverify airgap --importer ctr -";
 
 #[derive(Args)]
+#[command(group = ArgGroup::new("of_node").args(["address", "root", "host_root", "snapshotter_root"]).multiple(true).requires("node"))]
 pub struct Airgap {
     /// Archives, an images folder, or - for standard input. Also an OCI layout, or what Zarf, Hauler or skopeo wrote
     #[arg(required = true, value_name = "PATH")]
@@ -35,6 +37,14 @@ pub struct Airgap {
     /// The target is rootless, with N subordinate ids
     #[arg(long, value_name = "N")]
     pub subids: Option<u32>,
+    /// Also hold them against this node: the space that they need, and the layers that they reuse
+    #[arg(long)]
+    pub node: bool,
+    /// The import will be made with this option of ctr, so it keeps no layer's blob
+    #[arg(long, requires = "node")]
+    pub discard_unpacked_layers: bool,
+    #[command(flatten)]
+    pub place: Place,
     #[command(flatten)]
     pub common: Common,
 }

@@ -15,7 +15,10 @@ const MAIN_OPTIONS: [(&str, &str); 8] = [
 ];
 const HEADINGS: [(&str, &str); 6] = [
     ("Where the node is", "address root snapshotter snapshotter_root namespace host_root"),
-    ("What to check", "pod quick new platform expect importer default_registry subids"),
+    (
+        "What to check",
+        "pod quick new platform expect importer default_registry subids discard_unpacked_layers",
+    ),
     ("Repair", "force reclaim unattended boot quarantine quarantine_limit"),
     ("Reading", "cache no_cache direct no_direct mount_views limit_rate jobs"),
     ("Exit status", "allow deny origin"),

@@ -9,5 +9,6 @@ mod importer;
 pub mod inputs;
 mod limits;
 mod manifests;
+mod node;
 mod remedies;
 mod workloads;
