@@ -1,6 +1,9 @@
 //! `repair --reclaim`, and the store's disk by holder. Each leak is made with the real containerd.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::{
+    process::{Child, Stdio},
+    sync::atomic::{AtomicBool, Ordering},
+};
 
 use serde_json::Value;
 use testkit::{
@@ -121,7 +124,10 @@ fn each_leak_is_named_and_freed(setup: Setup) {
         follow(node, &done, words);
     }
     let after = node.repair(&["--reclaim"]).finds(&[]);
-    assert_eq!(after.json()["plan"], serde_json::json!({"steps": [], "advice": []}));
+    assert_eq!(after.json()["plan"]["steps"], serde_json::json!([]));
+    for holder in ["leases", "ingests", "no-record", "quarantine"] {
+        assert_eq!(held(&after, holder), (0, 0), "{holder}");
+    }
     node.ctr(&["containers", "info", "kept"]).success();
     node.run(app, &[]).success().says("started");
     node.run(other, &[]).success();
@@ -195,9 +201,10 @@ fn it_works_with_no_byte_free(before: &str) {
     let done = node.repair(&["--reclaim", "--apply"]).success();
     assert_eq!(reclaimed(&done.json()["repair"]), 2);
 
-    node.sh("rm $ROOT/rest $ROOT/filler* $ROOT/small*; sync -f $ROOT").success();
+    node.sh("rm -f $ROOT/rest $ROOT/filler* $ROOT/small*; sync -f $ROOT").success();
     leak_files(&node);
     node.sh(fill).success();
+    node.repair(&["--reclaim"]).says("2.0 MiB is in 1 image").says("/OTHER-DISK/k8s.io.tar");
     let done = node.repair(&["--reclaim", "--apply"]).success();
     assert_eq!(reclaimed(&done.json()["repair"]), 2);
     node.run(&image, &[]).success();
@@ -209,26 +216,50 @@ root_tests!(it_works_with_no_byte_free {
     xfs: XFS;
 });
 
+/// Begins to import an image, and stands in the middle of a layer until there is a file /run/go.
+/// The layer's download looks two hours old.
+fn stall_an_import(node: &Node) -> (Image, Child) {
+    let image = image("stalled").layer(&Layer::new().file("big", vec![b'y'; 3 << 20]));
+    let archive = Archive::docker(&[&image]).save(node.folder(), "stalled.tar");
+    let script = format!(
+        "{{ head -c 3M {archive:?}; until [ -e /run/go ]; do sleep 0.1; done; tail -c +3145729 {archive:?}; }} |
+        ctr -a {:?} -n k8s.io images import --local - & echo $! >/run/import.pid; wait $!",
+        node.socket
+    );
+    let import = node.command(&script).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+    let find = format!("cd {CONTENT}/ingest/*; test $(cat total) -gt 3000000; test -s data");
+    wait_for("the download", || node.sh(&find).status == 0);
+    node.sh(&format!("touch -c -d '-2 hours' {CONTENT}/ingest/*/data")).success();
+    (image, import)
+}
+
+#[test]
+#[ignore = "needs root: run scripts/test"]
+fn what_a_killed_import_leaves_is_freed() {
+    let node = Setup::new("overlayfs").start();
+    let first = image("first");
+    node.import(&Archive::oci(&[&first]), &[]);
+    let before = size_of_store(&node);
+    let (_, mut import) = stall_an_import(&node);
+    node.sh("kill -KILL $(cat /run/import.pid); touch /run/go").success();
+    assert!(!import.wait().unwrap().success());
+    wait_for("its writer to be closed", || {
+        node.sh(&format!("touch -c -d '-2 hours' {CONTENT}/ingest/*/data")).success();
+        held(&node.verify(&["--quick"]), "ingests").1 > 0
+    });
+    let done = node.repair(&["--reclaim", "--apply"]).finds(&[]);
+    assert!(reclaimed(&done.json()["repair"]) > 0);
+    follow(&node, &done, "for a pull or an import");
+    assert!(size_of_store(&node) < before + MIB / 2);
+    node.run(&first, &[]).success();
+}
+
 #[test]
 #[ignore = "needs root: run scripts/test"]
 fn reclaiming_during_imports_harms_none() {
     let node = Setup::new("overlayfs").start();
     node.import(&Archive::oci(&[&image("first")]), &[]);
-
-    // One import stands in the middle of a layer all the while, and has done so for hours.
-    let stalled = image("stalled").layer(&Layer::new().file("big", vec![b'y'; 3 << 20]));
-    let archive = Archive::docker(&[&stalled]).save(node.folder(), "stalled.tar");
-    let script = format!(
-        "{{ head -c 3M {archive:?}; until [ -e /run/go ]; do sleep 0.1; done; tail -c +3145729 {archive:?}; }} |
-        ctr -a {:?} -n k8s.io images import --local -",
-        node.socket
-    );
-    let mut import = node.command(&script).stdout(std::process::Stdio::null()).spawn().unwrap();
-    let age = format!("touch -c -d '-2 hours' {CONTENT}/ingest/*/data; ls {CONTENT}/ingest/*/data");
-    wait_for("the download", || {
-        node.sh(&format!("find {CONTENT}/ingest -size +1900k | grep data")).status == 0
-    });
-    node.sh(&age).success();
+    let (stalled, mut import) = stall_an_import(&node);
     let plan = node.repair(&["--reclaim"]).says("for a pull or an import");
     assert_eq!(held(&plan, "ingests").1, 0);
 

@@ -10,7 +10,7 @@ use imgverify_engine::{
 };
 
 use super::Site;
-use crate::inventory::Image;
+use crate::inventory::{Image, ImageId};
 
 /// containerd makes up the digests of a docker-save archive, so the id says what is the same.
 pub(super) fn change(site: &Site, name: &str, id: Digest) -> Change {
@@ -25,26 +25,11 @@ pub(super) fn change(site: &Site, name: &str, id: Digest) -> Change {
     }
 }
 
-/// The node's images that no container was made from, and that the archives do not have. Each id
-/// comes with all its records.
-pub(super) fn idle<'a>(site: &'a Site, incoming: &Incoming) -> BTreeMap<Digest, Vec<&'a Image>> {
-    let inventory = &site.inventory;
-    let mut wanted: HashSet<_> = incoming.images.iter().map(|own| own.image.id).collect();
-    for container in inventory.containers.values() {
-        if container.namespace == site.namespace {
-            wanted.extend(container.image.map(|id| inventory.images[id].content.id));
-        }
-    }
-    // The inventory lacks the containers of other snapshotters.
-    let named: HashSet<_> = site.records().containers.iter().map(|own| &own.image).collect();
-    for image in
-        site.images().filter(|image| image.records.iter().any(|own| named.contains(&own.name)))
-    {
-        wanted.insert(image.content.id);
-    }
-    let mut idle: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    for image in site.images().filter(|image| !wanted.contains(&image.content.id)) {
-        idle.entry(image.content.id).or_default().push(image);
+/// By id, the node's images that no container uses, and that the archives do not have.
+pub(super) fn idle(site: &Site, incoming: &Incoming) -> BTreeMap<Digest, Vec<ImageId>> {
+    let mut idle = site.inventory.idle_images(&site.namespace);
+    for own in &incoming.images {
+        idle.remove(&own.image.id);
     }
     idle
 }
@@ -58,7 +43,7 @@ pub(super) fn unused(site: &Site, incoming: &Incoming) -> Vec<UnusedImage> {
     let repositories: HashSet<_> = names.iter().filter_map(|name| repository(name)).collect();
     let mut unused = Vec::new();
     for (id, images) in idle(site, incoming) {
-        for name in images.iter().flat_map(|image| image.names()) {
+        for name in images.iter().flat_map(|own| site.inventory.images[*own].names()) {
             let is_superseded = repository(&name).is_some_and(|own| repositories.contains(&own));
             if is_superseded && !names.contains(&name) {
                 unused.push(UnusedImage::new(name, id));

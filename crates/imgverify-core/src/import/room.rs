@@ -12,7 +12,7 @@ use crate::{
     checks::host,
     containerd::{Containerd, thresholds::Thresholds},
     host::space::Amount,
-    inventory::records::{CRI_NAMESPACE, ImageRecord},
+    inventory::{ImageId, records::CRI_NAMESPACE},
     settings::Settings,
 };
 
@@ -78,12 +78,12 @@ fn at_risk(
     incoming: &Incoming,
     replaces_archive: bool,
 ) -> Result<Vec<String>> {
-    let sandbox_image = site.inventory.runtime.sandbox_image.as_ref();
-    let is_pinned = |record: &ImageRecord| {
-        (record.is_pinned && !replaces_archive) || Some(&record.name) == sandbox_image
+    let inventory = &site.inventory;
+    let is_spared = |id: &ImageId| {
+        if replaces_archive { inventory.is_sandbox_image(*id) } else { inventory.is_pinned(*id) }
     };
     let mut idle = names::idle(site, incoming);
-    idle.retain(|_, images| !images.iter().flat_map(|image| &image.records).any(is_pinned));
+    idle.retain(|_, images| !images.iter().any(is_spared));
 
     let mut archived = HashSet::new();
     if !replaces_archive && !idle.is_empty() {
@@ -93,9 +93,9 @@ fn at_risk(
     }
     let mut at_risk = Vec::new();
     for images in idle.into_values() {
-        let layers = &images[0].content.layers;
+        let layers = &inventory.images[images[0]].content.layers;
         if layers.is_empty() || !layers.iter().all(|layer| archived.contains(&layer.diff_id)) {
-            let names = images.iter().flat_map(|image| image.names());
+            let names = images.iter().flat_map(|id| inventory.images[*id].names());
             at_risk.extend(names.min_by_key(|name| (name.contains("sha256:"), name.clone())));
         }
     }

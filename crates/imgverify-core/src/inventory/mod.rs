@@ -6,6 +6,7 @@ mod blob_fault;
 pub(crate) mod details;
 #[cfg(test)]
 pub(crate) mod fixture;
+mod idle;
 mod ids;
 pub mod inferred;
 pub(crate) mod link;

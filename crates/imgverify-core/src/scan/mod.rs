@@ -19,6 +19,7 @@ use self::{
 use crate::{
     checks::{
         self,
+        host::findings::HostProblem,
         problem::{Kind, Problem},
     },
     containerd::{Containerd, holdings, inventory, rebuild::Survey},
@@ -91,6 +92,11 @@ impl Scan {
     /// Whether some of the node's images or snapshots were left out.
     pub fn is_partial(&self) -> bool {
         report::scope(&self.inventory).is_partial()
+    }
+
+    pub fn is_disk_low(&self) -> bool {
+        let mut kinds = self.problems.iter().map(|problem| &problem.kind);
+        kinds.any(|kind| matches!(kind, Kind::Host(HostProblem::DiskLow { .. })))
     }
 
     pub fn has_bad_blob(&self) -> bool {

@@ -1,6 +1,6 @@
 //! The size and the command for the space that `--reclaim` leaves.
 
-use std::{cmp::Reverse, collections::BTreeMap};
+use std::{cmp::Reverse, collections::BTreeMap, path::Path};
 
 use imgverify_core::{
     containerd::{
@@ -8,8 +8,9 @@ use imgverify_core::{
         holdings::{self, Holding, IDLE, Lease, Owner},
         rebuild::Doubt,
     },
-    inventory::Inventory,
+    inventory::{ImageId, Inventory},
     invocation::Invocation,
+    scan::Scan,
     settings::Settings,
 };
 use imgverify_engine::{
@@ -18,6 +19,7 @@ use imgverify_engine::{
 };
 
 use super::Obstacle;
+use crate::plan::by_hand;
 
 pub(super) fn held_back(settings: &Settings, obstacle: &Obstacle) -> Advice {
     let again = Invocation::of(settings).apply();
@@ -107,6 +109,34 @@ pub(super) fn undecided(
     }
     sized.sort_by_key(|(bytes, _)| *bytes);
     sized.into_iter().map(|(_, advice)| advice).collect()
+}
+
+/// Only for the images that can be saved whole first.
+pub(super) fn idle_images(scan: &Scan) -> Vec<Advice> {
+    let inventory = &scan.inventory;
+    let can_go = |id: &ImageId| !inventory.is_pinned(*id) && by_hand::can_be_saved(scan, *id);
+    let mut advice = Vec::new();
+    for namespace in &inventory.scope.namespaces {
+        let mut idle = inventory.idle_images(namespace);
+        idle.retain(|_, images| images.iter().all(can_go));
+        let count = text::count(idle.len(), "image");
+        let images: Vec<_> = idle.into_values().flatten().collect();
+        if images.is_empty() {
+            continue;
+        }
+        let size = text::size(inventory.bytes_only_of(&images));
+        let file = Path::new("/OTHER-DISK").join(format!("{namespace}.tar"));
+        let save = commands::save_images(inventory, namespace, &images, &file);
+        let remove = commands::remove_images(inventory, namespace, &images);
+        advice.push(Advice::new(
+            format!("{size} is in {count} of namespace {namespace} that no container uses now"),
+            vec![format!(
+                "leave out those that a pod may need later, and save the others to another disk before you remove them: {}",
+                save.and(remove)
+            )],
+        ));
+    }
+    advice
 }
 
 fn of_lease(inventory: &Inventory, lease: &Lease, size: &str) -> Advice {

@@ -96,6 +96,9 @@ pub(crate) fn plan(
     }
 
     let mut advice = advice::undecided(containerd, inventory, &all);
+    if scan.is_disk_low() {
+        advice.extend(advice::idle_images(scan));
+    }
     let waste = all.into_iter().filter(Holding::is_waste);
     let (waste, waiting): (Vec<_>, Vec<_>) =
         waste.partition(|holding| can_be_freed(holding, inventory.runtime.is_running));
