@@ -217,7 +217,7 @@ impl Container<'_> {
         };
         let file = self.program(&real)?;
         let suits = |elf: &Elf| elf.loadable && !elf.cut && elf.target == program.target;
-        if file.elf.as_ref().is_some_and(suits) {
+        if file.elf.as_deref().is_some_and(suits) {
             return Ok(real);
         }
         let errno = if file.head.is_empty() {

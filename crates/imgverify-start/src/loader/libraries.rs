@@ -68,7 +68,7 @@ impl Container<'_> {
         }
         let own = Object {
             path: loader_path.into(),
-            elf: self.program(loader_path)?.elf.clone().unwrap_or_default(),
+            elf: *self.program(loader_path)?.elf.clone().unwrap_or_default(),
             parent: None,
         };
         let mut loader = self.prepare_loader(loader_name, &own)?;
@@ -245,7 +245,7 @@ impl Container<'_> {
                     continue;
                 }
                 Some(elf) if elf.target != requester.elf.target => (LibraryFault::OtherCpu, ""),
-                Some(elf) if elf.loadable && !elf.cut => return Ok((candidate, elf.clone())),
+                Some(elf) if elf.loadable && !elf.cut => return Ok((candidate, Elf::clone(elf))),
                 Some(_) => (LibraryFault::CutOff, "cannot map the file, or SIGBUS"),
                 None if file.head.is_empty() => (LibraryFault::Empty, "file too short"),
                 None => (LibraryFault::NotElf, "invalid ELF header"),

@@ -37,7 +37,7 @@ pub struct Program {
     /// A script's first line, or any other file's first bytes.
     pub head: Vec<u8>,
     /// Present if the file has a whole ELF header and program header table.
-    pub elf: Option<Elf>,
+    pub elf: Option<Box<Elf>>,
 }
 
 /// The CPU that an ELF file is for.
@@ -94,7 +94,7 @@ impl Program {
         } else {
             head.len().min(OTHER_HEAD)
         };
-        Ok(Self { head: head[..kept].to_vec(), elf })
+        Ok(Self { head: head[..kept].to_vec(), elf: elf.map(Box::new) })
     }
 
     /// Reads a file that is in memory.
