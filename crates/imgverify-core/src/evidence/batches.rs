@@ -28,6 +28,10 @@ const PARTS_OF_RUN: u32 = 4;
 /// The bytes of the smallest batch. Each batch may be this many times as large as the one before.
 const SMALLEST_BATCH: u64 = 1 << 20;
 const GROWTH: u64 = 4;
+/// What is known of each file is held until its batch ends. So a batch has at most this many
+/// snapshots, or this part of all if that is more.
+const MOST_IN_BATCH: usize = 500;
+const PARTS_OF_NODE: usize = 16;
 /// With less than this many smallest batches left, a repair waits for the end of the scan.
 const NEARLY_DONE: u64 = 4;
 
@@ -102,10 +106,9 @@ impl Batches {
     ) -> Result<bool> {
         let Stage { context, files, history, synced, marks_hidden } = *stage;
         let Context { inventory, run, .. } = *context;
-        let has_use = run.cache().is_some() || self.stops_at_damage;
         // The owners of a stopped rootless store can only be judged from all its layers together.
         let Some(idmap) = trees::known_idmap(context) else { return Ok(false) };
-        if !has_use || inventory.scope.quick {
+        if inventory.scope.quick {
             return Ok(false);
         }
         let mut order = newest_first(inventory, queue.layers());
@@ -143,6 +146,12 @@ impl Batches {
 
     /// How many of `rest` the next batch has.
     fn next_size(&self, context: &Context<'_>, rest: &[SnapshotId]) -> usize {
+        let most = MOST_IN_BATCH.max(context.inventory.snapshots.values().len() / PARTS_OF_NODE);
+        let rest = &rest[..rest.len().min(most)];
+        // Nothing would be left of a run that is stopped.
+        if context.run.cache().is_none() && !self.stops_at_damage {
+            return rest.len();
+        }
         // The first batch is small, so that even the shortest run achieves something.
         let can_use_threads = self.budget > 0 && context.settings.limit_rate.is_none();
         let fewest = if can_use_threads { context.run.jobs } else { 1 };
