@@ -9,11 +9,11 @@ use std::{collections::HashMap, fs::File, io, mem, sync::Arc};
 use imgverify_engine::{
     Run,
     fs::{
-        disk::{self, Folder, LastDirectory, ReadFailure},
+        disk::{self, Folder, Inode, LastDirectory, ReadFailure},
         path,
         reading::{Contents, LARGEST_QUEUED, Queue, Stream},
     },
-    layer::{Bodies, tar::Header},
+    layer::{Bodies, meta::Kind, tar::Header},
 };
 
 use super::difference::Fault;
@@ -70,11 +70,18 @@ struct Target<'a> {
 }
 
 impl Target<'_> {
-    fn open(&mut self, path: &[u8]) -> io::Result<(File, disk::Inode)> {
+    /// Opens `path` if it is a file of `size` bytes, and gives its inode's number.
+    fn open(&mut self, path: &[u8], size: u64) -> io::Result<(File, u64)> {
         let (parent, name) = path::split(path);
-        match &mut self.last_directory {
-            Some(last) => disk::open_file(last.open(self.folder, parent)?, name),
-            None => disk::open_file(self.folder.open(parent)?, name),
+        let directory = match &mut self.last_directory {
+            Some(last) => last.open(self.folder, parent)?,
+            None => self.folder.open(parent)?.into(),
+        };
+        match Inode::at(&directory, name)? {
+            Some(inode) if inode.kind == Kind::File && inode.size == size => {
+                Ok((disk::open_seen(directory, name, &inode)?, inode.number))
+            }
+            _ => Err(io::ErrorKind::NotFound.into()),
         }
     }
 }
@@ -104,6 +111,7 @@ pub(crate) struct Comparer<'a> {
     /// For a second pass. The first compares each entry at its own path in every snapshot.
     places: Option<&'a Places>,
     entry: u32,
+    size: u64,
     /// Where the current body is compared once it is whole, if it is small, and what has come of it.
     small_places: Vec<(usize, Vec<u8>)>,
     small_body: Vec<u8>,
@@ -129,6 +137,7 @@ impl<'a> Comparer<'a> {
             targets,
             places,
             entry: 0,
+            size: 0,
             small_places: Vec::new(),
             small_body: Vec::new(),
             queue: Queue::new(run),
@@ -144,15 +153,14 @@ impl<'a> Comparer<'a> {
         self.targets.into_iter().map(|target| target.compared).collect()
     }
 
-    /// Opens a copy of the current body, and gives its inode's number.
-    fn open_copy(&mut self, target: usize, path: &[u8], size: u64) -> Option<(File, u64)> {
-        match self.targets[target].open(path) {
-            Ok((file, inode)) if inode.size == size => return Some((file, inode.number)),
+    fn open_copy(&mut self, target: usize, path: &[u8]) -> Option<(File, u64)> {
+        match self.targets[target].open(path, self.size) {
+            Ok(opened) => return Some(opened),
             Err(error) if self.places.is_some() => {
                 self.targets[target].compared.unopened.insert(self.entry, ReadFailure::of(&error));
             }
             // What is absent, of another type or size, or closed to us shows when the trees are compared.
-            Ok(_) | Err(_) => {}
+            Err(_) => {}
         }
         None
     }
@@ -206,6 +214,7 @@ fn fault_of(difference: io::Result<Option<u64>>) -> Option<Fault> {
 impl Bodies for Comparer<'_> {
     fn begin(&mut self, index: u32, path: &[u8], header: &Header) {
         self.entry = index;
+        self.size = header.size;
         self.offset = 0;
         let places = match self.places {
             Some(places) => places.get(&index).cloned().unwrap_or_default(),
@@ -218,7 +227,7 @@ impl Bodies for Comparer<'_> {
             return;
         }
         for (target, path) in places {
-            if let Some((file, inode)) = self.open_copy(target, &path, header.size) {
+            if let Some((file, inode)) = self.open_copy(target, &path) {
                 let stays_open = self.candidates.len() < OPEN_COPIES;
                 let file = stays_open.then(|| self.run.reading().stream(file, header.size));
                 self.candidates.push(Candidate { target, path, inode, file });
@@ -231,13 +240,13 @@ impl Bodies for Comparer<'_> {
             self.small_body.extend_from_slice(bytes);
             return;
         }
-        let Self { run, targets, candidates, entry, offset, buffer, .. } = self;
+        let Self { run, targets, candidates, entry, size, offset, buffer, .. } = self;
         buffer.resize(buffer.len().max(bytes.len()), 0);
         candidates.retain_mut(|candidate| {
             let target = &mut targets[candidate.target];
             let difference = match &mut candidate.file {
                 Some(file) => compare_chunk(file, *offset, bytes, buffer),
-                None => target.open(&candidate.path).and_then(|(file, _)| {
+                None => target.open(&candidate.path, *size).and_then(|(file, _)| {
                     let chunk = *offset..*offset + bytes.len() as u64;
                     compare_chunk(&mut run.reading().part_of(file, chunk), *offset, bytes, buffer)
                 }),
@@ -255,12 +264,11 @@ impl Bodies for Comparer<'_> {
             self.targets[candidate.target].compared.record_same(self.entry, candidate.inode);
         }
         let body = Arc::new(mem::take(&mut self.small_body));
-        let size = body.len() as u64;
         for (target, path) in mem::take(&mut self.small_places) {
-            while !self.queue.has_room(size) && self.compare_queued() {}
-            if let Some((file, inode)) = self.open_copy(target, &path, size) {
+            while !self.queue.has_room(self.size) && self.compare_queued() {}
+            if let Some((file, inode)) = self.open_copy(target, &path) {
                 let queued = Queued { target, entry: self.entry, inode, body: body.clone() };
-                self.queue.push(file, size, queued);
+                self.queue.push(file, self.size, queued);
             }
         }
     }

@@ -92,11 +92,12 @@ impl Staging {
     ) -> io::Result<()> {
         match fs::renameat(&self.folder, staged, parent, name) {
             // A directory cannot be renamed over anything else.
-            Err(Errno::NOTDIR) => self.exchange(staged, parent, name)?,
-            renamed => renamed?,
+            Err(Errno::NOTDIR) => {
+                self.exchange(staged, parent, name)?;
+                write::remove_tree(self.folder.as_fd(), staged)
+            }
+            renamed => Ok(renamed?),
         }
-        // After an exchange, or a rename onto another name of the same file, something is still there.
-        write::remove_tree(self.folder.as_fd(), staged)
     }
 
     fn exchange(&self, staged: &[u8], parent: BorrowedFd<'_>, name: &[u8]) -> io::Result<()> {
