@@ -1,14 +1,14 @@
 //! Gets one answer from one host: logs in, waits out a rate limit, and remembers a host that is down.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::HashMap,
     ops::RangeInclusive,
     sync::{Arc, Mutex},
     thread,
     time::{Duration, Instant},
 };
 
-use imgverify_engine::{Digest, Run, report::text, run::parallel::lock};
+use imgverify_engine::{Digest, Run, oci::name::Reference, run::parallel::lock};
 use reqwest::{
     Method, StatusCode, Url,
     blocking::Response,
@@ -16,14 +16,14 @@ use reqwest::{
 };
 
 use crate::{
-    auth::{Authorization, Challenge},
     config::{
         Hosts, Route,
         endpoint::{Endpoint, Tls},
     },
-    credentials::{Candidates, Keychain},
+    credentials::Keychain,
     failure::{Failure, Reason},
     http::{self, Http, Request},
+    login::{Logins, Session},
     repository::Repository,
 };
 
@@ -31,6 +31,9 @@ use crate::{
 const MANIFEST_TYPES: &str = "application/vnd.docker.distribution.manifest.v2+json, \
     application/vnd.docker.distribution.manifest.list.v2+json, \
     application/vnd.oci.image.manifest.v1+json, application/vnd.oci.image.index.v1+json, */*";
+
+/// What containerd 2 offers when it fetches.
+const ENCODINGS: &str = "zstd;q=1.0, gzip;q=0.8, deflate;q=0.5";
 
 /// The waits before a request is repeated, after a 429 that names none and after other failures.
 const RATE_LIMIT_WAITS: [u64; 4] = [1000, 2000, 4000, 8000];
@@ -40,6 +43,15 @@ const LONGEST_WAIT: Duration = Duration::from_secs(60);
 /// So many timeouts in a row mean that a host is down, and not busy with one large blob.
 const TIMEOUTS: u32 = 3;
 
+/// What the requests of a run are to find out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Job {
+    /// Whether containerd can pull an image. What stops containerd is a failure.
+    Pull,
+    /// Whether any host has the right bytes, however it serves them.
+    Fetch,
+}
+
 /// What a request is for.
 #[derive(Clone, Copy, Debug)]
 pub enum Item<'a> {
@@ -48,7 +60,15 @@ pub enum Item<'a> {
     Blob(Digest),
 }
 
-impl Item<'_> {
+impl<'a> Item<'a> {
+    /// The index or manifest that `name` stands for.
+    pub fn of(name: &'a Reference) -> Self {
+        match name.digest {
+            Some(digest) => Self::Manifest(digest),
+            None => Self::Tag(name.tag.as_deref().unwrap_or("latest")),
+        }
+    }
+
     /// Its path below a repository.
     pub fn path(self) -> String {
         match self {
@@ -64,6 +84,8 @@ impl Item<'_> {
 pub struct Remote<'a> {
     pub endpoint: &'a Endpoint,
     pub repository: &'a Repository,
+    /// No other host is left to ask.
+    pub is_last: bool,
 }
 
 impl Remote<'_> {
@@ -82,24 +104,25 @@ struct HostState {
     answered: bool,
     /// It was tried with TLS first, and has none.
     plain: bool,
-    /// By repository path: the header that worked, or why none did.
-    logins: HashMap<String, Result<Authorization, Reason>>,
+    /// By repository path.
+    logins: HashMap<String, Arc<Mutex<Logins>>>,
 }
 
 /// The registry client of one run.
 pub struct Client<'a> {
     pub run: &'a Run,
+    pub job: Job,
     pub http: Http,
     hosts: Hosts,
-    keychain: Keychain,
+    pub keychain: Keychain,
     routes: Mutex<HashMap<String, Arc<Route>>>,
     /// Two registries can name one mirror with different certificates.
     states: Mutex<HashMap<(Url, Tls), HostState>>,
 }
 
 impl<'a> Client<'a> {
-    pub fn new(run: &'a Run, http: Http, hosts: Hosts, keychain: Keychain) -> Self {
-        Self { run, http, hosts, keychain, routes: Mutex::default(), states: Mutex::default() }
+    pub fn new(run: &'a Run, job: Job, http: Http, hosts: Hosts, keychain: Keychain) -> Self {
+        Self { run, job, http, hosts, keychain, routes: Mutex::default(), states: Mutex::default() }
     }
 
     /// The hosts that serve the images of `registry`.
@@ -124,6 +147,10 @@ impl<'a> Client<'a> {
         let url = remote.endpoint.url_of(remote.repository, &item.path());
         let mut request = Request::new(method, url);
         request.headers.insert(header::ACCEPT, HeaderValue::from_static(accept));
+        if self.job == Job::Pull && request.method == Method::GET {
+            let encodings = if matches!(item, Item::Tag(_)) { "gzip" } else { ENCODINGS };
+            request.headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static(encodings));
+        }
         if let Some(range) = range {
             // Some registries refuse a range with no end.
             let value = HeaderValue::try_from(format!("bytes={}-{}", range.start(), range.end()));
@@ -151,12 +178,15 @@ impl<'a> Client<'a> {
                 Reason::RateLimited(asked) => {
                     rate_limit_waits.next().map(|usual| asked.unwrap_or(usual))
                 }
+                Reason::Status(StatusCode::REQUEST_TIMEOUT) => failure_waits.next(),
+                // containerd goes on to the next host at once.
+                _ if self.job == Job::Pull && !remote.is_last => None,
                 Reason::Cut(_) => failure_waits.next(),
                 // It may be restarting.
                 Reason::Connect(_) if self.with_state(remote.endpoint, |state| state.answered) => {
                     failure_waits.next()
                 }
-                Reason::Status(status) if matches!(status.as_u16(), 408 | 500 | 502..=504) => {
+                Reason::Status(status) if matches!(status.as_u16(), 500 | 502..=504) => {
                     failure_waits.next()
                 }
                 _ => None,
@@ -205,57 +235,11 @@ impl<'a> Client<'a> {
         request: &mut Request,
     ) -> Result<Response, Reason> {
         let path = endpoint.path_of(remote.repository);
-        let known = self.with_state(remote.endpoint, |state| state.logins.get(&path).cloned());
-        // A password that was refused is not sent again for each layer: that can lock an account.
-        request.authorization = match known.transpose()? {
-            Some(known) if !known.is_expired() => Some(known.header),
-            _ => None,
-        };
-        let response = self.http.send(endpoint, request)?;
-        if !is_refusal(endpoint, &response) {
-            return successful(endpoint, response);
-        }
-        let Some(challenge) = Challenge::of(&response) else {
-            if response.headers().contains_key(header::WWW_AUTHENTICATE) {
-                return Err(Reason::UnknownChallenge);
-            }
-            return Err(Reason::Status(response.status()));
-        };
-
-        let candidates = self.keychain.candidates(self.run, &endpoint.host(), &path);
-        let mut secrets: Vec<_> =
-            candidates.credentials.iter().map(|each| Some(&each.secret)).collect();
-        if secrets.is_empty() {
-            secrets.push(None);
-        }
-        let mut forbidden = false;
-        for secret in secrets {
-            // A token can expire before its first use, which earns one more.
-            for _ in 0..2 {
-                let Some(login) = challenge.answer(&self.http, endpoint, &path, secret)? else {
-                    break;
-                };
-                request.authorization = Some(login.header.clone());
-                let response = self.http.send(endpoint, request)?;
-                if !is_refusal(endpoint, &response) {
-                    self.with_state(remote.endpoint, |state| state.logins.insert(path, Ok(login)));
-                    return successful(endpoint, response);
-                }
-                forbidden |= response.status() == StatusCode::FORBIDDEN;
-                match Challenge::of(&response) {
-                    Some(Challenge::Bearer(service)) if service.expired => {}
-                    _ => break,
-                }
-            }
-        }
-        let reason = refusal(&candidates);
-        // A 403 can be about one image, such as one that a scanner has blocked.
-        if !forbidden {
-            self.with_state(remote.endpoint, |state| {
-                state.logins.insert(path, Err(reason.clone()))
-            });
-        }
-        Err(reason)
+        let logins = self.with_state(remote.endpoint, |state| {
+            state.logins.entry(path.clone()).or_default().clone()
+        });
+        let session = Session { client: self, endpoint, path: &path, logins: &logins };
+        successful(endpoint, session.send(request)?)
     }
 }
 
@@ -274,34 +258,9 @@ impl HostState {
     }
 }
 
-/// Whether the host itself refuses access. Another host's challenge is never answered.
-fn is_refusal(endpoint: &Endpoint, response: &Response) -> bool {
-    matches!(response.status(), StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN)
-        && response.url().origin() == endpoint.url.origin()
-}
-
-fn refusal(candidates: &Candidates) -> Reason {
-    let mut seen = HashSet::new();
-    let mut sources: Vec<_> = candidates.credentials.iter().map(|each| &each.source).collect();
-    sources.retain(|source| seen.insert(*source));
-    if !candidates.problems.is_empty() {
-        Reason::CredentialsUnavailable(candidates.problems.join(", and "))
-    } else if sources.is_empty() {
-        Reason::NoCredentials
-    } else {
-        Reason::CredentialsRefused(text::some_of(sources, 3))
-    }
-}
-
 fn successful(endpoint: &Endpoint, response: Response) -> Result<Response, Reason> {
-    let encoding = http::text_header(&response, header::CONTENT_ENCODING).unwrap_or("identity");
     let reason = match response.status() {
-        StatusCode::OK | StatusCode::PARTIAL_CONTENT => {
-            if encoding.is_empty() || encoding.eq_ignore_ascii_case("identity") {
-                return Ok(response);
-            }
-            Reason::Encoded
-        }
+        status if status.is_success() => return Ok(response),
         // Also where the registry lists a blob that its storage has lost.
         StatusCode::NOT_FOUND => return Err(Reason::NotFound),
         StatusCode::TOO_MANY_REQUESTS => Reason::RateLimited(http::retry_after(&response)),

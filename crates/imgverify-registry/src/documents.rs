@@ -11,59 +11,28 @@ use std::{
 
 use imgverify_engine::{
     Digest, Limit,
-    oci::{
-        image::{Blob, BlobType, Descriptor, Problem, Store},
-        name::Reference,
-    },
+    oci::image::{Blob, BlobType, Problem, Store},
     run::parallel::lock,
 };
 use reqwest::Method;
 
 use crate::{
-    client::{Item, Remote},
+    client::{Client, Item, Remote},
+    content::Head,
     failure::{Failures, Reason},
-    http,
+    http::{self, Body, Pace},
     repository::Repository,
     search::HostSearch,
 };
 
-/// Its digest is that of the manifest without its signature.
-const SIGNED_SCHEMA_1: &str = "application/vnd.docker.distribution.manifest.v1+prettyjws";
-
-const MEDIA_TYPES: [&str; 10] = [
-    "application/vnd.oci.image.index.v1+json",
-    "application/vnd.oci.image.manifest.v1+json",
-    "application/vnd.docker.distribution.manifest.list.v2+json",
-    "application/vnd.docker.distribution.manifest.v2+json",
-    "application/vnd.docker.distribution.manifest.v1+json",
-    SIGNED_SCHEMA_1,
-    "application/json",
-    "application/octet-stream",
-    "text/html",
-    "text/plain",
-];
-
-/// A finding quotes the media type, and a host can put anything in that header, a password too.
-fn known_type(header: &str) -> &'static str {
-    MEDIA_TYPES.into_iter().find(|known| *known == header).unwrap_or("an unknown Content-Type")
-}
-
-/// A document whose bytes have been hashed.
-#[derive(Clone)]
-pub struct Document {
-    pub bytes: Arc<[u8]>,
-    digest: Digest,
-    media_type: &'static str,
-}
-
-type Fetched = Result<Document, Failures>;
+type Fetched = Result<Arc<[u8]>, Failures>;
 /// Filled by the first thread that asks, while the others wait.
 type Slot = Arc<OnceLock<Fetched>>;
 
 /// The documents of one run.
 pub struct Documents<'a> {
-    search: &'a HostSearch<'a>,
-    /// By repository, and by tag or digest.
+    pub search: &'a HostSearch<'a>,
+    /// By repository, and by path below that.
     fetched: Mutex<BTreeMap<(Repository, String), Slot>>,
     total_size: AtomicU64,
 }
@@ -73,24 +42,21 @@ impl<'a> Documents<'a> {
         Self { search, fetched: Mutex::default(), total_size: AtomicU64::new(0) }
     }
 
-    /// The index or manifest that `name` stands for.
-    pub fn resolve(&self, name: &Reference) -> Result<Descriptor, Failures> {
-        let repository = Repository::of(name);
-        let item = match name.digest {
-            Some(digest) => Item::Manifest(digest),
-            None => Item::Tag(name.tag.as_deref().unwrap_or("latest")),
-        };
-        let document = self.get(&repository, item)?;
-        let target =
-            Descriptor::new(document.media_type, document.digest, document.bytes.len() as i64);
-        // Docker Hub counts each GET of a manifest against its limit.
-        self.slot(&repository, Item::Manifest(document.digest)).get_or_init(|| Ok(document));
-        Ok(target)
+    /// The manifest or the blob `item`, whose descriptor says `size`.
+    pub fn get(&self, repository: &Repository, item: Item<'_>, size: Option<u64>) -> Fetched {
+        let fetch = || self.search.first(repository, |remote| self.fetch(remote, item, size));
+        self.slot(repository, item).get_or_init(fetch).clone()
     }
 
-    pub fn get(&self, repository: &Repository, item: Item<'_>) -> Fetched {
-        let fetch = || self.search.first(repository, item, |remote| self.fetch(remote, item));
-        self.slot(repository, item).get_or_init(fetch).clone()
+    /// Keeps a manifest that was fetched by a name, and gives its digest.
+    pub fn keep(&self, repository: &Repository, bytes: Vec<u8>) -> Result<Digest, Reason> {
+        let digest = Digest::of(&bytes);
+        let slot = self.slot(repository, Item::Manifest(digest));
+        if slot.get().is_none() {
+            let bytes = self.counted(bytes)?;
+            slot.get_or_init(|| Ok(bytes));
+        }
+        Ok(digest)
     }
 
     /// The documents of `repository`, for a walk from an image's target.
@@ -98,9 +64,9 @@ impl<'a> Documents<'a> {
         RepositoryStore { documents: self, repository }
     }
 
-    /// Why `repository` did not give `document`, if it was asked and did not.
-    pub fn failures_of(&self, repository: &Repository, document: &Blob) -> Option<Failures> {
-        self.slot(repository, item_of(document)).get()?.clone().err()
+    /// What `repository` gave for `document`, if it was asked.
+    pub fn known(&self, repository: &Repository, document: &Blob) -> Option<Fetched> {
+        self.slot(repository, item_of(document)).get().cloned()
     }
 
     /// Why documents of `repository` could not be had.
@@ -120,46 +86,59 @@ impl<'a> Documents<'a> {
         lock(&self.fetched).entry((repository.clone(), item.path())).or_default().clone()
     }
 
-    fn fetch(&self, remote: Remote<'_>, item: Item<'_>) -> Result<Document, Reason> {
-        let document = match self.fetch_once(remote, item) {
-            // A document is small, so it is asked for again and not resumed.
-            Err(Reason::Cut(_)) => self.fetch_once(remote, item)?,
-            result => result?,
+    fn fetch(
+        &self,
+        remote: Remote<'_>,
+        item: Item<'_>,
+        size: Option<u64>,
+    ) -> Result<Arc<[u8]>, Reason> {
+        let (head, bytes) = read(self.search.client, remote, item)?;
+        let found = Digest::of(&bytes);
+        let expected = match item {
+            Item::Manifest(expected) | Item::Blob(expected) if expected != found => expected,
+            _ => return self.counted(bytes),
         };
-        let size = document.bytes.len() as u64;
-        if self.total_size.fetch_add(size, Ordering::Relaxed) > Limit::DocumentsTotal.value() {
-            return Err(Reason::Config(format!("the run is past the {}", Limit::DocumentsTotal)));
+        let found_size = bytes.len() as u64;
+        match head.stand_in(&bytes, Some(expected)) {
+            Some(reason) if size != Some(found_size) => {
+                Err(http::blame(remote.endpoint, &head.url, reason).ending_pull())
+            }
+            _ => Err(Reason::WrongDigest { expected, size: found_size, found }),
         }
-        Ok(document)
     }
 
-    fn fetch_once(&self, remote: Remote<'_>, item: Item<'_>) -> Result<Document, Reason> {
-        let client = self.search.client;
-        let response = client.request(remote, Method::GET, item, None)?;
-        let media_type = known_type(http::content_type(&response));
-        let expected = match item {
-            Item::Manifest(digest) | Item::Blob(digest) => Some(digest),
-            Item::Tag(_) if media_type == SIGNED_SCHEMA_1 => None,
-            // containerd holds the bytes to this header.
-            Item::Tag(_) => http::text_header(&response, "docker-content-digest")
-                .and_then(|digest| digest.parse().ok()),
-        };
-        let bytes = http::read_body(response, Limit::DocumentSize.value(), client.http.timeout)?;
-        let digest = Digest::of(&bytes);
-        if media_type == "text/html" && expected != Some(digest) {
-            return Err(Reason::WebPage);
+    fn counted(&self, bytes: Vec<u8>) -> Result<Arc<[u8]>, Reason> {
+        let before = self.total_size.fetch_add(bytes.len() as u64, Ordering::Relaxed);
+        if before > Limit::DocumentsTotal.value() {
+            return Err(Reason::Config(format!("the run is past the {}", Limit::DocumentsTotal)));
         }
-        // Findings quote these documents. A config can hold a login that its image was built with.
-        if !matches!(item, Item::Blob(_)) && client.http.sent.is_repeated_in(&bytes) {
-            return Err(Reason::Echo);
-        }
-        if let Some(expected) = expected
-            && expected != digest
-        {
-            return Err(Reason::WrongDigest { expected, size: bytes.len() as u64, found: digest });
-        }
-        Ok(Document { bytes: bytes.into(), digest, media_type })
+        Ok(bytes.into())
     }
+}
+
+/// What one host answers to a GET of `item`.
+pub fn read(
+    client: &Client<'_>,
+    remote: Remote<'_>,
+    item: Item<'_>,
+) -> Result<(Head, Vec<u8>), Reason> {
+    let limit = Limit::DocumentSize.value();
+    let read_once = || {
+        let response = client.request(remote, Method::GET, item, None)?;
+        let head = Head::of(&response);
+        let body = Body::open(response, limit, Pace::new(client.http.timeout))?;
+        Ok::<_, Reason>((head, body.read_all(limit).map_err(Reason::ending_pull)?))
+    };
+    let (head, bytes) = match read_once() {
+        // A document is small, so it is asked for again and not resumed.
+        Err(Reason::Final(reason)) if matches!(*reason, Reason::Cut(_)) => read_once()?,
+        result => result?,
+    };
+    // Findings quote these documents. A config can hold a login that its image was built with.
+    if !matches!(item, Item::Blob(_)) && client.http.sent.is_repeated_in(&bytes) {
+        return Err(Reason::Echo.ending_pull());
+    }
+    Ok((head, bytes))
 }
 
 struct RepositoryStore<'a> {
@@ -169,15 +148,15 @@ struct RepositoryStore<'a> {
 
 impl Store for RepositoryStore<'_> {
     fn claims(&self, digest: Digest) -> bool {
-        let fetched = self.documents.get(self.repository, Item::Manifest(digest));
+        let fetched = self.documents.get(self.repository, Item::Manifest(digest), None);
         !fetched.is_err_and(|failures| failures.all_not_found())
     }
 
     fn document(&self, blob: &Blob) -> (Option<Cow<'_, [u8]>>, Option<Problem>) {
-        match self.documents.get(self.repository, item_of(blob)) {
-            Ok(document) => {
-                let wrong_size = blob.mismatch(document.bytes.len() as u64, None);
-                (Some(document.bytes.to_vec().into()), wrong_size)
+        match self.documents.get(self.repository, item_of(blob), Some(blob.size)) {
+            Ok(bytes) => {
+                let wrong_size = blob.mismatch(bytes.len() as u64, None);
+                (Some(bytes.to_vec().into()), wrong_size)
             }
             Err(_) => (None, Some(Problem::Missing(*blob))),
         }

@@ -6,9 +6,10 @@ use imgverify_engine::Digest;
 use reqwest::{Method, StatusCode, blocking::Response, header};
 
 use crate::{
-    client::{Client, Item, Remote},
+    client::{Client, Item, Job, Remote},
+    content::Head,
     failure::Reason,
-    http::{self, Pace},
+    http::{self, Body, Pace},
 };
 
 /// How often in a row a connection may break without a new byte. containerd's limit.
@@ -20,16 +21,22 @@ const BYTES_PER_RESUME: u64 = 1 << 20;
 /// How often a host that ignores ranges may send the whole blob's worth of bytes again.
 const REPEATS: u64 = 8;
 
+/// How much of a body is kept, to tell a message from a damaged blob.
+const START: u64 = 4 << 10;
+
 /// Gives exactly the blob's size in bytes, or fails. It does not check their digest.
 pub struct Download<'a> {
     client: &'a Client<'a>,
     remote: Remote<'a>,
     digest: Digest,
     size: u64,
-    response: Response,
+    head: Head,
+    body: Body,
+    /// The first bytes that were given out.
+    start: Vec<u8>,
     /// How much of the blob was given out.
     offset: u64,
-    /// Where `response` is. It lags behind `offset` if the host ignored a range.
+    /// Where `body` is. It lags behind `offset` if the host ignored a range.
     position: u64,
     fruitless_resumes: u32,
     resumes: u64,
@@ -39,22 +46,6 @@ pub struct Download<'a> {
     failure: Option<Reason>,
 }
 
-/// Fails unless `response` can be a whole blob of `size` bytes.
-fn check_whole(response: &Response, size: u64) -> Result<(), Reason> {
-    let length = http::content_length(response);
-    if response.status() != StatusCode::OK {
-        return Err(Reason::WrongRange);
-    }
-    // A login page or a proxy's notice says nothing about the blob.
-    if length != Some(size) && http::content_type(response) == "text/html" {
-        return Err(Reason::WebPage);
-    }
-    match length {
-        Some(found) if found != size => Err(Reason::WrongSize { expected: size, found }),
-        _ => Ok(()),
-    }
-}
-
 /// Asks whether `remote` has the blob, in that size.
 pub fn probe(
     client: &Client<'_>,
@@ -62,17 +53,35 @@ pub fn probe(
     digest: Digest,
     size: u64,
 ) -> Result<(), Reason> {
-    let ask =
-        |method| check_whole(&client.request(remote, method, Item::Blob(digest), None)?, size);
-    match ask(Method::HEAD) {
-        // Some hosts give no length for a HEAD, or redirect it to a link that is signed for a GET.
-        Err(reason)
-            if matches!(reason.innermost(), Reason::Status(_) | Reason::WrongSize { .. }) =>
-        {
-            ask(Method::GET)
-        }
-        result => result,
+    match client.request(remote, Method::HEAD, Item::Blob(digest), None) {
+        Ok(response) if http::content_length(&response) == Some(size) => return Ok(()),
+        Err(reason) if *reason.innermost() == Reason::Timeout => return Err(reason),
+        // containerd sends no HEAD for a blob, so only a GET can show a fault.
+        _ => {}
     }
+    let mut download = Download::open(client, remote, digest, size)?;
+    if download.stated_size().is_some_and(|stated| stated != size) {
+        return Err(download.mismatch());
+    }
+    let mut buffer = [0; START as usize];
+    while download.offset < START && download.next_bytes(&mut buffer)? > 0 {}
+    if download.head.is_web_page() && download.stated_size().is_none() {
+        return Err(download.mismatch());
+    }
+    Ok(())
+}
+
+fn open_body(
+    client: &Client<'_>,
+    mut response: Response,
+    size: u64,
+    pace: &Pace,
+) -> Result<(Head, Body), Reason> {
+    // Some stores label a gzip layer as encoded. Its length shows that these are its own bytes.
+    if client.job == Job::Fetch && http::content_length(&response) == Some(size) {
+        response.headers_mut().remove(header::CONTENT_ENCODING);
+    }
+    Ok((Head::of(&response), Body::open(response, size, pace.clone())?))
 }
 
 impl<'a> Download<'a> {
@@ -83,19 +92,22 @@ impl<'a> Download<'a> {
         size: u64,
     ) -> Result<Self, Reason> {
         let response = client.request(remote, Method::GET, Item::Blob(digest), None)?;
-        check_whole(&response, size)?;
+        let pace = Pace::new(client.http.timeout);
+        let (head, body) = open_body(client, response, size, &pace)?;
         Ok(Self {
             client,
             remote,
             digest,
             size,
-            response,
+            head,
+            body,
+            start: Vec::new(),
             offset: 0,
             position: 0,
             fruitless_resumes: 0,
             resumes: 0,
             repeated: 0,
-            pace: Pace::new(client.http.timeout),
+            pace,
             failure: None,
         })
     }
@@ -105,6 +117,37 @@ impl<'a> Download<'a> {
         self.failure.unwrap_or_else(|| Reason::Cut(error.kind().to_string()))
     }
 
+    /// The size of the host's copy, if its answer gives that.
+    fn stated_size(&self) -> Option<u64> {
+        self.head.length.filter(|_| self.head.status == StatusCode::OK && !self.head.is_encoded)
+    }
+
+    fn ending_pull(&self, reason: Reason) -> Reason {
+        http::blame(self.remote.endpoint, &self.head.url, reason).ending_pull()
+    }
+
+    /// Why the body does not have the blob's size.
+    fn mismatch(&mut self) -> Reason {
+        // What has arrived is judged, also if no more comes.
+        let _ = self.body.fill(&mut self.start, START);
+        if let Some(reason) = self.head.stand_in(&self.start, Some(self.digest)) {
+            return self.ending_pull(reason);
+        }
+        match self.stated_size() {
+            Some(found) => Reason::WrongSize { expected: self.size, found },
+            None if self.head.is_encoded => self.ending_pull(Reason::Encoding),
+            None => Reason::WrongBytes,
+        }
+    }
+
+    /// Whether a body that has ended early is all that the host has to give. With no
+    /// Content-Length, a broken connection looks like the end.
+    fn is_complete(&self) -> bool {
+        self.stated_size().is_some()
+            || self.head.is_encoded
+            || self.head.stand_in(&self.start, Some(self.digest)).is_some()
+    }
+
     fn next_bytes(&mut self, buffer: &mut [u8]) -> Result<usize, Reason> {
         loop {
             let to_skip = self.offset - self.position;
@@ -112,14 +155,20 @@ impl<'a> Download<'a> {
                 Ok(to_skip @ 1..) => to_skip.min(buffer.len()),
                 _ => buffer.len(),
             };
-            match self.pace.read(&mut self.response, &mut buffer[..room]) {
+            match self.body.read(&mut buffer[..room]) {
                 Ok(0) | Err(_) if self.position == self.size => return Ok(0),
-                // With no Content-Length, a broken connection looks like the end.
-                Ok(0) => self.resume(Reason::Cut("the body ended early".into()))?,
+                Ok(0) if self.is_complete() => return Err(self.mismatch()),
+                // containerd does not open such a body again, and so gets to no other host.
+                Ok(0) => self
+                    .resume(Reason::Cut("the body ended early".into()))
+                    .map_err(Reason::ending_pull)?,
                 Ok(size) => {
+                    if to_skip == 0 && self.offset < START {
+                        self.start.extend(buffer[..size].iter().take(START as usize));
+                    }
                     self.position += size as u64;
                     if self.position > self.size {
-                        return Err(Reason::WrongBytes);
+                        return Err(self.mismatch());
                     }
                     if to_skip == 0 {
                         self.offset = self.position;
@@ -128,6 +177,7 @@ impl<'a> Download<'a> {
                     }
                     self.repeated += size as u64;
                 }
+                Err(Reason::Encoding) => return Err(self.ending_pull(Reason::Encoding)),
                 Err(reason) => self.resume(reason)?,
             }
         }
@@ -140,31 +190,37 @@ impl<'a> Download<'a> {
         let is_wasteful = self.resumes > RESUMES + self.offset / BYTES_PER_RESUME
             || self.repeated / REPEATS > self.size;
         if self.fruitless_resumes > FRUITLESS_RESUMES || is_wasteful || self.pace.is_too_slow() {
-            return Err(http::blame(self.remote.endpoint, self.response.url(), cause));
+            return Err(self.ending_pull(cause));
         }
         let rest = Some(self.offset..=self.size - 1);
-        self.response =
+        let response =
             match self.client.request(self.remote, Method::GET, Item::Blob(self.digest), rest) {
-                Ok(response) => response,
-                Err(reason)
-                    if *reason.innermost() == Reason::Status(StatusCode::RANGE_NOT_SATISFIABLE) =>
-                {
+                Err(reason) if reason.status() == Some(StatusCode::RANGE_NOT_SATISFIABLE) => {
                     return Err(cause);
                 }
-                Err(reason) => return Err(reason),
+                result => result?,
             };
-        if self.response.status() == StatusCode::OK {
-            self.position = 0;
-            return check_whole(&self.response, self.size);
-        }
-        let range = http::text_header(&self.response, header::CONTENT_RANGE).unwrap_or_default();
-        let start = range.strip_prefix("bytes ").and_then(|range| range.split_once('-'));
-        match start.and_then(|(start, _)| start.parse().ok()) {
-            Some(start) if start <= self.offset => self.position = start,
-            _ => return Err(Reason::WrongRange),
+        self.position = match range_start(&response) {
+            Some(start) if start == self.offset => start,
+            // containerd takes whatever a range holds for the bytes that it asked for.
+            Some(start) if start < self.offset && self.client.job == Job::Fetch => start,
+            Some(_) => return Err(Reason::WrongRange.ending_pull()),
+            None if response.status() == StatusCode::PARTIAL_CONTENT => self.offset,
+            None => 0,
+        };
+        (self.head, self.body) = open_body(self.client, response, self.size, &self.pace)?;
+        if self.stated_size().is_some_and(|stated| stated != self.size - self.position) {
+            // This body is judged by its own first bytes.
+            self.start.clear();
+            return Err(self.mismatch());
         }
         Ok(())
     }
+}
+
+fn range_start(response: &Response) -> Option<u64> {
+    let range = http::text_header(response, header::CONTENT_RANGE)?;
+    range.strip_prefix("bytes ")?.split_once('-')?.0.parse().ok()
 }
 
 impl Read for Download<'_> {

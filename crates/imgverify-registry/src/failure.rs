@@ -26,6 +26,8 @@ pub enum Reason {
     WrongSize { expected: u64, found: u64 },
     #[error("the image of that name there does not have this layer")]
     OtherImage,
+    #[error("the image of that name there could not be read")]
+    PartOfImage,
     #[error("it refuses access without credentials, and there are none for it")]
     NoCredentials,
     #[error("it refuses the credentials of {0}, or the repository does not exist")]
@@ -38,16 +40,34 @@ pub enum Reason {
     NoToken,
     #[error("its token service {0} has no TLS, so it is given no credentials")]
     InsecureRealm(String),
+    #[error("it asks for a login without TLS, so it is given no credentials")]
+    InsecureRedirect,
+    #[error("containerd cannot read the answer of its token service: {0}")]
+    TokenAnswer(&'static str),
     #[error("it limits the rate of requests (429){}", asked_to_wait(*.0))]
     RateLimited(Option<Duration>),
     #[error("it answers {0}")]
     Status(StatusCode),
     #[error("it answers with a web page, so it is not a registry")]
     WebPage,
+    #[error("it answers with a message in place of the content")]
+    Message,
+    #[error("it answers 404 to the HEAD that containerd sends, though a GET finds the manifest")]
+    HeadNotFound,
+    #[error("it resolves the name, but answers 404 to a GET of the digest")]
+    NotByDigest,
+    #[error("its Docker-Content-Digest header is not a digest")]
+    DigestHeader,
+    #[error("its Content-Type is not that of the manifest, but {0}")]
+    MediaType(&'static str),
+    #[error("it gives the manifest's length wrongly, as {}", text::count(*.0, "byte"))]
+    ManifestLength(u64),
+    #[error("its manifest is larger than the 4 MiB that containerd takes")]
+    ManifestTooLarge,
     #[error("its answer repeats the credential that it was sent")]
     Echo,
-    #[error("it re-encodes what it serves, though it was asked not to")]
-    Encoded,
+    #[error("its Content-Encoding is unknown, or is not that of its bytes")]
+    Encoding,
     #[error("its answer is larger than a document may be")]
     TooLarge,
     #[error("it answers with another range than the one that was asked for")]
@@ -69,6 +89,9 @@ pub enum Reason {
     /// The failure of a host that this one pointed to: a token service, or a redirect's target.
     #[error("it points to {0}")]
     Elsewhere(Box<Failure>),
+    /// A failure after which containerd asks no other host.
+    #[error("{0}")]
+    Final(Box<Reason>),
     #[error("{0}")]
     Config(String),
     #[error("cancelled")]
@@ -88,10 +111,28 @@ impl Reason {
         matches!(self, Self::WrongDigest { .. } | Self::WrongBytes | Self::WrongSize { .. })
     }
 
+    /// Marks it as one after which containerd asks no other host.
+    pub fn ending_pull(self) -> Self {
+        if self.ends_pull() { self } else { Self::Final(self.into()) }
+    }
+
+    pub fn ends_pull(&self) -> bool {
+        self.is_damage() || matches!(self, Self::Final(_))
+    }
+
+    /// The status that a host answered with, if that is all that is wrong.
+    pub fn status(&self) -> Option<StatusCode> {
+        match self.innermost() {
+            Self::Status(status) => Some(*status),
+            _ => None,
+        }
+    }
+
     /// The reason at the end of a chain of hosts.
     pub fn innermost(&self) -> &Self {
         match self {
             Self::Elsewhere(failure) => failure.reason.innermost(),
+            Self::Final(reason) => reason.innermost(),
             _ => self,
         }
     }
@@ -111,6 +152,9 @@ impl Failure {
             }
             Reason::RateLimited(_) => "try again later, or log in with --auth-file",
             Reason::Config(_) => "correct the setting",
+            _ if self.reason.ends_pull() => {
+                "containerd fails on this too: correct the host or the proxy before it, or remove it from the mirrors"
+            }
             _ => {
                 "check the host and the way to it, or name a mirror with --hosts-dir or --registries"
             }
@@ -132,6 +176,11 @@ impl Failures {
     /// Whether every host said that it does not have it.
     pub fn all_not_found(&self) -> bool {
         !self.0.is_empty() && self.0.iter().all(|failure| failure.reason == Reason::NotFound)
+    }
+
+    /// Whether containerd would give up after these, whatever other hosts there are.
+    pub fn end_the_pull(&self) -> bool {
+        self.0.iter().any(|failure| failure.reason.ends_pull())
     }
 
     pub fn hosts(&self) -> String {

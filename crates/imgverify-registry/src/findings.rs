@@ -1,9 +1,11 @@
 //! What the failures of a registry's hosts mean for an image. Only an answer can show damage.
 
+use std::collections::BTreeSet;
+
 use imgverify_engine::{
-    Code, Severity,
+    Code, Digest, Severity,
     oci::image::{Blob, Problem},
-    report::Draft,
+    report::{Draft, text},
 };
 
 use crate::{
@@ -59,7 +61,20 @@ pub fn of_names(names: &str, failures: &Failures) -> Draft {
         }
         return draft;
     }
+    if failures.end_the_pull() {
+        return unverified(format!("{names} cannot be pulled"), failures);
+    }
     unverified(format!("{names} could not be looked up"), failures)
+}
+
+/// The warning for a blob that containerd first asks `hosts` for.
+pub fn with_urls(blob: Digest, hosts: &BTreeSet<String>) -> Draft {
+    let hosts = text::some_of(hosts, 3);
+    let message = format!("blob {} has urls at {hosts}, which were not asked", blob.short());
+    Draft::new(Code::Unverified, message)
+        .blob(blob)
+        .cause("containerd asks a descriptor's urls before any registry, and fails if it cannot reach them")
+        .fix("let the nodes reach that host, or push the image with all its layers and no urls")
 }
 
 /// The note for mirrors that failed before a later one answered.
@@ -70,7 +85,8 @@ pub fn passed_over(failures: &Failures) -> Draft {
 
 fn unverified(message: impl Into<String>, failures: &Failures) -> Draft {
     let draft = Draft::new(Code::Unverified, message).cause(failures);
-    match failures.0.iter().find(|failure| failure.reason != Reason::NotFound) {
+    let last = failures.0.iter().find(|failure| failure.reason.ends_pull());
+    match last.or_else(|| failures.0.iter().find(|failure| failure.reason != Reason::NotFound)) {
         Some(failure) => draft.fix(failure.advice()),
         None => draft,
     }

@@ -9,7 +9,7 @@ use std::{
 use imgverify_engine::{Result, Run, fs::files::Files, oci::list, run::error, source::PullConfig};
 
 use crate::{
-    client::Client,
+    client::{Client, Job},
     config::{Hosts, hosts, inline::Inline, k3s::RegistriesFile},
     credentials::{AuthFile, Keychain, provider},
     http::{Environment, Http},
@@ -141,7 +141,7 @@ impl RegistryConfig {
         let environment = Environment::over(Default::default());
         let timeout = self.timeout.unwrap_or(DEFAULT_TIMEOUT);
         let http = Http::new(Files::default(), Files::default(), environment, timeout);
-        Client::new(run, http, hosts, keychain)
+        Client::new(run, Job::Pull, http, hosts, keychain)
     }
 
     /// The client that pulls as `node` would. Hosts that were given displace the node's own.
@@ -179,7 +179,7 @@ impl RegistryConfig {
         let environment = Environment::over(node.environment);
         let timeout = self.timeout.unwrap_or(DEFAULT_TIMEOUT);
         let http = Http::new(hosts.files.clone(), node.host_files, environment, timeout);
-        Ok(Client::new(run, http, hosts, keychain))
+        Ok(Client::new(run, Job::Fetch, http, hosts, keychain))
     }
 }
 

@@ -5,7 +5,7 @@ use std::{cmp::Reverse, collections::BTreeSet};
 use imgverify_engine::{
     Digest, Platform, Result,
     oci::{
-        image::{self, Blob},
+        image::{self, Blob, Descriptor},
         name::Reference,
     },
     run::parallel,
@@ -14,11 +14,12 @@ use imgverify_engine::{
 
 use crate::{
     client::{Item, Remote},
-    documents::Documents,
+    content::Kind,
+    documents::{self, Documents},
     download::Download,
     failure::{Failure, Failures, Reason},
     repository::Repository,
-    search::{HostSearch, OnDamage},
+    search::HostSearch,
     settings::RegistryConfig,
 };
 
@@ -33,7 +34,7 @@ pub fn fetch(config: &RegistryConfig, node: PullConfig, request: &Request<'_>) -
             return Ok(());
         }
     };
-    let search = HostSearch::new(&client, OnDamage::NextHost);
+    let search = HostSearch::new(&client);
     let fetcher = Fetcher { search: &search, documents: Documents::new(&search) };
     // The largest come first, so that the threads end together.
     wanted.sort_by_key(|wanted| Reverse(wanted.size()));
@@ -94,9 +95,9 @@ impl Fetcher<'_> {
             // No manifest names it, so the digest is only a diff ID.
             (_, None) => return Ok(()),
         };
-        match self.documents.get(repository, item) {
-            Ok(document) => {
-                let reply = wanted.offer(document.bytes.len() as u64, &mut &document.bytes[..])?;
+        match self.documents.get(repository, item, wanted.size()) {
+            Ok(bytes) => {
+                let reply = wanted.offer(bytes.len() as u64, &mut &bytes[..])?;
                 if !matches!(reply, Reply::Accepted) {
                     failures.push(Failure {
                         host: repository.registry.clone(),
@@ -130,36 +131,57 @@ impl Fetcher<'_> {
                 Err(error) => Ok(Err(error)),
             }
         };
-        self.search.first(repository, Item::Blob(digest), offer).unwrap_or_else(|more| {
+        self.search.first(repository, offer).unwrap_or_else(|more| {
             failures.append(&more);
             Ok(())
         })
     }
 
-    /// The blob of the layer `diff_id` in the image that the registry has under `name`.
+    /// The blob of the layer `diff_id` in the first image that has it, of those that the hosts
+    /// have under `name`.
     fn find_layer(
         &self,
         name: &Reference,
         diff_id: Digest,
         failures: &mut Failures,
     ) -> Option<Blob> {
-        let target = self.documents.resolve(name).map_err(|more| failures.append(&more)).ok()?;
-        let repository = Repository::of(name);
-        let mut platforms = self.search.client.run.platforms().to_vec();
+        let (repository, item) = (Repository::of(name), Item::of(name));
+        let find = |remote: Remote<'_>| self.find_layer_at(remote, item, diff_id);
+        match self.search.resolving(&repository, item, find) {
+            Ok(blob) => Some(blob),
+            Err(more) => {
+                failures.append(&more);
+                failures.append(&self.documents.failures(&repository));
+                None
+            }
+        }
+    }
+
+    /// The diff ID proves the layer, so it does not matter what the host says about the manifest.
+    fn find_layer_at(
+        &self,
+        remote: Remote<'_>,
+        name: Item<'_>,
+        diff_id: Digest,
+    ) -> Result<Blob, Reason> {
+        let client = self.search.client;
+        let (head, bytes) = documents::read(client, remote, name)?;
+        let Some(kind) = Kind::of(&bytes) else {
+            return Err(head.stand_in(&bytes, None).unwrap_or(Reason::WrongBytes));
+        };
+        let size = bytes.len() as i64;
+        let digest = self.documents.keep(remote.repository, bytes)?;
+        let target = Descriptor::new(kind.media_type(), digest, size);
+        let mut platforms = client.run.platforms().to_vec();
         platforms.push(Platform::host());
         // An index that is past a limit is one more place that does not have the layer.
-        let images = image::resolve(&self.documents.store(&repository), &target, &platforms)
+        let images = image::resolve(&self.documents.store(remote.repository), &target, &platforms)
             .unwrap_or_default();
         let mut layers = images.iter().flat_map(|image| &image.layers);
-        if let Some(layer) = layers.find(|layer| layer.diff_id == diff_id) {
-            return Some(layer.blob);
+        match layers.find(|layer| layer.diff_id == diff_id) {
+            Some(layer) => Ok(layer.blob),
+            None if images.iter().any(|image| image.config.is_none()) => Err(Reason::PartOfImage),
+            None => Err(Reason::OtherImage),
         }
-        let unfetched = self.documents.failures(&repository);
-        if images.iter().any(|image| image.config.is_none()) && !unfetched.0.is_empty() {
-            failures.append(&unfetched);
-        } else {
-            failures.push(Failure { host: repository.registry, reason: Reason::OtherImage });
-        }
-        None
     }
 }

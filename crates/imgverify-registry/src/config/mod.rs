@@ -13,6 +13,7 @@ use std::path::PathBuf;
 use imgverify_engine::fs::files::Files;
 
 use self::{endpoint::Endpoint, inline::Inline, k3s::RegistriesFile};
+use crate::client::Item;
 
 /// Every source of hosts. The first that has a registry decides for it.
 #[derive(Default)]
@@ -38,28 +39,34 @@ pub struct Route {
     pub endpoints: Vec<Endpoint>,
     /// What is wrong with a setting that was passed over.
     pub problem: Option<String>,
+    /// The registry itself is asked only what a tag means.
+    upstream_only_resolves: bool,
 }
 
 impl Route {
-    /// The hosts that may be asked for content by digest.
-    pub fn for_content(&self) -> impl Iterator<Item = &Endpoint> {
-        self.endpoints.iter().filter(|endpoint| endpoint.pull)
+    /// The hosts that are asked for content by digest. If any has the capability `pull`,
+    /// containerd asks them all.
+    pub fn for_content(&self) -> Vec<&Endpoint> {
+        let any_pulls = self.endpoints.iter().any(|endpoint| endpoint.pull);
+        let is_spared = |endpoint: &Endpoint| endpoint.upstream && self.upstream_only_resolves;
+        self.endpoints.iter().filter(|endpoint| any_pulls && !is_spared(endpoint)).collect()
     }
 
-    /// The hosts that may be asked what a tag means.
-    pub fn for_tags(&self) -> impl Iterator<Item = &Endpoint> {
-        self.endpoints.iter().filter(|endpoint| endpoint.resolve)
+    /// The hosts that may say what a name stands for. A tag needs the capability `resolve` too.
+    pub fn for_names(&self, name: Item<'_>) -> Vec<&Endpoint> {
+        if matches!(name, Item::Tag(_)) {
+            return self.endpoints.iter().filter(|host| host.pull && host.resolve).collect();
+        }
+        self.for_content().into_iter().filter(|endpoint| endpoint.pull).collect()
     }
 
     /// Leaves to the registry itself only what no mirror may be asked.
     fn prefer_mirrors(&mut self) {
-        let pull = self.for_content().all(|endpoint| endpoint.upstream);
-        let resolve = self.for_tags().all(|endpoint| endpoint.upstream);
-        for endpoint in self.endpoints.iter_mut().filter(|endpoint| endpoint.upstream) {
-            endpoint.pull &= pull;
-            endpoint.resolve &= resolve;
+        let mirrors = || self.endpoints.iter().filter(|host| host.pull && !host.upstream);
+        self.upstream_only_resolves = mirrors().next().is_some();
+        if mirrors().any(|mirror| mirror.resolve) {
+            self.endpoints.retain(|endpoint| !endpoint.upstream);
         }
-        self.endpoints.retain(|endpoint| endpoint.pull || endpoint.resolve);
     }
 }
 
@@ -67,7 +74,7 @@ impl Hosts {
     pub fn route(&self, registry: &str) -> Route {
         let mut route = match self.try_route(registry) {
             Ok(route) => route,
-            Err(problem) => Route { endpoints: Vec::new(), problem: Some(problem) },
+            Err(problem) => Route { problem: Some(problem), ..Route::default() },
         };
         if self.mirrors_only {
             route.prefer_mirrors();
@@ -79,7 +86,7 @@ impl Hosts {
         if let Some(file) = &self.registries_file
             && let Some(endpoints) = file.endpoints(registry, self.plain_http)?
         {
-            return Ok(Route { endpoints, problem: None });
+            return Ok(Route { endpoints, ..Route::default() });
         }
         let mut route = Route::default();
         route.endpoints = match self.folder_of(registry) {

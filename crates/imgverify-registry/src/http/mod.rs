@@ -22,7 +22,7 @@ use reqwest::{
 use rustls::pki_types::CertificateDer;
 
 pub use self::{
-    body::{Pace, read_body},
+    body::{Body, Pace, encodings},
     environment::Environment,
 };
 use crate::{
@@ -30,8 +30,8 @@ use crate::{
     failure::{Failure, Reason},
 };
 
-/// Go's limit.
-const REDIRECTS: usize = 10;
+/// containerd's limit on the requests in one chain of redirects.
+const REQUESTS: usize = 10;
 
 /// It has no `Debug`, as it holds credentials.
 pub struct Request {
@@ -39,15 +39,15 @@ pub struct Request {
     pub url: Url,
     /// Sent to every host on the way.
     pub headers: HeaderMap,
-    /// Sent only to the scheme, host and port of `url`.
-    pub authorization: Option<HeaderValue>,
+    /// `Authorization` headers, by the one [`origin`] that each is sent to.
+    pub logins: HashMap<String, HeaderValue>,
     /// A form to post. A request that has one follows no redirect.
     pub form: Option<String>,
 }
 
 impl Request {
     pub fn new(method: Method, url: Url) -> Self {
-        Self { method, url, headers: HeaderMap::new(), authorization: None, form: None }
+        Self { method, url, headers: HeaderMap::new(), logins: HashMap::new(), form: None }
     }
 }
 
@@ -94,13 +94,13 @@ impl Http {
     /// as an answer.
     pub fn send(&self, endpoint: &Endpoint, request: &Request) -> Result<Response, Reason> {
         let mut url = request.url.clone();
-        for _ in 0..=REDIRECTS {
+        for _ in 0..REQUESTS {
             let response = self.send_once(endpoint, request, &url)?;
             let redirect = matches!(response.status().as_u16(), 301..=303 | 307 | 308);
-            if !redirect || request.form.is_some() {
+            let location = text_header(&response, header::LOCATION).unwrap_or_default();
+            if !redirect || location.is_empty() || request.form.is_some() {
                 return Ok(response);
             }
-            let location = text_header(&response, header::LOCATION).ok_or(Reason::BadRedirect)?;
             url = url.join(location).map_err(|_| Reason::BadRedirect)?;
         }
         Err(Reason::BadRedirect)
@@ -124,13 +124,11 @@ impl Http {
         if url.origin() == endpoint.url.origin() {
             headers.extend(endpoint.headers.clone());
         }
-        if let Some(authorization) = &request.authorization
-            && url.origin() == request.url.origin()
-        {
+        if let Some(authorization) = request.logins.get(&origin(url)) {
             headers.insert(header::AUTHORIZATION, authorization.clone());
         }
         self.sent.note(&headers);
-        headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+        headers.entry(header::ACCEPT_ENCODING).or_insert(HeaderValue::from_static("identity"));
 
         let pool = self.pool(endpoint, url)?;
         let mut builder = pool.client.request(request.method.clone(), url.clone()).headers(headers);
@@ -144,11 +142,7 @@ impl Http {
     }
 
     fn pool(&self, endpoint: &Endpoint, url: &Url) -> Result<Arc<Pool>, Reason> {
-        let mut key = PoolKey {
-            origin: url.origin().ascii_serialization(),
-            referrer: None,
-            tls: endpoint.tls.clone(),
-        };
+        let mut key = PoolKey { origin: origin(url), referrer: None, tls: endpoint.tls.clone() };
         if url.host() != endpoint.url.host() {
             key.referrer = Some(endpoint.host());
             key.tls.clients.clear();
@@ -201,6 +195,11 @@ impl Http {
     }
 }
 
+/// The scheme, host and port of `url`.
+pub fn origin(url: &Url) -> String {
+    url.origin().ascii_serialization()
+}
+
 /// `reason` as a failure of `endpoint`, given that it arose at `url`.
 pub fn blame(endpoint: &Endpoint, url: &Url, reason: Reason) -> Reason {
     if url.origin() == endpoint.url.origin() {
@@ -218,10 +217,10 @@ pub fn content_length(response: &Response) -> Option<u64> {
     text_header(response, header::CONTENT_LENGTH)?.parse().ok()
 }
 
-/// The media type, without its parameters.
+/// The media type, without its parameters. As in containerd, a space before them is part of it.
 pub fn content_type(response: &Response) -> &str {
     let value = text_header(response, header::CONTENT_TYPE).unwrap_or_default();
-    value.split(';').next().unwrap_or_default().trim()
+    value.split(';').next().unwrap_or_default()
 }
 
 /// The wait that `Retry-After` asks for, in seconds or as a date.

@@ -15,7 +15,7 @@ use imgverify_engine::{
 };
 
 use crate::{
-    client::{Item, Remote},
+    client::Remote,
     download::{self, Download},
     failure::{Failures, Reason},
     repository::Repository,
@@ -89,7 +89,7 @@ impl<'a> Blobs<'a> {
             let pass =
                 Pass { requests: Some(requests), metered: false, ..Pass::new(run, first.size) };
             let read = |remote: Remote<'_>| read(self.search, remote, first.digest, pass);
-            match self.search.first(repository, Item::Blob(first.digest), read) {
+            match self.search.first(repository, read) {
                 Ok(scan) => Ok(scan?.listing.ok()),
                 // The start check then says what it could not look at.
                 Err(_) => Ok(None),
@@ -110,7 +110,7 @@ fn check_blob(
     let mut checked = Checked::default();
     let mut by_host: HashMap<String, Result<(), Reason>> = HashMap::new();
     for repository in repositories {
-        let found = search.first(repository, Item::Blob(digest), |remote| {
+        let found = search.first(repository, |remote| {
             let host = remote.endpoint.host();
             let known = by_host.get(&host).cloned();
             let (Some(pass), None) = (pass, &known) else {

@@ -2,6 +2,7 @@
 
 mod blobs;
 mod sources;
+mod urls;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,7 +10,7 @@ use imgverify_bundle::{Bundle, Listed, Manifests};
 use imgverify_engine::{
     Digest, ImageList, Options, Platform, Report, Result, Run,
     oci::{
-        image::{self, Blob, Image},
+        image::{self, Blob, Image, Problem},
         name::Reference,
     },
     report::{Mode, text},
@@ -18,12 +19,8 @@ use imgverify_engine::{
 
 use self::blobs::{Blobs, Needed};
 use crate::{
-    documents::Documents,
-    failure::Failures,
-    findings,
-    repository::Repository,
-    search::{HostSearch, OnDamage},
-    settings::RegistryConfig,
+    documents::Documents, failure::Failures, findings, repository::Repository, resolve,
+    search::HostSearch, settings::RegistryConfig,
 };
 
 /// Images in a registry or a mirror, to verify before anything is pulled from it.
@@ -122,11 +119,11 @@ impl Registry {
         let names: Vec<_> = names.iter().filter_map(|name| Reference::parse(name)).collect();
 
         let client = self.config.client_for_check(&run);
-        let search = HostSearch::new(&client, OnDamage::Stop);
+        let search = HostSearch::new(&client);
         let documents = Documents::new(&search);
         let resolved = parallel::map(&run, &names, |name| {
             let chosen = self.images.is_empty() || given.names().contains(&name.to_string());
-            resolve(&documents, name, if chosen { &platforms } else { &[] })
+            images_of(&documents, name, if chosen { &platforms } else { &[] })
         })?;
         let blobs = Blobs::check(&search, needed_blobs(&names, &resolved), self.quick)?;
         run.proceed()?;
@@ -154,12 +151,12 @@ impl Registry {
     }
 }
 
-fn resolve(
+fn images_of(
     documents: &Documents<'_>,
     name: &Reference,
     platforms: &[Platform],
 ) -> Result<Result<Resolved, Failures>> {
-    let target = match documents.resolve(name) {
+    let target = match resolve::resolve(documents, name) {
         Ok(target) => target,
         Err(failures) => return Ok(Err(failures)),
     };
@@ -204,12 +201,23 @@ fn add_images(
                 let failures_of = |blob: &Blob| {
                     blobs
                         .failures_of(&repository, blob)
-                        .or_else(|| documents.failures_of(&repository, blob))
+                        .or_else(|| documents.known(&repository, blob)?.err())
                 };
                 let scans = blobs.of(&repository);
                 for image in images {
                     let id = image.id;
+                    let with_urls = urls::hosts_by_blob(documents, &repository, &image);
+                    for (blob, hosts) in &with_urls {
+                        bundle.collector.add(findings::with_urls(*blob, hosts).images([id]));
+                    }
                     for problem in bundle.add_image(image, listed.clone(), &scans)? {
+                        // A registry need not have a blob that is to be had elsewhere.
+                        if let Problem::Missing(blob) = &problem
+                            && with_urls.contains_key(&blob.digest)
+                            && failures_of(blob).is_some_and(|failures| failures.all_not_found())
+                        {
+                            continue;
+                        }
                         let draft = findings::of_image(&problem, &repository, failures_of);
                         bundle.collector.add(draft.images([id]));
                     }
