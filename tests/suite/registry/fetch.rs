@@ -138,6 +138,28 @@ fn a_bad_mirror_is_passed_over_and_never_blames_the_node() {
 
 #[test]
 #[ignore = "needs root: run scripts/test"]
+fn good_bytes_are_taken_from_hosts_that_containerd_cannot_pull_from() {
+    let network = Network::start(setup(HOSTS_DIR));
+    let registry = network.serve("registry.test", |_, answer| answer);
+    network.pull(None);
+    drop(registry);
+    network.set_hosts("https://registry.test", &["https://storage.test", "https://mirror.test"]);
+    let _page = network.serve("storage.test", |_, _| Response::ok("<html>Please log in"));
+    let faults: [fn(Response) -> Response; 2] = [
+        |answer| answer.header("Content-Encoding", "gzip"),
+        |answer| {
+            Response::ok(testkit::image::zstd(&answer.body)).header("Content-Encoding", "zstd")
+        },
+    ];
+    for fault in faults {
+        let _mirror = network.serve("mirror.test", move |_, answer| fault(answer));
+        network.fetch(&[]).finds(&[]);
+    }
+    assert_incomplete(network.fetch(&[]), "storage.test: it answers with a web page");
+}
+
+#[test]
+#[ignore = "needs root: run scripts/test"]
 fn a_layer_that_may_not_be_mended_is_not_downloaded() {
     let network = Network::start(setup(HOSTS_DIR));
     let node = &network.node;
@@ -230,13 +252,16 @@ fn an_imported_image_is_matched_by_diff_id() {
     let newer =
         Image::new("app").gzip_layer(&tiny_base()).gzip_layer(&Layer::new().file("new", ""));
     let storage = testkit::registry::Storage::default().with("team/app:v1", &newer);
-    let moved = Server::start(node, "registry.test:443", network.tls(), move |request| {
+    let _moved = Server::start(node, "registry.test:443", network.tls(), move |request| {
         storage.answer(request)
     });
     assert_incomplete(network.fetch(&[]), "the image of that name there does not have this layer");
-    drop(moved);
-
-    let _registry = network.serve("registry.test", |_, answer| answer);
+    // A later host still has the old image, and calls its manifest JSON.
+    network.set_hosts("https://mirror.test", &["https://registry.test"]);
+    let _mirror = network.serve("mirror.test", |_, answer| Response {
+        headers: vec![("Content-Type".into(), "application/json".into())],
+        ..answer
+    });
     node.repair(&["--fetch", "--apply"]).success();
     network.fetch(&[]).finds(&[]);
 }

@@ -54,7 +54,7 @@ fn every_way_to_a_token_is_taken() {
     for (options, accepts) in cases {
         let service = network.serve("auth.test", move |request, _| match request.method.as_str() {
             "POST" if accepts(request) => {
-                Response::ok(r#"{"access_token": "s3cret", "expires_in": "300"}"#)
+                Response::ok(r#"{"access_token": "s3cret", "expires_in": 300}"#)
             }
             "GET" if accepts(request) => Response::ok(r#"{"token": "s3cret"}"#),
             "POST" => Response::status(404),

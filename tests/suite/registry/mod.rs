@@ -7,6 +7,7 @@ mod files;
 mod hostile;
 mod ingests;
 mod logins;
+mod pulls;
 mod settings;
 
 use std::process::Command;
