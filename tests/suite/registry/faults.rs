@@ -268,6 +268,8 @@ fn a_proxy_is_used_as_go_would_use_it() {
     check("user:s3cret@proxy.test:3128", "registry.test:5000").finds(&[]);
     assert_eq!(proxy.requests()[0].target, "registry.test:443");
     check("http://user:s3cret2@proxy.test:3128", "").finds(UNVERIFIED).says("proxy.test:3128");
+    check("socks5://proxy.test:3128", "").finds(&[]);
+    assert_eq!(proxy.requests().pop().unwrap().method, "SOCKS5");
 }
 
 #[test]

@@ -9,8 +9,9 @@ mod ingests;
 mod logins;
 mod pulls;
 mod settings;
+mod tls;
 
-use std::process::Command;
+use std::{process::Command, sync::LazyLock};
 
 use testkit::{
     Image, Layer, Node, Ran, Setup,
@@ -23,6 +24,11 @@ const NAME: &str = "registry.test/team/app:v1";
 
 /// An image whose second layer is too large for one read, and does not compress.
 fn app() -> Image {
+    static APP: LazyLock<Image> = LazyLock::new(build_app);
+    APP.clone()
+}
+
+fn build_app() -> Image {
     let mut random = fastrand::Rng::with_seed(1);
     let data: Vec<u8> = (0..200_000).map(|_| random.u8(..)).collect();
     let top = Layer::new().dir("srv").file("srv/data", data).file("srv/motd", "hello\n");

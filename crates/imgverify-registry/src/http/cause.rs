@@ -2,6 +2,7 @@
 
 use std::{error::Error, io};
 
+use super::tls::Refusal;
 use crate::failure::Reason;
 
 /// The reason why a request got no answer.
@@ -33,13 +34,37 @@ pub fn of_body(error: &io::Error) -> Reason {
 }
 
 fn of_tls(error: &rustls::Error) -> Reason {
-    use rustls::{AlertDescription, CertificateError, Error::*};
+    use rustls::{AlertDescription, CertificateError::*, Error::*};
     Reason::Certificate(match error {
         InvalidMessage(rustls::InvalidMessage::InvalidContentType) => return Reason::NotTls,
-        // rustls gives `Other` for a certificate that is its own CA.
-        InvalidCertificate(CertificateError::UnknownIssuer | CertificateError::Other(_)) => {
-            "its certificate is not signed by a trusted CA".into()
+        InvalidCertificate(UnknownIssuer) => "its certificate is not signed by a trusted CA".into(),
+        InvalidCertificate(rustls::CertificateError::Other(other)) => {
+            match other.0.downcast_ref::<Refusal>() {
+                Some(refusal) => refusal.to_string(),
+                None => format!("its chain of certificates is invalid ({other})"),
+            }
         }
+        InvalidCertificate(Expired | ExpiredContext { .. }) => "its certificate has expired".into(),
+        InvalidCertificate(NotValidYet | NotValidYetContext { .. }) => {
+            "its certificate is not valid yet, by this machine's clock".into()
+        }
+        InvalidCertificate(BadSignature) => {
+            "a signature is not that of the trusted CA, or is by an RSA key of under 2048 bits, \
+             which containerd takes and imgverify cannot check"
+                .into()
+        }
+        InvalidCertificate(
+            UnsupportedSignatureAlgorithmContext { .. }
+            | UnsupportedSignatureAlgorithmForPublicKeyContext { .. },
+        ) => "a certificate is signed with SHA-1 or another algorithm that is not supported".into(),
+        PeerIncompatible(_)
+        | AlertReceived(
+            AlertDescription::HandshakeFailure
+            | AlertDescription::InsufficientSecurity
+            | AlertDescription::ProtocolVersion,
+        ) => "it wants a client certificate, or a kind of TLS that imgverify lacks: \
+              that has versions 1.2 and 1.3, with ECDHE and AES-GCM or ChaCha20"
+            .into(),
         AlertReceived(
             AlertDescription::CertificateRequired
             | AlertDescription::BadCertificate

@@ -32,6 +32,8 @@ impl Environment {
         if PROXY_NAMES.iter().any(|name| own.contains_key(*name)) {
             daemon.retain(|name, _| !name.to_ascii_uppercase().ends_with("_PROXY"));
         }
+        // The daemon's CAs stay. This process's own are added to them.
+        own.retain(|name, _| !(name.starts_with("SSL_CERT_") && daemon.contains_key(name)));
         daemon.append(&mut own);
         Self(daemon)
     }
@@ -55,10 +57,13 @@ impl Environment {
         let address =
             if address.contains("://") { address.into() } else { format!("http://{address}") };
         // The value is not quoted, as it can hold a password.
-        let invalid = || format!("{name} is not the URL of an HTTP or HTTPS proxy");
-        let address = Url::parse(&address).map_err(|_| invalid())?;
-        if !["http", "https"].contains(&address.scheme()) {
-            return Err(invalid());
+        let invalid = || format!("{name} is not the URL of an HTTP, HTTPS or SOCKS5 proxy");
+        let mut address = Url::parse(&address).map_err(|_| invalid())?;
+        match address.scheme() {
+            "http" | "https" | "socks5h" => {}
+            // Go leaves it to the proxy to look names up.
+            "socks5" => address.set_scheme("socks5h").map_err(|()| invalid())?,
+            _ => return Err(invalid()),
         }
         let host = authority(&address);
         let proxy = Proxy::all(address).map_err(|_| invalid())?;
@@ -73,7 +78,10 @@ impl Environment {
             let bare_ipv6 = entry.matches(':').count() > 1 && !entry.starts_with('[');
             let (host, port) =
                 if bare_ipv6 { (entry, None) } else { repository::split_port(entry) };
-            if port.is_none_or(|port| port.parse().ok() == url.port_or_known_default()) {
+            // To Go, `.a.test` covers only the names below a.test.
+            let is_above = host.trim_start_matches('*').strip_prefix('.') == url.host_str();
+            if !is_above && port.is_none_or(|port| port.parse().ok() == url.port_or_known_default())
+            {
                 let host = host.trim_matches(['[', ']']);
                 exceptions.push(host.strip_prefix("*.").unwrap_or(host));
             }
@@ -113,12 +121,13 @@ mod tests {
             environment.exceptions(&"https://d.test".parse().unwrap()),
             ["a.test", "c.test", "10.0.0.0/8", "fd00::/8", "fd01::1"]
         );
+        assert!(!environment.exceptions(&"https://a.test".parse().unwrap()).contains(&"a.test"));
     }
 
     #[test]
     fn an_invalid_proxy_is_named_and_not_quoted() {
-        let environment = environment(&[("HTTPS_PROXY", "socks5://user:secret@proxy.test")]);
+        let environment = environment(&[("HTTPS_PROXY", "socks4://user:secret@proxy.test")]);
         let problem = environment.proxy_for(&"https://a.test".parse().unwrap()).err().unwrap();
-        assert_eq!(problem, "HTTPS_PROXY is not the URL of an HTTP or HTTPS proxy");
+        assert_eq!(problem, "HTTPS_PROXY is not the URL of an HTTP, HTTPS or SOCKS5 proxy");
     }
 }

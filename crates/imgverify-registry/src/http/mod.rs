@@ -186,9 +186,13 @@ impl Http {
     fn system_authorities(&self) -> &[CertificateDer<'static>] {
         self.system_authorities.get_or_init(|| {
             let mut found = tls::system_authorities(&self.system_files, &self.environment);
-            // A pod can be given a CA that its host lacks.
-            if self.system_files.mounted_at().is_some() {
-                found.extend(tls::system_authorities(&Files::default(), &self.environment));
+            // This process can be given a CA that the daemon or its host lacks.
+            let own = Environment::over(Default::default());
+            let differs = |name| own.get(name) != self.environment.get(name);
+            if self.system_files.mounted_at().is_some()
+                || ["SSL_CERT_FILE", "SSL_CERT_DIR"].into_iter().any(differs)
+            {
+                found.extend(tls::system_authorities(&Files::default(), &own));
             }
             found
         })

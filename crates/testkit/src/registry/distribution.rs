@@ -22,6 +22,12 @@ pub struct Distribution<'a> {
 impl<'a> Distribution<'a> {
     /// Listens on `host`, such as `mirror.test:5000`.
     pub fn start(node: &'a Node, host: &str, certificates: &Certificates) -> Self {
+        let (certificate, key) = (certificates.path("server.crt"), certificates.path("server.key"));
+        Self::with_tls(node, host, json!({"certificate": certificate, "key": key}))
+    }
+
+    /// The same, with `tls` as that table of its config.
+    pub fn with_tls(node: &'a Node, host: &str, tls: serde_json::Value) -> Self {
         let folder = node.folder().join(node::unique());
         let mut htpasswd = std::process::Command::new("htpasswd");
         let logins = Ran::of(htpasswd.args(["-nbB", "-C4", USER, PASSWORD])).success().stdout;
@@ -29,10 +35,7 @@ impl<'a> Distribution<'a> {
             "version": 0.1,
             "storage": {"filesystem": {"rootdirectory": folder.join("data")}},
             "auth": {"htpasswd": {"realm": "test", "path": save(&folder, "htpasswd", logins)}},
-            "http": {"addr": address_of(host), "tls": {
-                "certificate": certificates.path("server.crt"),
-                "key": certificates.path("server.key"),
-            }},
+            "http": {"addr": address_of(host), "tls": tls},
         });
         let program = node::tools().join("docker-registry/usr/bin/docker-registry");
         assert!(program.exists(), "{} is missing: run scripts/test", program.display());

@@ -133,7 +133,8 @@ pub struct Server {
 }
 
 impl Server {
-    /// Listens on `host`, such as `registry.test:443`. A 200 to a CONNECT opens a tunnel.
+    /// Listens on `host`, such as `registry.test:443`. A 200 to a CONNECT opens a tunnel, as does
+    /// any SOCKS5 request.
     pub fn start(
         node: &Node,
         host: &str,
@@ -198,6 +199,12 @@ fn connection(
     if first == [0x16] {
         stream.write_all(b"HTTP/1.1 400 Bad Request\r\n\r\n")?;
         return io::copy(&mut stream, &mut io::sink()).map(drop);
+    }
+    if first == [5] {
+        let target = socks(&mut stream)?;
+        let request = Request { method: "SOCKS5".into(), target, ..Request::default() };
+        log.lock().unwrap().push(request.clone());
+        return tunnel(stream, &request.target);
     }
     match serve(&mut stream, handler, log)? {
         Some(target) => tunnel(stream, &target),
@@ -269,6 +276,23 @@ fn read_request(input: &mut impl BufRead) -> io::Result<Request> {
     let length = request.header("content-length").map_or(0, |length| length.parse().unwrap());
     input.take(length).read_to_string(&mut request.body)?;
     Ok(request)
+}
+
+/// Grants a SOCKS5 connection to a host that is given by its name, and returns that with its port.
+fn socks(stream: &mut TcpStream) -> io::Result<String> {
+    // The last byte of each head is the length of the rest, but for the port.
+    let read = |mut stream: &TcpStream, head: usize, port: usize| {
+        let mut bytes = vec![0; head];
+        stream.read_exact(&mut bytes)?;
+        bytes = vec![0; usize::from(bytes[head - 1]) + port];
+        stream.read_exact(&mut bytes).map(|()| bytes)
+    };
+    read(stream, 2, 0)?;
+    stream.write_all(&[5, 0])?;
+    let target = read(stream, 5, 2)?;
+    stream.write_all(&[5, 0, 0, 1, 0, 0, 0, 0, 0, 0])?;
+    let (name, port) = target.split_last_chunk().unwrap();
+    Ok(format!("{}:{}", String::from_utf8_lossy(name), u16::from_be_bytes(*port)))
 }
 
 fn tunnel(client: TcpStream, target: &str) -> io::Result<()> {

@@ -1,5 +1,8 @@
 //! Whom a connection trusts, and which certificate it shows.
 
+mod chain;
+mod curves;
+
 use std::{
     path::{Path, PathBuf},
     sync::Arc,
@@ -7,18 +10,21 @@ use std::{
 
 use imgverify_engine::fs::files::Files;
 use rustls::{
-    CertificateError, ClientConfig, DigitallySignedStruct, InconsistentKeys, RootCertStore,
-    SignatureScheme,
+    ClientConfig, DigitallySignedStruct, InconsistentKeys, SignatureScheme,
     client::{
         ResolvesClientCert,
         danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
     },
-    crypto::{self, CryptoProvider, WebPkiSupportedAlgorithms},
+    crypto::{self, WebPkiSupportedAlgorithms},
     pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
-    server::ParsedCertificate,
     sign::CertifiedKey,
 };
 
+pub use self::chain::Refusal;
+use self::{
+    chain::{Masked, Trust},
+    curves::PROVIDER,
+};
 use super::environment::Environment;
 use crate::config::endpoint::Tls;
 
@@ -68,14 +74,18 @@ fn read_certificates(files: &Files, path: &Path) -> Result<Vec<Certificate>, Str
 fn read_client(
     files: &Files,
     (certificate, key_file): &(PathBuf, PathBuf),
-    provider: &CryptoProvider,
 ) -> Result<Arc<CertifiedKey>, String> {
     let chain = read_certificates(files, certificate)?;
     // The parser's own error can quote a line of the key.
     let key = PrivateKeyDer::from_pem_slice(read_pem(files, key_file)?.as_bytes())
         .map_err(|_| format!("{} holds no unencrypted PEM key", key_file.display()))?;
-    let key = provider.key_provider.load_private_key(key);
-    let key = key.map_err(|_| format!("{} holds an unsupported key", key_file.display()))?;
+    let key = curves::signing_key(key);
+    let key = key.ok_or_else(|| {
+        format!(
+            "{} holds no ECDSA or Ed25519 key, nor an RSA key of 2048 to 4096 bits",
+            key_file.display()
+        )
+    })?;
     // `from_der` would refuse a version 1 certificate, which `openssl x509 -req` makes and Go takes.
     let pair = CertifiedKey::new(chain, key);
     if pair.keys_match() == Err(InconsistentKeys::KeyMismatch.into()) {
@@ -86,23 +96,18 @@ fn read_client(
 
 /// The configuration for `tls`, whose paths are those of `files`.
 pub fn configure(tls: &Tls, files: &Files, system: &[Certificate]) -> Result<ClientConfig, String> {
-    // ring is linked already, and what is deprecated is only its lack of post-quantum key exchange.
-    #[allow(deprecated)]
-    let provider = Arc::new(crypto::ring::default_provider());
     let mut trusted = system.to_vec();
     for path in &tls.authorities {
         trusted.extend(read_certificates(files, path)?);
     }
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(trusted.iter().cloned());
-    let algorithms = provider.signature_verification_algorithms;
-    let verifier = Verifier { roots, trusted, skip: tls.skip_verify, algorithms };
+    let algorithms = PROVIDER.signature_verification_algorithms;
+    let verifier = Verifier { trust: Trust::new(trusted), skip: tls.skip_verify, algorithms };
 
     let mut clients = Vec::new();
     for pair in &tls.clients {
-        clients.push(read_client(files, pair, &provider)?);
+        clients.push(read_client(files, pair)?);
     }
-    Ok(ClientConfig::builder_with_provider(provider)
+    Ok(ClientConfig::builder_with_provider(PROVIDER.clone())
         .with_safe_default_protocol_versions()
         .map_err(|error| error.to_string())?
         .dangerous()
@@ -110,11 +115,9 @@ pub fn configure(tls: &Tls, files: &Files, system: &[Certificate]) -> Result<Cli
         .with_client_cert_resolver(Arc::new(Clients(clients))))
 }
 
-/// rustls's own checks, with the two things that Go allows besides.
 #[derive(Debug)]
 struct Verifier {
-    roots: RootCertStore,
-    trusted: Vec<Certificate>,
+    trust: Trust,
     skip: bool,
     algorithms: WebPkiSupportedAlgorithms,
 }
@@ -128,25 +131,9 @@ impl ServerCertVerifier for Verifier {
         _ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
-        if self.skip {
-            return Ok(ServerCertVerified::assertion());
+        if !self.skip {
+            self.trust.verify(own, intermediates, name, now)?;
         }
-        let parsed = ParsedCertificate::try_from(own)?;
-        let chained = rustls::client::verify_server_cert_signed_by_trust_anchor(
-            &parsed,
-            &self.roots,
-            intermediates,
-            now,
-            self.algorithms.all,
-        );
-        // `openssl req -x509` makes a certificate that is its own CA, which rustls refuses.
-        // Its dates are checked before that.
-        if let Err(error) = chained
-            && (is_out_of_date(&error) || !self.trusted.contains(own))
-        {
-            return Err(error);
-        }
-        rustls::client::verify_server_name(&parsed, name)?;
         Ok(ServerCertVerified::assertion())
     }
 
@@ -159,7 +146,8 @@ impl ServerCertVerifier for Verifier {
         if self.skip {
             return Ok(HandshakeSignatureValid::assertion());
         }
-        crypto::verify_tls12_signature(message, certificate, signature, &self.algorithms)
+        let leaf = Masked::new(certificate, true);
+        crypto::verify_tls12_signature(message, &leaf.masked, signature, &self.algorithms)
     }
 
     fn verify_tls13_signature(
@@ -172,22 +160,13 @@ impl ServerCertVerifier for Verifier {
         if self.skip {
             return Ok(HandshakeSignatureValid::assertion());
         }
-        crypto::verify_tls13_signature(message, certificate, signature, &self.algorithms)
+        let leaf = Masked::new(certificate, true);
+        crypto::verify_tls13_signature(message, &leaf.masked, signature, &self.algorithms)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
         self.algorithms.supported_schemes()
     }
-}
-
-fn is_out_of_date(error: &rustls::Error) -> bool {
-    use CertificateError::{Expired, ExpiredContext, NotValidYet, NotValidYetContext};
-    matches!(
-        error,
-        rustls::Error::InvalidCertificate(
-            Expired | ExpiredContext { .. } | NotValidYet | NotValidYetContext { .. }
-        )
-    )
 }
 
 /// The client certificates of one host.
