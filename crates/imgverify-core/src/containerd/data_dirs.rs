@@ -7,10 +7,11 @@ use imgverify_engine::fs::host::{Host, Unread};
 use serde::{Deserialize, de::IgnoredAny};
 use serde_saphyr::options::DuplicateKeyPolicy;
 
-use crate::host::process::{Process, flag};
+use crate::host::{
+    process::{Process, flag},
+    unit::{command, variables_in},
+};
 
-const UNIT_FOLDERS: [&str; 3] =
-    ["/usr/lib/systemd/system", "/usr/local/lib/systemd/system", "/etc/systemd/system"];
 const SNAP_DOCKER_SETTINGS: &str = "/var/snap/docker/current/config/daemon.json";
 
 /// For `program` k3s or rke2. A flag wins over a variable, and that over the config files.
@@ -22,8 +23,9 @@ pub(crate) fn rancher(host: &Host, program: &str) -> Vec<PathBuf> {
     for unit in rancher_units(program) {
         let environment_files =
             [format!("/etc/systemd/system/{unit}.service.env"), format!("/etc/default/{unit}")];
-        let given = flag(&command_of(host, &unit), &["data-dir", "d"]);
-        let set = environment_files.iter().find_map(|file| value_in(host, file, &variable));
+        let given = flag(&command(host, &unit), &["data-dir", "d"]);
+        let set =
+            environment_files.iter().find_map(|file| variables_in(host, file).remove(&variable));
         folders.extend(given.or(set));
     }
     if folders.is_empty() {
@@ -42,7 +44,7 @@ pub(super) fn kubelet_arguments(host: &Host, program: &str) -> Vec<String> {
         arguments.extend(settings.more_kubelet_arg.into_iter().flat_map(OneOrMore::into_list));
     }
     for unit in rancher_units(program) {
-        let command = command_of(host, &unit);
+        let command = command(host, &unit);
         // The flag can be repeated, so each word is looked at with the next.
         for words in command.windows(2) {
             arguments.extend(flag(words, &["kubelet-arg"]));
@@ -122,7 +124,7 @@ pub(crate) fn unread_of_docker(host: &Host) -> Vec<Unread> {
 
 pub(crate) fn k0s(host: &Host) -> Vec<PathBuf> {
     let units = ["k0sworker", "k0scontroller"];
-    absolute(units.iter().filter_map(|unit| flag(&command_of(host, unit), &["data-dir"])))
+    absolute(units.iter().filter_map(|unit| flag(&command(host, unit), &["data-dir"])))
 }
 
 /// MicroK8s has no such setting, but gives containerd its `--root` from a file of arguments.
@@ -161,7 +163,7 @@ fn docker_data_root(host: &Host) -> Result<Option<String>, Unread> {
     let running = Process::all(host).find(|process| is_system_dockerd(process, host));
     let arguments = match running {
         Some(process) => process.arguments(),
-        None => command_of(host, "docker"),
+        None => command(host, "docker"),
     };
     if let Some(folder) = flag(&arguments, &["data-root"]) {
         return Ok(Some(folder));
@@ -187,33 +189,6 @@ fn data_root_in(host: &Host, file: &Path) -> Result<Option<String>, Unread> {
 
 fn absolute(folders: impl IntoIterator<Item = String>) -> Vec<PathBuf> {
     folders.into_iter().map(PathBuf::from).filter(|folder| folder.is_absolute()).collect()
-}
-
-/// The words of a systemd service's `ExecStart`, after its drop-ins.
-fn command_of(host: &Host, unit: &str) -> Vec<String> {
-    let mut files: Vec<PathBuf> =
-        UNIT_FOLDERS.iter().map(|folder| format!("{folder}/{unit}.service").into()).collect();
-    let drop_ins = host.list(format!("/etc/systemd/system/{unit}.service.d"));
-    files.extend(drop_ins.into_iter().filter(|file| file.extension() == Some("conf".as_ref())));
-    let mut command = Vec::new();
-    for text in files.iter().filter_map(|file| host.read(file)) {
-        for line in text.replace("\r\n", "\n").replace("\\\n", " ").lines() {
-            if let Some((key, words)) = line.split_once('=')
-                && key.trim() == "ExecStart"
-            {
-                command = shlex::split(words).unwrap_or_default();
-            }
-        }
-    }
-    command
-}
-
-/// The value of `variable` in a file of `NAME=value` lines.
-fn value_in(host: &Host, file: &str, variable: &str) -> Option<String> {
-    let text = host.read(file)?;
-    let assignment = format!("{variable}=");
-    let value = text.lines().rev().find_map(|line| line.trim().strip_prefix(&assignment))?;
-    Some(value.trim_matches(['"', '\'']).into())
 }
 
 #[cfg(test)]

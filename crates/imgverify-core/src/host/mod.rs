@@ -4,3 +4,4 @@ pub(crate) mod mounts;
 pub mod process;
 pub(crate) mod service;
 pub mod space;
+pub(crate) mod unit;

@@ -10,6 +10,8 @@ use imgverify_engine::fs::{host::Host, idmap::Ids};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use rustix::net;
 
+use super::unit::Variables;
+
 #[derive(Clone, Debug)]
 pub(crate) struct Process {
     pub(crate) pid: u32,
@@ -38,19 +40,25 @@ pub fn same_file(one: &Path, other: &Path) -> bool {
     }
 }
 
-/// The last value of a flag that has any of `names`, written with one dash or two, and with `=` or
-/// without.
+/// The last value of a flag that has any of `names`.
 pub(crate) fn flag(arguments: &[String], names: &[&str]) -> Option<String> {
-    for (index, word) in arguments.iter().enumerate().rev() {
+    flags(arguments, names).pop()
+}
+
+/// The values of a flag that has any of `names`, written with one dash or two, and with `=` or
+/// without.
+pub(crate) fn flags(arguments: &[String], names: &[&str]) -> Vec<String> {
+    let mut values = Vec::new();
+    for (index, word) in arguments.iter().enumerate() {
         let Some(flag) = word.strip_prefix('-') else { continue };
         let flag = flag.trim_start_matches('-');
         match flag.split_once('=') {
-            Some((name, value)) if names.contains(&name) => return Some(value.into()),
-            None if names.contains(&flag) => return arguments.get(index + 1).cloned(),
+            Some((name, value)) if names.contains(&name) => values.push(value.into()),
+            None if names.contains(&flag) => values.extend(arguments.get(index + 1).cloned()),
             _ => {}
         }
     }
-    None
+    values
 }
 
 impl Process {
@@ -99,6 +107,13 @@ impl Process {
         // k3s overwrites its command line with a title, padded with spaces and NULs.
         let line = self.read("cmdline").unwrap_or_default();
         line.split('\0').map(str::trim).filter(|word| !word.is_empty()).map(String::from).collect()
+    }
+
+    /// Its variables, if this process may trace it. A pod may not.
+    pub(crate) fn environment(&self) -> Option<Variables> {
+        let text = self.read("environ").filter(|text| !text.is_empty())?;
+        let pairs = text.split('\0').filter_map(|entry| entry.split_once('='));
+        Some(pairs.map(|(name, value)| (name.into(), value.into())).collect())
     }
 
     pub(crate) fn name(&self) -> String {
