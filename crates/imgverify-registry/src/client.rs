@@ -102,8 +102,8 @@ struct HostState {
     timeouts: u32,
     /// It has given a successful answer.
     answered: bool,
-    /// It was tried with TLS first, and has none.
-    plain: bool,
+    /// It was tried with TLS first, and speaks plain HTTP on this port.
+    plain_port: Option<u16>,
     /// By repository path.
     logins: HashMap<String, Arc<Mutex<Logins>>>,
 }
@@ -213,15 +213,16 @@ impl<'a> Client<'a> {
     /// One try, with TLS or without it as the host turns out to need.
     fn attempt(&self, remote: Remote<'_>, request: &mut Request) -> Result<Response, Reason> {
         let own = remote.endpoint;
-        if !self.with_state(own, |state| state.plain) {
-            match self.send_logged_in(own, remote, request) {
-                Err(Reason::NotTls) if own.http_fallback => {
-                    self.with_state(own, |state| state.plain = true);
-                }
+        let port = match self.with_state(own, |state| state.plain_port) {
+            Some(port) => port,
+            None => match self.send_logged_in(own, remote, request) {
+                Err(Reason::NotTls) if own.http_fallback => own.url.port().unwrap_or(443),
+                Err(Reason::Connect(_)) if own.http_fallback && own.url.port().is_none() => 80,
                 result => return result,
-            }
-        }
-        let plain = own.without_tls();
+            },
+        };
+        self.with_state(own, |state| state.plain_port = Some(port));
+        let plain = own.without_tls(port);
         let _ = request.url.set_scheme("http");
         let _ = request.url.set_port(plain.url.port());
         self.send_logged_in(&plain, remote, request)

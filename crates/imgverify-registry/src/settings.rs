@@ -158,7 +158,7 @@ impl RegistryConfig {
             keychain.add(file.map(AuthFile::without_helpers));
         }
         if let Some(paths) = &node.providers {
-            match provider::read(&node.host_files, paths) {
+            match provider::read(&node.host_files, paths, &node.kubelet_environment) {
                 Ok(providers) => keychain.providers = providers,
                 Err(error) => keychain.problems.push(error.to_string()),
             }
@@ -170,6 +170,7 @@ impl RegistryConfig {
             hosts = Hosts {
                 roots: node.hosts_dirs,
                 inline,
+                docker: node.docker,
                 files: node.daemon_files,
                 k3s: node.k3s,
                 version_1: node.version_1,

@@ -23,22 +23,50 @@ use crate::{
     settings::RegistryConfig,
 };
 
-/// Offers the wanted blobs from the hosts that a node with the settings `node` would ask.
-pub fn fetch(config: &RegistryConfig, node: PullConfig, request: &Request<'_>) -> Result<()> {
+/// Offers the wanted blobs from the hosts that the daemons of a node would ask.
+pub fn fetch(
+    config: &RegistryConfig,
+    daemons: Vec<PullConfig>,
+    request: &Request<'_>,
+) -> Result<()> {
     let run = imgverify_engine::source::run_of(request);
     let mut wanted: Vec<_> = request.wanted().collect();
-    let client = match config.client_for_node(run, node) {
-        Ok(client) => client,
-        Err(problem) => {
-            wanted.iter().for_each(|wanted| wanted.give_up(&problem));
-            return Ok(());
+    let (mut clients, mut problems) = (Vec::new(), Vec::new());
+    for daemon in daemons {
+        match config.client_for_node(run, daemon) {
+            Ok(client) => clients.push(client),
+            Err(problem) => problems.push(problem),
         }
-    };
-    let search = HostSearch::new(&client);
-    let fetcher = Fetcher { search: &search, documents: Documents::new(&search) };
+    }
+    let searches: Vec<_> = clients.iter().map(HostSearch::new).collect();
+    let fetchers: Vec<_> = searches
+        .iter()
+        .map(|search| Fetcher { search, documents: Documents::new(search) })
+        .collect();
     // The largest come first, so that the threads end together.
     wanted.sort_by_key(|wanted| Reverse(wanted.size()));
-    parallel::map(run, &wanted, |wanted| fetcher.supply(wanted))?;
+    parallel::map(run, &wanted, |wanted| supply(wanted, &fetchers, &problems))?;
+    Ok(())
+}
+
+/// Asks each of the `fetchers` in turn. `problems` say why there are not more.
+fn supply(wanted: &Wanted<'_>, fetchers: &[Fetcher<'_>], problems: &[String]) -> Result<()> {
+    let names: Vec<_> =
+        wanted.image_names().iter().filter_map(|name| Reference::parse(name)).collect();
+    if names.is_empty() {
+        wanted.give_up("its image has no name, so no registry can be asked");
+        return Ok(());
+    }
+    let mut failures = Failures::default();
+    for fetcher in fetchers {
+        fetcher.offer(wanted, &names, &mut failures)?;
+        if wanted.is_delivered() {
+            return Ok(());
+        }
+    }
+    let mut reasons = problems.to_vec();
+    reasons.extend(failures.0.iter().map(Failure::to_string));
+    wanted.give_up(reasons.join("; "));
     Ok(())
 }
 
@@ -48,35 +76,33 @@ struct Fetcher<'a> {
 }
 
 impl Fetcher<'_> {
-    fn supply(&self, wanted: &Wanted<'_>) -> Result<()> {
-        let names: Vec<_> =
-            wanted.image_names().iter().filter_map(|name| Reference::parse(name)).collect();
-        if names.is_empty() {
-            wanted.give_up("its image has no name, so no registry can be asked");
-            return Ok(());
-        }
-        let mut failures = Failures::default();
+    /// Offers what the hosts have under `names`, until the blob is delivered.
+    fn offer(
+        &self,
+        wanted: &Wanted<'_>,
+        names: &[Reference],
+        failures: &mut Failures,
+    ) -> Result<()> {
         let repositories: BTreeSet<_> = names.iter().map(Repository::of).collect();
         for repository in &repositories {
-            self.offer_exact(wanted, repository, &mut failures)?;
+            self.offer_exact(wanted, repository, failures)?;
             if wanted.is_delivered() {
                 return Ok(());
             }
         }
         // An imported image's layers are often compressed differently from the registry's.
         if let Some(diff_id) = wanted.diff_id() {
-            for name in &names {
-                let Some(blob) = self.find_layer(name, diff_id, &mut failures) else { continue };
+            for name in names {
+                let Some(blob) = self.find_layer(name, diff_id, failures) else { continue };
                 if (blob.digest, Some(blob.size)) != (wanted.digest(), wanted.size()) {
                     let repository = Repository::of(name);
-                    self.offer_blob(wanted, &repository, blob.digest, blob.size, &mut failures)?;
+                    self.offer_blob(wanted, &repository, blob.digest, blob.size, failures)?;
                 }
                 if wanted.is_delivered() {
                     return Ok(());
                 }
             }
         }
-        wanted.give_up(failures.to_string());
         Ok(())
     }
 

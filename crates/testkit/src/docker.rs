@@ -35,6 +35,17 @@ impl<'a> Docker<'a> {
     /// Starts dockerd with its usual paths: its root lies in the node's folder, and is mounted on
     /// /var/lib/docker in a private /var/lib.
     pub fn start(node: &'a Node, store: Store, containerd: Containerd) -> Self {
+        Self::start_with(node, store, containerd, "", serde_json::json!({}))
+    }
+
+    /// The same, with the shell's `assignments` as its variables, and more `settings` in daemon.json.
+    pub fn start_with(
+        node: &'a Node,
+        store: Store,
+        containerd: Containerd,
+        assignments: &str,
+        settings: serde_json::Value,
+    ) -> Self {
         let folder = node.folder().display();
         let mut config = serde_json::json!({
             "features": {"containerd-snapshotter": store == Store::Containerd},
@@ -44,6 +55,9 @@ impl<'a> Docker<'a> {
             "ip-forward": false,
             "ip-masq": false,
         });
+        for (key, value) in settings.as_object().unwrap() {
+            config[key] = value.clone();
+        }
         if store == Store::Classic {
             config["storage-driver"] = "overlay2".into();
         }
@@ -59,7 +73,7 @@ impl<'a> Docker<'a> {
                 mkdir -p /var/lib/docker {folder}/docker
                 mount --bind {folder}/docker /var/lib/docker
                 PATH=$PATH:{programs:?}/sbin:{programs:?}/bin
-                dockerd --config-file {folder}/daemon.json >{folder}/docker.log 2>&1 </dev/null &
+                {assignments} dockerd --config-file {folder}/daemon.json >{folder}/docker.log 2>&1 </dev/null &
                 echo -n $!"
             ))
             .success()

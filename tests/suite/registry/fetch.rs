@@ -21,18 +21,18 @@ containerd.discard_unpacked_layers = true
 containerd.runtimes.runc.runtime_type = "io.containerd.runc.v2"
 [plugins."io.containerd.grpc.v1.cri".registry]
 "#;
-const HOSTS_DIR: &str = "config_path = '/run/node/certs.d'\n";
+pub(super) const HOSTS_DIR: &str = "config_path = '/run/node/certs.d'\n";
 /// With this file in place, the kubelet's other files are not looked for on the machine.
 const EMPTY_KUBELET: &str = "mount -t tmpfs -o mode=755 tmpfs /var/lib; mkdir /var/lib/kubelet; echo {} >/var/lib/kubelet/config.json";
 
 /// `registry` is more of CRI's registry table.
-fn setup(registry: &str) -> Setup {
+pub(super) fn setup(registry: &str) -> Setup {
     let config = format!("{CRI}{registry}");
     Setup { cri: true, config, before: EMPTY_KUBELET.into(), ..Setup::new("overlayfs") }
 }
 
 impl Network {
-    fn start(setup: Setup) -> Self {
+    pub(super) fn start(setup: Setup) -> Self {
         let mut network = Self::with(setup);
         let ca = network.certificates.path("ca.crt");
         network.write("/run/node/certs.d/registry.test/ca.crt", fs::read(ca).unwrap());
@@ -41,7 +41,7 @@ impl Network {
     }
 
     /// Writes a file in the node's namespaces.
-    fn write(&self, path: &str, text: impl AsRef<[u8]>) {
+    pub(super) fn write(&self, path: &str, text: impl AsRef<[u8]>) {
         let script = format!("install -D -m 755 /dev/stdin {path}");
         Ran::fed(&mut self.node.command(&script), text.as_ref()).success();
     }
@@ -55,13 +55,13 @@ impl Network {
         self.write("/run/node/certs.d/registry.test/hosts.toml", text);
     }
 
-    fn pull(&self, login: Option<(&str, &str)>) {
+    pub(super) fn pull(&self, login: Option<(&str, &str)>) {
         self.node.cri_pull(NAME, login).unwrap();
         self.node.collect_garbage();
         assert!(!self.node.blob(&top()).exists(), "the node keeps its layers");
     }
 
-    fn damage(&self) {
+    pub(super) fn damage(&self) {
         fs::write(self.node.snapshot_with("srv/motd").join("srv/motd"), "jello\n").unwrap();
     }
 
@@ -73,7 +73,7 @@ impl Network {
 
 /// Asserts that the scan is incomplete for `reason`, and blames nothing.
 #[track_caller]
-fn assert_incomplete(ran: Ran, reason: &str) {
+pub(super) fn assert_incomplete(ran: Ran, reason: &str) {
     ran.finds(&["warning:unverified"]).says(reason);
 }
 
@@ -296,7 +296,7 @@ fn inline_mirrors_the_daemons_proxy_and_given_mirrors_are_used() {
 }
 
 /// A credential provider that answers if it finds `marker`, and records that it ran.
-fn plugin(marker: &str) -> String {
+pub(super) fn plugin(marker: &str) -> String {
     let auth = json!({"*.test": {"username": USER, "password": PASSWORD}});
     let answer =
         json!({"kind": "CredentialProviderResponse", "cacheKeyType": "Registry", "auth": auth});
@@ -305,7 +305,7 @@ fn plugin(marker: &str) -> String {
     )
 }
 
-const PROVIDERS: &str = "
+pub(super) const PROVIDERS: &str = "
 apiVersion: kubelet.config.k8s.io/v1
 kind: CredentialProviderConfig
 providers:

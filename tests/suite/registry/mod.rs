@@ -1,5 +1,6 @@
 //! `imgverify registry` and `--fetch`, against servers on loopback in a private network.
 
+mod daemons;
 mod distribution;
 mod faults;
 mod fetch;

@@ -15,7 +15,7 @@ pub use self::{
     damage::{Damage, DamageKind},
     findings::word_damage,
     import::{Destination, ImportTool, Incoming, IncomingArchive, IncomingImage},
-    pulls::{ProviderPaths, PullConfig},
+    pulls::{DockerHosts, ProviderPaths, PullConfig},
     request::{BlobKind, Need, Reply, Request, Wanted, run_of},
 };
 use crate::{Digest, Result, Run, run::parallel::lock};

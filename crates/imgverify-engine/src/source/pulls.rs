@@ -15,11 +15,13 @@ pub struct PullConfig {
     pub registry_table: Table,
     /// The roots of hosts.toml trees, in `daemon_files`.
     pub hosts_dirs: Vec<PathBuf>,
+    /// Present if the daemon is dockerd.
+    pub docker: Option<DockerHosts>,
     /// Whether the daemon is the fork of k3s and rke2.
     pub k3s: bool,
     /// Whether it is known to be containerd 1, whose TOML parser forgives more.
     pub version_1: bool,
-    /// The daemon's proxies, and its places for the system's CAs.
+    /// The daemon's variables, which name its proxies and its places for the system's CAs.
     pub environment: BTreeMap<String, String>,
     /// The host's files, which have the system's CAs and all that is the kubelet's.
     pub host_files: Files,
@@ -27,6 +29,17 @@ pub struct PullConfig {
     pub auth_files: Vec<PathBuf>,
     /// The kubelet's credential providers.
     pub providers: Option<ProviderPaths>,
+    /// The variables that the providers inherit.
+    pub kubelet_environment: BTreeMap<String, String>,
+}
+
+/// dockerd's `registry-mirrors` and `insecure-registries`.
+#[derive(Clone)]
+pub struct DockerHosts {
+    /// The addresses of Docker Hub's mirrors.
+    pub mirrors: Vec<String>,
+    /// Hosts and networks that need no valid certificate, nor TLS at all.
+    pub insecure: Vec<String>,
 }
 
 /// The kubelet's `--image-credential-provider-config` and `--image-credential-provider-bin-dir`.

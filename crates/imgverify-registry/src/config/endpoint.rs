@@ -121,11 +121,11 @@ impl Endpoint {
         self.tls = tls;
     }
 
-    /// The same host and port, over plain HTTP.
-    pub fn without_tls(&self) -> Self {
+    /// The same host, over plain HTTP on `port`.
+    pub fn without_tls(&self, port: u16) -> Self {
         let mut plain = self.clone();
         let _ = plain.url.set_scheme("http");
-        let _ = plain.url.set_port(self.url.port_or_known_default());
+        let _ = plain.url.set_port(Some(port));
         plain
     }
 

@@ -1,5 +1,6 @@
 //! Which hosts serve a registry's images, and in which order.
 
+mod docker;
 pub(crate) mod endpoint;
 pub(crate) mod hosts;
 pub(crate) mod inline;
@@ -10,7 +11,7 @@ mod tests;
 
 use std::path::PathBuf;
 
-use imgverify_engine::fs::files::Files;
+use imgverify_engine::{fs::files::Files, source::DockerHosts};
 
 use self::{endpoint::Endpoint, inline::Inline, k3s::RegistriesFile};
 use crate::client::Item;
@@ -22,6 +23,7 @@ pub struct Hosts {
     /// The roots of hosts.toml trees.
     pub roots: Vec<PathBuf>,
     pub inline: Inline,
+    pub docker: Option<DockerHosts>,
     /// Where the trees, and the certificates that any source names, are read.
     pub files: Files,
     /// k3s's containerd reads the trees, and goes to the registry itself only if a file has `server`.
@@ -103,6 +105,9 @@ impl Hosts {
             },
             None => self.inline.endpoints(registry, self.plain_http)?,
         };
+        if let Some(docker) = &self.docker {
+            self.add_docker_hosts(docker, registry, &mut route.endpoints)?;
+        }
         for endpoint in &mut route.endpoints {
             self.inline.add_headers(endpoint)?;
         }

@@ -26,6 +26,9 @@ use super::{
 };
 use crate::{decode, repository};
 
+/// What systemd gives a service.
+const HOST_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
 #[derive(Deserialize)]
 struct ConfigFile {
     providers: Vec<Settings>,
@@ -70,6 +73,8 @@ pub struct Provider {
     /// The host, and the program's path on it.
     files: Files,
     program: PathBuf,
+    /// The kubelet's variables, which a plugin inherits.
+    environment: BTreeMap<String, String>,
     /// By image, by registry, or under the empty key for all, as each answer asked.
     answers: Mutex<HashMap<String, Answer>>,
 }
@@ -81,7 +86,11 @@ struct Answer {
 }
 
 /// Reads the kubelet's config, which is a file or a folder of files.
-pub fn read(files: &Files, paths: &ProviderPaths) -> Result<Vec<Provider>> {
+pub fn read(
+    files: &Files,
+    paths: &ProviderPaths,
+    environment: &BTreeMap<String, String>,
+) -> Result<Vec<Provider>> {
     let mut configs = files.list(&paths.config);
     configs.retain(|file| {
         file.extension().is_some_and(|end| ["json", "yaml", "yml"].iter().any(|own| end == *own))
@@ -102,7 +111,13 @@ pub fn read(files: &Files, paths: &ProviderPaths) -> Result<Vec<Provider>> {
                 return Err(error::input(config.display(), "a provider's name has a slash"));
             }
             let (files, program) = (files.clone(), paths.programs.join(&settings.name));
-            providers.push(Provider { settings, files, program, answers: Mutex::default() });
+            providers.push(Provider {
+                settings,
+                files,
+                program,
+                environment: environment.clone(),
+                answers: Mutex::default(),
+            });
         }
     }
     Ok(providers)
@@ -192,7 +207,10 @@ impl Provider {
         let mut command = Command::new(&self.program);
         if let Some(root) = self.files.mounted_at() {
             program::change_root(&mut command, root)?;
+            // This process's own names the folders of its image.
+            command.env("PATH", HOST_PATH);
         }
+        command.envs(&self.environment);
         command.args(settings.args.iter().flatten());
         for variable in settings.env.iter().flatten() {
             command.env(&variable.name, &variable.value);

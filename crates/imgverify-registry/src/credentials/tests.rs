@@ -71,7 +71,7 @@ echo '{"kind": "CredentialProviderResponse", "cacheKeyType": "Registry",
     write.args(["-c", r#"printf %s "$0" >plugin && chmod 755 plugin"#, script]);
     assert!(write.current_dir(&folder).status().unwrap().success());
     let keychain = || Keychain {
-        providers: provider::read(&Files::default(), &paths).unwrap(),
+        providers: provider::read(&Files::default(), &paths, &Default::default()).unwrap(),
         ..Keychain::default()
     };
 

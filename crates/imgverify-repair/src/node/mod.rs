@@ -276,7 +276,7 @@ pub fn settings(node: &Node) -> &Settings {
     &node.settings
 }
 
-/// Where `node` would pull from.
-pub fn pull_config(node: &Node) -> Result<PullConfig> {
+/// Where the daemons of `node` would pull from.
+pub fn pull_config(node: &Node) -> Result<Vec<PullConfig>> {
     parallel::apart(|| Ok(pulls::read(&Containerd::open(&node.settings.location)?)))
 }

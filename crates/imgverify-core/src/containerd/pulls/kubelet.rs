@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use imgverify_engine::{fs::host::Host, source::ProviderPaths};
 
+use super::is_roots_on_host;
 use crate::host::process::Process;
 
 /// Where distributions put the config and the programs of credential providers: EKS, GKE, AKS, and
@@ -15,21 +16,9 @@ const USUAL_PROVIDERS: [(&str, &str); 4] = [
     ("/var/lib/rancher/credentialprovider/config.yaml", "/var/lib/rancher/credentialprovider/bin"),
 ];
 
-/// The host's kubelet. Any user or pod can give a process that name, and its flags name programs
-/// that root will run, so it must be root's and in the host's pid namespace.
+/// The host's kubelet.
 pub(crate) fn find(host: &Host) -> Option<Process> {
-    Process::all(host).find(|process| {
-        let status = || std::fs::read_to_string(process.folder.join("status")).unwrap_or_default();
-        process.name() == "kubelet" && is_roots_on_host(&status())
-    })
-}
-
-fn is_roots_on_host(status: &str) -> bool {
-    let numbers = |name: &str| -> Vec<&str> {
-        let line = status.lines().find_map(|line| line.strip_prefix(name));
-        line.unwrap_or_default().split_whitespace().collect()
-    };
-    numbers("Uid:") == ["0"; 4] && numbers("NSpid:").len() == 1
+    Process::all(host).find(|process| process.name() == "kubelet" && is_roots_on_host(process))
 }
 
 /// The files of which the kubelet takes the first that exists.
@@ -59,17 +48,4 @@ pub(super) fn providers(host: &Host, kubelet: Option<&Process>) -> Option<Provid
     let (config, programs) =
         USUAL_PROVIDERS.iter().find(|(config, _)| host.find(config).is_some())?;
     Some(ProviderPaths { config: config.into(), programs: programs.into() })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_roots_process_on_the_host_is_the_kubelet() {
-        assert!(is_roots_on_host("Name:\tkubelet\nUid:\t0\t0\t0\t0\nNSpid:\t812\n"));
-        assert!(!is_roots_on_host("Uid:\t1000\t0\t0\t0\nNSpid:\t812\n"));
-        assert!(!is_roots_on_host("Uid:\t0\t0\t0\t0\nNSpid:\t812\t1\n"));
-        assert!(!is_roots_on_host(""));
-    }
 }
