@@ -107,3 +107,28 @@ fn certificates_are_judged_as_containerd_judges_them() {
         assert!(ran.stdout.contains(words), "{script}: {}", ran.stdout);
     }
 }
+
+#[test]
+#[ignore = "needs root: run scripts/test"]
+fn a_handshake_that_cannot_work_is_named() {
+    let judge = Judge::start();
+    let (node, folder) = (&judge.network.node, judge.network.node.folder());
+    node.sh(&format!("cd {folder:?}; {MAKE} make leaf P-521 $named")).success();
+    // The server answers with no HTTP, which shows that the handshake is over.
+    for (port, options, words) in [
+        (1, "-tls1_2 -groups secp521r1", "the connection broke"),
+        (2, "-tls1_3 -groups secp521r1", "the connection broke"),
+        (3, "-tls1_2 -cipher ECDHE-ECDSA-AES128-SHA", "a kind of TLS that imgverify lacks"),
+    ] {
+        node.sh(&format!(
+            "cd {folder:?}
+             openssl s_server -rev -accept 192.0.2.2:{port} -cert leaf.crt -key leaf.key {options} &>log &
+             for _ in $(seq 3000); do [ -z \"$(ss -Hlt sport = :{port})\" ] || break; sleep 0.02; done"
+        ))
+        .success();
+        let ca = folder.join("leaf.crt");
+        judge.set_hosts(&format!("server = 'https://mirror.test:{port}'\nca = {ca:?}\n"));
+        judge.ctr_pull(NAME, &[]).says("malformed HTTP");
+        judge.check(&[NAME]).finds(&["warning:unverified"]).says(words);
+    }
+}
