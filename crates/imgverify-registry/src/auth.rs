@@ -280,8 +280,9 @@ fn read_token(
         }
         status => return Err(http::blame(endpoint, &url, Reason::Status(status))),
     }
-    let body = Body::open(response, ANSWER_LIMIT, Pace::new(client.http.timeout))
-        .and_then(|body| body.read_all(ANSWER_LIMIT))
+    let mut body = Vec::new();
+    Body::open(response, ANSWER_LIMIT, Pace::new(client.http.timeout))
+        .and_then(|mut opened| opened.fill(&mut body, ANSWER_LIMIT))
         .map_err(|reason| http::blame(endpoint, &url, reason))?;
     let answer: TokenAnswer = json::decode_first(&body).map_err(|_| Reason::NoToken)?;
     let mut tokens = [&answer.access_token, &answer.token].into_iter();

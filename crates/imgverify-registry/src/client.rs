@@ -178,10 +178,11 @@ impl<'a> Client<'a> {
                 Reason::RateLimited(asked) => {
                     rate_limit_waits.next().map(|usual| asked.unwrap_or(usual))
                 }
-                Reason::Status(StatusCode::REQUEST_TIMEOUT) => failure_waits.next(),
+                Reason::Cut(_) | Reason::Status(StatusCode::REQUEST_TIMEOUT) => {
+                    failure_waits.next()
+                }
                 // containerd goes on to the next host at once.
                 _ if self.job == Job::Pull && !remote.is_last => None,
-                Reason::Cut(_) => failure_waits.next(),
                 // It may be restarting.
                 Reason::Connect(_) if self.with_state(remote.endpoint, |state| state.answered) => {
                     failure_waits.next()

@@ -19,6 +19,7 @@ use reqwest::Method;
 use crate::{
     client::{Client, Item, Remote},
     content::Head,
+    download::{FRUITLESS_RESUMES, RESUMES, range_start},
     failure::{Failures, Reason},
     http::{self, Body, Pace},
     repository::Repository,
@@ -122,23 +123,48 @@ pub fn read(
     remote: Remote<'_>,
     item: Item<'_>,
 ) -> Result<(Head, Vec<u8>), Reason> {
-    let limit = Limit::DocumentSize.value();
-    let read_once = || {
-        let response = client.request(remote, Method::GET, item, None)?;
-        let head = Head::of(&response);
-        let body = Body::open(response, limit, Pace::new(client.http.timeout))?;
-        Ok::<_, Reason>((head, body.read_all(limit).map_err(Reason::ending_pull)?))
-    };
-    let (head, bytes) = match read_once() {
-        // A document is small, so it is asked for again and not resumed.
-        Err(Reason::Final(reason)) if matches!(*reason, Reason::Cut(_)) => read_once()?,
-        result => result?,
-    };
+    let (head, bytes) = read_resuming(client, remote, item)?;
     // Findings quote these documents. A config can hold a login that its image was built with.
     if !matches!(item, Item::Blob(_)) && client.http.sent.is_repeated_in(&bytes) {
         return Err(Reason::Echo.ending_pull());
     }
     Ok((head, bytes))
+}
+
+/// Its size is not known in advance, so it is no [`Download`](crate::download::Download).
+fn read_resuming(
+    client: &Client<'_>,
+    remote: Remote<'_>,
+    item: Item<'_>,
+) -> Result<(Head, Vec<u8>), Reason> {
+    let (limit, pace) = (Limit::DocumentSize.value(), Pace::new(client.http.timeout));
+    let mut response = client.request(remote, Method::GET, item, None)?;
+    let head = Head::of(&response);
+    let mut bytes = Vec::new();
+    let (mut resumes, mut fruitless_resumes) = (0, 0);
+    loop {
+        let before = bytes.len() as u64;
+        if range_start(&response) != Some(before) {
+            bytes.clear();
+        }
+        let reason = match Body::open(response, limit, pace.clone())?.fill(&mut bytes, limit + 1) {
+            Ok(()) if bytes.len() as u64 <= limit => return Ok((head, bytes)),
+            Ok(()) => Reason::TooLarge,
+            Err(reason) => reason,
+        };
+        let offset = bytes.len() as u64;
+        resumes += 1;
+        fruitless_resumes = if offset > before { 0 } else { fruitless_resumes + 1 };
+        if !matches!(reason, Reason::Cut(_))
+            || resumes > RESUMES
+            || fruitless_resumes > FRUITLESS_RESUMES
+        {
+            return Err(reason.ending_pull());
+        }
+        let length = head.length.filter(|length| *length > offset && !head.is_encoded);
+        response =
+            client.request(remote, Method::GET, item, length.map(|length| offset..=length - 1))?;
+    }
 }
 
 struct RepositoryStore<'a> {

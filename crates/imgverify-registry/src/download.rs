@@ -13,10 +13,10 @@ use crate::{
 };
 
 /// How often in a row a connection may break without a new byte. containerd's limit.
-const FRUITLESS_RESUMES: u32 = 3;
+pub const FRUITLESS_RESUMES: u32 = 3;
 
 /// How often it may break in all, and how many bytes earn one time more.
-const RESUMES: u64 = 100;
+pub const RESUMES: u64 = 100;
 const BYTES_PER_RESUME: u64 = 1 << 20;
 /// How often a host that ignores ranges may send the whole blob's worth of bytes again.
 const REPEATS: u64 = 8;
@@ -218,7 +218,8 @@ impl<'a> Download<'a> {
     }
 }
 
-fn range_start(response: &Response) -> Option<u64> {
+/// Where the body starts, by its `Content-Range`.
+pub fn range_start(response: &Response) -> Option<u64> {
     let range = http::text_header(response, header::CONTENT_RANGE)?;
     range.strip_prefix("bytes ")?.split_once('-')?.0.parse().ok()
 }

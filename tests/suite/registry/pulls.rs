@@ -124,6 +124,21 @@ fn encoded(request: &Request, mut answer: Response, name: &str) -> Response {
     answer.header("Content-Encoding", name)
 }
 
+/// Breaks the connection after each 200 bytes of a manifest or a config.
+fn in_pieces(request: &Request, _: Response) -> Response {
+    let mut answer = storage().answer(&Request { headers: Vec::new(), ..request.clone() });
+    if is_head(request) || !answer.body.starts_with(b"{") {
+        return answer;
+    }
+    if let Some(range) = request.header("range") {
+        let start: usize = range["bytes=".len()..].split('-').next().unwrap().parse().unwrap();
+        let size = answer.body.len();
+        answer = Response { status: 206, ..Response::ok(&answer.body[start..]) }
+            .header("Content-Range", format!("bytes {start}-{}/{size}", size - 1));
+    }
+    answer.ending(Ending::Cut(200))
+}
+
 /// What a faulty first mirror leads to.
 enum Outcome {
     /// It serves the image.
@@ -256,6 +271,7 @@ fn content_is_fetched_as_containerd_fetches_it() {
     run_table(vec![
         ("gzip", |to, answer| encoded(to, answer, "gzip"), Works),
         ("zstd", |to, answer| chunked(encoded(to, answer, "zstd")), Works),
+        ("documents in pieces", in_pieces, Works),
         ("203", |_, answer| Response { status: 203, ..answer }, Works),
         (
             "a layer as HTML",

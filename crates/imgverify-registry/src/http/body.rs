@@ -110,13 +110,6 @@ impl Body {
         let rest = size.saturating_sub(bytes.len() as u64);
         self.0.by_ref().take(rest).read_to_end(bytes).map(drop).map_err(reason_of)
     }
-
-    /// The whole body, which may have at most `limit` bytes.
-    pub fn read_all(mut self, limit: u64) -> Result<Vec<u8>, Reason> {
-        let mut bytes = Vec::new();
-        self.fill(&mut bytes, limit + 1)?;
-        if bytes.len() as u64 > limit { Err(Reason::TooLarge) } else { Ok(bytes) }
-    }
 }
 
 /// An error that holds no reason is a decoder's.
