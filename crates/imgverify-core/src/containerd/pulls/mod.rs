@@ -34,16 +34,22 @@ pub fn read(containerd: &Containerd) -> Vec<PullConfig> {
     if !containerd.sees_host() || containerd.docker_root().is_none() {
         return vec![own];
     }
-    // With no records to tell, any image may be either's.
-    let (mut by_docker, mut by_others) = (true, true);
-    if let Ok(mut records) = containerd.records() {
-        records.namespaces.retain(|_, namespace| !namespace.images.is_empty());
-        let count = records.namespaces.len();
-        by_docker = count == 0 || records.namespaces.contains_key(super::docker::NAMESPACE);
-        by_others = count != 1 || !by_docker;
+    let namespaces = containerd.records().map(|records| records.namespaces).unwrap_or_default();
+    let (mut by_docker, mut by_others) = (false, false);
+    for (name, _) in namespaces.iter().filter(|(_, namespace)| !namespace.images.is_empty()) {
+        if super::docker::owns(name) {
+            by_docker = true;
+        } else {
+            by_others = true;
+        }
     }
-    let of_docker = by_docker.then(|| docker::read(containerd, &own, &home(containerd)));
-    by_others.then_some(own).into_iter().chain(of_docker).collect()
+    let of_docker = docker::read(containerd, &own, &home(containerd));
+    match (by_docker, by_others) {
+        (true, false) => vec![of_docker],
+        (false, true) => vec![own],
+        // With no records to tell, too, any image may be either's.
+        _ => vec![own, of_docker],
+    }
 }
 
 fn of_containerd(containerd: &Containerd) -> PullConfig {
