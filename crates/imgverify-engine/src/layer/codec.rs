@@ -51,7 +51,7 @@ impl fmt::Display for Compression {
 
 /// Decodes gzip of any number of members.
 pub fn gzip(input: impl BufRead) -> impl Read {
-    flate2::bufread::MultiGzDecoder::new(input)
+    super::gzip::Gzip::new(input)
 }
 
 /// The longest zstd frame header.

@@ -3,6 +3,7 @@
 pub mod cached;
 mod chunks;
 pub mod codec;
+mod gzip;
 pub mod headers;
 pub mod keep;
 pub mod listing;
