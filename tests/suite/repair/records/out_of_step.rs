@@ -111,3 +111,22 @@ fn blobs_that_the_same_cut_emptied_are_replaced() {
     store.assert_images_run("");
     assert_eq!(store.image_lines(), store.names);
 }
+
+#[test]
+#[ignore = "needs root: run scripts/test"]
+fn the_index_that_an_import_left_is_no_further_image() {
+    let mut store = Store::new(Setup::new("overlayfs"), Has::BlobsAndCache);
+    let words: Vec<_> = store.names.first().unwrap().split(' ').collect();
+    let index = serde_json::json!({"schemaVersion": 2, "manifests": [{
+        "mediaType": words[1],
+        "digest": words[2],
+        "size": std::fs::metadata(store.node.blob(words[2])).unwrap().len(),
+        "platform": {"os": "linux", "architecture": "amd64"},
+    }]});
+    // A power cut can undo containerd's removal of this file.
+    store.sh(&format!(
+        "cd $ROOT/*.content/blobs/sha256; echo '{index}' >new; mv new $(sha256sum <new | cut -c-64); rm $META"
+    ));
+    assert_cured(&mut store);
+    assert_eq!(store.image_lines(), store.names);
+}

@@ -281,13 +281,16 @@ impl Images<'_> {
         for target in self.documents.targets() {
             let Some(manifest) = self.main_manifest(target) else { continue };
             let Some(record) = self.new_record(target) else { continue };
+            // An import leaves an index of its archive, which adds nothing to the image in it.
+            let mut manifests = self.documents.below([target]);
+            manifests.retain(|digest| self.documents.manifest(*digest).is_some());
             let mut namespaces = self.seen_in(v1, target);
-            if namespaces.is_empty() && !reached.values().any(|own| own.contains(&target)) {
+            if namespaces.is_empty() && !reached.values().any(|own| own.is_superset(&manifests)) {
                 namespaces.insert(fallback.into());
             }
             for namespace in namespaces.into_iter().filter(|name| self.may_lack_images(name)) {
                 let reached = reached.entry(namespace.clone()).or_default();
-                if reached.contains(&target) {
+                if reached.is_superset(&manifests) {
                     continue;
                 }
                 reached.extend(self.documents.below([target]));
