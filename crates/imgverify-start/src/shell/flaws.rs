@@ -132,10 +132,12 @@ pub(super) fn is_certain(command: &[Token], is_unfinished: bool, dialect: Dialec
         [Token::Word(name, _), open, Token::Word(..)] => {
             name != "function" && name != "!" && is_operator(Some(open), "(")
         }
-        [Token::Word(name, _), .., Token::Word(..), open] => {
-            is_operator(Some(open), "(")
-                && name != "function"
-                && command.iter().filter(|token| matches!(token, Token::Operator(..))).count() == 1
+        // As in `echo a (b)`.
+        [Token::Word(name, _), ..] => {
+            let words = command.iter().take_while(|token| matches!(token, Token::Word(..))).count();
+            let is_keyword =
+                ["!", "{", "case", "function", "if", "until", "while"].contains(&name.as_str());
+            words > 1 && is_operator(command.get(words), "(") && !is_keyword
         }
         _ => false,
     }
