@@ -16,6 +16,7 @@ mod loops;
 mod parameters;
 mod pattern;
 mod refusals;
+mod settings;
 mod simple;
 mod state;
 pub(crate) mod syntax;
