@@ -45,7 +45,7 @@ host_mount() {
     check "the node is clean" exits 0 '1 node: 1 ok' collect 20
 }
 
-# Exactly those of docs/kubectl.md, in a CI job.
+# Exactly those of docs/runbook.md, in a CI job.
 documented_rights() {
     start_pod cart
     await "a pod runs" running cart

@@ -39,7 +39,7 @@ missing_rights() {
     (($(wc -l <"$LAST") == 2)) || fail "it is one line"
 }
 
-# Exactly those of docs/kubectl.md, in a CI job.
+# Exactly those of docs/runbook.md, in a CI job.
 documented_rights() {
     grant default get pods
     grant kube-system create,get,delete pods

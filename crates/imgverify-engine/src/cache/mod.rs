@@ -2,7 +2,7 @@
 //!
 //! This module knows how files are kept, and not what they hold. `layer::cached` and
 //! `layer::headers` have the entries of layers and blobs, and [`intact`] has the record that `--new`
-//! reads. docs/cache.md gives the format.
+//! reads. docs/reference.md gives the format.
 
 mod boot_repairs;
 mod folder;

@@ -1,7 +1,7 @@
 //! What the cache keeps of a layer: its file list with a BLAKE3 hash of each file, and no file's bytes.
 //!
 //! An entry is named after the diff ID that the same pass computed, so it is true of that layer
-//! wherever the bytes came from. docs/cache.md gives the format, which is promised to users.
+//! wherever the bytes came from. docs/reference.md gives the format, which is promised to users.
 
 use std::{io, sync::Arc};
 

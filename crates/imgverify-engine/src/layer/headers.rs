@@ -1,6 +1,6 @@
 //! A layer's tar without the bytes of its files: the headers and the padding, as tar-split keeps them.
 //!
-//! With the files of a snapshot, they give the layer back bit for bit. docs/cache.md gives the
+//! With the files of a snapshot, they give the layer back bit for bit. docs/reference.md gives the
 //! format, which is promised to users.
 
 use std::{

@@ -2,7 +2,7 @@
 //!
 //! It holds no container, as their specs hold secrets. Each entry has the stamp of its blob or
 //! directory, and counts only while that very file exists: containerd deletes it with the image.
-//! docs/cache.md gives the format.
+//! docs/reference.md gives the format.
 
 use std::{
     collections::BTreeMap,
