@@ -1,6 +1,7 @@
 //! What the manual and the examples show of the library and the program, and what users have stored.
 
 mod boundaries;
+mod manual;
 mod render;
 mod shape;
 mod watch;

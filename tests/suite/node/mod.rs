@@ -5,6 +5,6 @@ mod damage;
 pub mod faults;
 mod healthy;
 mod hosts;
-mod remedies;
+pub mod remedies;
 mod scan;
 mod unusual;
