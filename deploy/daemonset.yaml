@@ -35,7 +35,7 @@ spec:
         - operator: Exists
       containers:
         - name: imgverify
-          image: "localhost/imgverify:0.1.0"
+          image: "localhost/imgverify:0.2.0"
           imagePullPolicy: IfNotPresent
           args:
             - watch

@@ -2,5 +2,5 @@ apiVersion: v2
 name: imgverify
 description: Verifies the container images on every node, and can repair them
 type: application
-version: 0.1.0
-appVersion: 0.1.0
+version: 0.2.0
+appVersion: 0.2.0
