@@ -119,7 +119,11 @@ impl<'a> Download<'a> {
 
     /// The size of the host's copy, if its answer gives that.
     fn stated_size(&self) -> Option<u64> {
-        self.head.length.filter(|_| self.head.status == StatusCode::OK && !self.head.is_encoded)
+        if self.head.status == StatusCode::OK && !self.head.is_encoded {
+            self.head.length
+        } else {
+            None
+        }
     }
 
     fn ending_pull(&self, reason: Reason) -> Reason {

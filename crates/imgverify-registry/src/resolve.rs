@@ -127,7 +127,7 @@ fn head(
         Some(StatusCode::METHOD_NOT_ALLOWED) if !matches!(item, Item::Blob(_)) => {
             let response = client.request(remote, Method::GET, item, None)?;
             let is_plain = http::encodings(&response).is_empty();
-            let length = http::content_length(&response).filter(|_| is_plain);
+            let length = if is_plain { http::content_length(&response) } else { None };
             Ok((response, length))
         }
         Some(status) if status.is_redirection() => Err(reason.ending_pull()),

@@ -15,7 +15,8 @@ pub fn image(spec: &Node, image: &str) -> Option<Named> {
         return None;
     }
     let is_pinned = image.rsplit('/').next().unwrap_or_default().contains(':');
-    let Some(reference) = Reference::parse(image).filter(|_| !is_pinned) else {
+    let unpinned = if is_pinned { None } else { Reference::parse(image) };
+    let Some(reference) = unpinned else {
         return Some(Named::Exact(name::normalise(image)));
     };
     match spec.get("version").scalar() {

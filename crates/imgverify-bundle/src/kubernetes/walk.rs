@@ -313,7 +313,7 @@ impl<'a> ObjectWalk<'a> {
         }
         let mut positions = HashSet::new();
         for image in Parts::of(settings::in_map(map, done), hint).join(scope.shared.as_deref()) {
-            let forced = forced_pull(&image.image).filter(|_| image.owns_map);
+            let forced = if image.owns_map { forced_pull(&image.image) } else { None };
             positions.extend(&image.positions);
             self.reference(image, forced, scope);
         }

@@ -144,9 +144,10 @@ pub(crate) fn snap_docker(host: &Host) -> Vec<PathBuf> {
 
 /// Only the caller's own settings count, so that no user can lead root to a store.
 pub(crate) fn rootless_docker(host: &Host) -> Vec<PathBuf> {
-    let Some(home) = std::env::home_dir().filter(|_| host.0 == Path::new("/")) else {
+    if host.0 != Path::new("/") {
         return Vec::new();
-    };
+    }
+    let Some(home) = std::env::home_dir() else { return Vec::new() };
     absolute(data_root_in(host, &home.join(".config/docker/daemon.json")).unwrap_or_default())
 }
 

@@ -185,7 +185,7 @@ impl Watch {
         mut publish: impl FnMut(Update<'_>),
     ) {
         let mut journal = Journal::new(&mut publish, self.recaps);
-        let follower = self.follower.take().filter(|_| self.follows);
+        let follower = if self.follows { self.follower.take() } else { None };
         let messages = follower.map(|own| own.start(&self.options, &self.triggers.outside));
         while !self.options.is_cancelled() {
             for message in messages.iter().flat_map(Receiver::try_iter) {

@@ -22,7 +22,8 @@ impl Hosts {
         // Mirrors in a hosts.toml displace these settings.
         let [own] = &endpoints[..] else { return Ok(()) };
         let mut mirrors = Vec::new();
-        for address in docker.mirrors.iter().filter(|_| registry == repository::HUB) {
+        let addresses = if registry == repository::HUB { &docker.mirrors[..] } else { &[] };
+        for address in addresses {
             let mut mirror = Endpoint::parse(address, "https", ApiPath::Append)?;
             // With containerd's store a mirror has Docker Hub's certificates, and before it had its own.
             mirror.tls = own.tls.clone();

@@ -63,8 +63,10 @@ impl Replacements {
     fn replace_children(&self, document: &mut Map<String, Value>) -> bool {
         let mut has_changed = false;
         for (key, value) in document {
-            let is_list = ["layers", "manifests"].iter().any(|own| key.eq_ignore_ascii_case(own));
-            let Some(children) = value.as_array_mut().filter(|_| is_list) else { continue };
+            if !["layers", "manifests"].iter().any(|own| key.eq_ignore_ascii_case(own)) {
+                continue;
+            }
+            let Some(children) = value.as_array_mut() else { continue };
             for child in children {
                 let old: Descriptor =
                     json::decode(child.to_string().as_bytes()).unwrap_or_default();

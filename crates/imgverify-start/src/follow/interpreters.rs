@@ -69,8 +69,10 @@ impl Input {
 
     /// A module that is named by its path. Any other is searched for, in ways that are not followed.
     fn module(file: &Text, endings: &'static [&'static str]) -> Option<Self> {
-        let is_path = ["/", "./", "../"].iter().any(|start| file.prefix().starts_with(start));
-        Self::new("module", file).filter(|_| is_path).map(|input| Self { endings, ..input })
+        if !["/", "./", "../"].iter().any(|start| file.prefix().starts_with(start)) {
+            return None;
+        }
+        Self::new("module", file).map(|input| Self { endings, ..input })
     }
 }
 
@@ -102,9 +104,10 @@ fn inputs_of(name: &str, arguments: &[Text], environment: &Environment) -> Optio
         "java" => return Some(java::inputs(arguments, environment)),
         "dotnet" => {
             let file = arguments.iter().find(|argument| !argument.is("exec"))?;
-            return Some(vec![
-                Input::new("script", file).filter(|_| file.prefix().ends_with(".dll"))?,
-            ]);
+            if !file.prefix().ends_with(".dll") {
+                return None;
+            }
+            return Some(vec![Input::new("script", file)?]);
         }
         _ => return None,
     };
@@ -128,7 +131,9 @@ fn inputs_of(name: &str, arguments: &[Text], environment: &Environment) -> Optio
         }
     }
     if variable == "NODE_OPTIONS" {
-        script = script.filter(|_| of_variable.is_some());
+        if of_variable.is_none() {
+            script = None;
+        }
         script = script.map(|script| Input { endings: NODE_ENDINGS, ..script });
     }
     // PHP opens `phar://` and its like itself.

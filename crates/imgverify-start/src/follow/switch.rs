@@ -168,7 +168,10 @@ impl Container<'_> {
                 }
             }
         }
-        search_path.filter(|_| settings <= 1 && !self.may_have_changed(mark, &Effect::ON_CONTENTS))
+        if settings > 1 || self.may_have_changed(mark, &Effect::ON_CONTENTS) {
+            return None;
+        }
+        search_path
     }
 
     /// Gives the current process the credentials that `wrapper` switches to.

@@ -390,7 +390,7 @@ impl Shell<'_, '_> {
             }
         }
         self.print(&mut state, &output);
-        state.set_fault(fault.filter(|_| !state.may_block));
+        state.set_fault(if state.may_block { None } else { fault });
         State { status, ..state }
     }
 

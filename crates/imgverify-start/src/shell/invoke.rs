@@ -127,7 +127,8 @@ impl Container<'_> {
             return None;
         }
         if let Some(bad) = self.bad_option(dialect, &loaded.real, arguments) {
-            let script = arguments.get(1).filter(|_| loaded.interprets).and_then(Text::known);
+            let script =
+                if loaded.interprets { arguments.get(1).and_then(Text::known) } else { None };
             let path = script.and_then(|script| self.rooted(script.as_bytes()));
             let has_crlf = arguments.iter().take(2).any(|option| option.prefix().ends_with('\r'));
             let halt = self.refused(dialect, bad.objection, path, has_crlf);

@@ -237,9 +237,9 @@ fn parse_script(
             objection = Some(Objection::Syntax);
         }
         // An alias can stand for any syntax.
-        let objection = objection.filter(|_| {
-            dialect != Dialect::Posix && !text.contains("alias ") && !flaws::may_leave(command)
-        });
+        if dialect == Dialect::Posix || text.contains("alias ") || flaws::may_leave(command) {
+            objection = None;
+        }
         let line = tokens.get(stop).or(tokens.get(cut)).map(|token| token.location().start.line);
         let flaw = Flaw { line: line.or(open_quote).unwrap_or(1), objection };
         return Ok(script_of(program, Some(flaw), tokens));

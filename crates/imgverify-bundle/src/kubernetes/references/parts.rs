@@ -57,7 +57,7 @@ impl Shared {
         if form.has_host() || (self.has_owner && form.has_path()) {
             return None;
         }
-        let tag = self.tag.as_ref().filter(|_| !form.is_pinned());
+        let tag = if form.is_pinned() { None } else { self.tag.as_ref() };
         let tag = tag.map(|tag| format!(":{tag}")).unwrap_or_default();
         Some(Form::of(&format!("{}/{name}{tag}", self.registry))?.named())
     }
@@ -137,7 +137,8 @@ impl Group {
     fn shared(&self) -> Option<Shared> {
         let image = self.get(Role::Image);
         let is_one_image = image.is_some() || self.join(None).is_some();
-        let repository = self.get(Role::Repository).filter(|_| image.is_some() || !is_one_image);
+        let repository =
+            if image.is_none() && is_one_image { None } else { self.get(Role::Repository) };
         let registry = self.get(Role::Registry).or(self.get(Role::Base));
         let names = from_last_host([registry, repository]);
         // A `registry` with no host is more often one of services, such as consul.
@@ -148,7 +149,7 @@ impl Group {
         }
         let has_owner = repository.is_some_and(|repository| repository.text.contains('/'));
         let variant = self.get(Role::Variant).map(|variant| format!("-{}", variant.text));
-        let tag = self.get(Role::Tag).filter(|_| !is_one_image);
+        let tag = if is_one_image { None } else { self.get(Role::Tag) };
         let tag = tag.map(|tag| tag.text.clone() + variant.as_deref().unwrap_or_default());
         Some(Shared { registry: path_of(&names), has_owner, tag })
     }
@@ -165,10 +166,14 @@ impl Group {
         if self.is_called_image && image.is_none() && lacks_name {
             image = self.get(Role::Name);
         }
-        let last = image.or(repository).filter(|_| !self.is_void)?;
+        if self.is_void {
+            return None;
+        }
+        let last = image.or(repository)?;
         let is_about_image =
             self.is_called_image || image.is_some() || (last.says_image && !last.is_field);
-        let tag = self.get(Role::Tag).or(self.get(Role::Version).filter(|_| is_about_image));
+        let version = if is_about_image { self.get(Role::Version) } else { None };
+        let tag = self.get(Role::Tag).or(version);
         let digest = self.get(Role::Digest);
 
         let names = from_last_host([self.get(Role::Registry), repository, image]);

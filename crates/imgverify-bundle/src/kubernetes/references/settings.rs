@@ -181,7 +181,10 @@ pub fn in_text(text: &str) -> Vec<Vec<Setting>> {
 /// The name and the value in `NAME=VALUE`, `--set=NAME=VALUE` and `--NAME VALUE`.
 fn pair<'a>(previous: &'a str, word: &'a str) -> Option<(&'a str, &'a str)> {
     if let Some((names, value)) = word.rsplit_once('=') {
-        return Some((names.rsplit('=').next()?, value)).filter(|_| !names.contains("://"));
+        if names.contains("://") {
+            return None;
+        }
+        return Some((names.rsplit('=').next()?, value));
     }
     let is_flag = |word: &str| word.starts_with('-') && !word.contains('=');
     (is_flag(previous) && !is_flag(word)).then_some((previous, word))
