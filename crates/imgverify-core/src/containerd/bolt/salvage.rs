@@ -126,12 +126,29 @@ fn newest_root(file: &dyn Pages, anywhere: Meta) -> io::Result<Option<Meta>> {
         let meta = Meta { root, ..anywhere };
         let mut transaction = Transaction::new(file, Some(meta));
         let tree = transaction.bucket_at(&[], true)?;
-        let rank = (tree.newest_time(), transaction.seen.len());
+        let rank = (!is_misplaced(&tree, 0), tree.newest_time(), transaction.seen.len());
         if transaction.damage.is_empty() && best.is_none_or(|(best, _)| rank > best) {
             best = Some((rank, meta));
         }
     }
     Ok(best.map(|(_, meta)| meta))
+}
+
+/// Whether one of the upper buckets of containerd's schemas lies at another depth than its own.
+/// A freed root gives such a tree, when a page that it points at has been used again.
+fn is_misplaced(bucket: &Bucket, depth: usize) -> bool {
+    let has = |key| bucket.get(key).is_some();
+    let has_version = !bucket.bytes("version").is_empty() && !bucket.buckets.is_empty();
+    let own_depth = if has("v1") && bucket.buckets.len() == 1 {
+        0
+    } else if has_version || (has("snapshots") && has("parents")) {
+        1
+    } else if has("content") && has("leases") {
+        2
+    } else {
+        depth
+    };
+    own_depth != depth || bucket.buckets.values().any(|child| is_misplaced(child, depth + 1))
 }
 
 /// The leaf at page `id`, unless it points into the `reached` pages: then it was freed.
@@ -156,4 +173,26 @@ fn stray_leaf(
         buckets.insert(String::from_utf8_lossy(&item.key).into_owned(), (page, bucket));
     }
     Ok(if buckets.is_empty() { None } else { Some(StrayLeaf { buckets }) })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_tree_that_holds_an_upper_bucket_further_down_is_told() {
+        let mut sound = Bucket::default();
+        sound.bucket_mut("v1").put("version", vec![8]);
+        let namespace = sound.bucket_mut("v1").bucket_mut("k8s.io");
+        namespace.bucket_mut("leases");
+        namespace.bucket_mut("content");
+        namespace.bucket_mut("labels").put("version", vec![b'1']);
+        assert!(!is_misplaced(&sound, 0));
+
+        for upper in [&sound, sound.bucket("v1"), sound.bucket("v1").bucket("k8s.io")] {
+            let mut stale = sound.clone();
+            *stale.bucket_mut("v1").bucket_mut("k8s.io").bucket_mut("content") = upper.clone();
+            assert!(is_misplaced(&stale, 0));
+        }
+    }
 }
