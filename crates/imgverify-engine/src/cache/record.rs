@@ -89,7 +89,7 @@ impl<'a> Encoder<'a> {
     }
 }
 
-/// Reads the fields of one file. They may be garbage until [`finish`](Self::finish) has passed.
+/// Reads the fields of one file. They may be garbage until the file's checksum has passed.
 pub struct Decoder(BufReader<Hashing<Take<File>>>);
 
 impl Decoder {
