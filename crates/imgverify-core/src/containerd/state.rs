@@ -132,16 +132,25 @@ fn is_opaque(root: &Path, layer: Digest) -> bool {
 /// Whether no layer begins with these `size` bytes.
 fn is_no_layer(input: &mut impl BufRead, size: u64) -> io::Result<bool> {
     let (head, most) = (input.fill_buf()?, size.saturating_mul(EXPANSION));
-    let decoded = match Compression::sniff(head) {
-        Compression::Gzip => io::copy(&mut codec::gzip(&mut *input).take(most), &mut io::sink()),
-        Compression::Zstd => {
-            io::copy(&mut Zstd::new(&mut *input, &mut 0)?.take(most), &mut io::sink())
-        }
-        _ => return Ok(head.get(257..262).is_some_and(|magic| magic != b"ustar")),
+    let compression = Compression::sniff(head);
+    let is_no_tar = head.get(257..262).is_some_and(|magic| magic != b"ustar");
+    let input = input.chain(BufReader::new(NotYetWritten));
+    let decoded = match compression {
+        Compression::Gzip => io::copy(&mut codec::gzip(input).take(most), &mut io::sink()),
+        Compression::Zstd => Zstd::new(input, &mut 0)
+            .and_then(|decoder| io::copy(&mut decoder.take(most), &mut io::sink())),
+        _ => return Ok(is_no_tar),
     };
-    // A good beginning fails only at its end.
-    let has_more = !input.fill_buf()?.is_empty();
-    Ok(has_more && decoded.is_err_and(|error| error.raw_os_error().is_none()))
+    Ok(decoded.is_err_and(|error| error.raw_os_error().is_none()))
+}
+
+/// The rest of an unfinished download. It fails as a file does, so that a decoder blames no byte.
+struct NotYetWritten;
+
+impl Read for NotYetWritten {
+    fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
+        Err(rustix::io::Errno::NODATA.into())
+    }
 }
 
 #[cfg(test)]
