@@ -75,8 +75,12 @@ fn short_repairs_heal_a_slow_node(signal: &str) {
         assert!(signal == "KILL" || output.contains(file.to_str().unwrap()), "{output}");
         assert!(!is_whole(&files[0]));
     }
-    let skipped =
-        node.verify(&NEW).finds(&["file-modified /file0"]).json()["totals"]["skipped"].as_u64();
+    let look = node.verify(&NEW);
+    let mut found = look.summary();
+    // A kill can come before the staging folder is removed.
+    found.retain(|finding| signal != "KILL" || finding != "note:leftover");
+    assert_eq!(found, ["file-modified /file0"]);
+    let skipped = look.json()["totals"]["skipped"].as_u64();
     assert!(skipped >= Some(2), "{skipped:?}");
     node.repair(&[&NEW[..], &["--apply", "--unattended"]].concat()).finds(&[]);
     node.verify(&[]).finds(&[]);
