@@ -311,6 +311,13 @@ impl Node {
         self.ctr(&["leases", "rm", "--sync", &lease]).success();
     }
 
+    /// Removes the blobs of the layers.
+    pub fn discard_layers(&self) {
+        // ctr lists the blobs first, and fails if a collection then takes one of them.
+        self.collect_garbage();
+        self.ctr(&["content", "prune", "references"]).success();
+    }
+
     /// Stops the daemons. Containers keep running.
     pub fn stop(&mut self) {
         // containerd does not finish a collection before it exits, and half of one leaves directories.

@@ -243,7 +243,7 @@ fn a_folder_a_pipe_and_a_package_supply_discarded_layers() {
     let (node, app) = (testkit::Setup::new("overlayfs").start(), image("app"));
     let archive = Archive::oci(&[&app]);
     node.import(&archive, &["--discard-unpacked-layers"]);
-    node.ctr(&["content", "prune", "references"]).success();
+    node.discard_layers();
     node.verify(&[]).finds(&["warning:layer-discarded"]);
 
     let images = node.folder().join("images");

@@ -127,7 +127,7 @@ fn a_repair_is_logged_and_damage_that_comes_again_stops_it() {
 fn a_repair_takes_discarded_layers_from_the_images_folder() {
     let fixture = Fixture::imported(k3s(), &["--discard-unpacked-layers"]);
     let node = &fixture.node;
-    node.ctr(&["content", "prune", "references"]).success();
+    node.discard_layers();
     node.sh(&format!("mkdir {K3S}/images; cp {:?} {K3S}/images/all.tar", fixture.archive))
         .success();
     fixture.damage(&fixture.snapshots(), "truncate -s0 $TOP/usr/bin/entry");

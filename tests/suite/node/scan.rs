@@ -14,7 +14,7 @@ fn pods(finding: &Value) -> Vec<&str> {
 
 fn without_layers(snapshotter: &'static str) -> Fixture {
     let fixture = Fixture::imported(Setup::new(snapshotter), &["--discard-unpacked-layers"]);
-    fixture.node.ctr(&["content", "prune", "references"]).success();
+    fixture.node.discard_layers();
     fixture
 }
 

@@ -124,7 +124,7 @@ fn what_cannot_run_says_what_to_do() {
 fn discarded_layers_are_a_gap(snapshotter: &'static str) {
     let fixture = Fixture::imported(Setup::new(snapshotter), &["--discard-unpacked-layers"]);
     let (node, against) = (&fixture.node, ["--against", fixture.archive()]);
-    node.ctr(&["content", "prune", "references"]).success();
+    node.discard_layers();
     node.verify(&[]).finds(&["warning:layer-discarded"]).says("--allow layer-discarded");
     node.verify(&["--allow", "layer-discarded"]).finds(&["note:layer-discarded"]);
     node.verify(&against).finds(&[]);
@@ -417,7 +417,7 @@ fn a_lazy_snapshotter_is_a_gap_and_its_absent_blobs_are_no_damage() {
         Setup { config, before, ..Setup::new("stargz") },
         &["--discard-unpacked-layers"],
     );
-    node.ctr(&["content", "prune", "references"]).success();
+    node.discard_layers();
     node.verify(&["--mount-views"]).finds(&["warning:unverified"]).says("download");
 }
 

@@ -98,7 +98,7 @@ fn a_cache_from_an_archive_stands_in_for_discarded_layers() {
     let fixture = Fixture::imported(Setup::new("overlayfs"), &["--discard-unpacked-layers"]);
     let (node, snapshots) = (&fixture.node, fixture.snapshots());
     let against = [CACHE[0], CACHE[1], "--against", fixture.archive()];
-    node.ctr(&["content", "prune", "references"]).success();
+    node.discard_layers();
     for _ in 0..2 {
         assert_counts(&node.verify(&NEW).finds(&["warning:layer-discarded"]), 0, 0);
     }

@@ -23,7 +23,7 @@ fn airgap(node: &Node, image: &Image) -> Ran {
 
 fn import_and_discard(node: &Node, image: &Image) {
     node.import(&Archive::oci(&[image]), &["--discard-unpacked-layers"]);
-    node.ctr(&["content", "prune", "references"]).success();
+    node.discard_layers();
 }
 
 /// Makes the entry of `image` count as this large.

@@ -23,7 +23,7 @@ fn a_stored_cache_opens_whole_and_gains_the_tar_headers() {
     };
     node.sh(&format!("{restore}; zstd -d {bundle:?} -o {archive:?}")).success();
     node.import_file(&archive, &["--discard-unpacked-layers"]).success();
-    node.ctr(&["content", "prune", "references"]).success();
+    node.discard_layers();
     node.verify(&[]).finds(&["warning:layer-discarded"]);
 
     // The stored file lists are all that there is of the layers.
