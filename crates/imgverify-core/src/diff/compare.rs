@@ -20,6 +20,7 @@ use imgverify_engine::{
         Tree,
         tree::{Directory, EntryId, Node},
     },
+    run::{parallel, worklist::Worklist},
 };
 
 use super::{
@@ -41,9 +42,9 @@ pub struct Comparison<'a> {
     /// By position in the chain, whether the layer's own file list is known.
     pub has_layer: &'a [bool],
     /// By position in the chain, the bodies that were compared as the layer streamed past.
-    pub bodies: &'a dyn Fn(u16) -> Option<&'a Compared>,
+    pub bodies: &'a (dyn Fn(u16) -> Option<&'a Compared> + Sync),
     /// By position in the chain, the hashes of a layer that came from the cache.
-    pub hashes: &'a dyn Fn(u16) -> Option<&'a FileHashes>,
+    pub hashes: &'a (dyn Fn(u16) -> Option<&'a FileHashes> + Sync),
     /// Whether the marks of opaque directories are hidden from this process.
     pub marks_hidden: bool,
 }
@@ -61,6 +62,7 @@ pub(crate) struct PendingFile {
 
 #[derive(Debug, Default)]
 pub struct Outcome {
+    /// Sorted by path.
     pub differences: Vec<Difference>,
     pub(crate) pending: Vec<PendingFile>,
 }
@@ -108,31 +110,42 @@ impl PendingFile {
 }
 
 impl<'a> Comparison<'a> {
-    pub fn run(&self, run: &Run) -> Result<Outcome> {
-        let mut walk = Walk {
-            comparison: self,
-            hasher: FileHasher::new(run),
-            levels: Vec::new(),
-            outcome: Outcome::default(),
-        };
-        match self.top_level() {
-            Ok(level) => walk.levels.push(level),
-            Err(error) => walk.report(Vec::new(), None, unreadable(&error), None),
-        }
-        while let Some(level) = walk.levels.pop() {
-            run.proceed()?;
-            let others = walk.levels.len();
-            if let Err(error) = walk.directory(&level) {
-                walk.report(level.path, None, unreadable(&error), None);
+    /// The directories are shared among `threads`.
+    pub fn run(&self, run: &Run, threads: usize) -> Result<Outcome> {
+        let levels = match self.top_level() {
+            Ok(level) => Worklist::new(level),
+            Err(error) => {
+                let mut walk = Walk::new(self, run);
+                walk.report(Vec::new(), None, unreadable(&error), None);
+                return Ok(walk.outcome);
             }
-            // Files lie on the disk much as they were unpacked, which is in the order of their names.
-            walk.levels[others..].reverse();
-        }
-        walk.report_hashes();
+        };
+        let parts = parallel::on_threads(threads, || self.walk(run, &levels))?;
         // A cancelled read is no fault of its file.
         run.proceed()?;
-        walk.outcome.differences.shrink_to_fit();
-        Ok(walk.outcome)
+        let mut outcome = Outcome::default();
+        for part in parts {
+            outcome.differences.extend(part.differences);
+            outcome.pending.extend(part.pending);
+        }
+        outcome.differences.sort_by(|one, other| one.path.cmp(&other.path));
+        outcome.differences.shrink_to_fit();
+        Ok(outcome)
+    }
+
+    /// Files lie on the disk much as they were unpacked, so they are read in the order of their names.
+    fn walk(&self, run: &Run, levels: &Worklist<Level<'a>>) -> Outcome {
+        let mut walk = Walk::new(self, run);
+        levels.drain(|level| {
+            if run.proceed().is_ok()
+                && let Err(error) = walk.directory(&level)
+            {
+                walk.report(level.path, None, unreadable(&error), None);
+            }
+            std::mem::take(&mut walk.levels)
+        });
+        walk.report_hashes();
+        walk.outcome
     }
 
     fn top_level(&self) -> io::Result<Level<'a>> {
@@ -201,11 +214,17 @@ fn unreadable(error: &io::Error) -> Fault {
 struct Walk<'a, 'b> {
     comparison: &'b Comparison<'a>,
     hasher: FileHasher<'b, Entry<'a>>,
+    /// The directories that were found in the current one.
     levels: Vec<Level<'a>>,
     outcome: Outcome,
 }
 
-impl<'a> Walk<'a, '_> {
+impl<'a, 'b> Walk<'a, 'b> {
+    fn new(comparison: &'b Comparison<'a>, run: &'b Run) -> Self {
+        let hasher = FileHasher::new(run);
+        Self { comparison, hasher, levels: Vec::new(), outcome: Outcome::default() }
+    }
+
     fn report(
         &mut self,
         path: Vec<u8>,
@@ -233,8 +252,7 @@ impl<'a> Walk<'a, '_> {
 
     /// Wrong bytes take the place of wrong metadata, so that one path is one finding.
     fn report_hashes(&mut self) {
-        let mut wrong = self.hasher.finish();
-        wrong.sort_unstable_by(|(one, _), (other, _)| one.path.cmp(&other.path));
+        let wrong = self.hasher.finish();
         let paths: HashSet<_> = wrong.iter().map(|(entry, _)| &entry.path).collect();
         self.outcome.differences.retain(|difference| !paths.contains(&difference.path));
         for (entry, fault) in wrong {

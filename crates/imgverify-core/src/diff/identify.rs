@@ -334,7 +334,7 @@ fn fit(
             && reader.format.marks.need_sys_admin(reader.rootless),
     };
     let (mut emptied, mut wrong) = (0, 0);
-    for difference in comparison.run(run)?.differences {
+    for difference in comparison.run(run, 1)?.differences {
         match difference.fault {
             None => {}
             Some(Fault::Size(size)) if size.found == 0 => emptied += 1,

@@ -72,7 +72,7 @@ fn compare(damage: &str) -> (Vec<(String, Fault, Remedy)>, Vec<String>) {
         hashes: &|_| None,
         marks_hidden: false,
     };
-    let outcome = comparison.run(&run).unwrap();
+    let outcome = comparison.run(&run, 2).unwrap();
     let mut differences = Vec::new();
     for own in outcome.differences {
         differences.push((path::show(&own.path), own.fault.unwrap(), own.remedy.unwrap()));
@@ -109,7 +109,7 @@ fn each_damage_gives_its_fault_and_remedy() {
 fn a_link_in_place_of_a_directory_is_not_followed() {
     let (differences, _) = compare("mv etc bin/etc; ln -s bin/etc etc");
     let paths: Vec<_> = differences.iter().map(|(path, ..)| path).collect();
-    assert_eq!(paths, ["/etc", "/bin/etc", "/etc/link", "/etc/motd"]);
+    assert_eq!(paths, ["/bin/etc", "/etc", "/etc/link", "/etc/motd"]);
 }
 
 #[test]

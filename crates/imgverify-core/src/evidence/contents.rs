@@ -30,6 +30,9 @@ use crate::{
     inventory::{Inventory, SnapshotId, Table},
 };
 
+/// Looking at one entry takes about as long as reading this many bytes.
+const ENTRY_COST: u64 = 16 << 10;
+
 pub enum Contents {
     /// It was compared with its layer.
     Compared(Arc<Vec<Difference>>),
@@ -99,12 +102,16 @@ pub(crate) fn compare(
     for id in ids {
         let bytes = bytes_to_hash(inventory, filesystems.layers, *id);
         run.plan(bytes);
-        queue.push((*id, bytes));
+        let layer = filesystems.layers.good.get(&inventory.snapshots[*id].diff_id);
+        let entries = layer.map_or(0, |layer| u64::from(layer.listing.count()));
+        queue.push((*id, bytes, bytes.saturating_add(entries * ENTRY_COST)));
     }
     // The largest start first, so that no thread is left with one at the end.
-    queue.sort_by_key(|(_, bytes)| Reverse(*bytes));
-    let first_passes = parallel::map(run, &queue, |&(id, bytes)| {
-        let first = first_pass(context, filesystems, bodies, marks_hidden, id)?;
+    queue.sort_by_key(|(.., cost)| Reverse(*cost));
+    let costs: Vec<_> = queue.iter().map(|(.., cost)| *cost).collect();
+    let queue: Vec<_> = queue.into_iter().zip(parallel::threads_for(run, &costs)).collect();
+    let first_passes = parallel::map(run, &queue, |&((id, bytes, _), threads)| {
+        let first = first_pass(context, filesystems, bodies, marks_hidden, id, threads)?;
         if bytes > 0 {
             run.add_progress(bytes);
         }
@@ -144,6 +151,7 @@ fn first_pass(
     bodies: &Bodies,
     marks_hidden: bool,
     id: SnapshotId,
+    threads: usize,
 ) -> Result<(Contents, Vec<PendingFile>)> {
     let snapshot = &context.inventory.snapshots[id];
     let Some(folder) = filesystems.files[id].folder() else {
@@ -165,7 +173,7 @@ fn first_pass(
             },
             marks_hidden: marks_hidden && reader.format.marks.need_sys_admin(reader.rootless),
         };
-        let Outcome { differences, pending } = comparison.run(context.run)?;
+        let Outcome { differences, pending } = comparison.run(context.run, threads)?;
         return Ok((Contents::Compared(differences.into()), pending));
     }
     let usage = match (folder, &snapshot.backend) {

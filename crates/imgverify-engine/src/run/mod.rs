@@ -8,3 +8,5 @@ pub(crate) mod options;
 pub mod parallel;
 #[allow(missing_docs, reason = "`imgverify` exports nothing of it")]
 pub mod small_map;
+#[allow(missing_docs, reason = "`imgverify` exports nothing of it")]
+pub mod worklist;

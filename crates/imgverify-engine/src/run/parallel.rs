@@ -35,25 +35,55 @@ pub fn map<T: Sync, U: Send>(
             done.push((index, result));
         }
     };
-    let mut results = thread::scope(|scope| {
-        // A thread that the system refuses only leaves more for the others.
-        let helpers: Vec<_> = (1..run.jobs.min(items.len()))
-            .filter_map(|_| thread::Builder::new().spawn_scoped(scope, worker).ok())
+    let parts = on_threads(run.jobs.min(items.len()), worker)?;
+    let mut results = Vec::from_iter(parts.into_iter().flatten());
+    results.sort_unstable_by_key(|(index, _)| *index);
+    results.into_iter().map(|(_, result)| result).collect()
+}
+
+/// Runs `worker` on this thread, and on others up to `threads` in all. The workers must share one
+/// store of work: a thread that the system refuses only leaves more for the others.
+pub fn on_threads<U: Send>(threads: usize, worker: impl Fn() -> U + Sync) -> Result<Vec<U>> {
+    thread::scope(|scope| {
+        let helpers: Vec<_> = (1..threads)
+            .filter_map(|_| thread::Builder::new().spawn_scoped(scope, &worker).ok())
             .collect();
-        let mut results = worker();
+        let mut results = vec![worker()];
         for helper in helpers {
-            results.extend(joined(helper.join())?);
+            results.push(joined(helper.join())?);
         }
         Ok(results)
-    })?;
-    results.sort_by_key(|(index, _)| *index);
-    results.into_iter().map(|(_, result)| result).collect()
+    })
+}
+
+/// Runs `first` and `second`, side by side if the run may have two threads.
+pub fn both<T: Send, U>(
+    run: &Run,
+    first: impl FnOnce() -> T + Send,
+    second: impl FnOnce() -> U,
+) -> Result<(T, U)> {
+    if run.jobs < 2 {
+        return Ok((first(), second()));
+    }
+    thread::scope(|scope| {
+        let first = thread::Builder::new().spawn_scoped(scope, first).map_err(internal)?;
+        let second = second();
+        Ok((joined(first.join())?, second))
+    })
+}
+
+/// How many threads each of `sizes` can have within `run.jobs`. Only the large ones get several.
+pub fn threads_for(run: &Run, sizes: &[u64]) -> Vec<usize> {
+    let largest = sizes.iter().max().copied().unwrap_or(0);
+    let is_large = |size: u64| size > largest / 16;
+    let large = sizes.iter().filter(|size| is_large(**size)).count();
+    let share = (run.jobs / large.max(1)).max(1);
+    sizes.iter().map(|size| if is_large(*size) { share } else { 1 }).collect()
 }
 
 /// Whether so few of `sizes` are large that each can have two threads within `run.jobs`.
 pub fn leaves_threads_idle(run: &Run, sizes: &[u64]) -> bool {
-    let largest = sizes.iter().max().copied().unwrap_or(0);
-    2 * sizes.iter().filter(|size| **size > largest / 16).count() <= run.jobs
+    threads_for(run, sizes).iter().any(|threads| *threads > 1)
 }
 
 /// Runs `work` on a thread of its own and waits for it, so that its runtime does not nest in the caller's.

@@ -100,7 +100,7 @@ pub(super) fn judge(
             hashes: &|_| None,
             marks_hidden: false,
         };
-        changes(comparison.run(run)?.differences.iter())
+        changes(comparison.run(run, 1)?.differences.iter())
     } else {
         changes(differences.into_iter())
     };
