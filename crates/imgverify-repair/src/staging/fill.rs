@@ -2,119 +2,32 @@
 
 use std::{
     collections::BTreeMap,
-    fs::File,
-    io::{self, BufRead, BufReader, Read, Seek, Write},
+    io::{self, BufRead, BufReader, Read, Write},
     os::fd::AsFd,
-    time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
 use imgverify_core::evidence::blobs::{BlobCopy, Blobs};
 use imgverify_engine::{
     Digest, Error, Result, Run,
-    layer::{Bodies, Compression, Source, codec, tar::Header},
+    layer::{Compression, Source, codec},
     oci::digest::Hasher,
     rootfs::tree::EntryId,
     run::{error, parallel},
     source::Received,
 };
 
-use super::Staging;
+use super::{
+    Staging,
+    extract::{Body, Extractor, Jobs},
+};
 use crate::{
     apply::write,
-    plan::work::{BlobJob, BlobSource, FileCopy, SnapshotJob},
+    plan::work::{BlobJob, BlobSource, FileCopy},
 };
 
 /// The name under which the bytes of `entry` are staged for the snapshot `id`.
 pub(crate) fn body_name(id: u64, entry: EntryId) -> Vec<u8> {
     format!("{id}-{}-{}", entry.layer, entry.index).into()
-}
-
-type Jobs<'a> = &'a [(&'a SnapshotJob, &'a Staging)];
-
-/// One file to stage: the bytes of `entry`, for the job at this position.
-#[derive(Clone, Copy)]
-struct Body {
-    entry: EntryId,
-    job: usize,
-}
-
-impl Body {
-    fn place<'a>(self, jobs: Jobs<'a>) -> (&'a Staging, Vec<u8>) {
-        let (job, staging) = jobs[self.job];
-        (staging, body_name(job.id, self.entry))
-    }
-}
-
-/// The entry that is streaming past.
-struct Current<'a> {
-    /// Its first copy, from which the others are made.
-    file: File,
-    bodies: &'a [Body],
-    modified: SystemTime,
-}
-
-struct Extractor<'a> {
-    jobs: Jobs<'a>,
-    /// Sorted by the entry's index.
-    bodies: &'a [Body],
-    current: Option<Current<'a>>,
-    failure: Option<Error>,
-}
-
-impl Extractor<'_> {
-    fn fail(&mut self, body: Body, error: io::Error) {
-        self.current = None;
-        let (_, staging) = self.jobs[body.job];
-        self.failure.get_or_insert(error::writing(&staging.path)(error));
-    }
-
-    fn create(&self, body: Body) -> io::Result<File> {
-        let (staging, name) = body.place(self.jobs);
-        write::create_file(&staging.folder, &name)
-    }
-
-    fn finish(&self, current: &mut Current<'_>) -> io::Result<()> {
-        for body in &current.bodies[1..] {
-            let mut copy = self.create(*body)?;
-            current.file.rewind()?;
-            io::copy(&mut current.file, &mut copy)?;
-            copy.set_modified(current.modified)?;
-        }
-        // Python, for one, compares a source file's time with that in its cache.
-        current.file.set_modified(current.modified)
-    }
-}
-
-impl Bodies for Extractor<'_> {
-    fn begin(&mut self, index: u32, _: &[u8], header: &Header) {
-        let start = self.bodies.partition_point(|body| body.entry.index < index);
-        let end = self.bodies.partition_point(|body| body.entry.index <= index);
-        let bodies = &self.bodies[start..end];
-        if bodies.is_empty() || self.failure.is_some() {
-            return;
-        }
-        let modified =
-            UNIX_EPOCH.checked_add(Duration::from_secs(header.mtime)).unwrap_or(UNIX_EPOCH);
-        match self.create(bodies[0]) {
-            Ok(file) => self.current = Some(Current { file, bodies, modified }),
-            Err(error) => self.fail(bodies[0], error),
-        }
-    }
-
-    fn chunk(&mut self, bytes: &[u8]) {
-        let Some(current) = &mut self.current else { return };
-        let body = current.bodies[0];
-        if let Err(error) = current.file.write_all(bytes) {
-            self.fail(body, error);
-        }
-    }
-
-    fn end(&mut self) {
-        let Some(mut current) = self.current.take() else { return };
-        if let Err(error) = self.finish(&mut current) {
-            self.fail(current.bodies[0], error);
-        }
-    }
 }
 
 /// Stages every file that `jobs` restore. Each layer is read once.
@@ -138,11 +51,9 @@ pub(crate) fn bodies(blobs: Blobs<'_>, jobs: Jobs<'_>) -> Result<()> {
 
     let results = blobs.read_each(&copies, |position, pass, bytes| {
         let bodies = &wanted[position];
-        let mut extractor = Extractor { jobs, bodies, current: None, failure: None };
+        let mut extractor = Extractor::new(pass, jobs, bodies);
         let scan = pass.scan(bytes, Some(&mut extractor))?;
-        if let Some(failure) = extractor.failure {
-            return Err(failure);
-        }
+        extractor.finish()?;
         let received = copies[position].accept(scan).map(drop);
         if !matches!(received, Received::Accepted(())) {
             for body in bodies {

@@ -3,6 +3,7 @@
 //! A staging folder is on the filesystem of what it serves, so that a rename is atomic, and
 //! outside `snapshots`, where containerd deletes what it does not know.
 
+mod extract;
 pub(crate) mod fill;
 
 use std::{
