@@ -14,7 +14,7 @@ use imgverify_core::{
 use imgverify_engine::{
     Error, Result, Run,
     fs::{
-        disk::{self, Folder, Inode, LastDirectory, links},
+        disk::{self, Folder, Inode, LastDirectory},
         path,
     },
     layer::{
@@ -23,14 +23,17 @@ use imgverify_engine::{
     },
     report::ImagePath,
     rootfs::tree::{EntryId, Node},
-    run::error,
+    run::{error, parallel},
 };
 use rustix::{
     fs::{self, AtFlags},
     io::Errno,
 };
 
-use super::{folders, prepare, write};
+use super::{
+    batch::{self, BATCH_SIZE, LastStep, Waiting},
+    folders, prepare, write,
+};
 use crate::{
     plan::{links_of, work::SnapshotJob},
     quarantine::{Provenance, Quarantine},
@@ -39,7 +42,6 @@ use crate::{
 
 /// Past this many changes, syncing the whole filesystem for a batch of files beats syncing each.
 const FEW_CHANGES: usize = 16;
-const BATCH_SIZE: usize = 4096;
 
 /// What became of one planned change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,25 +69,19 @@ pub(crate) fn snapshot(
         quarantine,
         statuses,
         syncs_each: !job.rebuild && job.changes.len() <= FEW_CHANGES,
+        started: 0,
+        refused: None,
         batch: Vec::new(),
         staged_count: 0,
-        check_mounts: job.rootless && links::is_host_root(),
+        check_mounts: job.checks_mounts(),
     };
     if job.rebuild {
         return mender.rebuild(run);
     }
     let made = mender.make_changes(run);
     let finished = mender.finish_batch();
-    let synced = if mender.syncs_each { Ok(()) } else { mender.sync_all() };
+    let synced = if mender.syncs_each { Ok(()) } else { staging.sync_filesystem() };
     made.and(finished).and(synced)
-}
-
-/// What is left of a change once it has been prepared.
-enum LastStep {
-    /// With the new file's name in the staging folder.
-    MoveIn(Vec<u8>),
-    Unlink,
-    SetMetadata,
 }
 
 struct Mender<'a> {
@@ -99,11 +95,12 @@ struct Mender<'a> {
     statuses: &'a mut [Status],
     /// Otherwise the changes are synced together, after the last.
     syncs_each: bool,
-    /// Changes that wait until what they displace, and what they put in its place, is on the disk.
-    batch: Vec<(usize, LastStep)>,
+    /// How many of the changes have been started.
+    started: usize,
+    /// A path that could not be restored, below which nothing can be either.
+    refused: Option<&'a [u8]>,
+    batch: Vec<Waiting>,
     staged_count: u64,
-    /// A rootless store's user can mount any folder of the host inside a snapshot, in the daemon's
-    /// namespace. Root must not write there.
     check_mounts: bool,
 }
 
@@ -121,7 +118,7 @@ impl Mender<'_> {
             let parent = self.directory(path::split(path).0)?;
             self.change(path, *remedy, parent.as_fd())?;
         }
-        self.sync_all()?;
+        self.staging.sync_filesystem()?;
         let provenance =
             Provenance { layer: Some(job.layer), ..Provenance::at(&snapshots_path.join(&name)) };
         let name = name.as_bytes();
@@ -130,22 +127,39 @@ impl Mender<'_> {
         Ok(())
     }
 
+    /// Leaves the last batch unfinished. Each of the others is moved in while the next is prepared.
     fn make_changes(&mut self, run: &Run) -> Result<()> {
-        // A path that could not be restored, below which nothing can be either.
-        let mut refused: Option<&[u8]> = None;
-        for (index, (path, remedy)) in self.job.changes.iter().enumerate() {
+        let (job, staging) = (self.job, self.staging);
+        self.fill_batch(run)?;
+        while self.started < job.changes.len() {
+            let mut batch = std::mem::take(&mut self.batch);
+            self.quarantine.sync()?;
+            let move_in = || batch::move_in(job, staging, &mut batch);
+            let (moved, filled) = parallel::both(run, move_in, || self.fill_batch(run))?;
+            self.finish_changes(&batch, moved)?;
+            filled?;
+        }
+        Ok(())
+    }
+
+    /// Starts changes until the batch is full. Those to one path stay together.
+    fn fill_batch(&mut self, run: &Run) -> Result<()> {
+        let changes = &self.job.changes;
+        while let Some((path, remedy)) = changes.get(self.started) {
+            let index = self.started;
+            if self.batch.len() >= BATCH_SIZE && changes[index - 1].0 != *path {
+                break;
+            }
             run.proceed()?;
-            if refused.is_some_and(|above| **path != *above && path::within(path, above)) {
+            self.started += 1;
+            if self.refused.is_some_and(|above| **path != *above && path::within(path, above)) {
                 self.statuses[index] = Status::NotPermitted;
                 continue;
             }
             let status = status_of(self.start_change(index))?;
             self.statuses[index] = status;
             if *remedy == Remedy::Restore && status == Status::NotPermitted {
-                refused = Some(path);
-            }
-            if self.batch.len() == BATCH_SIZE {
-                self.finish_batch()?;
+                self.refused = Some(path);
             }
         }
         Ok(())
@@ -156,7 +170,7 @@ impl Mender<'_> {
         let job = self.job;
         let (path, remedy) = &job.changes[index];
         // The changes to one path must keep their order.
-        if self.batch.last().is_some_and(|(last, _)| job.changes[*last].0 == *path) {
+        if self.batch.last().is_some_and(|last| job.changes[last.index].0 == *path) {
             self.finish_batch()?;
         }
         let (parent, name) = path::split(path);
@@ -170,11 +184,11 @@ impl Mender<'_> {
             (Remedy::Restore, Some(leaf @ Node::Leaf { .. })) if can_wait => {
                 let staged = self.staged_name(&leaf);
                 self.at(path, prepare::node(job, self.staging, &staged, path, &leaf, parent))?;
-                self.quarantine.keep(parent, name, &self.provenance(path))?;
+                self.quarantine.keep_seen(parent, name, current, &self.provenance(path))?;
                 LastStep::MoveIn(staged)
             }
             (Remedy::Remove, None | Some(Node::Leaf { .. })) if can_wait && current.is_some() => {
-                self.quarantine.keep(parent, name, &self.provenance(path))?;
+                self.quarantine.keep_seen(parent, name, current, &self.provenance(path))?;
                 LastStep::Unlink
             }
             (Remedy::SetMetadata, Some(_)) if can_wait => {
@@ -183,37 +197,44 @@ impl Mender<'_> {
             }
             _ => return self.change(path, *remedy, parent).map(|()| Status::Done),
         };
-        self.batch.push((index, step));
+        self.batch.push(Waiting { index, step });
         Ok(Status::NotDone)
     }
 
-    /// Syncs the new files and the quarantine, and then makes the changes. A power cut before the
-    /// next sync leaves each path as it was or as it should be.
     fn finish_batch(&mut self) -> Result<()> {
-        let batch = std::mem::take(&mut self.batch);
+        let mut batch = std::mem::take(&mut self.batch);
         if batch.is_empty() {
             return Ok(());
         }
-        self.sync_all()?;
         self.quarantine.sync()?;
-        // A directory may have been moved while the disk was busy.
+        let moved = batch::move_in(self.job, self.staging, &mut batch);
+        self.finish_changes(&batch, moved)
+    }
+
+    /// Takes the steps that [`batch::move_in`] leaves. `moved` is how that ended.
+    fn finish_changes(&mut self, batch: &[Waiting], moved: Result<()>) -> Result<()> {
+        for waiting in batch {
+            if let LastStep::Moved(status) = waiting.step {
+                self.statuses[waiting.index] = status;
+            }
+        }
+        moved?;
         self.last_directory = LastDirectory::default();
-        for (index, step) in batch {
-            self.statuses[index] = status_of(self.finish_change(index, step))?;
+        for waiting in batch {
+            self.statuses[waiting.index] = status_of(self.finish_change(waiting))?;
         }
         Ok(())
     }
 
-    fn finish_change(&mut self, index: usize, step: LastStep) -> Result<Status> {
+    fn finish_change(&mut self, Waiting { index, step }: &Waiting) -> Result<Status> {
         let job = self.job;
-        let path = &job.changes[index].0;
-        let (parent, name) = path::split(path);
-        let parent = self.directory(parent)?;
+        let path = &job.changes[*index].0;
+        let parent = self.directory(path::split(path).0)?;
         let parent = parent.as_fd();
         match step {
-            LastStep::MoveIn(staged) => {
-                self.at(path, self.staging.rename(&staged, parent, name))?
-            }
+            LastStep::MoveIn(_) => return Ok(Status::NotDone),
+            LastStep::Moved(Status::Done) => {}
+            LastStep::Moved(status) => return Ok(*status),
             LastStep::Unlink => self.unlink(path, parent)?,
             LastStep::SetMetadata => return self.set_metadata(path, parent).map(|()| Status::Done),
         }
@@ -391,10 +412,6 @@ impl Mender<'_> {
         Ok(directory)
     }
 
-    fn sync_all(&self) -> Result<()> {
-        fs::syncfs(&self.staging.folder).map_err(error::writing(&self.staging.path))
-    }
-
     /// Syncs a change that has been made.
     fn sync(&self, path: &[u8], file: impl AsFd) -> Result<()> {
         if !self.syncs_each {
@@ -437,7 +454,7 @@ impl Mender<'_> {
 }
 
 /// One immutable file is no reason to leave the rest damaged.
-fn status_of(result: Result<Status>) -> Result<Status> {
+pub(super) fn status_of(result: Result<Status>) -> Result<Status> {
     match result {
         Err(Error::Write { source, .. }) if Errno::from_io_error(&source) == Some(Errno::PERM) => {
             Ok(Status::NotPermitted)

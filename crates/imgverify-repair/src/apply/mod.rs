@@ -1,5 +1,6 @@
 //! Carries work out: stages and proves everything, and then replaces one thing at a time.
 
+mod batch;
 pub(crate) mod folders;
 pub(crate) mod in_use;
 pub(crate) mod lock;

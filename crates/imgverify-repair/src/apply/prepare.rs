@@ -67,7 +67,7 @@ pub(crate) fn node(
             if body != name {
                 fs::linkat(folder, &body[..], folder, name, AtFlags::empty())?;
             }
-            disk::open_file(folder, name)?.0
+            write::open_staged(folder, name)?
         }
         Node::Leaf { inode, .. } => {
             let entry = job.tree.entry(*inode);

@@ -27,6 +27,12 @@ pub(crate) fn create_file(directory: impl AsFd, name: &[u8]) -> io::Result<File>
     Ok(fs::openat(directory, name, flags, Mode::RUSR | Mode::WUSR)?.into())
 }
 
+/// Opens a file that this process has made in a private folder.
+pub(crate) fn open_staged(folder: impl AsFd, name: &[u8]) -> io::Result<File> {
+    let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    Ok(fs::openat(folder, name, flags, Mode::empty())?.into())
+}
+
 pub(crate) fn open_directory(parent: impl AsFd, name: &[u8]) -> io::Result<OwnedFd> {
     let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     Ok(fs::openat(parent, name, flags, Mode::empty())?)

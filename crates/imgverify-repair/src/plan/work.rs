@@ -16,7 +16,11 @@ use imgverify_core::{
 };
 use imgverify_engine::{
     Digest,
-    fs::{disk::Folder, idmap::IdMap, path},
+    fs::{
+        disk::{Folder, links},
+        idmap::IdMap,
+        path,
+    },
     layer::{cached::FileHash, meta::Kind},
     report::{
         Container,
@@ -162,6 +166,12 @@ impl SnapshotJob {
         }
         bodies.sort_unstable();
         bodies
+    }
+
+    /// A rootless store's user can mount any folder of the host inside a snapshot, in the daemon's
+    /// namespace. Root must not write there.
+    pub(crate) fn checks_mounts(&self) -> bool {
+        self.rootless && links::is_host_root()
     }
 
     /// Where the snapshot's `path` is on the node.

@@ -183,6 +183,17 @@ impl Quarantine {
         provenance: &Provenance,
     ) -> Result<()> {
         let found = Inode::at(parent, name).map_err(error::writing(&provenance.location))?;
+        self.keep_seen(parent, name, found, provenance)
+    }
+
+    /// Like [`keep`](Self::keep), for a caller that has just `found` what is there.
+    pub(crate) fn keep_seen(
+        &mut self,
+        parent: BorrowedFd<'_>,
+        name: &[u8],
+        found: Option<Inode>,
+        provenance: &Provenance,
+    ) -> Result<()> {
         let Some(inode) = found else { return Ok(()) };
         if inode.kind == Kind::Directory {
             self.take_away(parent, name, &inode, provenance)

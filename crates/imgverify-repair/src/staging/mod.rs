@@ -66,6 +66,10 @@ impl Staging {
         remove().map_err(error::writing(home.join(STAGING_FOLDER)))
     }
 
+    pub(crate) fn sync_filesystem(&self) -> Result<()> {
+        fs::syncfs(&self.folder).map_err(error::writing(&self.path))
+    }
+
     /// Puts `staged` in place of `name`, which goes to the quarantine, and syncs both.
     pub(crate) fn replace(
         &self,
