@@ -2,13 +2,15 @@
 
 use std::{
     fs::File,
-    io::{self, Seek, Write},
+    io::{self, Read, Seek, Write},
+    mem,
+    sync::mpsc::{self, SyncSender},
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
 use imgverify_engine::{
-    Error, Result, Run,
-    layer::{Bodies, Pass, tar::Header},
+    Error, Result,
+    layer::{Bodies, Pass, Scan, tar::Header},
     rootfs::tree::EntryId,
     run::{error, parallel},
 };
@@ -16,10 +18,10 @@ use imgverify_engine::{
 use super::{Staging, fill::body_name};
 use crate::{apply::write, plan::work::SnapshotJob};
 
-/// Making a small file costs more than decoding it, so these are held back for two threads to make.
-const LARGEST_HELD: u64 = 64 << 10;
-const MOST_HELD: usize = 1024;
-const MOST_HELD_BYTES: u64 = 2 << 20;
+/// A file of up to this size is written in one piece, when it is finished.
+const MOST_HELD: usize = 64 << 10;
+/// The files that are handed to another thread at once. Each holds a descriptor.
+const GROUP_SIZE: usize = 16;
 
 pub(super) type Jobs<'a> = &'a [(&'a SnapshotJob, &'a Staging)];
 
@@ -52,93 +54,90 @@ struct Wanted<'a> {
     bodies: &'a [Body],
     /// Python, for one, compares a source file's time with that in its cache.
     modified: SystemTime,
-    bytes: Bytes,
-}
-
-enum Bytes {
-    /// In its first copy, from which the others are made.
-    Staged(File),
-    Held(Vec<u8>),
+    /// Its first copy, from which the others are made.
+    file: File,
+    /// What has not been written to that yet.
+    held: Vec<u8>,
 }
 
 impl Wanted<'_> {
-    /// Makes the copies that are still lacking.
-    fn finish(&self, jobs: Jobs<'_>) -> Result<()> {
-        for (position, body) in self.bodies.iter().enumerate() {
-            let stage = || match &self.bytes {
-                Bytes::Staged(first) if position == 0 => first.set_modified(self.modified),
-                Bytes::Staged(first) => {
-                    let (mut first, mut copy) = (first, body.create(jobs)?);
-                    first.rewind()?;
-                    io::copy(&mut first, &mut copy)?;
-                    copy.set_modified(self.modified)
-                }
-                Bytes::Held(bytes) => {
-                    let mut copy = body.create(jobs)?;
-                    copy.write_all(bytes)?;
-                    copy.set_modified(self.modified)
-                }
-            };
-            stage().map_err(|error| body.unwritten(jobs, error))?;
+    fn add(&mut self, chunk: &[u8]) -> io::Result<()> {
+        if self.held.len() + chunk.len() <= MOST_HELD {
+            self.held.extend_from_slice(chunk);
+            return Ok(());
         }
-        Ok(())
+        self.file.write_all(&mem::take(&mut self.held))?;
+        self.file.write_all(chunk)
+    }
+
+    fn finish(mut self, jobs: Jobs<'_>) -> Result<()> {
+        let mut finish = || {
+            self.file.write_all(&self.held)?;
+            for body in &self.bodies[1..] {
+                let mut copy = body.create(jobs)?;
+                self.file.rewind()?;
+                io::copy(&mut self.file, &mut copy)?;
+                copy.set_modified(self.modified)?;
+            }
+            self.file.set_modified(self.modified)
+        };
+        finish().map_err(|error| self.bodies[0].unwritten(jobs, error))
     }
 }
 
-pub(super) struct Extractor<'a> {
-    run: &'a Run,
+/// Makes `pass` over a layer, and stages `bodies`, which are sorted by the entry's index.
+///
+/// Making a small file costs more than decoding it. So if the pass has two threads, one creates the
+/// files and another fills them. They then still lie on the disk in the order of the layer.
+pub(super) fn extract(
+    pass: Pass<'_>,
+    layer: &mut dyn Read,
+    jobs: Jobs<'_>,
+    bodies: &[Body],
+) -> Result<io::Result<Scan>> {
+    let (sender, groups) = mpsc::sync_channel(0);
+    let fill = move || groups.into_iter().try_for_each(|group| finish(group, jobs));
+    let create = move || {
+        let filler = pass.two_threads.then_some(sender);
+        let mut extractor =
+            Extractor { jobs, bodies, filler, current: None, group: Vec::new(), failure: None };
+        let scan = pass.scan(layer, Some(&mut extractor))?;
+        extractor.hand_over();
+        extractor.failure.map_or(Ok(scan), Err)
+    };
+    if !pass.two_threads {
+        return create();
+    }
+    let (filled, scan) = parallel::both(pass.run, fill, create)?;
+    filled.and(scan)
+}
+
+fn finish(group: Vec<Wanted<'_>>, jobs: Jobs<'_>) -> Result<()> {
+    group.into_iter().try_for_each(|file| file.finish(jobs))
+}
+
+struct Extractor<'a> {
     jobs: Jobs<'a>,
-    /// Sorted by the entry's index.
     bodies: &'a [Body],
-    two_threads: bool,
+    /// The way to the thread that finishes files, if there is one.
+    filler: Option<SyncSender<Vec<Wanted<'a>>>>,
     current: Option<Wanted<'a>>,
-    /// Small files that are yet to be made, and their bytes in all.
-    held: Vec<Wanted<'a>>,
-    held_bytes: u64,
+    /// The files that have ended, and are yet to be finished.
+    group: Vec<Wanted<'a>>,
     failure: Option<Error>,
 }
 
-impl<'a> Extractor<'a> {
-    pub(super) fn new(pass: Pass<'a>, jobs: Jobs<'a>, bodies: &'a [Body]) -> Self {
-        Self {
-            run: pass.run,
-            jobs,
-            bodies,
-            two_threads: pass.two_threads,
-            current: None,
-            held: Vec::new(),
-            held_bytes: 0,
-            failure: None,
+impl Extractor<'_> {
+    fn hand_over(&mut self) {
+        let group = mem::take(&mut self.group);
+        if let Some(filler) = &self.filler {
+            if filler.send(group).is_err() {
+                // It has failed, and its own error is the one to report.
+                self.bodies = &[];
+            }
+        } else if let Err(error) = finish(group, self.jobs) {
+            self.failure.get_or_insert(error);
         }
-    }
-
-    pub(super) fn finish(mut self) -> Result<()> {
-        match self.failure.take() {
-            Some(failure) => Err(failure),
-            None => self.stage_held(),
-        }
-    }
-
-    fn stage_held(&mut self) -> Result<()> {
-        let (jobs, held) = (self.jobs, std::mem::take(&mut self.held));
-        self.held_bytes = 0;
-        let stage = |files: &[Wanted<'_>]| files.iter().try_for_each(|file| file.finish(jobs));
-        if !self.two_threads || held.len() < 2 {
-            return stage(&held);
-        }
-        let (first, second) = held.split_at(held.len() / 2);
-        let (first, second) = parallel::both(self.run, || stage(first), || stage(second))?;
-        first.and(second)
-    }
-
-    fn add(&mut self, file: Wanted<'a>) -> Result<()> {
-        let Bytes::Held(bytes) = &file.bytes else { return file.finish(self.jobs) };
-        self.held_bytes += bytes.len() as u64;
-        self.held.push(file);
-        if self.held.len() < MOST_HELD && self.held_bytes < MOST_HELD_BYTES {
-            return Ok(());
-        }
-        self.stage_held()
     }
 }
 
@@ -152,33 +151,24 @@ impl Bodies for Extractor<'_> {
         }
         let modified =
             UNIX_EPOCH.checked_add(Duration::from_secs(header.mtime)).unwrap_or(UNIX_EPOCH);
-        let bytes = if header.size <= LARGEST_HELD {
-            Ok(Bytes::Held(Vec::with_capacity(header.size as usize)))
-        } else {
-            bodies[0].create(self.jobs).map(Bytes::Staged)
-        };
-        match bytes {
-            Ok(bytes) => self.current = Some(Wanted { bodies, modified, bytes }),
+        match bodies[0].create(self.jobs) {
+            Ok(file) => self.current = Some(Wanted { bodies, modified, file, held: Vec::new() }),
             Err(error) => self.failure = Some(bodies[0].unwritten(self.jobs, error)),
         }
     }
 
-    fn chunk(&mut self, chunk: &[u8]) {
+    fn chunk(&mut self, bytes: &[u8]) {
         let Some(current) = &mut self.current else { return };
-        match &mut current.bytes {
-            Bytes::Held(bytes) => bytes.extend_from_slice(chunk),
-            Bytes::Staged(file) => {
-                if let Err(error) = file.write_all(chunk) {
-                    self.failure = Some(current.bodies[0].unwritten(self.jobs, error));
-                    self.current = None;
-                }
-            }
+        if let Err(error) = current.add(bytes) {
+            self.failure = Some(current.bodies[0].unwritten(self.jobs, error));
+            self.current = None;
         }
     }
 
     fn end(&mut self) {
-        if let Some(file) = self.current.take() {
-            self.failure = self.add(file).err();
+        self.group.extend(self.current.take());
+        if self.filler.is_none() || self.group.len() == GROUP_SIZE {
+            self.hand_over();
         }
     }
 }

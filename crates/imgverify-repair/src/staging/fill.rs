@@ -18,7 +18,7 @@ use imgverify_engine::{
 
 use super::{
     Staging,
-    extract::{Body, Extractor, Jobs},
+    extract::{Body, Jobs, extract},
 };
 use crate::{
     apply::write,
@@ -51,9 +51,7 @@ pub(crate) fn bodies(blobs: Blobs<'_>, jobs: Jobs<'_>) -> Result<()> {
 
     let results = blobs.read_each(&copies, |position, pass, bytes| {
         let bodies = &wanted[position];
-        let mut extractor = Extractor::new(pass, jobs, bodies);
-        let scan = pass.scan(bytes, Some(&mut extractor))?;
-        extractor.finish()?;
+        let scan = extract(pass, bytes, jobs, bodies)?;
         let received = copies[position].accept(scan).map(drop);
         if !matches!(received, Received::Accepted(())) {
             for body in bodies {
