@@ -1,17 +1,21 @@
 //! A bucket in memory, and the forms in which Go stores numbers and times in it.
 
 use imgverify_engine::run::small_map::SmallMap;
+use smallvec::SmallVec;
 
 use crate::inventory::records::Time;
 
 const SECOND: Time = 1_000_000_000;
 const YEAR_ONE_TO_1970: Time = 62_135_596_800;
 
+/// A key or a value. Most are short names, numbers and times, which then need no allocation.
+pub(crate) type Bytes = SmallVec<[u8; 16]>;
+
 /// A bucket with all that is below it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Bucket {
-    pub(crate) values: SmallMap<Vec<u8>, Vec<u8>>,
-    pub(crate) buckets: SmallMap<Vec<u8>, Bucket>,
+    pub(crate) values: SmallMap<Bytes, Bytes>,
+    pub(crate) buckets: SmallMap<Bytes, Bucket>,
     /// The last number that it gave out.
     pub(crate) sequence: u64,
     /// Whether one of its own pages is damaged, so that it may have had more keys.
@@ -38,7 +42,7 @@ impl Bucket {
 
     /// A bucket that is absent is made.
     pub(crate) fn bucket_mut(&mut self, name: &str) -> &mut Bucket {
-        self.buckets.get_or_insert_with(name.into(), Bucket::default)
+        self.buckets.get_or_insert_with(name.as_bytes().into(), Bucket::default)
     }
 
     pub(crate) fn children(&self) -> impl Iterator<Item = (String, &Bucket)> {
@@ -88,11 +92,11 @@ impl Bucket {
     }
 
     pub(crate) fn bytes(&self, key: &str) -> &[u8] {
-        self.values.get(key.as_bytes()).map_or(&[], Vec::as_slice)
+        self.values.get(key.as_bytes()).map_or(&[], Bytes::as_slice)
     }
 
     pub(crate) fn put(&mut self, key: &str, value: impl Into<Vec<u8>>) {
-        self.values.insert(key.into(), value.into());
+        self.values.insert(key.as_bytes().into(), value.into()[..].into());
     }
 
     pub(crate) fn text(&self, key: &str) -> String {

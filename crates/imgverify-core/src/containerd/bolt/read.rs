@@ -6,7 +6,7 @@
 
 use std::{collections::HashSet, fs::File, io, os::unix::fs::FileExt, time::Duration};
 
-use super::{BRANCH, Bucket, ELEMENT, FREELIST, LEAF, MAGIC, PAGE_HEADER, checksum};
+use super::{BRANCH, Bucket, ELEMENT, FREELIST, LEAF, MAGIC, PAGE_HEADER, bucket::Bytes, checksum};
 use crate::inventory::records::Damage;
 
 /// Levels of pages and buckets together. Real files have about a dozen.
@@ -79,7 +79,7 @@ impl Database {
 
     /// Reads the bucket at `path` in one transaction, or, if the file is too busy for that, one
     /// child at a time.
-    fn load(&mut self, file: &dyn Pages, path: &mut Vec<Vec<u8>>) -> io::Result<Bucket> {
+    fn load(&mut self, file: &dyn Pages, path: &mut Vec<Bytes>) -> io::Result<Bucket> {
         for attempt in 0..TRIES {
             let deep = attempt < 2 || path.len() >= DEPTH;
             let metas = Meta::both(file)?;
@@ -180,8 +180,8 @@ pub(super) struct Transaction<'a> {
 pub(super) struct Item {
     /// The page that it was found in.
     page: u64,
-    pub(super) key: Vec<u8>,
-    pub(super) value: Vec<u8>,
+    pub(super) key: Bytes,
+    pub(super) value: Bytes,
     pub(super) is_bucket: bool,
 }
 
@@ -310,7 +310,7 @@ impl<'a> Transaction<'a> {
         };
         for (key, value, is_bucket) in elements {
             if only.is_none_or(|only| only == key) {
-                items.push(Item { page: id, key: key.to_vec(), value: value.to_vec(), is_bucket });
+                items.push(Item { page: id, key: key.into(), value: value.into(), is_bucket });
             }
         }
     }
@@ -333,9 +333,9 @@ impl<'a> Transaction<'a> {
         Ok(items)
     }
 
-    pub(super) fn bucket_at(&mut self, path: &[Vec<u8>], deep: bool) -> io::Result<Bucket> {
+    pub(super) fn bucket_at(&mut self, path: &[Bytes], deep: bool) -> io::Result<Bucket> {
         let Some(meta) = self.meta else { return Ok(Bucket::lost()) };
-        let (mut id, mut header) = (0, meta.root.to_ne_bytes().to_vec());
+        let (mut id, mut header) = (0, Bytes::from_slice(&meta.root.to_ne_bytes()));
         for name in path {
             match self.items(id, &header, 0, Some(name))?.pop() {
                 Some(item) if item.is_bucket => (id, header) = (item.page, item.value),

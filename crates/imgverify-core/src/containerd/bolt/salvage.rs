@@ -120,7 +120,7 @@ fn newest_root(file: &dyn Pages, anywhere: Meta) -> io::Result<Option<Meta>> {
     let mut best = None;
     for root in 2..anywhere.pages {
         let items = Transaction::new(file, Some(anywhere)).items_of_leaf(root)?;
-        if !items.iter().any(|item| item.is_bucket && item.key == b"v1") {
+        if !items.iter().any(|item| item.is_bucket && item.key[..] == *b"v1") {
             continue;
         }
         let meta = Meta { root, ..anywhere };

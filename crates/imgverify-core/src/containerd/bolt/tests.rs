@@ -154,13 +154,13 @@ fn random_bucket(random: &mut fastrand::Rng, depth: u32) -> Bucket {
     let mut bucket = Bucket { sequence: random.u64(..), ..Bucket::default() };
     for _ in 0..[0, 1, 2, 3, 5, 60][random.usize(..6)] {
         let key = bytes(random, 1);
-        if bucket.values.contains_key(&key) || bucket.buckets.contains_key(&key) {
+        if bucket.values.contains_key(&key[..]) || bucket.buckets.contains_key(&key[..]) {
             continue;
         }
         if depth > 0 && random.usize(..4) == 0 {
-            bucket.buckets.insert(key, random_bucket(random, depth - 1));
+            bucket.buckets.insert(key.into(), random_bucket(random, depth - 1));
         } else {
-            bucket.values.insert(key, bytes(random, 0));
+            bucket.values.insert(key.into(), bytes(random, 0).into());
         }
     }
     bucket

@@ -48,7 +48,7 @@ fn elements_of<'a>(file: &mut Vec<u8>, bucket: &'a Bucket) -> Vec<Element<'a>> {
     for (key, value) in bucket.values.iter() {
         // Only a damaged file can give one key both a value and a bucket.
         if !bucket.buckets.contains_key(key) {
-            elements.push(Element { key, value: value.clone(), is_bucket: false });
+            elements.push(Element { key, value: value.to_vec(), is_bucket: false });
         }
     }
     elements.sort_by_key(|element| element.key);

@@ -249,10 +249,10 @@ fn decode(input: &mut Decoder, depth: usize) -> io::Result<Bucket> {
     }
     let mut bucket = Bucket::default();
     for _ in 0..input.number::<u64>()? {
-        bucket.values.insert(input.bytes()?, input.bytes()?);
+        bucket.values.insert(input.bytes()?.into(), input.bytes()?.into());
     }
     for _ in 0..input.number::<u64>()? {
-        bucket.buckets.insert(input.bytes()?, decode(input, depth + 1)?);
+        bucket.buckets.insert(input.bytes()?.into(), decode(input, depth + 1)?);
     }
     Ok(bucket)
 }

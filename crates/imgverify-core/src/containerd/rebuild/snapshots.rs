@@ -295,7 +295,7 @@ impl<'a> Snapshots<'a> {
             if let Some(parent_meta) = in_meta_name(v1, snapshotter, &parent) {
                 record.put("parent", parent_meta);
                 let link = schema::parent_link(ids[&parent], ids[name]);
-                backend.bucket_mut("parents").values.insert(link, meta.bytes("name").into());
+                backend.bucket_mut("parents").values.insert(link.into(), meta.bytes("name").into());
                 let records =
                     v1.bucket_mut(&name.namespace).bucket_mut("snapshots").bucket_mut(snapshotter);
                 records.bucket_mut(&parent.key).bucket_mut("children").put(&name.key, []);
