@@ -60,6 +60,7 @@ pub fn read(
     }
     found.extend(ingests(containerd, &content.join("ingest"), &owners));
     found.extend(foreign(&homes, settings));
+    drop(owners);
 
     // Removing a file frees nothing while something that stays has a link to it.
     found.sort_by_key(|holding| (holding.is_waste(), holding.owner == Owner::SetAside));
@@ -102,7 +103,6 @@ impl Owners {
                 (Owner::Image, gc::roots_in(namespace, &["images"])),
                 (Owner::Container, gc::roots_in(namespace, &["containers", "sandboxes"])),
                 (Owner::Label, gc::self_held(namespace)),
-                (Owner::Unreferenced, all_records(namespace)),
             ];
             roots.extend(leases.into_iter().map(|(owner, lease)| (owner, gc::leased(lease))));
             roots.sort_by(|(one, _), (other, _)| one.cmp(other));
@@ -111,6 +111,9 @@ impl Owners {
                 for resource in gc::reach(namespace, roots, &mut held) {
                     owners.add(namespace, resource, &owner);
                 }
+            }
+            for resource in all_records(namespace).filter(|own| !held.contains(own)) {
+                owners.add(namespace, resource, &Owner::Unreferenced);
             }
         }
         owners
@@ -179,14 +182,12 @@ fn owner_of_lease(
     }
 }
 
-fn all_records(namespace: &Bucket) -> Vec<Resource> {
-    let mut records = Vec::new();
-    records.extend(schema::blob_records(namespace).children().map(|(own, _)| Resource::Blob(own)));
-    for (snapshotter, keys) in namespace.bucket("snapshots").children() {
-        records
-            .extend(keys.children().map(|(key, _)| Resource::Snapshot(snapshotter.clone(), key)));
-    }
-    records
+fn all_records(namespace: &Bucket) -> impl Iterator<Item = Resource> {
+    let blobs = schema::blob_records(namespace).children().map(|(own, _)| Resource::Blob(own));
+    let snapshots = namespace.bucket("snapshots").children().flat_map(|(snapshotter, keys)| {
+        keys.children().map(move |(key, _)| Resource::Snapshot(snapshotter.clone(), key))
+    });
+    blobs.chain(snapshots)
 }
 
 fn directories(snapshotter: &Snapshotter, database: &Backend, owners: &Owners) -> Vec<Holding> {
@@ -209,8 +210,9 @@ fn directories(snapshotter: &Snapshotter, database: &Backend, owners: &Owners) -
         });
     }
     found.sort_by(|one, other| one.path.cmp(&other.path));
-    let recorded: HashSet<_> = found.iter().map(|holding| holding.path.clone()).collect();
-    for path in entries(&folder).into_iter().filter(|path| !recorded.contains(path)) {
+    let mut unrecorded = entries(&folder);
+    unrecorded.retain(|path| found.binary_search_by(|own| own.path.cmp(path)).is_err());
+    for path in unrecorded {
         // A snapshotter may have a filesystem of its own.
         if !path.ends_with("lost+found") {
             found.push(holding(path, item.clone(), Owner::Unrecorded));
