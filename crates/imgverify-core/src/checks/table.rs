@@ -63,7 +63,7 @@ fn head_of(report: &Report, finding: &Finding) -> String {
 
 /// Every snapshot was compared, and nothing is wrong.
 fn sound_evidence(inventory: &Inventory) -> Evidence {
-    let folder = Folder::Below("/snapshots".into(), b"/1/fs".into());
+    let folder = Folder::Below(std::path::Path::new("/snapshots").into(), b"/1/fs".into());
     Evidence {
         files: inventory.snapshots.map(|_, _| Files::Open(folder.clone())),
         history: Default::default(),

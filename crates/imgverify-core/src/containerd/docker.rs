@@ -7,6 +7,7 @@ use std::{
     io::Read,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use imgverify_engine::{Digest, fs::disk, oci::name};
@@ -95,7 +96,7 @@ pub(super) fn container_of(name: &str) -> Option<&str> {
 pub(crate) fn init_snapshot_below(
     inventory: &Inventory,
     id: SnapshotId,
-) -> Option<&SnapshotRecord> {
+) -> Option<&Arc<SnapshotRecord>> {
     let snapshot = &inventory.snapshots[id];
     if !snapshot.record.parent.ends_with("-init") {
         return None;

@@ -4,6 +4,7 @@ use std::{
     collections::{BTreeMap, HashMap},
     io,
     path::Path,
+    sync::Arc,
 };
 
 use imgverify_engine::{Result, fs::disk, oci::image::Descriptor, run::error};
@@ -67,7 +68,7 @@ impl Backend {
                 inodes: usage("inodes"),
                 created: record.time("createdat"),
             };
-            snapshots.insert(key, record);
+            snapshots.insert(key, Arc::new(record));
         }
         // A proxy snapshotter need not take its ids from the bucket's sequence.
         let last_id = snapshots.values().map(|record| record.id).fold(bucket.sequence, u64::max);
@@ -99,7 +100,7 @@ fn namespace(bucket: &Bucket) -> Namespace {
         for (key, record) in records.children() {
             let (backend_key, parent) = (record.text("name"), record.text("parent"));
             if !backend_key.is_empty() {
-                snapshots.insert(key, SnapshotRecord { backend_key, parent });
+                snapshots.insert(key, Arc::new(SnapshotRecord { backend_key, parent }));
             }
         }
     }

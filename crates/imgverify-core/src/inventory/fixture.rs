@@ -119,7 +119,7 @@ impl Fixture {
             .snapshots
             .entry(SNAPSHOTTER.into())
             .or_default()
-            .insert(key.into(), record);
+            .insert(key.into(), record.into());
         let database = self.inventory.records.backends.entry(SNAPSHOTTER.into()).or_default();
         database.last_id += 1;
         let backend = BackendRecord {
@@ -130,7 +130,7 @@ impl Fixture {
             inodes: 5,
             created: 0,
         };
-        database.snapshots.entry(key.into()).or_insert(backend);
+        database.snapshots.entry(key.into()).or_insert(backend.into());
     }
 
     /// Adds one attempt of the container `main` in the pod `default/POD`.

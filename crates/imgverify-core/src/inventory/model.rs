@@ -118,8 +118,8 @@ pub struct Snapshot {
     /// The blob of that layer, if a manifest names one.
     pub blob: Option<Blob>,
     pub(crate) parent: Option<SnapshotId>,
-    pub record: SnapshotRecord,
-    pub backend: Option<BackendRecord>,
+    pub record: Arc<SnapshotRecord>,
+    pub backend: Option<Arc<BackendRecord>>,
     /// The images that have it in their chain. An import that was cut off leaves snapshots with none.
     pub images: Vec<ImageId>,
     /// The containers that see its files, without earlier attempts.

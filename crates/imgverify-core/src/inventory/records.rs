@@ -88,7 +88,7 @@ pub struct Namespace {
     pub containers: Vec<ContainerRecord>,
     pub content: HashMap<Digest, BlobRecord>,
     /// By snapshotter, then by key.
-    pub snapshots: BTreeMap<String, BTreeMap<String, SnapshotRecord>>,
+    pub snapshots: BTreeMap<String, BTreeMap<String, Arc<SnapshotRecord>>>,
     pub leases: Vec<Lease>,
 }
 
@@ -101,7 +101,7 @@ pub struct Lease {
 }
 
 impl Namespace {
-    pub(crate) fn snapshot(&self, snapshotter: &str, key: &str) -> Option<&SnapshotRecord> {
+    pub(crate) fn snapshot(&self, snapshotter: &str, key: &str) -> Option<&Arc<SnapshotRecord>> {
         self.snapshots.get(snapshotter)?.get(key)
     }
 
@@ -121,7 +121,7 @@ impl Namespace {
         &'a self,
         snapshotter: &'a str,
         key: &'a str,
-    ) -> impl Iterator<Item = (&'a str, &'a SnapshotRecord)> {
+    ) -> impl Iterator<Item = (&'a str, &'a Arc<SnapshotRecord>)> {
         let find = move |key: &'a str| Some((key, self.snapshot(snapshotter, key)?));
         // The bound is for a damaged database whose parents form a loop.
         std::iter::successors(find(key), move |(_, record)| find(&record.parent))
@@ -142,7 +142,7 @@ pub(crate) struct Damage {
 #[derive(Clone, Debug, Default)]
 pub struct Backend {
     pub(crate) path: PathBuf,
-    pub(crate) snapshots: HashMap<String, BackendRecord>,
+    pub(crate) snapshots: HashMap<String, Arc<BackendRecord>>,
     /// The id of the last snapshot that was made.
     pub(crate) last_id: u64,
 }
@@ -167,7 +167,7 @@ impl Records {
         &self,
         snapshotter: &str,
         record: &SnapshotRecord,
-    ) -> Option<&BackendRecord> {
+    ) -> Option<&Arc<BackendRecord>> {
         self.backends.get(snapshotter)?.snapshots.get(&record.backend_key)
     }
 }

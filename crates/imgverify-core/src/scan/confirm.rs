@@ -94,7 +94,7 @@ fn compare(inventory: &Inventory, problems: &[Problem], now: &Records) -> Record
         let is_removed = if snapshot.images.is_empty() {
             let name = &inventory.snapshotter_of(id).name;
             let key = snapshot.chain_id.to_string();
-            snapshot_state(now, &snapshot.namespace, name, &key) != Some((&snapshot.record, true))
+            snapshot_state(now, &snapshot.namespace, name, &key) != Some((&*snapshot.record, true))
         } else {
             !snapshot.images.iter().any(|image| changes.is_steady(*image))
         };

@@ -135,10 +135,10 @@ impl Format {
 
 /// `snapshots/N`.
 pub(super) fn numbered(snapshots: PathBuf, record: &BackendRecord) -> Folder {
-    Folder::Below(snapshots, format!("/{}", record.id).into())
+    Folder::Below(snapshots.into(), format!("/{}", record.id).into())
 }
 
 /// `snapshots/N/fs`.
 pub(super) fn numbered_fs(snapshots: PathBuf, record: &BackendRecord) -> Folder {
-    Folder::Below(snapshots, format!("/{}/fs", record.id).into())
+    Folder::Below(snapshots.into(), format!("/{}/fs", record.id).into())
 }

@@ -10,7 +10,7 @@ use std::{
     fs::File,
     io,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
-    path::{Path, PathBuf},
+    path::Path,
     sync::Arc,
 };
 
@@ -88,7 +88,7 @@ impl Inode {
 #[derive(Clone, Debug)]
 pub enum Folder {
     /// A folder of the store, and a rooted path below it in which no link is followed.
-    Below(PathBuf, Vec<u8>),
+    Below(Arc<Path>, Vec<u8>),
     /// A mount that has no path any more.
     Detached(Arc<OwnedFd>),
 }

@@ -98,7 +98,7 @@ fn next_root(filesystems: &Filesystems<'_>, id: SnapshotterId) -> Option<Root> {
     // Through FUSE, the failed search for an ACL ends every check for anyone but a file's owner.
     if snapshotter.format.marks.marker_files
         && let Some(folder) = snapshotter.snapshots()
-        && let Ok(directory) = Folder::Below(folder.clone(), Vec::new()).open(b"")
+        && let Ok(directory) = Folder::Below(folder.as_path().into(), Vec::new()).open(b"")
         && disk::cannot_hold(directory, ACCESS_ACL)
     {
         let mut stat = open_root();
@@ -107,7 +107,8 @@ fn next_root(filesystems: &Filesystems<'_>, id: SnapshotterId) -> Option<Root> {
     }
     // Where there is a default ACL, the kernel ignores the umask.
     if let Some(folder) = snapshotter.snapshots()
-        && let Ok(parent) = filesystems.reader(id).top(&Folder::Below(folder.clone(), Vec::new()))
+        && let Ok(parent) =
+            filesystems.reader(id).top(&Folder::Below(folder.as_path().into(), Vec::new()))
         && let Some(acl) = parent.meta.xattr(DEFAULT_ACL)
     {
         return Some(Root { stat: inheriting(acl)?, cause: RootCause::DefaultAcl(folder) });

@@ -33,8 +33,8 @@ struct Orphan {
     snapshotter: SnapshotterId,
     chain_id: Digest,
     parent: Option<Digest>,
-    record: SnapshotRecord,
-    backend: BackendRecord,
+    record: Arc<SnapshotRecord>,
+    backend: Arc<BackendRecord>,
 }
 
 /// What is known of the layers that an orphan may have.

@@ -1,10 +1,9 @@
 //! Gets the layers whose own blobs are discarded or damaged.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use imgverify_engine::{
     Digest, Result,
-    layer::Scan,
     oci::image::Blob,
     source::{self, BlobKind, Delivery, Need},
 };
@@ -47,11 +46,12 @@ pub(crate) fn needs(inventory: &Inventory, diff_ids: &BTreeSet<Digest>) -> Vec<N
 
 impl LayerReader<'_> {
     /// Gets the layers `lacking` from other blobs of the node, and the rest from the layer sources.
-    /// Those are not asked for what is known to be `absent` from them.
+    /// `intact` has the blobs that were read, with their diff IDs. The sources are not asked for
+    /// what is known to be `absent` from them.
     pub(crate) fn read_elsewhere(
         &mut self,
         mut lacking: BTreeSet<Digest>,
-        intact: &HashMap<Digest, Scan>,
+        intact: &[(Digest, Digest)],
         absent: &HashSet<Digest>,
     ) -> Result<()> {
         if lacking.is_empty() {
@@ -90,7 +90,7 @@ impl LayerReader<'_> {
     fn read_other_blobs(
         &mut self,
         lacking: &BTreeSet<Digest>,
-        intact: &HashMap<Digest, Scan>,
+        intact: &[(Digest, Digest)],
     ) -> Result<()> {
         let mut claims = Vec::new();
         for namespace in self.context.inventory.records.namespaces.values() {
@@ -99,7 +99,7 @@ impl LayerReader<'_> {
                 claims.push((*digest, record.diff_id.unwrap_or(*digest)));
             }
         }
-        claims.extend(intact.values().filter_map(|scan| Some((scan.digest, scan.diff_id?))));
+        claims.extend(intact);
         for snapshot in self.context.inventory.snapshots.values() {
             if let (Some(blob), []) = (snapshot.blob, &snapshot.images[..]) {
                 claims.push((blob.digest, snapshot.diff_id));

@@ -122,7 +122,7 @@ pub(crate) fn find_copies(
         layers: std::mem::take(layers),
         bodies: Bodies::new(),
     };
-    let found = reader.read_elsewhere(diff_ids, &HashMap::new(), &HashSet::new());
+    let found = reader.read_elsewhere(diff_ids, &[], &HashSet::new());
     *layers = reader.layers;
     found
 }

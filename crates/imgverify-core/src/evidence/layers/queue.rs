@@ -1,8 +1,8 @@
 //! The layers of a scan, which are read a few at a time.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 
-use imgverify_engine::{Digest, Result, layer::Scan};
+use imgverify_engine::{Digest, Result};
 
 use super::{
     Bodies, LayerReader, Layers, holders,
@@ -20,8 +20,8 @@ pub(crate) struct LayerQueue<'a> {
     needed: Needed,
     /// The node's blobs that have the right size, and have not been hashed yet.
     unread: BTreeMap<Digest, RecordedBlob>,
-    /// The scans of those that have been, and are intact.
-    intact: HashMap<Digest, Scan>,
+    /// The digests and diff IDs of those that have been, and are intact layers.
+    intact: Vec<(Digest, Digest)>,
 }
 
 impl<'a> LayerQueue<'a> {
@@ -43,7 +43,7 @@ impl<'a> LayerQueue<'a> {
         if !context.inventory.scope.quick {
             reader.load_cached(&needed)?;
         }
-        Ok(Self { reader, skipped, needed, unread, intact: HashMap::new() })
+        Ok(Self { reader, skipped, needed, unread, intact: Vec::new() })
     }
 
     pub(crate) fn layers(&self) -> &Layers {
@@ -91,7 +91,7 @@ impl<'a> LayerQueue<'a> {
     fn read_blobs(&mut self, blobs: &BTreeMap<Digest, RecordedBlob>) -> Result<()> {
         let intact = self.reader.read_own_blobs(blobs, &self.needed, self.skipped)?;
         self.reader.check_against_manifests(&intact)?;
-        self.intact.extend(intact);
+        self.intact.extend(intact.values().filter_map(|scan| Some((scan.digest, scan.diff_id?))));
         Ok(())
     }
 }
