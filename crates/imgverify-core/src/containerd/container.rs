@@ -82,7 +82,7 @@ impl Details {
             attempt: cri["Metadata"]["Config"]["metadata"]["attempt"].as_u64().unwrap_or(0),
             created: at("CreatedAt").unwrap_or(record.created),
             finished: at("FinishedAt").unwrap_or(0),
-            label,
+            label: label.into(),
         }
     }
 }

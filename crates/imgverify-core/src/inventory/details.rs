@@ -1,6 +1,6 @@
 //! What a container is to run, and how its last start ended.
 
-use std::path::PathBuf;
+use std::{path::PathBuf, sync::Arc};
 
 use imgverify_engine::{Digest, report};
 use imgverify_start::Workload;
@@ -19,7 +19,7 @@ pub(crate) enum Exit {
 
 /// A container, decoded. It holds arguments and variables, so there is no `Debug`.
 pub(crate) struct Details {
-    pub(crate) label: report::Container,
+    pub(crate) label: Arc<report::Container>,
     /// Absent if the spec has no process.
     pub(crate) workload: Option<Workload>,
     /// The source of each bind mount, with its place among the workload's mounts.

@@ -1,6 +1,6 @@
 //! One thing that a run found.
 
-use std::{ffi::OsStr, fmt, os::unix::ffi::OsStrExt, path::Path};
+use std::{ffi::OsStr, fmt, os::unix::ffi::OsStrExt, path::Path, sync::Arc};
 
 use bstr::ByteSlice;
 use serde::{Deserialize, Serialize};
@@ -32,7 +32,7 @@ pub struct Finding {
     pub images: Vec<Digest>,
     /// The containers that it affects.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub containers: Vec<Container>,
+    pub containers: Vec<Arc<Container>>,
     /// The diff ID of the layer.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub layer: Option<Digest>,

@@ -1,6 +1,6 @@
 //! What a repair tells its caller.
 
-use std::{fmt, path::PathBuf};
+use std::{fmt, path::PathBuf, sync::Arc};
 
 use serde::{Deserialize, Serialize, Serializer};
 
@@ -42,7 +42,7 @@ pub struct Step {
     pub images: Vec<Digest>,
     /// The containers that have it below them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub containers: Vec<Container>,
+    pub containers: Vec<Arc<Container>>,
 }
 
 impl Step {

@@ -192,7 +192,7 @@ fn event_name(identity: impl Hash) -> String {
 }
 
 fn pods_of(finding: &Finding) -> BTreeSet<Pod> {
-    finding.containers.iter().filter_map(Pod::of).collect()
+    finding.containers.iter().filter_map(|container| Pod::of(container)).collect()
 }
 
 fn pods_with_errors(report: &Report) -> BTreeSet<Pod> {

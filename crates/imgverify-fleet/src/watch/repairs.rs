@@ -1,6 +1,9 @@
 //! When a watch repairs, and what it says of that. The safeguards are the repair's own.
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use imgverify_engine::{
     Digest,
@@ -36,7 +39,7 @@ struct Damage {
     code: Code,
     layer: Option<Digest>,
     path: Option<ImagePath>,
-    containers: Vec<Container>,
+    containers: Vec<Arc<Container>>,
 }
 
 impl Repairs {

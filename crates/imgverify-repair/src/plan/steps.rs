@@ -7,7 +7,6 @@ use imgverify_engine::report::{
 };
 
 use super::work::{Change, FileCopy, SnapshotJob, Work};
-use crate::apply::in_use;
 
 /// Every step names its images and containers. If the steps for single paths would hold more
 /// names than this, their own included, they are folded.
@@ -109,7 +108,7 @@ fn whole_step(work: &Work, job: &SnapshotJob, action: Action) -> Step {
     let mut step = Step::new(action, job.location(b""), job.images.clone());
     step.layer = Some(job.layer);
     step.source = source;
-    step.containers = in_use::copies(&job.containers);
+    step.containers = job.containers.clone();
     step
 }
 

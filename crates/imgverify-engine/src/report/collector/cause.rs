@@ -1,5 +1,7 @@
 //! What makes two findings one, and how they are joined.
 
+use std::cmp::Ordering;
+
 use crate::{
     Digest,
     report::{Code, Finding, ImagePath, Origin},
@@ -8,30 +10,54 @@ use crate::{
 /// Findings with the same cause are one finding.
 ///
 /// The fix is a part of it because a finding has room for one: joining two would hide a step.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Cause {
+#[derive(PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Cause<'a> {
     code: Code,
     layer: Option<Digest>,
-    path: Option<ImagePath>,
-    message: String,
+    path: Option<&'a ImagePath>,
+    message: &'a str,
     origin: Option<Origin>,
-    cause: Option<String>,
-    fix: Option<String>,
+    cause: Option<&'a str>,
+    fix: Option<&'a str>,
 }
 
-impl Cause {
-    pub fn of(finding: &Finding) -> Self {
+impl<'a> Cause<'a> {
+    pub fn of(finding: &'a Finding) -> Self {
         Self {
             code: finding.code,
             layer: finding.layer,
-            path: finding.path.clone(),
-            message: finding.message.clone(),
+            path: finding.path.as_ref(),
+            message: &finding.message,
             origin: finding.origin,
-            cause: finding.cause.clone(),
-            fix: finding.fix.clone(),
+            cause: finding.cause.as_deref(),
+            fix: finding.fix.as_deref(),
         }
     }
 }
+
+/// A finding that is compared by its cause alone.
+#[derive(Debug)]
+pub struct ByCause(pub Box<Finding>);
+
+impl Ord for ByCause {
+    fn cmp(&self, other: &Self) -> Ordering {
+        Cause::of(&self.0).cmp(&Cause::of(&other.0))
+    }
+}
+
+impl PartialOrd for ByCause {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl PartialEq for ByCause {
+    fn eq(&self, other: &Self) -> bool {
+        self.cmp(other).is_eq()
+    }
+}
+
+impl Eq for ByCause {}
 
 /// Adds what `new` affects to `old`, which has the same cause.
 pub fn join(old: &mut Finding, new: Finding) {

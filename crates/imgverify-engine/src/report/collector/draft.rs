@@ -1,5 +1,7 @@
 //! How a finding is made.
 
+use std::sync::Arc;
+
 use crate::{
     Code, Digest, Severity,
     report::{Container, Finding, ImagePath, Origin, repair::Advice},
@@ -88,7 +90,7 @@ impl Draft {
 
     /// Adds affected containers.
     pub fn containers(mut self, containers: impl IntoIterator<Item = Container>) -> Self {
-        self.0.containers.extend(containers);
+        self.0.containers.extend(containers.into_iter().map(Arc::new));
         self
     }
 

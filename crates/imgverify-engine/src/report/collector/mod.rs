@@ -9,14 +9,15 @@ mod tests;
 
 use std::{
     cmp::Reverse,
-    collections::{BTreeMap, BTreeSet, HashSet, btree_map::Entry},
+    collections::{BTreeMap, BTreeSet, HashSet},
     mem,
+    sync::Arc,
     time::Instant,
 };
 
 pub use self::draft::Draft;
 use self::{
-    cause::{Cause, sort_unique},
+    cause::{ByCause, sort_unique},
     paths::{Importance, PathFindings},
 };
 use crate::{
@@ -36,7 +37,7 @@ pub struct Affected {
     /// By id.
     pub images: Vec<Digest>,
     /// As the report names them.
-    pub containers: Vec<Container>,
+    pub containers: Vec<Arc<Container>>,
 }
 
 /// A report in the making.
@@ -44,7 +45,7 @@ pub struct Affected {
 pub struct Collector {
     started: Instant,
     images: BTreeMap<Digest, Image>,
-    findings: BTreeMap<Cause, Finding>,
+    findings: BTreeSet<ByCause>,
     paths: PathFindings,
     /// See [`Report::mode`].
     pub mode: Mode,
@@ -71,7 +72,7 @@ impl Default for Collector {
         Self {
             started: Instant::now(),
             images: BTreeMap::new(),
-            findings: BTreeMap::new(),
+            findings: BTreeSet::new(),
             paths: PathFindings::default(),
             mode: Mode::Full,
             node: None,
@@ -156,12 +157,12 @@ impl Collector {
     }
 
     fn insert(&mut self, finding: Finding) {
-        match self.findings.entry(Cause::of(&finding)) {
-            Entry::Occupied(mut old) => cause::join(old.get_mut(), finding),
-            Entry::Vacant(place) => {
-                place.insert(finding);
-            }
+        let mut joined = ByCause(finding.into());
+        if let Some(mut old) = self.findings.take(&joined) {
+            cause::join(&mut old.0, *joined.0);
+            joined = old;
         }
+        self.findings.insert(joined);
     }
 
     /// Adds `image-missing` for each expected image that is not `present`.
@@ -177,7 +178,7 @@ impl Collector {
             self.insert(finding);
         }
         let is_empty = self.images.is_empty() && self.totals.snapshots.unwrap_or(0) == 0;
-        if is_empty && self.findings.values().all(|f| f.verdict() == Verdict::Ok) {
+        if is_empty && self.findings.iter().all(|own| own.0.verdict() == Verdict::Ok) {
             let empty = Draft::new(Code::Unverified, "there is no image, so nothing was checked");
             self.add(empty.fix("check that this is the right archive, daemon and namespace"));
         }
@@ -215,8 +216,9 @@ impl Collector {
 
     /// The findings with their final severities, those that matter most first.
     fn take_findings(&mut self, run: &Run) -> Vec<Finding> {
-        let mut findings = Vec::new();
-        for mut finding in mem::take(&mut self.findings).into_values() {
+        let mut findings = Vec::with_capacity(self.findings.len());
+        for ByCause(finding) in mem::take(&mut self.findings) {
+            let mut finding = *finding;
             // Where no node was looked at, what is wrong is wrong with the bundle.
             if self.node.is_none() && self.import.is_none() && finding.origin == Some(Origin::Node)
             {

@@ -3,19 +3,19 @@
 use std::{
     collections::{BTreeMap, HashSet},
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+    sync::Arc,
 };
 
 use super::cause::{self, Cause};
 use crate::{
     Digest,
     report::{Code, Container, Finding, ImagePath, Origin, Severity},
-    run::small_map::SmallMap,
 };
 
 /// How many paths are listed for one layer and code.
 const MOST_IN_GROUP: usize = 100;
 
-/// The total [`weight`] past which every layer lists fewer paths. It stands for about 10 MiB.
+/// The total [`weight`] past which every layer lists fewer paths.
 const MOST_WEIGHT: usize = 5_000;
 
 /// The findings that name a path in a layer.
@@ -29,13 +29,27 @@ pub struct PathFindings {
 
 #[derive(Debug, Default)]
 struct Group {
-    /// The most important first. Each has the weight that it was counted with.
-    listed: SmallMap<(Importance, Cause), (Finding, usize)>,
+    /// Sorted by rank.
+    listed: Vec<Listed>,
     /// A hash of each cause, listed or not, so that one that arrives twice counts once.
     seen: HashSet<u64>,
     /// What the findings that are not listed affect.
     images: Vec<Digest>,
-    containers: Vec<Container>,
+    containers: Vec<Arc<Container>>,
+}
+
+#[derive(Debug)]
+struct Listed {
+    finding: Box<Finding>,
+    importance: Importance,
+    /// The weight that it was counted with.
+    weight: usize,
+}
+
+impl Listed {
+    fn rank(&self) -> (Importance, Cause<'_>) {
+        (self.importance, Cause::of(&self.finding))
+    }
 }
 
 impl Default for PathFindings {
@@ -64,11 +78,11 @@ impl PathFindings {
         let (Some(layer), Some(_)) = (finding.layer, &finding.path) else { return true };
         let key = (finding.code, layer, finding.severity, finding.origin);
         let Some(group) = self.groups.get(&key) else { return true };
-        let Some((last, _)) = group.listed.iter().next_back() else { return true };
+        let Some(last) = group.listed.last() else { return true };
         let importance = Importance::of(finding);
         group.listed.len() < self.limit
             || importance == Importance::BreaksStart
-            || (importance, Cause::of(finding)) <= *last
+            || (importance, Cause::of(finding)) <= last.rank()
     }
 
     /// The listed findings. The last of each group counts the others, and affects what they did.
@@ -80,42 +94,41 @@ impl PathFindings {
 impl Group {
     /// Returns the weight that was added.
     fn add(&mut self, finding: Finding) -> usize {
-        let cause = Cause::of(&finding);
-        self.seen.insert(hash(&cause));
-        let key = (Importance::of(&finding), cause);
-        if let Some((old, _)) = self.listed.get_mut(&key) {
-            cause::join(old, finding);
-            return 0;
+        let importance = Importance::of(&finding);
+        let rank = (importance, Cause::of(&finding));
+        self.seen.insert(hash(&rank.1));
+        match self.listed.binary_search_by(|own| own.rank().cmp(&rank)) {
+            Ok(position) => {
+                cause::join(&mut self.listed[position].finding, finding);
+                0
+            }
+            Err(position) => {
+                let weight = weight(&finding);
+                let finding = finding.into();
+                self.listed.insert(position, Listed { finding, importance, weight });
+                weight
+            }
         }
-        let weight = weight(&finding);
-        self.listed.insert(key, (finding, weight));
-        weight
     }
 
     /// Lists at most `limit` paths, and any that break a start. Returns the weight that was freed.
     fn shorten(&mut self, limit: usize) -> usize {
         let mut freed = 0;
         while self.listed.len() > limit
-            && self
-                .listed
-                .iter()
-                .next_back()
-                .is_some_and(|(key, _)| key.0 != Importance::BreaksStart)
-            && let Some((_, (finding, weight))) = self.listed.pop_last()
+            && let Some(last) = self.listed.pop_if(|own| own.importance != Importance::BreaksStart)
         {
-            cause::extend_set(&mut self.images, finding.images);
-            cause::extend_set(&mut self.containers, finding.containers);
-            freed += weight;
+            cause::extend_set(&mut self.images, last.finding.images);
+            cause::extend_set(&mut self.containers, last.finding.containers);
+            freed += last.weight;
         }
         freed
     }
 
     fn finish(mut self) -> Vec<Finding> {
-        for (_, cause) in self.listed.keys() {
-            self.seen.remove(&hash(cause));
+        for listed in &self.listed {
+            self.seen.remove(&hash(&Cause::of(&listed.finding)));
         }
-        let mut findings: Vec<_> =
-            self.listed.into_iter().map(|(_, (finding, _))| finding).collect();
+        let mut findings: Vec<_> = self.listed.into_iter().map(|own| *own.finding).collect();
         if let Some(last) = findings.last_mut() {
             last.images.extend(self.images);
             last.containers.extend(self.containers);
@@ -127,11 +140,11 @@ impl Group {
     }
 }
 
-fn hash(cause: &Cause) -> u64 {
+fn hash(cause: &Cause<'_>) -> u64 {
     BuildHasherDefault::<DefaultHasher>::default().hash_one(cause)
 }
 
-/// The memory that a finding holds, in units of a finding that affects one image.
+/// The room that a finding takes in a report, in units of a finding that affects one image.
 fn weight(finding: &Finding) -> usize {
     1 + finding.images.len() / 64 + finding.containers.len() / 4
 }

@@ -1,6 +1,6 @@
 //! `--allow` and `--deny`: the severities that the user asks for.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use crate::{
     Digest, Run,
@@ -39,7 +39,7 @@ pub fn allow(
     // An absent image has no id, only the name that was expected. A chart that could not be
     // looked into has only the name of its object.
     if finding.images.is_empty() {
-        let is_named = |object: &Container| {
+        let is_named = |object: &Arc<Container>| {
             object.kind.is_some()
                 && typed_names.iter().any(|name| object.pod.as_ref() == Some(name))
         };

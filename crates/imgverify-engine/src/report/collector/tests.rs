@@ -52,7 +52,7 @@ fn the_paths_that_matter_are_kept_in_any_order() {
     let paths: Vec<_> = findings.iter().flat_map(|f| &f.path).map(ToString::to_string).collect();
     assert_eq!(paths[..5], first);
     assert_eq!((findings.len(), paths_counted(&findings)), (100, 305));
-    assert_eq!((findings[99].images.len(), &findings[99].containers), (2, &vec![pod]));
+    assert_eq!((findings[99].images.len(), &findings[99].containers), (2, &vec![pod.into()]));
 
     drafts.reverse();
     assert_eq!(report(&Options::default(), drafts), findings);

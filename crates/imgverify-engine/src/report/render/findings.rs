@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeSet, HashMap},
     hash::Hash,
+    sync::Arc,
 };
 
 use super::{
@@ -253,7 +254,7 @@ fn briefly(container: &Container) -> String {
     }
 }
 
-fn all_affected(findings: &[&Finding]) -> (Vec<Digest>, Vec<Container>) {
+fn all_affected(findings: &[&Finding]) -> (Vec<Digest>, Vec<Arc<Container>>) {
     let images: BTreeSet<_> = findings.iter().flat_map(|finding| &finding.images).collect();
     let containers: BTreeSet<_> = findings.iter().flat_map(|finding| &finding.containers).collect();
     (images.into_iter().copied().collect(), containers.into_iter().cloned().collect())

@@ -4,6 +4,7 @@ use std::{
     collections::{BTreeSet, HashMap},
     fmt::Write,
     rc::Rc,
+    sync::Arc,
 };
 
 use super::style::{DIM, PLAIN, paint};
@@ -64,12 +65,12 @@ impl<'a> Page<'a> {
     }
 
     /// The images and containers that something affects. With `users`, each image's user is shown.
-    pub fn affected(&self, ids: &[Digest], containers: &[Container], users: bool) -> String {
+    pub fn affected(&self, ids: &[Digest], containers: &[Arc<Container>], users: bool) -> String {
         let images = ids.iter().map(|id| self.image_label(*id, users));
         let most_containers = if self.is_verbose() { usize::MAX } else { LISTED_CONTAINERS };
         let mut lists = vec![
             sorted_list(images, self.most),
-            sorted_list(containers.iter().map(Container::to_string), most_containers),
+            sorted_list(containers.iter().map(ToString::to_string), most_containers),
         ];
         lists.retain(|list| !list.is_empty());
         lists.join(", ")
