@@ -120,9 +120,12 @@ impl Node {
         let (reclaim, left) = reclaim::plan(containerd, &settings, run, &scan)?;
         advice.extend(left);
         let mut changes = Changes::default();
-        changes.steps = steps::planned(&work);
-        changes.steps.splice(..0, reclaim.steps());
-        changes.steps.splice(..0, records::planned(&scan.inventory, run));
+        changes.steps = records::planned(&scan.inventory, run);
+        changes.steps.extend(reclaim.steps());
+        let ended_early = scan.evidence.ended_early;
+        // The scan goes first, so that the steps can have its memory.
+        let report = scan.into_report(run);
+        changes.steps.extend(steps::planned(&work));
         work.reclaim = reclaim;
         changes.advice = advice;
         changes.space = std::mem::take(&mut work.space);
@@ -133,8 +136,8 @@ impl Node {
             options: options.clone(),
             settings,
             began,
-            ended_early: scan.evidence.ended_early,
-            report: repair::planned(scan.into_report(run), changes),
+            ended_early,
+            report: repair::planned(report, changes),
             work,
         })
     }

@@ -123,9 +123,10 @@ impl Scan {
         report::add_totals(&mut collector, &self);
         let Self { inventory, evidence, problems, changes, .. } = self;
         drop(evidence);
-        for problem in &problems {
-            report::add_problem(&mut collector, &inventory, &changes, problem);
+        for problem in problems {
+            report::add_problem(&mut collector, &inventory, &changes, &problem);
         }
+        drop(inventory);
         collector.finish(run)
     }
 }
