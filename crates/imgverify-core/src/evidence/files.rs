@@ -69,7 +69,7 @@ pub enum Obstacle {
 }
 
 impl Files {
-    pub(crate) fn folder(&self) -> Option<&Folder> {
+    pub fn folder(&self) -> Option<&Folder> {
         match self {
             Self::Open(folder) => Some(folder),
             _ => None,

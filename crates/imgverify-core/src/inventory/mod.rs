@@ -15,10 +15,10 @@ pub mod records;
 
 pub use self::{
     blob_fault::BlobFault,
-    ids::{ImageId, SnapshotId},
+    ids::{ImageId, SnapshotId, SnapshotterId},
     model::Inventory,
 };
 pub(crate) use self::{
-    ids::{ContainerId, SnapshotterId, Table},
+    ids::{ContainerId, Table},
     model::{Container, Image},
 };

@@ -101,7 +101,7 @@ pub struct Lease {
 }
 
 impl Namespace {
-    pub(crate) fn snapshot(&self, snapshotter: &str, key: &str) -> Option<&Arc<SnapshotRecord>> {
+    pub fn snapshot(&self, snapshotter: &str, key: &str) -> Option<&Arc<SnapshotRecord>> {
         self.snapshots.get(snapshotter)?.get(key)
     }
 

@@ -1,18 +1,14 @@
 //! Which containers run on a snapshot at this moment, whatever they were when the plan was made.
 
-use std::{
-    collections::{BTreeSet, HashMap},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use imgverify_core::{
     containerd::{Containerd, container, tasks, transactions::LastTransaction},
     inventory::records::Records,
 };
-use imgverify_engine::{Result, report::Container};
+use imgverify_engine::{Digest, Result, report::Container};
 
-use crate::plan::work::{SnapshotJob, SnapshotName};
+use crate::plan::work::{Site, SnapshotJob};
 
 /// A crash-looping container has a process for a moment, and must not hold a repair up.
 pub(crate) const CRASH_GRACE: Duration = Duration::from_millis(1200);
@@ -21,8 +17,7 @@ pub(crate) const CRASH_GRACE: Duration = Duration::from_millis(1200);
 pub(crate) struct InUse<'a> {
     containerd: &'a Containerd,
     seen: LastTransaction,
-    /// Each snapshot's key in its snapshotter's database.
-    backend_keys: HashMap<SnapshotName, String>,
+    records: Records,
     users: Users,
 }
 
@@ -31,7 +26,7 @@ impl<'a> InUse<'a> {
         Self {
             containerd,
             seen: LastTransaction::default(),
-            backend_keys: HashMap::new(),
+            records: Records::default(),
             users: Users::default(),
         }
     }
@@ -39,38 +34,34 @@ impl<'a> InUse<'a> {
     /// Whether containerd still has the snapshot that `job` was planned for.
     pub(crate) fn exists(&mut self, job: &SnapshotJob) -> Result<bool> {
         self.refresh()?;
-        Ok(self.backend_keys.get(&job.name) == Some(&job.backend_key))
+        let namespace = self.records.namespaces.get(&job.site.namespace);
+        let key = job.chain_id.to_string();
+        let record = namespace.and_then(|own| own.snapshot(&job.site.snapshotter, &key));
+        Ok(record.is_some_and(|record| record.backend_key == job.record.backend_key))
     }
 
     /// The containers that have a process now, and the snapshot below them.
-    pub(crate) fn running_on(&mut self, snapshot: &SnapshotName) -> Result<Vec<Container>> {
+    pub(crate) fn running_on(&mut self, job: &SnapshotJob) -> Result<Vec<Container>> {
         self.refresh()?;
-        let mut containers = self.users.on(snapshot);
+        let Site { namespace, snapshotter, .. } = &*job.site;
+        let mut containers = self.users.on(namespace, snapshotter, job.chain_id).to_vec();
         if !containers.is_empty() {
-            let running = tasks::running(self.containerd, &snapshot.namespace)?;
+            let running = tasks::running(self.containerd, namespace)?;
             containers.retain(|own| own.id.as_ref().is_some_and(|id| running.contains(id)));
         }
         Ok(copies(&containers))
     }
 
     /// Like [`running_on`](Self::running_on), after those that only crash have had a moment to end.
-    pub(crate) fn still_running_on(&mut self, snapshot: &SnapshotName) -> Result<Vec<Container>> {
+    pub(crate) fn still_running_on(&mut self, job: &SnapshotJob) -> Result<Vec<Container>> {
         std::thread::sleep(CRASH_GRACE);
-        self.running_on(snapshot)
+        self.running_on(job)
     }
 
     fn refresh(&mut self) -> Result<()> {
         let Some(records) = self.seen.newer_records(self.containerd)? else { return Ok(()) };
-        self.backend_keys.clear();
-        for (namespace_name, namespace) in &records.namespaces {
-            for (snapshotter, snapshots) in &namespace.snapshots {
-                for (key, record) in snapshots {
-                    let name = SnapshotName::new(namespace_name, snapshotter, key);
-                    self.backend_keys.insert(name, record.backend_key.clone());
-                }
-            }
-        }
         self.users = Users::of(&records);
+        self.records = records;
         Ok(())
     }
 }
@@ -79,35 +70,44 @@ pub(crate) fn copies(containers: &[Arc<Container>]) -> Vec<Container> {
     containers.iter().map(|container| Container::clone(container)).collect()
 }
 
-/// The containers that have each snapshot below their root, or below an image volume.
+/// The containers that have each layer's snapshot below their root, or below an image volume.
 #[derive(Default)]
-pub(crate) struct Users {
-    /// Positions in `containers`.
-    above: HashMap<SnapshotName, BTreeSet<usize>>,
-    containers: Vec<Arc<Container>>,
-}
+pub(crate) struct Users(HashMap<(String, String), ByChainId>);
+
+/// For one namespace and snapshotter.
+type ByChainId = HashMap<Digest, Vec<Arc<Container>>>;
 
 impl Users {
     pub(crate) fn of(records: &Records) -> Self {
         let mut users = Self::default();
         for (namespace_name, namespace) in &records.namespaces {
             for record in &namespace.containers {
+                let label = Arc::new(container::label(namespace_name, record));
                 let mut mounted = container::volume_snapshots(namespace, record);
                 mounted.extend(namespace.snapshot_of(record));
                 for (snapshotter, key) in mounted {
+                    let site = (namespace_name.clone(), snapshotter.into());
+                    let layers = users.0.entry(site).or_default();
                     for (lower, _) in namespace.ancestry(snapshotter, key) {
-                        let name = SnapshotName::new(namespace_name, snapshotter, lower);
-                        users.above.entry(name).or_default().insert(users.containers.len());
+                        let Ok(chain_id) = lower.parse() else { continue };
+                        let above = layers.entry(chain_id).or_default();
+                        if above.last() != Some(&label) {
+                            above.push(label.clone());
+                        }
                     }
                 }
-                users.containers.push(container::label(namespace_name, record).into());
             }
         }
         users
     }
 
-    pub(crate) fn on(&self, snapshot: &SnapshotName) -> Vec<Arc<Container>> {
-        let positions = self.above.get(snapshot).into_iter().flatten();
-        positions.map(|position| self.containers[*position].clone()).collect()
+    pub(crate) fn on(
+        &self,
+        namespace: &str,
+        snapshotter: &str,
+        chain_id: Digest,
+    ) -> &[Arc<Container>] {
+        let layers = self.0.get(&(namespace.into(), snapshotter.into()));
+        layers.and_then(|layers| layers.get(&chain_id)).map_or(&[], Vec::as_slice)
     }
 }

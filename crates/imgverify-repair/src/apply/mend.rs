@@ -109,7 +109,7 @@ impl Mender<'_> {
     fn rebuild(&mut self, run: &Run) -> Result<()> {
         let job = self.job;
         let name = job.id.to_string();
-        let snapshots_path = job.home.join("snapshots");
+        let snapshots_path = job.site.home.join("snapshots");
         let snapshots = folders::open_or_restore(&snapshots_path, 0o700, self.quarantine)?;
         let top = prepare::empty_snapshot(job, self.staging, name.as_bytes(), snapshots.as_fd());
         self.folder = Folder::Detached(Arc::new(top.map_err(error::writing(&self.staging.path))?));
@@ -316,7 +316,7 @@ impl Mender<'_> {
 
     /// With fuse-overlayfs, a file `.wh.NAME` would still hide the name.
     fn remove_whiteout_file(&mut self, path: &[u8], parent: BorrowedFd<'_>) -> Result<()> {
-        if !self.job.format.marks.marker_files {
+        if !self.job.site.format.marks.marker_files {
             return Ok(());
         }
         let (folder, name) = path::split(path);
@@ -330,7 +330,7 @@ impl Mender<'_> {
             // Before Linux 5.8 a user namespace may not make the device, and fuse-overlayfs has a file for that.
             Err(error)
                 if error.kind() == io::ErrorKind::PermissionDenied
-                    && self.job.format.marks.marker_files =>
+                    && self.job.site.format.marks.marker_files =>
             {
                 let marker = [WHITEOUT_PREFIX, path::split(path).1].concat();
                 self.at(path, prepare::marker_file(self.job, parent, &marker))?;
@@ -386,7 +386,7 @@ impl Mender<'_> {
         let name = if path.is_empty() { b"." } else { path::split(path).1 };
         self.quarantine.note(parent, name, &self.provenance(path))?;
         self.quarantine.sync()?;
-        if self.job.format.marks.marker_files {
+        if self.job.site.format.marks.marker_files {
             self.remove(&path::join(path, OPAQUE_MARKER), directory.as_fd())?;
         }
         for mark in [TRUSTED_OPAQUE, USER_OPAQUE, FUSE_OPAQUE] {

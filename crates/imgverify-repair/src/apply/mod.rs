@@ -134,11 +134,12 @@ impl<'a> Applier<'a> {
         }
         let mut stagings = BTreeMap::new();
         for job in &work.snapshots {
-            if !stagings.contains_key(&job.home) {
-                stagings.insert(&job.home, Staging::new(&job.home)?);
+            if !stagings.contains_key(&job.site.home) {
+                stagings.insert(&job.site.home, Staging::new(&job.site.home)?);
             }
         }
-        let jobs: Vec<_> = work.snapshots.iter().map(|job| (job, &stagings[&job.home])).collect();
+        let jobs: Vec<_> =
+            work.snapshots.iter().map(|job| (job, &stagings[&job.site.home])).collect();
         fill::bodies(self.sources(), &jobs)?;
         if !work.blobs.is_empty() {
             self.replace_blobs(&work.blobs)?;
@@ -198,9 +199,9 @@ impl<'a> Applier<'a> {
         if !self.in_use.exists(job)? {
             return Ok(());
         }
-        let mut running = self.in_use.running_on(&job.name)?;
+        let mut running = self.in_use.running_on(job)?;
         if !running.is_empty() && !self.settings.force {
-            running = self.in_use.still_running_on(&job.name)?;
+            running = self.in_use.still_running_on(job)?;
             if !running.is_empty() {
                 self.progress.advice.push(advice::in_use(self.settings, job, &running));
                 return Ok(());
@@ -224,7 +225,7 @@ impl<'a> Applier<'a> {
             return mended;
         }
         self.progress.recreate.extend(running);
-        let started_meanwhile = self.in_use.running_on(&job.name);
+        let started_meanwhile = self.in_use.running_on(job);
         self.progress.recreate.extend(started_meanwhile.iter().flatten().cloned());
         mended?;
         if let Some(record) = &mut self.record {

@@ -34,7 +34,7 @@ pub(crate) fn empty_snapshot(
 ) -> io::Result<OwnedFd> {
     let top = write::create_directory(&staging.folder, name)?;
     write::copy_label(snapshots, &top)?;
-    if !job.format.is_layered() {
+    if !job.site.format.is_layered() {
         write::set_metadata(&top, &owned_by_daemon(job, 0o755)?)?;
         return Ok(top);
     }
@@ -148,9 +148,9 @@ pub(crate) fn marker_file(
 }
 
 pub(crate) fn mark_opaque(job: &SnapshotJob, directory: BorrowedFd<'_>) -> io::Result<()> {
-    let xattr = if job.rootless { FUSE_OPAQUE } else { TRUSTED_OPAQUE };
+    let xattr = if job.site.rootless { FUSE_OPAQUE } else { TRUSTED_OPAQUE };
     fs::fsetxattr(directory, xattr, b"y", XattrFlags::empty())?;
-    if !job.format.marks.marker_files {
+    if !job.site.format.marks.marker_files {
         return Ok(());
     }
     marker_file(job, directory, OPAQUE_MARKER)?;
@@ -169,5 +169,8 @@ fn owned_by_daemon(job: &SnapshotJob, mode: u32) -> io::Result<Meta> {
 }
 
 fn on_disk(job: &SnapshotJob, meta: &Meta) -> io::Result<Meta> {
-    job.idmap.outward(meta).ok_or_else(|| io::Error::other("its owner has no id on this machine"))
+    job.site
+        .idmap
+        .outward(meta)
+        .ok_or_else(|| io::Error::other("its owner has no id on this machine"))
 }

@@ -39,7 +39,7 @@ pub(crate) fn in_use(settings: &Settings, job: &SnapshotJob, running: &[Containe
         text::some_of(running, NAMED)
     );
     let apply = Invocation::of(settings).apply();
-    let steps = commands::while_stopped(&job.name.namespace, running, &apply).unwrap_or_else(|| {
+    let steps = commands::while_stopped(&job.site.namespace, running, &apply).unwrap_or_else(|| {
         vec![format!("stop those containers first; or add --force, and create them again afterwards: {apply}")]
     });
     Advice::new(problem, steps)

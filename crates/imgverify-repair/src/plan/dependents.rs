@@ -5,7 +5,6 @@ use std::{collections::HashMap, sync::Arc};
 use imgverify_core::inventory::{ImageId, Inventory, SnapshotId, records::Lease};
 use imgverify_engine::{Digest, report::Container};
 
-use super::work::SnapshotName;
 use crate::apply::in_use::Users;
 
 pub(crate) struct Dependents<'a> {
@@ -41,8 +40,7 @@ impl<'a> Dependents<'a> {
     pub(crate) fn containers(&self, id: SnapshotId) -> Vec<Arc<Container>> {
         let snapshot = &self.inventory.snapshots[id];
         let snapshotter = &self.inventory.snapshotter_of(id).name;
-        let key = snapshot.chain_id.to_string();
-        self.users.on(&SnapshotName::new(&snapshot.namespace, snapshotter, &key))
+        self.users.on(&snapshot.namespace, snapshotter, snapshot.chain_id).to_vec()
     }
 
     /// Every lease on the snapshot, or on one above it.

@@ -62,7 +62,7 @@ pub(super) fn choose(root: &Path, wanted: &Wanted, room: Room) -> Chosen {
     for unit in units {
         let job = &wanted.snapshots[unit.job];
         let path = if job.rebuild { &[][..] } else { &job.changes[unit.changes[0]].0 };
-        if chosen.room.take(&job.home, unit.cost, || job.location(path)) {
+        if chosen.room.take(&job.site.home, unit.cost, || job.location(path)) {
             let changes =
                 chosen.changes[unit.job].get_or_insert_with(|| vec![false; job.changes.len()]);
             for index in unit.changes {
@@ -101,7 +101,7 @@ impl Chosen {
             }
             let displaced = displacing_change(job, &mut last, change);
             if let Some(body) = body {
-                let new = self.room.new_file(&job.home, job.tree.entry(body).size);
+                let new = self.room.new_file(&job.site.home, job.tree.entry(body).size);
                 let unit = files.entry(body).or_insert(Unit {
                     job: position,
                     changes: Vec::new(),
@@ -112,7 +112,7 @@ impl Chosen {
                 continue;
             }
             let cost = displaced + self.other_cost(job, *remedy);
-            chosen[index] = self.room.take(&job.home, cost, || job.location(path));
+            chosen[index] = self.room.take(&job.site.home, cost, || job.location(path));
             if !chosen[index] && *remedy != Remedy::SetMetadata {
                 left_out = Some(path);
             }
@@ -126,7 +126,7 @@ impl Chosen {
     fn other_cost(&self, job: &SnapshotJob, remedy: Remedy) -> Cost {
         match remedy {
             Remedy::Restore | Remedy::Hide | Remedy::SetOpaque => {
-                self.room.new_file(&job.home, 1) + Cost::NAME
+                self.room.new_file(&job.site.home, 1) + Cost::NAME
             }
             Remedy::Remove => Cost::NAME,
             Remedy::SetMetadata | Remedy::ClearOpaque => Cost::NOTE,
@@ -140,30 +140,39 @@ impl Chosen {
                 work.blobs.extend(damaged.into_job(scan));
             }
         }
-        for (mut job, chosen) in wanted.snapshots.into_iter().zip(self.changes) {
-            let Some(chosen) = chosen else { continue };
+        let mut chosen_changes = self.changes.into_iter();
+        work.snapshots = wanted.snapshots;
+        work.snapshots.retain_mut(|job| {
+            let Some(chosen) = chosen_changes.next().flatten() else { return false };
             let mut chosen = chosen.into_iter();
             job.changes.retain(|_| chosen.next() == Some(true));
-            let chain = scan.inventory.diff_ids(job.snapshot);
-            job.copies =
-                chain.iter().map(|own| scan.evidence.layers.copy_of(*own).cloned()).collect();
-            if job.rebuild || !job.changes.is_empty() {
-                work.snapshots.push(job);
-            }
-        }
+            add_copies(scan, job);
+            job.rebuild || !job.changes.is_empty()
+        });
         work.space = self.room.space();
         work.halts.extend(self.room.halts(settings));
     }
 }
 
+fn add_copies(scan: &Scan, job: &mut SnapshotJob) {
+    let chain = scan.inventory.diff_ids(job.snapshot);
+    let mut layers = BTreeSet::from([job.top_layer()]);
+    layers.extend(job.bodies().iter().map(|body| body.layer));
+    for layer in layers {
+        if let Some(copy) = scan.evidence.layers.copy_of(chain[usize::from(layer)]) {
+            job.copies.insert(layer, copy.clone());
+        }
+    }
+}
+
 fn rebuild_cost(job: &SnapshotJob, room: &Room) -> Cost {
-    let mut cost = displacing_path(&job.home.join("snapshots").join(job.id.to_string()));
+    let mut cost = displacing_path(&job.site.home.join("snapshots").join(job.id.to_string()));
     for body in job.bodies() {
-        cost = cost + room.new_file(&job.home, job.tree.entry(body).size);
+        cost = cost + room.new_file(&job.site.home, job.tree.entry(body).size);
     }
     let others = job.changes.iter().filter(|(path, _)| job.body(path).is_none()).count();
     for _ in 0..others as u64 + SNAPSHOT_FOLDERS {
-        cost = cost + room.new_file(&job.home, 1);
+        cost = cost + room.new_file(&job.site.home, 1);
     }
     cost
 }

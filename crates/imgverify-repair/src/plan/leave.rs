@@ -84,20 +84,21 @@ pub(super) fn immutable(settings: &Settings, jobs: &mut Vec<SnapshotJob>) -> Opt
         // A path that cannot be restored, below which nothing can be either.
         let mut above: Option<Box<[u8]>> = None;
         let mut last = LastDirectory::default();
-        for change in std::mem::take(&mut job.changes) {
-            let (path, remedy) = &change;
+        let mut changes = std::mem::take(&mut job.changes);
+        changes.retain(|change @ (path, remedy)| {
             if above.as_ref().is_some_and(|above| path::within(path, above)) {
-                continue;
+                return false;
             }
-            if !is_immutable(job, &mut last, &change) {
-                job.changes.push(change);
-                continue;
+            if !is_immutable(job, &mut last, change) {
+                return true;
             }
             locations.push(job.location(path));
             if *remedy == Remedy::Restore {
-                above = Some(change.0);
+                above = Some(path.clone());
             }
-        }
+            false
+        });
+        job.changes = changes;
     }
     jobs.retain(|job| job.rebuild || !job.changes.is_empty());
     (!locations.is_empty()).then(|| advice::not_permitted(settings, &locations))
@@ -122,7 +123,7 @@ type Tasks = HashMap<String, HashSet<String>>;
 fn lasting_tasks(containerd: &Containerd, jobs: &[SnapshotJob]) -> Result<Tasks> {
     let mut running = Tasks::new();
     for job in jobs {
-        let namespace = &job.name.namespace;
+        let namespace = &job.site.namespace;
         if !job.containers.is_empty() && !running.contains_key(namespace) {
             running.insert(namespace.clone(), tasks::running(containerd, namespace)?);
         }
@@ -138,7 +139,7 @@ fn lasting_tasks(containerd: &Containerd, jobs: &[SnapshotJob]) -> Result<Tasks>
 }
 
 fn running_on(job: &SnapshotJob, running: &Tasks) -> Vec<Container> {
-    let Some(ids) = running.get(&job.name.namespace) else { return Vec::new() };
+    let Some(ids) = running.get(&job.site.namespace) else { return Vec::new() };
     let runs = |container: &&Container| container.id.as_ref().is_some_and(|id| ids.contains(id));
     job.containers.iter().map(|container| &**container).filter(runs).cloned().collect()
 }

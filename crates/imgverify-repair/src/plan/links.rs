@@ -64,7 +64,7 @@ fn links_at(job: &SnapshotJob, path: &[u8]) -> Option<(u64, u64)> {
 
 /// The position of the lowest layer whose files are in the snapshot's own directory.
 fn lowest_layer(job: &SnapshotJob) -> usize {
-    if job.format.is_layered() { job.tree.layers.len().saturating_sub(1) } else { 0 }
+    if job.site.format.is_layered() { job.top_layer().into() } else { 0 }
 }
 
 /// A new file has a new inode, so every other name of a file that is restored is linked again too,

@@ -34,7 +34,7 @@ use self::{
     blobs::DamagedBlob,
     dependents::Dependents,
     room::Room,
-    snapshots::Verdict,
+    snapshots::{Sites, Verdict},
     sources::SourceFinder,
     work::{SnapshotJob, Work},
 };
@@ -138,12 +138,13 @@ fn survey(containerd: &Containerd, run: &Run, scan: &Scan) -> Result<(Wanted, Lo
 
     let mut wanted = Wanted { blobs: blobs::damaged(scan, &accepted), snapshots: Vec::new() };
     let mut lost = Lost::default();
+    let mut sites = Sites::new();
     let mut unpacked_again = HashSet::new();
     for (id, snapshot) in inventory.snapshots.iter() {
         if scan.changes.removed_snapshots.contains(&id) {
             continue;
         }
-        match snapshots::judge(scan, &dependents, &mut accepted, run, id)? {
+        match snapshots::judge(scan, &mut sites, &dependents, &mut accepted, run, id)? {
             Verdict::Sound => {}
             Verdict::Mend(job) => wanted.snapshots.push(*job),
             Verdict::NoSource => lost.snapshots.push(id),
@@ -163,6 +164,9 @@ fn survey(containerd: &Containerd, run: &Run, scan: &Scan) -> Result<(Wanted, Lo
 }
 
 fn ask_for_sources(containerd: &Containerd, scan: &Scan, mut lost: Lost) -> Vec<Advice> {
+    if lost.blobs.is_empty() && lost.snapshots.is_empty() {
+        return Vec::new();
+    }
     let dependents = Dependents::new(&scan.inventory);
     let advisor = Advisor::new(containerd, scan, &dependents);
     let mut advice = Vec::new();

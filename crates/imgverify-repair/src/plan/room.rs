@@ -127,15 +127,16 @@ impl Room {
             limit,
             passes_limit: false,
         };
-        let mut folders: Vec<_> = wanted.snapshots.iter().map(|job| job.home.clone()).collect();
+        let mut folders: Vec<_> = wanted.snapshots.iter().map(|job| &*job.site.home).collect();
+        let content = root.join(content::FOLDER);
         if !wanted.blobs.is_empty() {
-            folders.push(root.join(content::FOLDER));
+            folders.push(&content);
         }
-        folders.push(quarantine.into());
+        folders.push(quarantine);
         for folder in folders {
-            if !room.places.contains_key(&folder) {
-                let place = room.add(&folder).map_err(error::writing(&folder))?;
-                room.places.insert(folder, place);
+            if !room.places.contains_key(folder) {
+                let place = room.add(folder).map_err(error::writing(folder))?;
+                room.places.insert(folder.into(), place);
             }
         }
         for filesystem in &mut room.filesystems {

@@ -1,6 +1,9 @@
 //! Works out the changes that would mend one snapshot.
 
-use std::collections::{BTreeMap, HashMap};
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+};
 
 use imgverify_core::{
     diff::{
@@ -8,7 +11,7 @@ use imgverify_core::{
         difference::{Difference, Fault, Remedy},
     },
     evidence::files::{Files, Loss},
-    inventory::SnapshotId,
+    inventory::{SnapshotId, SnapshotterId},
     scan::Scan,
 };
 use imgverify_engine::{
@@ -17,12 +20,13 @@ use imgverify_engine::{
         disk::{Folder, Inode},
         path,
     },
+    run::small_map::SmallMap,
 };
 
 use super::{accepted::Accepted, links};
 use crate::plan::{
     dependents::{Dependents, image_ids},
-    work::{Change, SnapshotJob, SnapshotName, parents_first},
+    work::{Change, Site, SnapshotJob, parents_first},
 };
 
 pub(super) enum Verdict {
@@ -49,8 +53,12 @@ enum Damage {
     BeyondFiles,
 }
 
-pub(super) fn judge(
-    scan: &Scan,
+/// By namespace and snapshotter, for the jobs to share.
+pub(super) type Sites<'a> = HashMap<(&'a str, SnapshotterId), Arc<Site>>;
+
+pub(super) fn judge<'a>(
+    scan: &'a Scan,
+    sites: &mut Sites<'a>,
     dependents: &Dependents<'_>,
     accepted: &mut Accepted<'_>,
     run: &Run,
@@ -72,7 +80,8 @@ pub(super) fn judge(
     let (Some(home), Some(backend)) = (&snapshotter.root, &snapshot.backend) else {
         return Ok(Verdict::Unwritable);
     };
-    let Some(folder) = snapshotter.folder(backend) else { return Ok(Verdict::Unwritable) };
+    let folder = evidence.files[id].folder().cloned().or_else(|| snapshotter.folder(backend));
+    let Some(folder) = folder else { return Ok(Verdict::Unwritable) };
     let rebuild = damage == Damage::Directory;
 
     let mut has_layer = Vec::new();
@@ -104,24 +113,27 @@ pub(super) fn judge(
     } else {
         changes(differences.into_iter())
     };
-    let mut job = SnapshotJob {
-        snapshot: id,
-        name: SnapshotName {
+    let site = sites.entry((&snapshot.namespace, snapshot.snapshotter)).or_insert_with(|| {
+        Arc::new(Site {
             namespace: snapshot.namespace.clone(),
             snapshotter: snapshotter.name.clone(),
-            key: snapshot.chain_id.to_string(),
-        },
-        backend_key: snapshot.record.backend_key.clone(),
-        home: home.clone(),
+            home: home.clone(),
+            format: snapshotter.format,
+            rootless: inventory.runtime.is_rootless,
+            idmap: evidence.idmap.clone(),
+        })
+    });
+    let mut job = SnapshotJob {
+        snapshot: id,
+        site: site.clone(),
+        chain_id: snapshot.chain_id,
+        record: snapshot.record.clone(),
         id: backend.id,
         created: backend.created,
         folder,
-        format: snapshotter.format,
-        rootless: inventory.runtime.is_rootless,
-        idmap: evidence.idmap.clone(),
         tree: tree.clone(),
         layer: snapshot.diff_id,
-        copies: Vec::new(),
+        copies: SmallMap::new(),
         files: BTreeMap::new(),
         rebuild,
         changes,
@@ -180,7 +192,7 @@ fn has_unknown_owner(job: &SnapshotJob) -> bool {
     for (path, remedy) in &job.changes {
         if matches!(remedy, Remedy::Restore | Remedy::SetMetadata)
             && let Some(node) = job.tree.node(path)
-            && job.idmap.outward(job.tree.meta(&node)).is_none()
+            && job.site.idmap.outward(job.tree.meta(&node)).is_none()
         {
             return true;
         }

@@ -101,8 +101,9 @@ fn restored_bytes<'a>(
 
 fn whole_step(work: &Work, job: &SnapshotJob, action: Action) -> Step {
     let source = match action {
-        Action::Restore | Action::RebuildSnapshot => source(work, job, job.copies.len() - 1)
-            .or_else(|| job.files.values().find_map(file_source)),
+        Action::Restore | Action::RebuildSnapshot => {
+            source(work, job, job.top_layer()).or_else(|| job.files.values().find_map(file_source))
+        }
         _ => None,
     };
     let mut step = Step::new(action, job.location(b""), job.images.clone());
@@ -122,15 +123,15 @@ fn path_step(work: &Work, job: &SnapshotJob, (path, remedy): &Change) -> Step {
     {
         step.source = match job.files.get(&body) {
             Some(copy) => file_source(copy),
-            None => source(work, job, body.layer.into()),
+            None => source(work, job, body.layer),
         };
         step.bytes = Some(job.tree.entry(body).size);
     }
     step
 }
 
-fn source(work: &Work, job: &SnapshotJob, layer: usize) -> Option<String> {
-    Some(job.copies[layer].as_ref()?.describe(&work.sources))
+fn source(work: &Work, job: &SnapshotJob, layer: u16) -> Option<String> {
+    Some(job.copies.get(&layer)?.describe(&work.sources))
 }
 
 fn file_source(copy: &FileCopy) -> Option<String> {

@@ -10,7 +10,10 @@ use std::{
 use imgverify_core::{
     diff::difference::Remedy,
     evidence::blobs::BlobCopy,
-    inventory::{SnapshotId, records::Time},
+    inventory::{
+        SnapshotId,
+        records::{SnapshotRecord, Time},
+    },
     snapshotter::Format,
     supply::files::FoundFile,
 };
@@ -30,6 +33,7 @@ use imgverify_engine::{
         Tree,
         tree::{EntryId, Node},
     },
+    run::small_map::SmallMap,
 };
 
 use crate::reclaim::Reclaim;
@@ -81,18 +85,15 @@ pub(crate) enum FileCopy {
     },
 }
 
-/// A snapshot, as meta.db names it.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct SnapshotName {
+/// What the snapshots of one snapshotter in one namespace have in common.
+pub(crate) struct Site {
     pub(crate) namespace: String,
     pub(crate) snapshotter: String,
-    pub(crate) key: String,
-}
-
-impl SnapshotName {
-    pub(crate) fn new(namespace: &str, snapshotter: &str, key: &str) -> Self {
-        Self { namespace: namespace.into(), snapshotter: snapshotter.into(), key: key.into() }
-    }
+    /// The snapshotter's own folder, which is on the snapshots' filesystem and outside `snapshots`.
+    pub(crate) home: PathBuf,
+    pub(crate) format: &'static Format,
+    pub(crate) rootless: bool,
+    pub(crate) idmap: IdMap,
 }
 
 /// A rooted path in a snapshot, and what to do there.
@@ -104,22 +105,19 @@ pub(crate) fn parents_first((one, first): &Change, (other, second): &Change) -> 
 
 pub(crate) struct SnapshotJob {
     pub(crate) snapshot: SnapshotId,
-    pub(crate) name: SnapshotName,
-    /// Its key in the snapshotter's database, which is another if the layer is unpacked again.
-    pub(crate) backend_key: String,
-    /// The snapshotter's own folder, which is on the snapshot's filesystem and outside `snapshots`.
-    pub(crate) home: PathBuf,
+    pub(crate) site: Arc<Site>,
+    /// Its key in meta.db.
+    pub(crate) chain_id: Digest,
+    /// Its record there, which is another if the layer is unpacked again.
+    pub(crate) record: Arc<SnapshotRecord>,
     pub(crate) id: u64,
     /// When it was committed. A store that is reset uses the same ids again.
     pub(crate) created: Time,
     pub(crate) folder: Folder,
-    pub(crate) format: &'static Format,
-    pub(crate) rootless: bool,
-    pub(crate) idmap: IdMap,
     pub(crate) tree: Arc<Tree>,
     pub(crate) layer: Digest,
-    /// By position in the chain, where each layer's bytes are.
-    pub(crate) copies: Vec<Option<BlobCopy>>,
+    /// By position in the chain, where the bytes of its own layer are, and of the others that it needs.
+    pub(crate) copies: SmallMap<u16, BlobCopy>,
     /// The files to restore whose layers have no copy.
     pub(crate) files: BTreeMap<EntryId, FileCopy>,
     /// Whether the whole directory is made anew.
@@ -142,6 +140,11 @@ impl SnapshotJob {
             }
             _ => None,
         }
+    }
+
+    /// The position of its own layer in the chain.
+    pub(crate) fn top_layer(&self) -> u16 {
+        self.tree.layers.len().saturating_sub(1) as u16
     }
 
     /// The entries whose bytes it restores, sorted and each once.
@@ -171,7 +174,7 @@ impl SnapshotJob {
     /// A rootless store's user can mount any folder of the host inside a snapshot, in the daemon's
     /// namespace. Root must not write there.
     pub(crate) fn checks_mounts(&self) -> bool {
-        self.rootless && links::is_host_root()
+        self.site.rootless && links::is_host_root()
     }
 
     /// Where the snapshot's `path` is on the node.

@@ -38,7 +38,7 @@ pub(crate) fn bodies(blobs: Blobs<'_>, jobs: Jobs<'_>) -> Result<()> {
             if let Some(copy) = job.files.get(&entry) {
                 let size = job.tree.entry(entry).size;
                 single_file(blobs.run, copy, size, staging, &body_name(job.id, entry))?;
-            } else if let Some(copy) = &job.copies[usize::from(entry.layer)] {
+            } else if let Some(copy) = job.copies.get(&entry.layer) {
                 layers.entry(copy).or_default().push(Body { entry, job: position });
             }
         }
