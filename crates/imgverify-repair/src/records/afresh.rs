@@ -11,7 +11,7 @@ use imgverify_core::{
     containerd::{Containerd, commands},
     inventory::Inventory,
 };
-use imgverify_engine::report::command::Command;
+use imgverify_engine::{fs::files::Files, report::command::Command};
 use rustix::fs::{self, AtFlags, StatxAttributes, StatxFlags};
 
 use crate::plan::by_hand;
@@ -88,10 +88,8 @@ fn set_aside(inventory: &Inventory, on_host: impl Fn(&Path) -> PathBuf) -> Vec<C
 }
 
 fn names(folder: &Path) -> Vec<OsString> {
-    let entries = folder.read_dir().into_iter().flatten().flatten();
-    let mut names: Vec<_> = entries.map(|entry| entry.file_name()).collect();
-    names.sort();
-    names
+    let paths = Files::default().list(folder);
+    paths.iter().filter_map(|path| path.file_name()).map(OsString::from).collect()
 }
 
 /// Whether `path` is a mount point, or a link that puts its folder on another disk.

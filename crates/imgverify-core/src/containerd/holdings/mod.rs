@@ -3,11 +3,7 @@
 mod read;
 mod size;
 
-use std::{
-    cmp::Reverse,
-    collections::BTreeMap,
-    path::{Path, PathBuf},
-};
+use std::{cmp::Reverse, collections::BTreeMap, path::PathBuf};
 
 use imgverify_engine::{
     Digest,
@@ -150,11 +146,4 @@ pub(crate) fn by_holder(holdings: &[Holding]) -> Vec<DiskUse> {
         disk.push(used);
     }
     disk
-}
-
-fn entries(folder: &Path) -> Vec<PathBuf> {
-    let entries = folder.read_dir().into_iter().flatten().flatten();
-    let mut paths: Vec<_> = entries.map(|entry| entry.path()).collect();
-    paths.sort();
-    paths
 }

@@ -10,11 +10,11 @@ use std::{
 
 use imgverify_engine::{
     Digest, Result, Run,
-    fs::{disk::Folder, path},
+    fs::{disk::Folder, files::Files, path},
 };
 use jiff::Timestamp;
 
-use super::{Holding, Item, Lease, Owner, QUARANTINE, entries, size::Sizer};
+use super::{Holding, Item, Lease, Owner, QUARANTINE, size::Sizer};
 use crate::{
     checks::databases::read::STAGING_FOLDER,
     containerd::{
@@ -210,7 +210,7 @@ fn directories(snapshotter: &Snapshotter, database: &Backend, owners: &Owners) -
         });
     }
     found.sort_by(|one, other| one.path.cmp(&other.path));
-    let mut unrecorded = entries(&folder);
+    let mut unrecorded = Files::default().list(&folder);
     unrecorded.retain(|path| found.binary_search_by(|own| own.path.cmp(path)).is_err());
     for path in unrecorded {
         // A snapshotter may have a filesystem of its own.
@@ -222,7 +222,7 @@ fn directories(snapshotter: &Snapshotter, database: &Backend, owners: &Owners) -
 }
 
 fn ingests(containerd: &Containerd, folder: &Path, owners: &Owners) -> Vec<Holding> {
-    let paths = entries(folder);
+    let paths = Files::default().list(folder);
     if paths.is_empty() {
         return Vec::new();
     }
@@ -253,7 +253,7 @@ fn ingests(containerd: &Containerd, folder: &Path, owners: &Owners) -> Vec<Holdi
 /// What imgverify, or a user on its advice, has put in the folders `homes`.
 fn foreign(homes: &[PathBuf], settings: &Settings) -> Vec<Holding> {
     let mut found = Vec::new();
-    for path in homes.iter().flat_map(|home| entries(home)) {
+    for path in homes.iter().flat_map(|home| Files::default().list(home)) {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         if name == STAGING_FOLDER {
             found.push(holding(path, Item::Foreign, Owner::Staging));
