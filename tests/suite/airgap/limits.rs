@@ -80,6 +80,16 @@ fn empty_objects_count_as_the_descriptors_that_they_become() {
 }
 
 #[test]
+fn documents_are_not_kept_without_end() {
+    let document = format!("{{{}}}", " ".repeat(16 << 20));
+    let mut archive = Archive::oci(&[&image("a")]);
+    for number in 0..9 {
+        archive = archive.with(&format!("{number}.json"), &document);
+    }
+    is_refused(&archive, "total JSON size");
+}
+
+#[test]
 fn a_docker_save_image_has_no_more_layers_than_another() {
     let archive = Archive::docker(&[&image("a")])
         .edit_json("manifest.json", |list| list[0]["Layers"] = vec!["x"; 100_000].into());

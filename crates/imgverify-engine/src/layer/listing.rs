@@ -170,9 +170,9 @@ impl Builder {
     }
 
     pub fn add(&mut self, entry: Entry<'_>) -> Result<u32, Limit> {
+        limit::check(Limit::ListingSize, self.size() as u64)?;
         let listing = &mut self.listing;
         limit::check(Limit::Entries, u64::from(listing.count()) + 1)?;
-        limit::check(Limit::ListingSize, (listing.text.len() + self.meta_bytes) as u64)?;
         let longest = (entry.parent.len() + entry.name.len()).max(entry.link.len());
         limit::check(Limit::PathLength, longest as u64)?;
 
@@ -219,11 +219,16 @@ impl Builder {
         }
     }
 
-    /// Roughly how many bytes of memory the listing has gained since the last call.
+    /// Roughly the memory that the listing takes.
+    fn size(&self) -> usize {
+        let Listing { entries, text, parents, metas, .. } = &self.listing;
+        let lists = size_of_val(&entries[..]) + size_of_val(&parents[..]);
+        lists + 4 * size_of_val(&metas[..]) + text.len() + self.meta_bytes + self.kept.weight()
+    }
+
+    /// What it has gained since the last call.
     pub(super) fn take_growth(&mut self) -> u64 {
-        let Listing { entries, text, metas, .. } = &self.listing;
-        let lists = size_of_val(&entries[..]) + 3 * size_of_val(&metas[..]);
-        let size = lists + text.len() + self.meta_bytes + self.kept.weight();
+        let size = self.size();
         (size - std::mem::replace(&mut self.counted_bytes, size)) as u64
     }
 

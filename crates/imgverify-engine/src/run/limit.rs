@@ -24,7 +24,7 @@ pub enum Limit {
     PathLength,
     /// Bytes in the extended headers of one tar entry.
     HeaderSize,
-    /// Bytes in all the names, link targets and xattrs of one layer or archive.
+    /// Bytes that the file list of one layer or archive takes, with its names, link targets and xattrs.
     ListingSize,
     /// Bytes in a zstd window or an xz dictionary.
     DecoderMemory,
@@ -45,7 +45,7 @@ impl Limit {
         match self {
             // containerd's own cap on manifest.json.
             Self::DocumentSize => ("document size", 20 << 20, "20 MiB"),
-            Self::DocumentsTotal => ("total JSON size", 256 << 20, "256 MiB"),
+            Self::DocumentsTotal => ("total JSON size", 128 << 20, "128 MiB"),
             Self::IndexDepth => ("index depth", 16, "16"),
             Self::Manifests => ("manifests per image", 10_000, "10,000"),
             // overlayfs stops at 500.
@@ -56,7 +56,7 @@ impl Limit {
             Self::PathLength => ("path length", 4096, "4,096 bytes"),
             // Go's archive/tar has the same cap.
             Self::HeaderSize => ("tar header size", 1 << 20, "1 MiB"),
-            Self::ListingSize => ("file list size", 512 << 20, "512 MiB"),
+            Self::ListingSize => ("file list size", 192 << 20, "192 MiB"),
             // What containerd's zstd decoder allows.
             Self::DecoderMemory => ("decoder memory", 512 << 20, "512 MiB"),
             Self::Expansion => ("expansion", 16 << 30, "16 GiB plus 1,000 times the packed size"),
