@@ -130,3 +130,11 @@ install_chart() {
         --namespace imgverify --create-namespace --set hostNetwork=true "$@"
     check "its pod starts" kubectl rollout status -n imgverify daemonset/imgverify --timeout 3m
 }
+
+# start_cart: imports both images, and waits until the pod cart runs.
+start_cart() {
+    import_own_image
+    import_pod_image
+    start_pod cart
+    await "the pod runs" running cart
+}

@@ -4,10 +4,7 @@
 main() { on_node all; }
 
 all() {
-    import_own_image
-    import_pod_image
-    start_pod cart
-    await "the pod runs" running cart
+    start_cart
     local node digest
     for node in damaged sound; do add_node "$node"; done
     for digest in $(layers); do

@@ -4,10 +4,7 @@
 main() { on_node all; }
 
 all() {
-    import_own_image
-    import_pod_image
-    start_pod cart
-    await "the pod runs" running cart
+    start_cart
     choosing_a_cluster
     missing_rights
     documented_rights
