@@ -14,13 +14,13 @@ pub(super) enum Resource {
     Snapshot(String, String),
 }
 
-/// Adds to `held` all that `pending` leads to, and returns what is new there.
+/// Adds to `held` all that `pending` leads to, and calls `visit` with what is new there.
 pub(super) fn reach(
     namespace: &Bucket,
     mut pending: Vec<Resource>,
     held: &mut HashSet<Resource>,
-) -> Vec<Resource> {
-    let mut reached = Vec::new();
+    mut visit: impl FnMut(Resource),
+) {
     while let Some(resource) = pending.pop() {
         if !held.insert(resource.clone()) {
             continue;
@@ -35,9 +35,8 @@ pub(super) fn reach(
                 pending.push(Resource::Snapshot(snapshotter.clone(), record.text("parent")));
             }
         }
-        reached.push(resource);
+        visit(resource);
     }
-    reached
 }
 
 /// The roots in the buckets `kinds`, which may be `images`, `containers` and `sandboxes`.

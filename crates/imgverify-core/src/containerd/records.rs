@@ -55,25 +55,31 @@ impl Backend {
     }
 
     pub(super) fn of(root: &Bucket, path: &Path) -> Self {
-        let bucket = root.bucket("v1").bucket("snapshots");
         let mut snapshots = HashMap::new();
-        for (key, record) in bucket.children() {
-            let Some(id) = record.unsigned("id") else { continue };
-            let usage = |field| record.signed(field).try_into().unwrap_or(0);
-            let record = BackendRecord {
-                id,
-                committed: record.bytes("kind") == [COMMITTED],
-                parent: record.text("parent"),
-                bytes: usage("size"),
-                inodes: usage("inodes"),
-                created: record.time("createdat"),
-            };
+        for (key, record) in backend_records(root) {
             snapshots.insert(key, Arc::new(record));
         }
+        let sequence = root.bucket("v1").bucket("snapshots").sequence;
         // A proxy snapshotter need not take its ids from the bucket's sequence.
-        let last_id = snapshots.values().map(|record| record.id).fold(bucket.sequence, u64::max);
+        let last_id = snapshots.values().map(|record| record.id).fold(sequence, u64::max);
         Self { path: path.into(), snapshots, last_id }
     }
+}
+
+/// The records in a snapshotter's metadata.db, with their keys.
+pub(super) fn backend_records(root: &Bucket) -> impl Iterator<Item = (String, BackendRecord)> {
+    root.bucket("v1").bucket("snapshots").children().filter_map(|(key, record)| {
+        let usage = |field| record.signed(field).try_into().unwrap_or(0);
+        let record = BackendRecord {
+            id: record.unsigned("id")?,
+            committed: record.bytes("kind") == [COMMITTED],
+            parent: record.text("parent"),
+            bytes: usage("size"),
+            inodes: usage("inodes"),
+            created: record.time("createdat"),
+        };
+        Some((key, record))
+    })
 }
 
 pub(crate) fn namespaces(root: &Bucket) -> BTreeMap<String, Namespace> {

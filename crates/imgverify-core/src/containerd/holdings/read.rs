@@ -23,8 +23,8 @@ use crate::{
         content, docker,
         gc::{self, Resource},
         rebuild::{Survey, schema},
+        records,
     },
-    inventory::records::Backend,
     settings::Settings,
     snapshotter::Snapshotter,
 };
@@ -48,7 +48,7 @@ pub fn read(
     let mut found = Vec::new();
     for (snapshotter, database) in survey.backends() {
         homes.extend(snapshotter.root.clone());
-        found.extend(directories(snapshotter, &database, &owners));
+        found.extend(directories(snapshotter, database, &owners));
     }
     for digest in content::files(&containerd.root) {
         let owner = owners.blobs.get(&digest.to_string()).cloned().unwrap_or(Owner::Unrecorded);
@@ -108,9 +108,7 @@ impl Owners {
             roots.sort_by(|(one, _), (other, _)| one.cmp(other));
             let mut held = HashSet::new();
             for (owner, roots) in roots {
-                for resource in gc::reach(namespace, roots, &mut held) {
-                    owners.add(namespace, resource, &owner);
-                }
+                gc::reach(namespace, roots, &mut held, |own| owners.add(namespace, own, &owner));
             }
             for resource in all_records(namespace).filter(|own| !held.contains(own)) {
                 owners.add(namespace, resource, &Owner::Unreferenced);
@@ -190,17 +188,17 @@ fn all_records(namespace: &Bucket) -> impl Iterator<Item = Resource> {
     blobs.chain(snapshots)
 }
 
-fn directories(snapshotter: &Snapshotter, database: &Backend, owners: &Owners) -> Vec<Holding> {
+fn directories(snapshotter: &Snapshotter, database: &Bucket, owners: &Owners) -> Vec<Holding> {
     let Some(folder) = snapshotter.snapshots() else { return Vec::new() };
     let item = Item::Directory {
         snapshotter: snapshotter.name.clone(),
         collects_unrecorded: snapshotter.format.collects_unrecorded,
     };
     let mut found = Vec::new();
-    for (key, record) in &database.snapshots {
-        let Some(Folder::Below(parent, below)) = snapshotter.folder(record) else { continue };
+    for (key, record) in records::backend_records(database) {
+        let Some(Folder::Below(parent, below)) = snapshotter.folder(&record) else { continue };
         let name = path::names(&below).next().unwrap_or_default();
-        let owner = owners.snapshots.get(&(snapshotter.name.clone(), key.clone()));
+        let owner = owners.snapshots.get(&(snapshotter.name.clone(), key));
         found.push(Holding {
             path: parent.join(OsStr::from_bytes(name)),
             item: item.clone(),

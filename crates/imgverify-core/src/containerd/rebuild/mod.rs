@@ -139,10 +139,10 @@ impl Survey {
         &self.store.meta.root
     }
 
-    /// The snapshotters whose folders were found, with their records.
-    pub(super) fn backends(&self) -> impl Iterator<Item = (&Snapshotter, Backend)> {
+    /// The snapshotters whose folders were found, with their databases.
+    pub(super) fn backends(&self) -> impl Iterator<Item = (&Snapshotter, &Bucket)> {
         let backends = self.store.backends.iter();
-        backends.map(|own| (&own.snapshotter, Backend::of(&own.database.root, &own.database.path)))
+        backends.map(|own| (&own.snapshotter, &own.database.root))
     }
 
     /// Each database that has a bad meta page and works from the other, with that page's number.

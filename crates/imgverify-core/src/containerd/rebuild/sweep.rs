@@ -13,7 +13,7 @@ pub(super) fn sweep(namespace: &mut Bucket) {
     roots.extend(namespace.bucket("leases").buckets.values().flat_map(gc::leased));
     roots.extend(gc::self_held(namespace));
     let mut held = HashSet::new();
-    gc::reach(namespace, roots, &mut held);
+    gc::reach(namespace, roots, &mut held, drop);
 
     if namespace.get("content").is_some() {
         let content = namespace.bucket_mut("content");
