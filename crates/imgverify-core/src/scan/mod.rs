@@ -34,11 +34,12 @@ const ATTEMPTS: usize = 3;
 /// All that a scan found. A repair is planned from it.
 pub struct Scan {
     pub inventory: Inventory,
+    /// Without the starts, which are in the problems and the report.
     pub evidence: Evidence,
     /// Those that still stood when the records were read again.
     pub problems: Vec<Problem>,
     pub changes: RecordChanges,
-    /// It has the head of the report, and the time at which the scan began.
+    /// It has the head of the report, its images, and the time at which the scan began.
     collector: Collector,
 }
 
@@ -56,7 +57,7 @@ pub fn scan(
         collector.disk = disk(containerd, &survey, settings, run)?;
         let inventory = inventory::read(containerd, settings, run, survey)?;
         let context = Context { containerd, settings, run, inventory: &inventory };
-        let evidence =
+        let mut evidence =
             evidence::gather(&context, batches, &|so_far| remember_so_far(&context, so_far))?;
         let problems = checks::run(&inventory, &evidence);
         let changes = confirm::changes(containerd, &inventory, &problems)?;
@@ -69,6 +70,9 @@ pub fn scan(
         collector.node = Some(header::node_name(containerd, settings));
         collector.boot_repairs = run.cache().and_then(|cache| cache.boot_repairs(&containerd.root));
         collector.sources = header::sources(containerd, &inventory);
+        report::add_images(&mut collector, &inventory, &changes);
+        let starts = std::mem::take(&mut evidence.starts);
+        report::add_starts(&mut collector, &inventory, &changes, starts);
         return Ok(Scan { inventory, evidence, problems, changes, collector });
     }
 }
@@ -118,8 +122,6 @@ impl Scan {
 
     pub fn into_report(mut self, run: &Run) -> Report {
         let mut collector = std::mem::take(&mut self.collector);
-        report::add_images(&mut collector, &self.inventory, &self.changes);
-        report::add_starts(&mut collector, &self);
         report::add_totals(&mut collector, &self);
         let Self { inventory, evidence, problems, changes, .. } = self;
         drop(evidence);

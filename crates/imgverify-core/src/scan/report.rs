@@ -12,6 +12,7 @@ use crate::{
     checks::{
         problem::{Kind, Problem},
         snapshots::findings::files::word_difference,
+        starts::read::Starts,
     },
     evidence::contents::Contents,
     inventory::Inventory,
@@ -37,12 +38,17 @@ pub(crate) fn add_images(
 }
 
 /// Says how far the start of each image was followed.
-pub(crate) fn add_starts(collector: &mut Collector, scan: &Scan) {
-    for start in &scan.evidence.starts.images {
+pub(crate) fn add_starts(
+    collector: &mut Collector,
+    inventory: &Inventory,
+    changes: &RecordChanges,
+    starts: Starts,
+) {
+    for start in starts.images {
         if let Some(reach) = &start.dry_run.outcome().reach
-            && !scan.changes.removed_images.contains(&start.image)
+            && !changes.removed_images.contains(&start.image)
         {
-            let image = &scan.inventory.images[start.image];
+            let image = &inventory.images[start.image];
             collector.image(&image.content, &[]).start = Some(reach.clone());
         }
     }

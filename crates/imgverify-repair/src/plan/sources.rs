@@ -33,9 +33,10 @@ impl<'a> SourceFinder<'a> {
         lost: &mut Lost,
     ) -> Result<bool> {
         let Self { containerd, settings, run, .. } = *self;
-        let jobs = wanted.snapshots.iter().zip(&chosen.changes);
-        let bodies: Vec<_> = jobs.map(|(job, chosen)| bodies(scan, job, chosen)).collect();
-        let mut diff_ids: BTreeSet<_> = bodies.iter().flatten().map(|body| body.layer).collect();
+        let mut diff_ids = BTreeSet::new();
+        for (job, chosen) in wanted.snapshots.iter().zip(&chosen.changes) {
+            diff_ids.extend(bodies(scan, job, chosen).iter().map(|body| body.layer));
+        }
         for position in &chosen.blobs {
             diff_ids.extend(wanted.blobs[*position].diff_id(scan));
         }
@@ -58,7 +59,8 @@ impl<'a> SourceFinder<'a> {
                 found_all = false;
             }
         }
-        for (position, mut bodies) in bodies.into_iter().enumerate().rev() {
+        for (position, chosen) in chosen.changes.iter().enumerate().rev() {
+            let mut bodies = bodies(scan, &wanted.snapshots[position], chosen);
             bodies.retain(|body| scan.evidence.layers.copy_of(body.layer).is_none());
             if !bodies.is_empty()
                 && !self.find_files(scan, &mut wanted.snapshots[position], bodies)?

@@ -70,6 +70,7 @@ fn check_erofs(layers: &[&Descriptor], diff_ids: &[Digest], image: &mut Image) {
 fn add_blobs(manifest: &Document, diff_ids: Vec<Digest>, image: &mut Image) {
     let mut diff_ids = diff_ids.into_iter();
     let mut all_valid = true;
+    image.layers.reserve_exact(diff_ids.len());
     for node in &manifest.layers {
         let kind = if has_diff_id(node) { BlobType::Layer } else { BlobType::Other };
         let Some(blob) = blob(node, kind, image) else {
