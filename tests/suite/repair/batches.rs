@@ -51,3 +51,39 @@ fn many_changes_take_few_syncs_and_outlast_a_kill() {
         assert_eq!(count(listed), 4 * FILES + 1, "{call}");
     }
 }
+
+#[test]
+#[ignore = "needs root: run scripts/test"]
+fn several_batches_outlast_a_failed_sync_and_a_failed_rename() {
+    const FILES: usize = 4500;
+    let before = "mkdir $ROOT; mount -t tmpfs tmpfs $ROOT".into();
+    let node = Setup { before, ..Setup::new("overlayfs") }.start();
+    let mut layer = Layer::new().dir("data");
+    for number in 0..FILES {
+        layer = layer.file(format!("data/{number}"), "good");
+    }
+    let image = Image::new("many").layer(&tiny_base()).layer(&layer).command(&["true"]);
+    node.import(&Archive::oci(&[&image]), &[]);
+    let data = node.snapshot_with("data/0").join("data");
+    node.sh(&format!("truncate -s 0 {data:?}/*")).success();
+    // strace counts the calls of each thread, and one thread moves the first batch in.
+    let repair = |call: &str, injection: &str| {
+        node.sh(&format!(
+            "strace -f --seccomp-bpf -o /dev/null -e trace={call} -e inject={call}:{injection} \
+             imgverify repair --apply --jobs 2 --address {:?}",
+            node.socket
+        ))
+    };
+    let good_and_empty = || {
+        let count = |script| node.sh(script).stdout.lines().count();
+        let scripts = [format!("grep -lrx good {data:?}"), format!("find {data:?} -empty")];
+        [count(&scripts[0]), count(&scripts[1])]
+    };
+
+    repair("syncfs", "error=EIO:when=1").exits(2).says("Input/output error");
+    assert_eq!(good_and_empty(), [0, FILES]);
+    repair("renameat", "error=EIO:when=1001").exits(2).says("1,000 steps");
+    assert_eq!(good_and_empty(), [1000, FILES - 1000]);
+    node.repair(&["--apply"]).finds(&[]);
+    assert_eq!(good_and_empty(), [FILES, 0]);
+}

@@ -136,7 +136,11 @@ impl Mender<'_> {
             self.quarantine.sync()?;
             let move_in = || batch::move_in(job, staging, &mut batch);
             let (moved, filled) = parallel::both(run, move_in, || self.fill_batch(run))?;
-            self.finish_changes(&batch, moved)?;
+            if let Err(error) = self.finish_changes(&batch, moved) {
+                // The quarantine may have lost the lines of the next batch.
+                self.batch.clear();
+                return Err(error);
+            }
             filled?;
         }
         Ok(())
@@ -214,7 +218,10 @@ impl Mender<'_> {
     /// Takes the steps that [`batch::move_in`] leaves. `moved` is how that ended.
     fn finish_changes(&mut self, batch: &[Waiting], moved: Result<()>) -> Result<()> {
         for waiting in batch {
-            if let LastStep::Moved(status) = waiting.step {
+            // A marker file may still hide what was moved in.
+            if let LastStep::Moved(status) = waiting.step
+                && !self.job.site.format.marks.marker_files
+            {
                 self.statuses[waiting.index] = status;
             }
         }

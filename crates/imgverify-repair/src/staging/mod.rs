@@ -10,6 +10,7 @@ use std::{
     io,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     path::{Path, PathBuf},
+    sync::Mutex,
 };
 
 use imgverify_core::checks::databases::read::STAGING_FOLDER;
@@ -17,7 +18,7 @@ use imgverify_engine::{
     Result,
     fs::disk::{self, Inode, links},
     layer::meta::DEFAULT_ACL,
-    run::error,
+    run::{error, parallel::lock},
 };
 use rustix::{
     fs::{self, AtFlags, RenameFlags},
@@ -35,6 +36,8 @@ pub(crate) struct Staging {
     pub(crate) folder: OwnedFd,
     /// The folder of the snapshotter or the content store, which holds it.
     pub(crate) home: OwnedFd,
+    /// Linux reports a failed write to only one sync, and no later one may pass for it.
+    synced: Mutex<Result<(), Errno>>,
 }
 
 impl Staging {
@@ -49,7 +52,7 @@ impl Staging {
             io::Result::Ok((home, folder))
         };
         let (home, folder) = create().map_err(error::writing(&path))?;
-        Ok(Self { path, folder, home })
+        Ok(Self { path, folder, home, synced: Mutex::new(Ok(())) })
     }
 
     /// Removes the one that a killed repair left in `home`. Says whether there was one.
@@ -67,7 +70,9 @@ impl Staging {
     }
 
     pub(crate) fn sync_filesystem(&self) -> Result<()> {
-        fs::syncfs(&self.folder).map_err(error::writing(&self.path))
+        let mut synced = lock(&self.synced);
+        *synced = synced.and_then(|()| fs::syncfs(&self.folder));
+        synced.map_err(error::writing(&self.path))
     }
 
     /// Puts `staged` in place of `name`, which goes to the quarantine, and syncs both.
