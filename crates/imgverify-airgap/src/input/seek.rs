@@ -1,7 +1,6 @@
 //! Reads the members of a folder or a plain tar side by side.
 
 use std::{
-    cmp::Reverse,
     collections::HashMap,
     io::{self, BufRead, BufReader},
     os::unix::ffi::OsStrExt,
@@ -96,7 +95,6 @@ pub fn read_folder<T: Send>(
     visit_all(members, reading, diverged)
 }
 
-/// Visits the largest members first, so that the threads end together.
 fn visit_all<T: Send>(
     members: Vec<Member<Extent<'_>>>,
     reading: &Reading<'_, T>,
@@ -109,11 +107,9 @@ fn visit_all<T: Send>(
             files.push((Place { position, name: &member.name }, extent));
         }
     }
-    files.sort_by_key(|(_, extent)| Reverse(extent.size));
-    let sizes: Vec<u64> = files.iter().map(|(_, extent)| extent.size).collect();
-    run.plan(sizes.iter().fold(0, |sum, size| size.saturating_add(sum)));
-    let two_threads = parallel::leaves_threads_idle(run, &sizes);
-    let results = parallel::map(run, &files, |(place, extent)| {
+    run.plan(files.iter().fold(0, |sum, (_, extent)| extent.size.saturating_add(sum)));
+    let size_of = |(_, extent): &(Place<'_>, &Extent<'_>)| extent.size;
+    let results = parallel::map_by_size(run, &files, size_of, |(place, extent), threads| {
         let opened;
         let file = match extent.open {
             Some(file) => file,
@@ -122,7 +118,7 @@ fn visit_all<T: Send>(
                 &opened
             }
         };
-        let pass = Pass { two_threads, ..Pass::new(run, extent.size) };
+        let pass = Pass { two_threads: threads > 1, ..Pass::new(run, extent.size) };
         let mut body = file.slice(run, extent.offset, extent.size)?;
         let result = (reading.visit)(*place, pass, &mut body)?;
         Ok((place.position, result.map_err(error::reading(&extent.path))?))

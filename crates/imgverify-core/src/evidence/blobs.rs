@@ -1,7 +1,6 @@
 //! Reads blobs from wherever they are: the node's content store, or a layer source.
 
 use std::{
-    cmp::Reverse,
     io::{self, Read},
     path::Path,
     sync::Arc,
@@ -101,17 +100,19 @@ impl Blobs<'_> {
             }
         }
 
-        // The largest start first, so that no thread is left with one at the end.
-        files.sort_by_key(|(.., size)| Reverse(*size));
-        let sizes: Vec<_> = files.iter().map(|(.., size)| *size).collect();
-        self.run.plan(sizes.iter().fold(0, |sum, size| sum.saturating_add(*size)));
-        let two_threads = parallel::leaves_threads_idle(self.run, &sizes);
-        let read = parallel::map(self.run, &files, |&(position, digest, _)| {
-            let visit = |file: &mut dyn Read, size| {
-                visit(position, Pass { two_threads, ..Pass::new(self.run, size) }, file)
-            };
-            self.read_file(digest, visit)
-        })?;
+        self.run.plan(files.iter().fold(0, |sum, (.., size)| sum.saturating_add(*size)));
+        let size_of = |&(.., size): &(usize, Digest, u64)| size;
+        let read =
+            parallel::map_by_size(self.run, &files, size_of, |&(position, digest, _), threads| {
+                let visit = |file: &mut dyn Read, size| {
+                    visit(
+                        position,
+                        Pass { two_threads: threads > 1, ..Pass::new(self.run, size) },
+                        file,
+                    )
+                };
+                self.read_file(digest, visit)
+            })?;
         for ((position, ..), received) in files.into_iter().zip(read) {
             results[position] = match received {
                 Received::Accepted(value) => Ok(value),

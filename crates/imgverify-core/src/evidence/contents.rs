@@ -1,7 +1,6 @@
 //! Compares each snapshot with the tree that it should hold, or else measures it.
 
 use std::{
-    cmp::Reverse,
     collections::{BTreeMap, HashSet},
     sync::Arc,
 };
@@ -106,11 +105,8 @@ pub(crate) fn compare(
         let entries = layer.map_or(0, |layer| u64::from(layer.listing.count()));
         queue.push((*id, bytes, bytes.saturating_add(entries * ENTRY_COST)));
     }
-    // The largest start first, so that no thread is left with one at the end.
-    queue.sort_by_key(|(.., cost)| Reverse(*cost));
-    let costs: Vec<_> = queue.iter().map(|(.., cost)| *cost).collect();
-    let queue: Vec<_> = queue.into_iter().zip(parallel::threads_for(run, &costs)).collect();
-    let first_passes = parallel::map(run, &queue, |&((id, bytes, _), threads)| {
+    let cost_of = |&(.., cost): &(SnapshotId, u64, u64)| cost;
+    let first_passes = parallel::map_by_size(run, &queue, cost_of, |&(id, bytes, _), threads| {
         let first = first_pass(context, filesystems, bodies, marks_hidden, id, threads)?;
         if bytes > 0 {
             run.add_progress(bytes);

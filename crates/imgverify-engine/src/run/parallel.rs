@@ -1,6 +1,7 @@
 //! Spreading work over threads.
 
 use std::{
+    cmp::Reverse,
     io,
     sync::{
         Mutex, MutexGuard, PoisonError,
@@ -72,18 +73,28 @@ pub fn both<T: Send, U>(
     })
 }
 
-/// How many threads each of `sizes` can have within `run.jobs`. Only the large ones get several.
-pub fn threads_for(run: &Run, sizes: &[u64]) -> Vec<usize> {
-    let largest = sizes.iter().max().copied().unwrap_or(0);
-    let is_large = |size: u64| size > largest / 16;
-    let large = sizes.iter().filter(|size| is_large(**size)).count();
-    let share = (run.jobs / large.max(1)).max(1);
-    sizes.iter().map(|size| if is_large(*size) { share } else { 1 }).collect()
-}
+/// Like [`map`], for items of very different sizes. The largest start first, so that no thread is
+/// left with one at the end. If few are large, `work` is told how many threads each of those may use.
+pub fn map_by_size<T: Sync, U: Send>(
+    run: &Run,
+    items: &[T],
+    size_of: impl Fn(&T) -> u64,
+    work: impl Fn(&T, usize) -> Result<U> + Sync,
+) -> Result<Vec<U>> {
+    let mut order: Vec<_> = items.iter().map(size_of).zip(0..).collect();
+    order.sort_by_key(|(size, _)| Reverse(*size));
+    let largest = order.first().map_or(0, |(size, _)| *size);
+    let large = order.partition_point(|(size, _)| *size > largest / 16);
+    let share = run.jobs / large.max(1);
+    let (shared, rest) = order.split_at(if share > 1 { large } else { 0 });
 
-/// Whether so few of `sizes` are large that each can have two threads within `run.jobs`.
-pub fn leaves_threads_idle(run: &Run, sizes: &[u64]) -> bool {
-    threads_for(run, sizes).iter().any(|threads| *threads > 1)
+    let mut results = Vec::new();
+    for (part, threads) in [(shared, share), (rest, 1)] {
+        let work = |&(_, index): &(u64, usize)| Ok((index, work(&items[index], threads)?));
+        results.extend(map(run, part, work)?);
+    }
+    results.sort_unstable_by_key(|(index, _)| *index);
+    Ok(results.into_iter().map(|(_, result)| result).collect())
 }
 
 /// Runs `work` on a thread of its own and waits for it, so that its runtime does not nest in the caller's.
@@ -131,6 +142,17 @@ mod tests {
     };
 
     use super::*;
+
+    #[test]
+    fn few_large_items_share_the_threads() {
+        let run = Run::new(&Options::default().jobs(4));
+        let threads = |sizes: &[u64]| {
+            map_by_size(&run, sizes, |size| *size, |_, threads| Ok(threads)).unwrap()
+        };
+        assert_eq!(threads(&[1, 900, 2]), [1, 4, 1]);
+        assert_eq!(threads(&[500, 1, 900]), [2, 1, 2]);
+        assert_eq!(threads(&[500, 700, 900, 1]), [1; 4]);
+    }
 
     #[test]
     fn dropping_the_future_cancels_its_run_and_no_other() {

@@ -59,11 +59,6 @@ impl<K, V> SmallMap<K, V> {
         self.runs.retain(|run| !run.is_empty());
     }
 
-    pub fn pop_last(&mut self) -> Option<(K, V)> {
-        let run = self.runs.len().checked_sub(1)?;
-        Some(self.remove_at((run, self.runs[run].len() - 1)))
-    }
-
     fn remove_at(&mut self, (run, position): Place) -> (K, V) {
         let entry = self.runs[run].remove(position);
         if self.runs[run].is_empty() {
@@ -205,8 +200,7 @@ mod tests {
                     small.retain(|own, _| *own < key / 2 || *own > key);
                     btree.retain(|own, _| *own < key / 2 || *own > key);
                 }
-                1..100 => assert_eq!(small.pop_last(), btree.pop_last()),
-                100..600 => assert_eq!(small.remove(&key), btree.remove(&key)),
+                1..600 => assert_eq!(small.remove(&key), btree.remove(&key)),
                 600..1200 => assert_eq!(small.get(&key), btree.get(&key)),
                 1200..2000 => assert_eq!(small.insert(key, value), btree.insert(key, value)),
                 _ => assert_eq!(

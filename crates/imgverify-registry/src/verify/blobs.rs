@@ -1,7 +1,6 @@
 //! The one pass over the layers and other blobs of a registry's images.
 
 use std::{
-    cmp::Reverse,
     collections::{BTreeMap, BTreeSet, HashMap},
     sync::Arc,
 };
@@ -45,19 +44,21 @@ impl<'a> Blobs<'a> {
     /// Reads each blob once from each host that serves it. If `quick`, it only asks for it.
     pub fn check(search: &'a HostSearch<'a>, needed: Needed, quick: bool) -> Result<Self> {
         let run = search.client.run;
-        let mut work: Vec<_> = needed.into_iter().collect();
-        // The largest come first, so that the threads end together.
-        work.sort_by_key(|((_, size), _)| Reverse(*size));
-        let sizes: Vec<_> = work.iter().map(|((_, size), _)| *size).collect();
-        let two_threads = parallel::leaves_threads_idle(run, &sizes);
+        let work: Vec<_> = needed.into_iter().collect();
         if !quick {
-            run.plan(sizes.iter().fold(0, |sum, size| size.saturating_add(sum)));
+            run.plan(work.iter().fold(0, |sum, ((_, size), _)| size.saturating_add(sum)));
         }
-        let checked = parallel::map(run, &work, |(key, repositories)| {
-            let pass = Pass { two_threads, metered: false, ..Pass::new(run, key.1) };
-            let pass = if quick { None } else { Some(pass) };
-            Ok((*key, check_blob(search, *key, repositories, pass)?))
-        })?;
+        let checked = parallel::map_by_size(
+            run,
+            &work,
+            |((_, size), _)| *size,
+            |(key, repositories), threads| {
+                let pass =
+                    Pass { two_threads: threads > 1, metered: false, ..Pass::new(run, key.1) };
+                let pass = if quick { None } else { Some(pass) };
+                Ok((*key, check_blob(search, *key, repositories, pass)?))
+            },
+        )?;
         Ok(Self { search, checked: checked.into_iter().collect() })
     }
 

@@ -21,7 +21,7 @@ use crate::{apply::write, plan::work::SnapshotJob};
 /// A file of up to this size is written in one piece, when it is finished.
 const MOST_HELD: usize = 64 << 10;
 /// The files that are handed to another thread at once. Each holds a descriptor.
-const GROUP_SIZE: usize = 16;
+const GROUP_SIZE: usize = 8;
 
 pub(super) type Jobs<'a> = &'a [(&'a SnapshotJob, &'a Staging)];
 
