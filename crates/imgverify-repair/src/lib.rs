@@ -107,6 +107,8 @@ impl Node {
         let began = SystemTime::now();
         let mut settings = self.clone().quick(false).settings;
         settings.is_repair = true;
+        // Waste may be the good copy of a damaged layer that would be skipped.
+        settings.only_new &= !settings.reclaim;
         if let Some(ingests) = Ingests::of(&containerd.root) {
             settings.against.insert(0, Arc::new(ingests));
         }

@@ -186,6 +186,29 @@ fn nothing_is_freed_that_may_be_the_last_copy() {
     refuses(node, &["--allow", "metadata-corrupt"], "the databases are not sound");
 }
 
+/// A node with one image, whose top layer's blob nothing refers to any more.
+fn with_unreferenced_layer(options: &[&str]) -> (Node, Image) {
+    let (node, image) = (Setup::new("overlayfs").start(), image("app"));
+    node.import(&Archive::oci(&[&image]), options);
+    node.collect_garbage();
+    let manifest = node.ctr(&["images", "ls"]).stdout;
+    let manifest = manifest.split(' ').find(|word| word.starts_with("sha256:")).unwrap();
+    node.ctr(&["content", "label", manifest, "containerd.io/gc.ref.content.l.1="]).success();
+    (node, image)
+}
+
+#[test]
+#[ignore = "needs root: run scripts/test"]
+fn a_layer_is_compared_before_its_blob_is_freed() {
+    let (node, image) = with_unreferenced_layer(&[]);
+    let cache = ["--cache", "/run/cache"];
+    node.verify(&cache).finds(&[]);
+    node.sh(&format!("printf y 1<>{:?}/app", node.snapshot_with("app"))).success();
+    node.repair(&[&cache[..], &["--new", "--reclaim", "--apply"]].concat()).success();
+    assert!(!node.blob(&image.blob_digest(1)).exists());
+    node.verify(&cache).finds(&[]);
+}
+
 fn it_works_with_no_byte_free(before: &str) {
     let node = Setup { before: before.into(), ..Setup::new("overlayfs") }.start();
     let image = image("app");
