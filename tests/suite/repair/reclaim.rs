@@ -209,6 +209,24 @@ fn a_layer_is_compared_before_its_blob_is_freed() {
     node.verify(&cache).finds(&[]);
 }
 
+#[test]
+#[ignore = "needs root: run scripts/test"]
+fn no_collection_is_started_that_would_cost_an_image() {
+    let (node, image) = with_unreferenced_layer(&["--no-unpack"]);
+    node.repair(&["--reclaim", "--apply"]).says(&format!("which {} needs", image.name));
+    node.verify(&[]).finds(&[]);
+
+    node.import(&Archive::oci(&[&image]), &[]);
+    node.collect_garbage();
+    let expired = "containerd.io/gc.expire=2020-01-01T00:00:00Z";
+    node.ctr(&["images", "label", &image.name, expired]).success();
+    leak_files(&node);
+    node.repair(&["--reclaim", "--apply"]).says("which has expired");
+    node.ctr(&["images", "ls", "-q"]).says(&image.name);
+    node.collect_garbage();
+    assert_eq!(node.ctr(&["images", "ls", "-q"]).stdout, "");
+}
+
 fn it_works_with_no_byte_free(before: &str) {
     let node = Setup { before: before.into(), ..Setup::new("overlayfs") }.start();
     let image = image("app");

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use super::{bolt::Bucket, rebuild::schema};
 
-/// A lease keeps nothing after the time in this label.
+/// A lease or an image keeps nothing after the time in this label.
 pub(super) const EXPIRY_LABEL: &str = "containerd.io/gc.expire";
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -12,6 +12,10 @@ pub(super) enum Resource {
     Blob(String),
     /// By snapshotter and key.
     Snapshot(String, String),
+}
+
+pub(super) fn expiry(record: &Bucket) -> Option<jiff::Timestamp> {
+    record.bucket("labels").text(EXPIRY_LABEL).parse().ok()
 }
 
 /// Adds to `held` all that `pending` leads to, and calls `visit` with what is new there.

@@ -168,7 +168,7 @@ impl Image {
         whole_chains.filter_map(|chain| chain.last().copied())
     }
 
-    pub(crate) fn is_unpacked(&self) -> bool {
+    pub fn is_unpacked(&self) -> bool {
         self.tops().next().is_some()
     }
 

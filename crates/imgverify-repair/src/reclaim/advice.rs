@@ -59,6 +59,14 @@ pub(super) fn held_back(settings: &Settings, obstacle: &Obstacle) -> Advice {
             format!("{} may be the good copy of something that is damaged", path.display()),
             format!("mend the damage first, and then: {again}"),
         ),
+        Obstacle::Needed { blob, image } => (
+            format!("a collection would remove the blob {}, which {image} needs", blob.short()),
+            format!("export that image and import it again, or remove it; and then: {again}"),
+        ),
+        Obstacle::ExpiredImage(name) => (
+            format!("a collection would remove the image {name}, which has expired"),
+            format!("remove that image, or its label containerd.io/gc.expire; and then: {again}"),
+        ),
         Obstacle::Writing(path) => (
             format!("{} is still being written, although its lease has expired", path.display()),
             format!("once that pull or import has ended: {again}"),

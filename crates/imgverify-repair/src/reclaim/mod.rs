@@ -20,7 +20,7 @@ use imgverify_core::{
     settings::Settings,
 };
 use imgverify_engine::{
-    Result, Run,
+    Digest, Result, Run,
     report::repair::{Action, Advice, Step},
 };
 
@@ -42,6 +42,13 @@ enum Obstacle {
     PartialScan,
     /// This may be the good copy of something that is damaged.
     MayMend(PathBuf),
+    /// An image that is not unpacked needs this blob, although no label says so.
+    Needed {
+        blob: Digest,
+        image: String,
+    },
+    /// containerd 2 collects this image, whose own label says that it has expired.
+    ExpiredImage(String),
     /// This download is still being written, although its lease has expired.
     Writing(PathBuf),
 }
@@ -91,7 +98,9 @@ pub(crate) fn plan(
         return held_back(Obstacle::InUse);
     }
     let all = holdings::read(containerd, &survey, settings, run)?;
-    if let Some(obstacle) = obstacle(&survey, &all).or_else(|| may_mend(scan, &all)) {
+    let in_store = obstacle(&survey, &all);
+    if let Some(obstacle) = in_store.or_else(|| may_mend(scan, &all)).or_else(|| needed(scan, &all))
+    {
         return held_back(obstacle);
     }
 
@@ -117,6 +126,9 @@ fn obstacle(survey: &Survey, all: &[Holding]) -> Option<Obstacle> {
     if let Some(doubt) = survey.doubt() {
         return Some(Obstacle::Databases(doubt));
     }
+    if let Some(name) = survey.expired_image() {
+        return Some(Obstacle::ExpiredImage(name));
+    }
     let is_written =
         |own: &&Holding| own.is_waste() && matches!(own.item, Item::Ingest { is_open: true, .. });
     all.iter().find(is_written).map(|holding| Obstacle::Writing(holding.path.clone()))
@@ -129,6 +141,23 @@ fn can_be_freed(holding: &Holding, is_running: bool) -> bool {
         (Owner::ExpiredLease(_) | Owner::Unreferenced, _) => is_running,
         _ => true,
     }
+}
+
+/// Waste that an image cannot be unpacked without.
+fn needed(scan: &Scan, all: &[Holding]) -> Option<Obstacle> {
+    let mut waste = HashSet::new();
+    for holding in all.iter().filter(|holding| holding.is_waste()) {
+        if let Item::Blob(digest) = holding.item {
+            waste.insert(digest);
+        }
+    }
+    for image in scan.inventory.images.values().iter().filter(|own| !own.is_unpacked()) {
+        let mut blobs = image.content.blobs().chain(&image.content.documents);
+        if let Some(blob) = blobs.find(|blob| waste.contains(&blob.digest)) {
+            return Some(Obstacle::Needed { blob: blob.digest, image: image.names().join(", ") });
+        }
+    }
+    None
 }
 
 /// Waste from which a repair could mend the damage that `scan` has found.

@@ -168,7 +168,7 @@ fn owner_of_lease(
     lease: &Bucket,
     now: Timestamp,
 ) -> Owner {
-    let expiry = lease.bucket("labels").text(gc::EXPIRY_LABEL).parse().ok();
+    let expiry = gc::expiry(lease);
     let has_record = |kind: &&str| namespace.bucket(kind).get(&id).is_some();
     let is_of_container =
         ["containers", "sandboxes"].iter().any(has_record) || docker::container_of(&id).is_some();

@@ -36,7 +36,7 @@ use std::{
 use imgverify_engine::{Digest, Result, Run};
 
 use self::{diagnose::Diagnosis, documents::Documents, store::Store};
-use super::{Containerd, bolt::Bucket, content, discover::META_DB};
+use super::{Containerd, bolt::Bucket, content, discover::META_DB, gc};
 use crate::{
     inventory::{
         inferred::Inferred,
@@ -133,6 +133,15 @@ impl Survey {
         } else {
             self.store.unfound.first().cloned().map(Doubt::Unfound)
         }
+    }
+
+    /// The name of an image whose label lets the next collection remove it.
+    pub fn expired_image(&self) -> Option<String> {
+        let now = jiff::Timestamp::now();
+        let mut images =
+            self.store.namespaces().flat_map(|(_, own)| own.bucket("images").children());
+        let (name, _) = images.find(|(_, image)| gc::expiry(image).is_some_and(|end| end < now))?;
+        Some(name)
     }
 
     pub(super) fn meta(&self) -> &Bucket {
