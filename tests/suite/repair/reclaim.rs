@@ -248,6 +248,7 @@ fn it_works_with_no_byte_free(before: &str) {
     node.repair(&["--reclaim"]).says("2.0 MiB is in 1 image").says("/OTHER-DISK/k8s.io.tar");
     let done = node.repair(&["--reclaim", "--apply"]).success();
     assert_eq!(reclaimed(&done.json()["repair"]), 2);
+    assert_eq!(node.sh(&format!("ls {CONTENT}/ingest")).success().stdout, "");
     node.run(&image, &[]).success();
 }
 

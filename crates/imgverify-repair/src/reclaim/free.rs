@@ -12,6 +12,7 @@ use imgverify_core::{
     containerd::{
         Containerd,
         collect::Sweep,
+        content,
         holdings::{self, Holding, Item, Owner},
         rebuild::Survey,
     },
@@ -24,13 +25,18 @@ use imgverify_engine::{
     report::repair::{Advice, Step},
     run::error,
 };
-use rustix::fs::{self, FlockOperation};
+use rustix::{
+    fs::{self, FlockOperation},
+    io::Errno,
+};
 
 use super::{Obstacle, Reclaim, advice, obstacle};
 use crate::apply::{folders, write};
 
 /// With fewer bytes or inodes than this, a lack of room can be why containerd fails.
 const WORKING_ROOM: (u64, u64) = (1 << 20, 32);
+/// The bytes and inodes of the empty download that a sweep of the content store begins.
+const INGEST: (u64, u64) = (32 << 10, 8);
 
 /// What has been freed, also if that then failed, and what was left.
 #[derive(Default)]
@@ -153,7 +159,15 @@ impl Freer<'_> {
                 (sweep == Sweep::Records || sweep_for(own).as_ref() == Some(&sweep))
                     && exists(&own.path)
             };
-            if waste.iter().any(needs_it) {
+            if !waste.iter().any(needs_it) {
+                continue;
+            }
+            let content = self.containerd.root.join(content::FOLDER);
+            let is_full = Space::of(&content).is_some_and(|own| own.is_below(INGEST.0, INGEST.1));
+            if sweep == Sweep::Content && is_full {
+                // containerd never collects a download whose name it could not write.
+                self.note(Err(error::writing(content)(Errno::NOSPC)));
+            } else {
                 self.note(self.containerd.collect(&self.plan.namespace, &sweep));
             }
         }
