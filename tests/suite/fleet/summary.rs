@@ -163,6 +163,7 @@ fn a_folder_is_read_whole_and_a_listed_node_must_be_in_it() {
         b"one two three",
         b"one,two, three",
         b"NAME STATUS ROLES\none Ready <none>\ntwo Ready a,b\nthree NotReady <none>\n",
+        b"one Ready,SchedulingDisabled <none> 5d\ntwo Ready a,b 5d\nthree NotReady <none> 1h\n",
         &utf16("one\ntwo\nthree\n"),
     ] {
         listed(list).exits(3).says("incomplete  three").says("3 nodes: 1 incomplete, 2 ok");

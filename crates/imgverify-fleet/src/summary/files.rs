@@ -58,13 +58,16 @@ impl Reports {
     }
 }
 
-/// Every word is a name, since kubectl's jsonpath puts them all on one line. Below the heading of
-/// kubectl's table, only the first word of a line is.
+/// Every word is a name, since kubectl's jsonpath puts them all on one line. In kubectl's table,
+/// with or without its heading, only the first word of a line is.
 fn node_names(path: &Path, text: &str) -> Result<Vec<String>> {
+    // A node's name has no capital letter.
+    const STATUSES: [&str; 3] = ["Ready", "NotReady", "Unknown"];
     let mut is_table = false;
     let lines = list::parse_lines(path.display(), text, "a node's name", |line| {
         let words = line.split(|c: char| c.is_whitespace() || c == ',');
         let words = words.filter(|word| !word.is_empty());
+        is_table |= words.clone().nth(1).is_some_and(|word| STATUSES.contains(&word));
         let mut names = Vec::new();
         for word in words.take(if is_table { 1 } else { usize::MAX }) {
             if word == "NAME" {
