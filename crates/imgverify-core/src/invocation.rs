@@ -98,26 +98,31 @@ impl Invocation {
         self.plan().args(&self.reach).literal("--apply")
     }
 
-    /// Repairs with `images` from another node.
-    pub fn with_peer(&self, images: &[String]) -> Command {
+    /// Without the placeholder that stands for a pipe of this run.
+    fn without_pipe(&self) -> Self {
         let mut lasting = self.clone();
-        // That stands for a pipe of this run.
         if let Some(at) = self.options.windows(2).position(|pair| pair == ["--against", "ARCHIVE"])
         {
             lasting.options.drain(at..at + 2);
         }
+        lasting
+    }
+
+    /// Repairs with `images` from another node.
+    pub fn with_peer(&self, images: &[String]) -> Command {
         let export = Command::new("ssh peer imgverify export").args(images);
-        export.pipe(lasting.apply().literal("--against -"))
+        export.pipe(self.without_pipe().apply().literal("--against -"))
     }
 
     /// The ways to run `repair` with bytes that the node lacks.
-    pub fn with_source(&self, repair: &Command) -> String {
+    pub fn with_source(&self, repair: fn(&Self) -> Command) -> String {
+        let repair = repair(&self.without_pipe());
         let against = repair.clone().literal("--against ARCHIVE");
         let against = format!("{against}, with the archive that the image came from");
         if self.options.iter().any(|word| word == "--fetch") {
             return against;
         }
-        format!("{against}; or, if this node can pull it: {}", repair.clone().literal("--fetch"))
+        format!("{against}; or, if this node can pull it: {}", repair.literal("--fetch"))
     }
 }
 

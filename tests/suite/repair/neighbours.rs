@@ -84,7 +84,9 @@ fn the_plans_pipe_mends_a_node_and_a_damaged_peer_is_not_believed() {
 
     // The peer still gives the layers that it has intact.
     peer.damage("flip $MIDDLE/opt/big 77; flip $TOP/opt/big 77");
-    own.paste(&line, &peer).finds(&["file-modified /opt/big"]).says("left out");
+    let left = own.paste(&line, &peer).finds(&["file-modified /opt/big"]).says("left out");
+    let advice = left.json()["repair"]["advice"].to_string();
+    assert!(advice.contains("--apply --fetch") && !advice.contains("ARCHIVE --"), "{advice}");
 
     // Wrong bytes under the right name, as from a peer that lies.
     peer.damage("flip $MIDDLE/opt/big 77");

@@ -2,7 +2,7 @@
 //!
 //! A fix that is one command has no other words, so that it can be pasted whole.
 
-use crate::inventory::Inventory;
+use crate::{inventory::Inventory, invocation::Invocation};
 
 /// What goes with a pod or a container. A fix that deletes one says this.
 pub(crate) const LOST_WITH_POD: &str = "first copy what you need from its emptyDir volumes and from what it wrote outside volumes, as that deletes them";
@@ -22,7 +22,9 @@ impl Fix {
         match self {
             Self::Repair => repair.to_string(),
             Self::RepairFromSource if !inventory.scope.sources.is_empty() => repair.to_string(),
-            Self::RepairFromSource | Self::RepairFromNewSource => invocation.with_source(&repair),
+            Self::RepairFromSource | Self::RepairFromNewSource => {
+                invocation.with_source(Invocation::plan)
+            }
         }
     }
 }

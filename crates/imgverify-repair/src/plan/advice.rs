@@ -105,7 +105,7 @@ impl<'a> Advisor<'a> {
             format!(
                 "get the archive that {tags} came from, or pull and save that on another machine"
             ),
-            invocation.with_source(&invocation.apply()),
+            invocation.with_source(Invocation::apply),
         ];
         Advice::new(problem, steps)
     }

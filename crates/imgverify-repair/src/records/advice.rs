@@ -8,6 +8,7 @@ use imgverify_core::{
         Inventory,
         inferred::{Inferred, Losses, Refusal},
     },
+    invocation::Invocation,
 };
 use imgverify_engine::report::{repair::Advice, text};
 
@@ -24,12 +25,13 @@ pub(crate) fn of_plan(
 ) -> Vec<Advice> {
     let runtime = &inventory.runtime;
     let stopped = runtime.invocation.stopped(&runtime.root);
-    let apply = if inferred.is_in_use { stopped.apply() } else { runtime.invocation.apply() };
+    let invocation = if inferred.is_in_use { &stopped } else { &runtime.invocation };
+    let apply = invocation.apply();
     let mut advice = Vec::new();
     let mut steps = match &inferred.refusal {
         None if !inferred.is_in_use || !inferred.stale_layers.is_empty() => Vec::new(),
         None => vec![apply.to_string()],
-        Some(Refusal::NoFileLists) => vec![stopped.with_source(&apply)],
+        Some(Refusal::NoFileLists) => vec![invocation.with_source(Invocation::apply)],
         Some(Refusal::FolderNotFound(name)) => {
             let named = apply.clone().literal("--snapshotter").arg(name);
             vec![named.literal("--snapshotter-root FOLDER").to_string()]
@@ -49,7 +51,10 @@ pub(crate) fn of_plan(
         if !inferred.losses.unlisted_layers.is_empty() {
             let layers =
                 text::some_of(inferred.losses.unlisted_layers.iter().map(|own| own.short()), 3);
-            advice.push(Advice::new(format!("no file list tells which directory is the layer {layers}, so a rebuild would move it to the quarantine"), vec![stopped.with_source(&apply)]));
+            let problem = format!(
+                "no file list tells which directory is the layer {layers}, so a rebuild would move it to the quarantine"
+            );
+            advice.push(Advice::new(problem, vec![invocation.with_source(Invocation::apply)]));
         }
         advice.extend(of_losses(containerd, &inferred.losses));
     }
