@@ -115,7 +115,8 @@ impl Node {
         let mut settings = self.settings.clone();
         settings.against.clear();
         self.with_containerd(options, |containerd, run| {
-            let (images, directories) = stored::images(containerd, &settings, run)?;
+            let stored::Stored { images, directories, absent } =
+                stored::images(containerd, &settings, run)?;
             require_one_image_per_name(&images)?;
             if images.is_empty() {
                 return Ok(Export::default());
@@ -123,6 +124,10 @@ impl Node {
             let mut writer = Writer::new(archive, &containerd.root, directories, run)?;
             writer.plan(images.iter().flat_map(|own| &own.variants).flat_map(|own| &own.blobs));
             let (mut export, mut targets) = (Export::default(), BTreeMap::new());
+            for name in absent {
+                let reason = "this node does not have it".into();
+                export.left_out.push(LeftOut { names: vec![name], reason });
+            }
             for image in &images {
                 if let Some((names, target)) = copy_image(&mut writer, image, &mut export)? {
                     targets.extend(names.into_iter().map(|name| (name, target.clone())));

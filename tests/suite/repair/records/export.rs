@@ -172,6 +172,10 @@ fn what_cannot_be_exported_is_refused() {
     let image = Image::new("app").layer(&tiny_base()).command(&["true"]);
     node.import(&Archive::docker(&[&image]), &[]);
     export(&node, "-o typo.tar ap").exits(2).says("there is no image");
+    export(&node, &format!("-o some.tar ap {}", image.name))
+        .exits(1)
+        .says("left out ap:")
+        .says(&format!("exported {}", image.name));
     export(&node, ">/dev/full").exits(2).says("cannot write the archive");
     let on_terminal =
         format!("script -qec 'imgverify export --address {:?}' /dev/null", node.socket);

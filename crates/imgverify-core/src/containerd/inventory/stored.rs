@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use imgverify_engine::{
-    Digest, Result, Run,
+    Digest, Error, Result, Run,
     oci::image::{self, Blob, BlobType, Descriptor, Document},
     run::error,
 };
@@ -39,27 +39,40 @@ pub struct Variant {
     pub diff_ids: HashMap<Digest, Digest>,
 }
 
-/// The images that `settings` select, and the directories that may hold their files. If the
-/// databases are faulty, the images are those that a rebuild would record.
-pub fn images(
-    containerd: &Containerd,
-    settings: &Settings,
-    run: &Run,
-) -> Result<(Vec<StoredImage>, Directories)> {
+pub struct Stored {
+    pub images: Vec<StoredImage>,
+    /// The directories that may hold their files.
+    pub directories: Directories,
+    /// The names that select nothing. If all do, that is an error.
+    pub absent: Vec<String>,
+}
+
+/// The images that `settings` select. If the databases are faulty, they are those that a rebuild
+/// would record.
+pub fn images(containerd: &Containerd, settings: &Settings, run: &Run) -> Result<Stored> {
     let survey = Survey::take(containerd, settings, run)?;
     let records = if survey.is_sound() {
         containerd.records()?
     } else {
         survey.inferred_records(containerd, settings, run)?
     };
-    let inventory = super::from_records(containerd, settings, run, records, Vec::new())?;
-    let images = inventory.images.values();
-    // With sound databases, an unknown name has been refused already.
-    for typed in &settings.images {
-        if !images.iter().any(|image| select::names_image(typed, image)) {
-            let problem = "the databases are faulty, and no image that survives has this name; give its id, or export all";
-            return Err(error::input(typed, problem));
+    let mut known = settings.clone();
+    let inventory = loop {
+        let others = |name: &String| known.images.iter().any(|own| own != name);
+        match super::from_records(containerd, &known, run, records.clone(), Vec::new()) {
+            Err(Error::Unknown { name, .. }) if known.images.contains(&name) && others(&name) => {
+                known.images.retain(|own| *own != name);
+            }
+            read => break read?,
         }
+    };
+    let images = inventory.images.values();
+    let mut absent = settings.images.clone();
+    absent.retain(|typed| !images.iter().any(|image| select::names_image(typed, image)));
+    // With sound databases, this has been refused already.
+    if let (Some(typed), []) = (absent.first(), images) {
+        let problem = "the databases are faulty, and no image that survives has this name; give its id, or export all";
+        return Err(error::input(typed, problem));
     }
 
     let mut stored = Vec::new();
@@ -72,7 +85,7 @@ pub fn images(
     if !inventory.scope.some_images {
         stored.extend(without_manifests(&inventory));
     }
-    Ok((stored, Directories::of(survey.snapshotters())))
+    Ok(Stored { images: stored, directories: Directories::of(survey.snapshotters()), absent })
 }
 
 fn of_platforms(inventory: &Inventory, own: &[Image]) -> Option<StoredImage> {
