@@ -74,6 +74,8 @@ pub struct Triggers {
     next_look: Option<Instant>,
     /// A look that is asked for waits until then.
     rested: Instant,
+    /// Whether the last scan could not run. A request for a look then brings another scan.
+    scan_failed: bool,
 }
 
 impl Triggers {
@@ -88,6 +90,7 @@ impl Triggers {
             next_scan: now,
             next_look: None,
             rested: now,
+            scan_failed: false,
         }
     }
 
@@ -98,11 +101,12 @@ impl Triggers {
         let Requests { scan, look, arrival, has_changed, is_following } = *requests;
         let wants_look = look || arrival.is_some_and(|last| now >= last + QUIET);
         let is_idle = is_following && is_settled && !has_changed && !look && arrival.is_none();
+        let may_serve = wants_look && now >= self.rested;
 
-        let task = if scan || now >= self.next_scan {
+        let task = if scan || now >= self.next_scan || (self.scan_failed && may_serve) {
             Task::Scan
         } else if now < self.next_look? {
-            (wants_look && now >= self.rested).then_some(Task::Look)?
+            may_serve.then_some(Task::Look)?
         } else if is_idle && !self.looks_when_idle {
             self.next_look = Some(now + jittered(self.look_every));
             return None;
@@ -124,8 +128,11 @@ impl Triggers {
         if task == Task::Scan {
             let pause = if could_run { self.every } else { self.every.min(RETRY) };
             self.next_scan = Instant::now() + jittered(pause);
+            self.scan_failed = !could_run;
         } else {
             look_pause = look_pause.max(took * PAUSE_PER_LOOK);
+        }
+        if task != Task::Scan || !could_run {
             self.rested = Instant::now() + LEAST_PAUSE.max(took * PAUSE_PER_LOOK);
         }
         // Looks must not cover up a full scan that cannot run.
@@ -170,6 +177,17 @@ mod tests {
         let mut triggers = following(Duration::ZERO);
         triggers.looks_when_idle = true;
         assert_eq!(triggers.take_due(true), Some(Task::Look));
+    }
+
+    #[test]
+    fn news_of_the_daemon_ends_the_wait_after_a_failed_scan() {
+        let mut triggers = following(HOUR);
+        triggers.rearm(Task::Scan, HOUR, false, true);
+        triggers.outside.look();
+        assert_eq!(triggers.take_due(false), None);
+        triggers.rested = Instant::now();
+        assert_eq!(triggers.take_due(false), Some(Task::Scan));
+        assert_eq!(triggers.take_due(false), None);
     }
 
     #[test]
