@@ -200,3 +200,28 @@ fn a_failed_start_is_mended_at_once_even_after_a_flood() {
     // The rest is the program's code, of which a debug build has much more.
     assert!(own("status", "RssAnon") < 6 << 10);
 }
+
+#[test]
+#[ignore = "needs root: run scripts/test"]
+fn the_daemon_that_is_scanned_is_the_one_that_is_followed() {
+    let node = Setup::new("overlayfs").start();
+    let log = node.folder().join("watch.log");
+    let script = format!(
+        "sed \"s|/run/containerd|/run/second/state|; s|$HOME|/run/second|\" $HOME/config.toml >/run/second.toml
+        containerd --config /run/second.toml >/run/second.log 2>&1 &
+        until grep -qs 'successfully booted' /run/second.log; do kill -0 $!; sleep 0.05; done
+        ln -s {:?} /run/chosen.sock
+        exec imgverify watch --every 1s --address /run/chosen.sock 2>&1",
+        node.socket
+    );
+    let mut watch = node.command(&script).stdout(fs::File::create(&log).unwrap()).spawn().unwrap();
+    let has = |text: &str| fs::read_to_string(&log).unwrap().contains(text);
+    wait_for("a scan", || has(r#""verdict""#));
+    assert!(!has("containerd's events"));
+
+    node.sh("ln -sf /run/second/containerd.sock /run/chosen.sock").success();
+    wait_for("the other daemon's events", || has(": following containerd's events"));
+    assert!(has(r#""root":"/run/second/containerd""#));
+    node.sh("kill -TERM $(pgrep -o -x imgverify)").success();
+    assert!(watch.wait().unwrap().success());
+}

@@ -176,8 +176,11 @@ impl Shared {
                     self.act_on(news, &mut was_lost, to_record);
                     let _ = attempted.try_send(());
                 };
-                let ended = events::follow(imgverify_repair::settings(node), &self.options, tell);
-                failure = ended.err().map(|error| error.to_string());
+                let settings = imgverify_repair::settings(node);
+                match events::follow(settings, &self.options, tell, || self.trigger.take_move()) {
+                    Ok(()) => (was_lost, next_search) = (true, Instant::now()),
+                    Err(error) => failure = Some(error.to_string()),
+                }
                 self.trigger.set_following(false);
             }
             if !was_lost && let Some(error) = failure {

@@ -66,6 +66,8 @@ pub struct Watch {
     events: Option<events::Events>,
     /// The last report that was published, unless a failure has followed it.
     published: Option<Report>,
+    /// The store of the last report.
+    root: Option<String>,
     /// Whether the last look had to check everything, as with a cache that cannot be written.
     /// That is too costly for every minute, so the next one comes after the next scan.
     looks_are_full: bool,
@@ -91,6 +93,7 @@ impl Watch {
             #[cfg(feature = "events")]
             events: None,
             published: None,
+            root: None,
             looks_are_full: false,
             cache_is_behind: false,
         }
@@ -243,6 +246,11 @@ impl Watch {
             }
         };
 
+        // Discovery prefers a Kubernetes that was installed since, and its events must be followed.
+        let root = report.scope().and_then(|scope| scope.root.clone());
+        if std::mem::replace(&mut self.root, root).is_some_and(|last| Some(last) != self.root) {
+            self.triggers.outside.note_move();
+        }
         if report.mode() != Mode::New {
             self.cache_is_behind = !report.is_ok() && self.options.has_cache_failed(&report);
         } else if task == Task::Look && self.cache_is_behind {

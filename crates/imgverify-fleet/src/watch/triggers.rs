@@ -33,6 +33,8 @@ struct Requests {
     has_changed: bool,
     /// Whether containerd's events are arriving, so that each change is known. It outlasts a task.
     is_following: bool,
+    /// Whether a scan has found another store than the one before. It lasts until it is taken.
+    has_moved: bool,
 }
 
 impl Trigger {
@@ -55,6 +57,14 @@ impl Trigger {
     /// Says that the timer's next look is needed.
     pub(super) fn note_change(&self) {
         lock(&self.0).has_changed = true;
+    }
+
+    pub(super) fn note_move(&self) {
+        lock(&self.0).has_moved = true;
+    }
+
+    pub(super) fn take_move(&self) -> bool {
+        std::mem::take(&mut lock(&self.0).has_moved)
     }
 
     pub(super) fn set_following(&self, is_following: bool) {
@@ -98,7 +108,7 @@ impl Triggers {
     pub fn take_due(&mut self, is_settled: bool) -> Option<Task> {
         let now = Instant::now();
         let mut requests = lock(&self.outside.0);
-        let Requests { scan, look, arrival, has_changed, is_following } = *requests;
+        let Requests { scan, look, arrival, has_changed, is_following, has_moved } = *requests;
         let wants_look = look || arrival.is_some_and(|last| now >= last + QUIET);
         let is_idle = is_following && is_settled && !has_changed && !look && arrival.is_none();
         let may_serve = wants_look && now >= self.rested;
@@ -113,7 +123,7 @@ impl Triggers {
         } else {
             Task::Look
         };
-        *requests = Requests { is_following, ..Requests::default() };
+        *requests = Requests { is_following, has_moved, ..Requests::default() };
         Some(task)
     }
 

@@ -39,8 +39,13 @@ pub enum News {
 }
 
 /// Gives the news of the daemon to `tell`, which must not block. It returns when `options` are
-/// cancelled, or with the reason why the daemon can no longer be followed.
-pub fn follow(settings: &Settings, options: &Options, mut tell: impl FnMut(News)) -> Result<()> {
+/// cancelled or `is_done` holds, or with the reason why the daemon can no longer be followed.
+pub fn follow(
+    settings: &Settings,
+    options: &Options,
+    mut tell: impl FnMut(News),
+    is_done: impl Fn() -> bool,
+) -> Result<()> {
     if let Target::Root(root) = &settings.location.target {
         return Err(error::input(root.display(), "this store is read with no daemon"));
     }
@@ -71,7 +76,11 @@ pub fn follow(settings: &Settings, options: &Options, mut tell: impl FnMut(News)
                 tell(News::FailedStart);
             }
         }
-        if options.is_cancelled() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        if options.is_cancelled() || is_done() {
+            ControlFlow::Break(())
+        } else {
+            ControlFlow::Continue(())
+        }
     })
 }
 
