@@ -16,7 +16,7 @@ use crate::{
 
 /// Finds the node, and enters a rootless daemon's namespace. No thread may have started yet.
 pub fn open(args: &args::Node) -> Result<Node, Failure> {
-    let node = configure(find(&args.place)?, args)?;
+    let node = configure(find(&args.place)?, args, &args.against)?;
     node.enter_namespace()?;
     with_images_folder(node)
 }
@@ -49,14 +49,9 @@ fn is_given(text: &&String) -> bool {
 /// Adds the archives that the distribution imports at its start.
 pub fn with_images_folder(node: Node) -> Result<Node, Failure> {
     let Some(folder) = node.images_folder()? else { return Ok(node) };
-    match Archive::open(folder) {
-        Ok(archives) => Ok(node.own_archives(archives)),
-        // The node's own blobs may be enough.
-        Err(error) => {
-            output::warn(error);
-            Ok(node)
-        }
-    }
+    // Without them, the node's own blobs may be enough.
+    let archives = Archive::open(folder).map_err(output::warn);
+    Ok(archives.into_iter().fold(node, Node::own_archives))
 }
 
 fn discover() -> Result<Node, Failure> {
@@ -67,8 +62,8 @@ fn discover() -> Result<Node, Failure> {
     }
 }
 
-/// Applies every argument but those that say where the node is.
-pub fn configure(mut node: Node, args: &args::Node) -> Result<Node, Failure> {
+/// Applies every argument but those that say where the node is, with the sources `against`.
+pub fn configure(mut node: Node, args: &args::Node, against: &[PathBuf]) -> Result<Node, Failure> {
     node = narrow(node, &args.place);
     node =
         args.images.iter().fold(node, Node::image).mount_views(args.mount_views).quick(args.quick);
@@ -80,7 +75,7 @@ pub fn configure(mut node: Node, args: &args::Node) -> Result<Node, Failure> {
     node = args.node_name.iter().filter(is_given).fold(node, Node::name);
     node = node.repeat_in_fixes(repeated(args));
     let (roots, archives): (Vec<_>, Vec<_>) =
-        args.against.iter().cloned().partition(|path| Node::open_root(path).is_ok());
+        against.iter().cloned().partition(|path| Node::open_root(path).is_ok());
     if !archives.is_empty() {
         node = node.against(inputs::archives(&archives)?);
     }

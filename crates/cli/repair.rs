@@ -45,8 +45,14 @@ fn at_boot(args: &args::Repair, output: &Output, options: &Options) -> Result<Ve
     if nodes.is_empty() {
         output::warn("this user has no containerd store here, so there is nothing to repair");
     }
+    // A disk that is not mounted must not keep the rest from being mended.
+    let mut against = args.node.against.clone();
+    for path in against.extract_if(.., |path| !path.exists()) {
+        output::warn(format!("going on without {}, which is not there", path.display()));
+    }
     let repair_one = |node| -> Result<Verdict, Failure> {
-        let node = configure(node::with_images_folder(node::configure(node, &args.node)?)?, args);
+        let node = node::configure(node, &args.node, &against)?;
+        let node = configure(node::with_images_folder(node)?, args);
         let repair = match apply(args, &node, options) {
             Err(imgverify::Error::Cancelled) => return Err(Failure::BootStopped),
             repair => repair?,

@@ -55,7 +55,9 @@ fn every_store_is_mended_and_the_images_folder_supplies_discarded_layers() {
 
     // A second store, which has no source for its damage, comes before or after this one.
     node.sh("cp -a $ROOT /var/lib/containerd").success();
-    boot(node).says("Carried out 2 steps").says("/var/lib/containerd");
+    let unit = command_of("imgverify-boot.service");
+    let done = node.sh(&format!("BOOT_OPTIONS='--against /run/unmounted'; {unit}"));
+    done.says("Carried out 2 steps").says("/var/lib/containerd").says("without /run/unmounted");
     node.sh("rm -r /var/lib/containerd").success();
     boot(node).success().says("Nothing was changed");
     fixture.node.start();
