@@ -13,6 +13,8 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     os::fd::AsFd,
     path::{Path, PathBuf},
+    sync::mpsc::{self, RecvTimeoutError},
+    time::Duration,
 };
 
 use imgverify_core::{
@@ -25,10 +27,10 @@ use imgverify_engine::{
     fs::disk::{self, Inode, links},
     layer::meta::Meta,
     report::{Container, repair::Advice},
-    run::error,
+    run::{error, parallel},
 };
 
-use self::{in_use::InUse, mend::Status};
+use self::{batch::BATCH_SIZE, in_use::InUse, mend::Status};
 use crate::{
     plan::{
         advice,
@@ -40,6 +42,9 @@ use crate::{
     },
     staging::{Staging, fill},
 };
+
+/// The pause between two syncs while many files are staged.
+const SYNC_PAUSE: Duration = Duration::from_millis(200);
 
 /// What has been done so far.
 #[derive(Default)]
@@ -140,7 +145,7 @@ impl<'a> Applier<'a> {
         }
         let jobs: Vec<_> =
             work.snapshots.iter().map(|job| (job, &stagings[&job.site.home])).collect();
-        fill::bodies(self.sources(), &jobs)?;
+        self.stage(&jobs)?;
         if !work.blobs.is_empty() {
             self.replace_blobs(&work.blobs)?;
         }
@@ -149,6 +154,27 @@ impl<'a> Applier<'a> {
             self.mend_snapshot(position, job, staging)?;
         }
         Ok(())
+    }
+
+    /// With many files, the disk writes the first while the rest are staged.
+    fn stage(&self, jobs: &[(&SnapshotJob, &Staging)]) -> Result<()> {
+        let sources = self.sources();
+        let Some((_, staging)) = jobs.iter().find(|(job, _)| job.changes.len() > BATCH_SIZE) else {
+            return fill::bodies(sources, jobs);
+        };
+        let (is_staging, has_ended) = mpsc::channel::<()>();
+        let fill = move || {
+            let _is_staging = is_staging;
+            fill::bodies(sources, jobs)
+        };
+        let sync = || {
+            while has_ended.recv_timeout(SYNC_PAUSE) == Err(RecvTimeoutError::Timeout) {
+                staging.sync_filesystem()?;
+            }
+            Ok(())
+        };
+        let (filled, synced) = parallel::both(self.run, fill, sync)?;
+        filled.and(synced)
     }
 
     fn remove(&mut self, path: &Path) -> Result<()> {
