@@ -64,7 +64,8 @@ impl Details {
             StartError::read(&status, &strings(&process["args"]), &strings(&process["env"]));
         label.error = start_error.as_ref().map(|error| error.text.clone());
         Self {
-            workload: workload(&spec, &record.runtime),
+            spec: record.spec.clone(),
+            runtime: record.runtime.clone(),
             binds: binds(&spec),
             start_error,
             exit: exit(&status),
@@ -84,6 +85,11 @@ impl Details {
             finished: at("FinishedAt").unwrap_or(0),
             label: label.into(),
         }
+    }
+
+    /// Absent if the spec has no process.
+    pub(crate) fn workload(&self) -> Option<Workload> {
+        workload(&json(&self.spec), &self.runtime)
     }
 }
 

@@ -184,7 +184,7 @@ impl Daemon {
             created: container.created_at.map_or(0, |at| time(at.seconds, at.nanos)),
             cri: container.extensions.remove(CRI_METADATA).unwrap_or_default().value,
             runtime: container.runtime.unwrap_or_default().name,
-            spec: container.spec.unwrap_or_default().value,
+            spec: container.spec.unwrap_or_default().value.into(),
             id: container.id,
             image: container.image,
             snapshotter: container.snapshotter,

@@ -210,7 +210,7 @@ fn record(folder: &Path) -> Option<ContainerRecord> {
         snapshot_key: id.into(),
         labels: labels.into(),
         runtime: host.runtime.clone(),
-        spec: spec(&container, &host).to_string().into(),
+        spec: spec(&container, &host).to_string().into_bytes().into(),
         cri: Vec::new(),
         created: container.created.map_or(0, |time| time.as_nanosecond()),
     })

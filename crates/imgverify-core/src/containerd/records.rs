@@ -138,7 +138,7 @@ fn container(id: String, record: &Bucket) -> ContainerRecord {
         snapshot_key: record.text("snapshotKey"),
         runtime: record.bucket("runtime").text("name"),
         labels: labels.map(|(name, value)| (lossy(name), lossy(value))).collect(),
-        spec: any_value(record.bytes("spec")),
+        spec: any_value(record.bytes("spec")).into(),
         cri: any_value(record.bucket("extensions").bytes(CRI_METADATA)),
         created: record.time("createdat"),
     }

@@ -3,7 +3,6 @@
 use std::{path::PathBuf, sync::Arc};
 
 use imgverify_engine::{Digest, report};
-use imgverify_start::Workload;
 
 use super::records::Time;
 
@@ -20,8 +19,9 @@ pub(crate) enum Exit {
 /// A container, decoded. It holds arguments and variables, so there is no `Debug`.
 pub(crate) struct Details {
     pub(crate) label: Arc<report::Container>,
-    /// Absent if the spec has no process.
-    pub(crate) workload: Option<Workload>,
+    /// Those of its record. The workload is several times as large, and is decoded when it is checked.
+    pub(crate) spec: Arc<[u8]>,
+    pub(crate) runtime: String,
     /// The source of each bind mount, with its place among the workload's mounts.
     pub(crate) binds: Vec<(usize, PathBuf)>,
     pub(crate) start_error: Option<StartError>,

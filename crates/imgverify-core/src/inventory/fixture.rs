@@ -156,7 +156,7 @@ impl Fixture {
                 .map(|(key, value)| (format!("io.kubernetes.{key}"), value.into()))
                 .into(),
             runtime: String::new(),
-            spec: Vec::new(),
+            spec: [].into(),
             cri: cri.to_string().into(),
             created: attempt.into(),
         });

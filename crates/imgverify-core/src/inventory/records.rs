@@ -45,7 +45,7 @@ pub struct ContainerRecord {
     /// The name of its shim, such as `io.containerd.runc.v2`.
     pub(crate) runtime: String,
     /// The OCI runtime spec, as JSON.
-    pub(crate) spec: Vec<u8>,
+    pub(crate) spec: Arc<[u8]>,
     /// CRI's own description, as JSON.
     pub(crate) cri: Vec<u8>,
     pub(crate) created: Time,

@@ -134,7 +134,7 @@ impl Judge<'_> {
         let starts = outcome.identity.is_some() && problems.is_empty();
 
         if !has_started && let Some(problem) = &start.own_layer {
-            problems.push(StartProblem::OwnLayer(problem.clone().into()));
+            problems.push(StartProblem::OwnLayer(problem.clone()));
         }
         let is_explained = outcome.fails() || start.own_layer.is_some() || start.lockout.is_some();
         if !is_explained && let Some(error) = &container.details.start_error {

@@ -62,7 +62,7 @@ pub(crate) struct ContainerStart {
     /// Without what the container has written itself.
     pub(crate) dry_run: DryRun,
     /// The failure, if only what it has written keeps it from starting.
-    pub(crate) own_layer: Option<Problem>,
+    pub(crate) own_layer: Option<Box<Problem>>,
     /// Why some of its volumes were not looked into.
     pub(crate) unseen_volumes: BTreeSet<Unseen>,
     pub(crate) lockout: Option<Lockout>,
@@ -70,11 +70,11 @@ pub(crate) struct ContainerStart {
 
 pub(crate) enum DryRun {
     /// `on_layers` is present if the start fails on disk, and the layers could be had.
-    OnDisk { outcome: Outcome, on_layers: Option<Box<Outcome>> },
+    OnDisk { outcome: Box<Outcome>, on_layers: Option<Box<Outcome>> },
     /// There is no snapshot to read.
-    OnLayers(Outcome),
+    OnLayers(Box<Outcome>),
     /// There is neither. At most the user is known.
-    Untried(Outcome),
+    Untried(Box<Outcome>),
 }
 
 /// A user who may not enter the container's `/`.
@@ -246,12 +246,12 @@ impl Checker<'_> {
         if !outcome.fails() {
             // They only serve to find the damage behind a failure.
             outcome.touched = Vec::new();
-            return DryRun::OnDisk { outcome, on_layers: None };
+            return DryRun::OnDisk { outcome: outcome.into(), on_layers: None };
         }
         let inventory = self.filesystems.inventory;
         let is_intact = top.is_some_and(|top| contents::are_intact(inventory, self.contents, top));
         let on_layers = if is_intact { Some(outcome.clone()) } else { on_layers() };
-        DryRun::OnDisk { outcome, on_layers: on_layers.map(Box::new) }
+        DryRun::OnDisk { outcome: outcome.into(), on_layers: on_layers.map(Box::new) }
     }
 
     fn image(&self, id: ImageId) -> Vec<ImageStart> {
@@ -281,10 +281,10 @@ impl Checker<'_> {
                 let outcome = imgverify_start::check_image(config, check);
                 self.dry_run(outcome, top, || tree.map(on_layers))
             }
-            (None, Some(tree)) => DryRun::OnLayers(on_layers(tree)),
+            (None, Some(tree)) => DryRun::OnLayers(on_layers(tree).into()),
             (None, None) => {
                 let identity = self.on_tree(&Tree::default(), &own, &machine, payer).identity;
-                DryRun::Untried(Outcome { identity, ..Outcome::default() })
+                DryRun::Untried(Outcome { identity, ..Outcome::default() }.into())
             }
         };
 
@@ -327,14 +327,14 @@ impl Checker<'_> {
                 if let (Some(_), Some(unwritten), true) = (&current, &unwritten, outcome.fails()) {
                     let written = std::mem::replace(&mut outcome, on_disk(unwritten, open_root()));
                     if outcome.problem.is_none() {
-                        own_layer = written.problem;
+                        own_layer = written.problem.map(Box::new);
                     }
                 }
                 self.dry_run(outcome, container.base, on_layers)
             }
-            None => {
-                on_layers().map_or_else(|| DryRun::Untried(Outcome::default()), DryRun::OnLayers)
-            }
+            None => on_layers()
+                .map(Box::new)
+                .map_or_else(|| DryRun::Untried(Box::default()), DryRun::OnLayers),
         };
 
         let lockout = self.closed_root(container, dry_run.outcome()).map(|stat| {
@@ -349,7 +349,7 @@ impl Checker<'_> {
     /// A container's process, with its volumes if they may show why it does not start.
     fn workload_of(&self, container: &Container) -> Option<(Workload, BTreeSet<Unseen>)> {
         let details = &container.details;
-        let mut workload = details.workload.clone()?;
+        let mut workload = details.workload()?;
         let mut unseen = BTreeSet::new();
         if !container.is_running
             && !details.is_sandbox

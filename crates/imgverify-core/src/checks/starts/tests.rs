@@ -33,7 +33,7 @@ fn lacks(path: &str) -> Outcome {
 }
 
 fn on_disk(outcome: Outcome, on_layers: Option<Outcome>) -> DryRun {
-    DryRun::OnDisk { outcome, on_layers: on_layers.map(Box::new) }
+    DryRun::OnDisk { outcome: outcome.into(), on_layers: on_layers.map(Box::new) }
 }
 
 /// Gives the image `app` and the pod `web` their trials.
@@ -168,7 +168,7 @@ fn lock_out(inventory: &Inventory, evidence: &mut Evidence, name: &str, location
     evidence.starts.images.push(ImageStart {
         image: inventory.image_named(name),
         top: None,
-        dry_run: DryRun::Untried(runs()),
+        dry_run: DryRun::Untried(runs().into()),
         lockout: Some(Lockout { root, symptom: None }),
     });
 }

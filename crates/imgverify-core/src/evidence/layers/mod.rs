@@ -181,7 +181,7 @@ fn holders<'a>(
             held.extend(inventory.diff_ids(id));
         }
         for diff_id in held {
-            holders.entry(diff_id).or_default().push((id, folder));
+            holders.entry(diff_id).or_insert_with(|| Vec::with_capacity(1)).push((id, folder));
         }
     }
     holders
