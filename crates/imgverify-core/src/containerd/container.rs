@@ -198,7 +198,7 @@ pub fn volume_snapshots<'a>(
         for (_, source) in binds(&json(&record.spec)) {
             for folder in source.ancestors().filter_map(Path::to_str) {
                 if let Some((key, _)) = snapshots.get_key_value(folder) {
-                    found.push((snapshotter.as_str(), key.as_str()));
+                    found.push((snapshotter.as_str(), &**key));
                 }
             }
         }

@@ -104,7 +104,7 @@ pub(crate) fn init_snapshot_below(
     let namespace = inventory.namespace(&snapshot.namespace);
     let init = namespace.snapshot(&inventory.snapshotter_of(id).name, &snapshot.record.parent)?;
     let below = snapshot.parent.map(|parent| inventory.snapshots[parent].chain_id.to_string());
-    (init.parent == below.unwrap_or_default()).then_some(init)
+    (*init.parent == *below.unwrap_or_default()).then_some(init)
 }
 
 /// The containers below Docker's root, as containerd would record them.

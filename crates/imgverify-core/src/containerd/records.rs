@@ -1,7 +1,7 @@
 //! Reads the records from containerd's two kinds of database.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, HashSet},
     io,
     path::Path,
     sync::Arc,
@@ -56,13 +56,27 @@ impl Backend {
 
     pub(super) fn of(root: &Bucket, path: &Path) -> Self {
         let mut snapshots = HashMap::new();
-        for (key, record) in backend_records(root) {
-            snapshots.insert(key, Arc::new(record));
+        let mut keys = Keys::default();
+        for (key, mut record) in backend_records(root) {
+            record.parent = keys.share(&record.parent);
+            snapshots.insert(keys.share(&key), Arc::new(record));
         }
         let sequence = root.bucket("v1").bucket("snapshots").sequence;
         // A proxy snapshotter need not take its ids from the bucket's sequence.
         let last_id = snapshots.values().map(|record| record.id).fold(sequence, u64::max);
         Self { path: path.into(), snapshots, last_id }
+    }
+}
+
+/// Keeps one copy of a snapshot's key, which its children name too.
+#[derive(Default)]
+struct Keys(HashSet<Arc<str>>);
+
+impl Keys {
+    fn share(&mut self, key: &str) -> Arc<str> {
+        let shared = self.0.get(key).cloned().unwrap_or_else(|| key.into());
+        self.0.insert(shared.clone());
+        shared
     }
 }
 
@@ -73,7 +87,7 @@ pub(super) fn backend_records(root: &Bucket) -> impl Iterator<Item = (String, Ba
         let record = BackendRecord {
             id: record.unsigned("id")?,
             committed: record.bytes("kind") == [COMMITTED],
-            parent: record.text("parent"),
+            parent: record.text("parent").into(),
             bytes: usage("size"),
             inodes: usage("inodes"),
             created: record.time("createdat"),
@@ -103,10 +117,12 @@ fn namespace(bucket: &Bucket) -> Namespace {
     }
     for (snapshotter, records) in bucket.bucket("snapshots").children() {
         let snapshots = namespace.snapshots.entry(snapshotter).or_default();
+        let mut keys = Keys::default();
         for (key, record) in records.children() {
-            let (backend_key, parent) = (record.text("name"), record.text("parent"));
+            let (backend_key, parent) = (record.text("name"), keys.share(&record.text("parent")));
             if !backend_key.is_empty() {
-                snapshots.insert(key, Arc::new(SnapshotRecord { backend_key, parent }));
+                snapshots
+                    .insert(keys.share(&key), Arc::new(SnapshotRecord { backend_key, parent }));
             }
         }
     }

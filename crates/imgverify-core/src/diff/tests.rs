@@ -129,7 +129,7 @@ fn usage_shows_a_loss_whatever_filesystem_counted_it() {
     let record = |bytes| BackendRecord {
         id: 1,
         committed: true,
-        parent: String::new(),
+        parent: "".into(),
         bytes,
         inodes: 8,
         created: 0,

@@ -99,7 +99,11 @@ pub(crate) fn open<'a>(
 ) -> Result<(Table<SnapshotId, Files>, Vec<Lease<'a>>)> {
     let inventory = context.inventory;
     let mounts_views = context.settings.mount_views && inventory.runtime.is_running;
-    let mut files = inventory.snapshots.map(|id, _| locate(inventory, id, mounts_views));
+    let folders = inventory.snapshotters.map(|_, snapshotter| snapshotter.folders());
+    let mut files = inventory.snapshots.map(|id, snapshot| {
+        let folder = snapshot.backend.as_deref().and_then(&folders[snapshot.snapshotter]);
+        locate(inventory, id, folder, mounts_views)
+    });
     let leases = if mounts_views { mount_views(context, &mut files)? } else { Vec::new() };
     Ok((files, leases))
 }
@@ -114,7 +118,12 @@ pub(super) fn unmount(files: &mut Table<SnapshotId, Files>, leases: Vec<Lease<'_
     drop(leases);
 }
 
-fn locate(inventory: &Inventory, id: SnapshotId, mounts_views: bool) -> Files {
+fn locate(
+    inventory: &Inventory,
+    id: SnapshotId,
+    folder: Option<Folder>,
+    mounts_views: bool,
+) -> Files {
     let snapshot = &inventory.snapshots[id];
     let snapshotter = inventory.snapshotter_of(id);
     let storage = snapshotter.format.storage;
@@ -131,7 +140,7 @@ fn locate(inventory: &Inventory, id: SnapshotId, mounts_views: bool) -> Files {
     let Some(backend) = &snapshot.backend else { return Files::Lost(Loss::Record) };
     let init = docker::init_snapshot_below(inventory, id);
     let parent = init.or(snapshot.parent.map(|parent| &inventory.snapshots[parent].record));
-    if backend.parent != parent.map_or("", |record| &record.backend_key) {
+    if &*backend.parent != parent.map_or("", |record| &record.backend_key) {
         return Files::Lost(Loss::Parent);
     }
     if !snapshotter.format.is_layered()
@@ -140,7 +149,7 @@ fn locate(inventory: &Inventory, id: SnapshotId, mounts_views: bool) -> Files {
         return Files::Unopened(Unopened::MixedByDocker);
     }
 
-    let Some(folder) = snapshotter.folder(backend) else { return through_view };
+    let Some(folder) = folder else { return through_view };
     let location = folder.locate(b"").unwrap_or_default();
     match (is_present(&folder, storage), storage) {
         (Err(error), _) => Files::Unreadable { location, failure: ReadFailure::of(&error) },

@@ -56,7 +56,7 @@ pub struct ContainerRecord {
 pub struct SnapshotRecord {
     /// Its key in the snapshotter's own database.
     pub backend_key: String,
-    pub(crate) parent: String,
+    pub(crate) parent: Arc<str>,
 }
 
 /// A snapshot as its snapshotter knows it.
@@ -66,7 +66,7 @@ pub struct BackendRecord {
     pub id: u64,
     pub(crate) committed: bool,
     /// The parent's backend key.
-    pub(crate) parent: String,
+    pub(crate) parent: Arc<str>,
     /// Disk usage at commit.
     pub(crate) bytes: u64,
     pub(crate) inodes: u64,
@@ -88,7 +88,7 @@ pub struct Namespace {
     pub containers: Vec<ContainerRecord>,
     pub content: HashMap<Digest, BlobRecord>,
     /// By snapshotter, then by key.
-    pub snapshots: BTreeMap<String, BTreeMap<String, Arc<SnapshotRecord>>>,
+    pub snapshots: BTreeMap<String, BTreeMap<Arc<str>, Arc<SnapshotRecord>>>,
     pub leases: Vec<Lease>,
 }
 
@@ -112,7 +112,7 @@ impl Namespace {
             return Some((&container.snapshotter, &container.snapshot_key));
         }
         let mut snapshotters = self.snapshots.iter();
-        let (name, _) = snapshotters.find(|(_, records)| records.contains_key(&container.id))?;
+        let (name, _) = snapshotters.find(|(_, records)| records.contains_key(&*container.id))?;
         Some((name, &container.id))
     }
 
@@ -142,7 +142,7 @@ pub(crate) struct Damage {
 #[derive(Clone, Debug, Default)]
 pub struct Backend {
     pub(crate) path: PathBuf,
-    pub(crate) snapshots: HashMap<String, Arc<BackendRecord>>,
+    pub(crate) snapshots: HashMap<Arc<str>, Arc<BackendRecord>>,
     /// The id of the last snapshot that was made.
     pub(crate) last_id: u64,
 }
@@ -168,6 +168,6 @@ impl Records {
         snapshotter: &str,
         record: &SnapshotRecord,
     ) -> Option<&Arc<BackendRecord>> {
-        self.backends.get(snapshotter)?.snapshots.get(&record.backend_key)
+        self.backends.get(snapshotter)?.snapshots.get(&*record.backend_key)
     }
 }

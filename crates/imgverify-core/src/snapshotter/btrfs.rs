@@ -1,6 +1,6 @@
 //! btrfs: `snapshots/N` holds the whole tree, as a read-only subvolume.
 
-use std::path::PathBuf;
+use std::{path::Path, sync::Arc};
 
 use imgverify_engine::{fs::disk::Folder, rootfs::Rules};
 
@@ -23,12 +23,12 @@ pub(super) static FORMAT: Format = Format {
 };
 
 /// A snapshot that is not committed lies in `active` or `view`, beside `snapshots`.
-fn directory(snapshots: PathBuf, record: &BackendRecord) -> Folder {
+fn directory(snapshots: Arc<Path>, record: &BackendRecord) -> Folder {
     if !record.committed {
         for kind in ["active", "view"] {
             let folder = snapshots.with_file_name(kind);
             if folder.join(record.id.to_string()).exists() {
-                return format::numbered(folder, record);
+                return format::numbered(folder.into(), record);
             }
         }
     }

@@ -1,7 +1,7 @@
 //! erofs: a layer is the filesystem image `snapshots/N/layer.erofs`. The erofs differ makes the
 //! directories that a layer does not list 1777.
 
-use std::path::PathBuf;
+use std::{path::Path, sync::Arc};
 
 use imgverify_engine::{fs::disk::Folder, rootfs::Rules};
 
@@ -24,7 +24,7 @@ pub(super) static FORMAT: Format = Format {
 };
 
 /// A container's own snapshot is an overlay's upper directory.
-fn directory(snapshots: PathBuf, record: &BackendRecord) -> Folder {
+fn directory(snapshots: Arc<Path>, record: &BackendRecord) -> Folder {
     if record.committed {
         format::numbered(snapshots, record)
     } else {

@@ -1,6 +1,6 @@
 //! What differs between snapshotters. Each kind fills in one [`Format`], in a file of its own.
 
-use std::path::PathBuf;
+use std::{path::Path, sync::Arc};
 
 use imgverify_engine::{fs::disk::Folder, rootfs::Rules};
 
@@ -19,7 +19,7 @@ pub struct Format {
     pub(super) is_named: fn(&str) -> bool,
     pub(crate) storage: Storage,
     /// The directory of a snapshot, given the snapshotter's `snapshots` folder.
-    pub(super) directory: fn(PathBuf, &BackendRecord) -> Folder,
+    pub(super) directory: fn(Arc<Path>, &BackendRecord) -> Folder,
     /// How a rootful containerd applies a layer to it.
     pub(super) rootful_rules: Rules,
     pub marks: Marks,
@@ -134,11 +134,11 @@ impl Format {
 }
 
 /// `snapshots/N`.
-pub(super) fn numbered(snapshots: PathBuf, record: &BackendRecord) -> Folder {
-    Folder::Below(snapshots.into(), format!("/{}", record.id).into())
+pub(super) fn numbered(snapshots: Arc<Path>, record: &BackendRecord) -> Folder {
+    Folder::Below(snapshots, format!("/{}", record.id).into())
 }
 
 /// `snapshots/N/fs`.
-pub(super) fn numbered_fs(snapshots: PathBuf, record: &BackendRecord) -> Folder {
-    Folder::Below(snapshots.into(), format!("/{}/fs", record.id).into())
+pub(super) fn numbered_fs(snapshots: Arc<Path>, record: &BackendRecord) -> Folder {
+    Folder::Below(snapshots, format!("/{}/fs", record.id).into())
 }

@@ -1,6 +1,6 @@
 //! One snapshotter of a node, and the kinds that it can be of.
 
-use std::{collections::BTreeSet, path::PathBuf};
+use std::{collections::BTreeSet, path::PathBuf, sync::Arc};
 
 use imgverify_engine::{
     Result,
@@ -80,6 +80,12 @@ impl Snapshotter {
 
     /// The directory of one snapshot.
     pub fn folder(&self, record: &BackendRecord) -> Option<Folder> {
-        Some((self.format.directory)(self.snapshots()?, record))
+        self.folders()(record)
+    }
+
+    /// Like [`folder`](Self::folder), for many snapshots, whose directories then share one path.
+    pub(crate) fn folders(&self) -> impl Fn(&BackendRecord) -> Option<Folder> + use<> {
+        let (snapshots, directory) = (self.snapshots().map(Arc::from), self.format.directory);
+        move |record| Some(directory(snapshots.clone()?, record))
     }
 }

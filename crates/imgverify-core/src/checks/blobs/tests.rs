@@ -106,7 +106,7 @@ fn half_unpacked() -> Fixture {
     let mut fixture = Fixture::default();
     fixture.add_image("app", &["base", "app"]);
     let snapshots = fixture.namespace().snapshots.get_mut("overlayfs").unwrap();
-    snapshots.retain(|key, _| *key == diff_id("base").to_string());
+    snapshots.retain(|key, _| *key == diff_id("base").to_string().into());
     fixture
 }
 

@@ -61,7 +61,7 @@ fn own_snapshot(
     let Some(snapshotter) = container.snapshotter else { return Ok(None) };
     let snapshotter = &inventory.snapshotters[snapshotter];
     let Some(database) = inventory.records.backends.get(&name.snapshotter) else { return Ok(None) };
-    let Some(backend) = database.snapshots.get(&record.backend_key) else {
+    let Some(backend) = database.snapshots.get(&*record.backend_key) else {
         return Ok(Some(OwnSnapshot::RecordLost));
     };
     if snapshotter.format.is_readable()
@@ -77,7 +77,7 @@ fn own_snapshot(
 
     let mut expected = Vec::new();
     for (_, lower) in namespace.ancestry(&name.snapshotter, &record.parent) {
-        expected.extend(database.snapshots.get(&lower.backend_key).map(|own| own.id.to_string()));
+        expected.extend(database.snapshots.get(&*lower.backend_key).map(|own| own.id.to_string()));
     }
     let found = match &context.containerd.daemon {
         Some(daemon) if snapshotter.format.is_layered() => {

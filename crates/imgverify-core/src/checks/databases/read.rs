@@ -196,10 +196,10 @@ impl CrossCheck<'_> {
                 checked.extend(namespace.snapshot_of(container).map(|(_, key)| (name, key.into())));
             }
             for (key, record) in namespace.snapshots.get(&snapshotter.name).into_iter().flatten() {
-                if checked.contains(&(name, key.clone())) {
+                if checked.contains(&(name, key.to_string())) {
                     continue;
                 }
-                let backend = database.snapshots.get(&record.backend_key);
+                let backend = database.snapshots.get(&*record.backend_key);
                 let is_lost = match backend {
                     Some(backend) => snapshotter.folder(backend).is_some_and(|top| top.is_absent()),
                     None => true,
@@ -208,13 +208,13 @@ impl CrossCheck<'_> {
                     self.inconsistencies.insert(Inconsistency::Snapshot {
                         snapshotter: id,
                         namespace: name.clone(),
-                        key: key.clone(),
+                        key: key.to_string(),
                         backend_key: record.backend_key.clone(),
                     });
                 } else if key.parse::<Digest>().is_ok()
                     && let Some(files) = backend.and_then(|own| emptied_files(snapshotter, own))
                 {
-                    let (namespace, key) = (name.clone(), key.clone());
+                    let (namespace, key) = (name.clone(), key.to_string());
                     self.inconsistencies.insert(Inconsistency::Emptied {
                         snapshotter: id,
                         namespace,
@@ -230,11 +230,11 @@ impl CrossCheck<'_> {
         let name = &self.inventory.snapshotters[id].name;
         let mut used = HashSet::new();
         for records in self.records.namespaces.values().filter_map(|own| own.snapshots.get(name)) {
-            used.extend(records.values().map(|record| &record.backend_key));
+            used.extend(records.values().map(|record| &*record.backend_key));
         }
         for (key, backend) in &database.snapshots {
             let path = folder.join(backend.id.to_string());
-            if !used.contains(key) && (backend.committed || !is_recent(&path)) {
+            if !used.contains(&**key) && (backend.committed || !is_recent(&path)) {
                 self.leftover(Leftover::Snapshot(id), path);
             }
         }

@@ -210,7 +210,7 @@ impl Resolver<'_> {
         let Some(top) = image.content.layers.last() else { return false };
         let key = top.chain_id.to_string();
         let snapshots = &self.inventory.namespace(&image.namespace).snapshots;
-        snapshots.values().any(|records| records.contains_key(&key))
+        snapshots.values().any(|records| records.contains_key(&*key))
     }
 
     /// The groups that `typed_images` name, and those that the named pods use.
