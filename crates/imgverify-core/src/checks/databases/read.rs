@@ -8,7 +8,10 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use imgverify_engine::{Digest, Result, fs::disk::Folder};
+use imgverify_engine::{
+    Digest, Result,
+    fs::{disk::Folder, files::Files},
+};
 
 use crate::{
     containerd::{
@@ -124,7 +127,7 @@ impl CrossCheck<'_> {
         self.leftover(Leftover::Staging, store.join(STAGING_FOLDER));
         // On a live node these are downloads under way.
         if !self.inventory.runtime.is_running {
-            for path in entries(&store.join("ingest")) {
+            for path in Files::default().list(&store.join("ingest")) {
                 self.leftover(Leftover::Download, path);
             }
         }
@@ -242,7 +245,7 @@ impl CrossCheck<'_> {
 
     fn unrecorded_directories(&mut self, id: SnapshotterId, database: &Backend, folder: PathBuf) {
         let recorded: HashSet<_> = database.snapshots.values().map(|backend| backend.id).collect();
-        let paths = entries(&folder);
+        let paths = Files::default().list(&folder);
         let number = |path: &PathBuf| path.file_name()?.to_str()?.parse::<u64>().ok();
         // A new directory has its number before its record is on disk, which a slow disk drags out.
         let next = database.last_id.saturating_add(1);
@@ -270,11 +273,6 @@ fn emptied_files(snapshotter: &Snapshotter, record: &BackendRecord) -> Option<Ve
     }
     let usage = usage::measure(&snapshotter.folder(record)?, record).ok()?;
     (usage.empty_files > 0 && usage.has_lost_bytes(record)).then_some(usage.suspect_files)
-}
-
-fn entries(folder: &Path) -> Vec<PathBuf> {
-    let Ok(entries) = folder.read_dir() else { return Vec::new() };
-    entries.flatten().map(|entry| entry.path()).collect()
 }
 
 fn is_recent(path: &Path) -> bool {
