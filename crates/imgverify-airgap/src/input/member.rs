@@ -13,6 +13,8 @@ use imgverify_engine::{
 
 /// More than the largest record that tar pads an archive to.
 const PADDING: u64 = 2 << 20;
+/// Roughly the memory that a member takes, without its name.
+const MEMBER_SIZE: u64 = 400;
 
 /// A member of an archive.
 pub struct Member<T> {
@@ -79,7 +81,7 @@ impl<'a, T> Reading<'a, T> {
     }
 }
 
-/// Bounds the number of members and the memory that their names take.
+/// Bounds the number of members and the memory that they take.
 #[derive(Default)]
 pub(super) struct Tally {
     members: u64,
@@ -89,7 +91,7 @@ pub(super) struct Tally {
 impl Tally {
     pub(super) fn add(&mut self, header: &Header) -> Result<(), Limit> {
         self.members += 1;
-        self.bytes += (header.path.len() + header.link.len()) as u64;
+        self.bytes += MEMBER_SIZE + (header.path.len() + header.link.len()) as u64;
         limit::check(Limit::Members, self.members)?;
         limit::check(Limit::ListingSize, self.bytes)
     }
