@@ -434,7 +434,7 @@ impl Mender<'_> {
                 if self.job.tree.kind(node) == Kind::File
                     && !self.linked_bodies.contains(inode) =>
             {
-                fill::body_name(self.job.id, *inode)
+                fill::body_name(self.job, *inode)
             }
             _ => self.next_name(),
         }

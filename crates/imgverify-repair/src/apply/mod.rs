@@ -30,7 +30,7 @@ use imgverify_engine::{
     run::{error, parallel},
 };
 
-use self::{batch::BATCH_SIZE, in_use::InUse, mend::Status};
+use self::{in_use::InUse, mend::Status};
 use crate::{
     plan::{
         advice,
@@ -159,7 +159,7 @@ impl<'a> Applier<'a> {
     /// With many files, the disk writes the first while the rest are staged.
     fn stage(&self, jobs: &[(&SnapshotJob, &Staging)]) -> Result<()> {
         let sources = self.sources();
-        let Some((_, staging)) = jobs.iter().find(|(job, _)| job.changes.len() > BATCH_SIZE) else {
+        let Some((_, staging)) = jobs.iter().find(|(job, _)| job.is_large()) else {
             return fill::bodies(sources, jobs);
         };
         let (is_staging, has_ended) = mpsc::channel::<()>();

@@ -63,7 +63,7 @@ pub(crate) fn node(
         Node::Directory(_) => write::create_directory(folder, name)?.into(),
         Node::Leaf { inode, .. } if job.tree.kind(node) == Kind::File => {
             // Every name of the file is linked to the one staged copy.
-            let body = fill::body_name(job.id, *inode);
+            let body = fill::body_name(job, *inode);
             if body != name {
                 fs::linkat(folder, &body[..], folder, name, AtFlags::empty())?;
             }

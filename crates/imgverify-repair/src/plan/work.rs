@@ -142,6 +142,11 @@ impl SnapshotJob {
         }
     }
 
+    /// Whether it has so many changes that the time for each one counts.
+    pub(crate) fn is_large(&self) -> bool {
+        self.changes.len() > 4096
+    }
+
     /// The position of its own layer in the chain.
     pub(crate) fn top_layer(&self) -> u16 {
         self.tree.layers.len().saturating_sub(1) as u16

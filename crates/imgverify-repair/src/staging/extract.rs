@@ -10,13 +10,13 @@ use std::{
 
 use imgverify_engine::{
     Error, Result,
-    layer::{Bodies, Pass, Scan, tar::Header},
+    layer::{Bodies, Pass, Requests, Scan, tar::Header},
     rootfs::tree::EntryId,
     run::{error, parallel},
 };
 
 use super::{Staging, fill::body_name};
-use crate::{apply::write, plan::work::SnapshotJob};
+use crate::plan::work::SnapshotJob;
 
 /// A file of up to this size is written in one piece, when it is finished.
 const MOST_HELD: usize = 64 << 10;
@@ -35,12 +35,12 @@ pub(super) struct Body {
 impl Body {
     pub(super) fn place<'a>(self, jobs: Jobs<'a>) -> (&'a Staging, Vec<u8>) {
         let (job, staging) = jobs[self.job];
-        (staging, body_name(job.id, self.entry))
+        (staging, body_name(job, self.entry))
     }
 
     fn create(self, jobs: Jobs<'_>) -> io::Result<File> {
         let (staging, name) = self.place(jobs);
-        write::create_file(&staging.folder, &name)
+        staging.create_file(&name)
     }
 
     fn unwritten(self, jobs: Jobs<'_>, error: io::Error) -> Error {
@@ -101,7 +101,9 @@ pub(super) fn extract(
         let filler = pass.two_threads.then_some(sender);
         let mut extractor =
             Extractor { jobs, bodies, filler, current: None, group: Vec::new(), failure: None };
-        let scan = pass.scan(layer, Some(&mut extractor))?;
+        // The scan has filled the cache, which a pass with requests leaves alone.
+        let requests = Requests::default();
+        let scan = Pass { requests: Some(&requests), ..pass }.scan(layer, Some(&mut extractor))?;
         extractor.hand_over();
         extractor.failure.map_or(Ok(scan), Err)
     };

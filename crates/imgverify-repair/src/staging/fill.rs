@@ -22,12 +22,23 @@ use super::{
 };
 use crate::{
     apply::write,
-    plan::work::{BlobJob, BlobSource, FileCopy},
+    plan::work::{BlobJob, BlobSource, FileCopy, SnapshotJob},
 };
 
-/// The name under which the bytes of `entry` are staged for the snapshot `id`.
-pub(crate) fn body_name(id: u64, entry: EntryId) -> Vec<u8> {
-    format!("{id}-{}-{}", entry.layer, entry.index).into()
+/// About how many files a folder in the staging folder has.
+const FILES_IN_FOLDER: u64 = 64;
+
+/// The name under which the bytes of `entry` are staged for `job`. Many files are spread over
+/// folders, because ext4 adds a name to a small directory faster than to a large one.
+pub(crate) fn body_name(job: &SnapshotJob, entry: EntryId) -> Vec<u8> {
+    let EntryId { layer, index } = entry;
+    if !job.is_large() {
+        return format!("{}-{layer}-{index}", job.id).into();
+    }
+    let folders = job.changes.len() as u64 / FILES_IN_FOLDER;
+    let entries = job.tree.layers[usize::from(layer)].count();
+    let folder = u64::from(index) * folders / u64::from(entries).max(folders * FILES_IN_FOLDER);
+    format!("{}-{layer}-{folder}/{index}", job.id).into()
 }
 
 /// Stages every file that `jobs` restore. Each layer is read once.
@@ -37,7 +48,7 @@ pub(crate) fn bodies(blobs: Blobs<'_>, jobs: Jobs<'_>) -> Result<()> {
         for entry in job.bodies() {
             if let Some(copy) = job.files.get(&entry) {
                 let size = job.tree.entry(entry).size;
-                single_file(blobs.run, copy, size, staging, &body_name(job.id, entry))?;
+                single_file(blobs.run, copy, size, staging, &body_name(job, entry))?;
             } else if let Some(copy) = job.copies.get(&entry.layer) {
                 layers.entry(copy).or_default().push(Body { entry, job: position });
             }
@@ -78,7 +89,7 @@ fn single_file(
     name: &[u8],
 ) -> Result<()> {
     let unwritten = |source: io::Error| error::writing(&staging.path)(source);
-    let mut staged = write::create_file(&staging.folder, name).map_err(unwritten)?;
+    let mut staged = staging.create_file(name).map_err(unwritten)?;
     let FileCopy::Found { file, hash, source } = copy else { return Ok(()) };
     let file = file.open().map_err(error::reading(source))?;
     let mut input = BufReader::with_capacity(1 << 18, run.reading().stream(&file, size).take(size));

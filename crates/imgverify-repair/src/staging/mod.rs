@@ -7,6 +7,7 @@ mod extract;
 pub(crate) mod fill;
 
 use std::{
+    fs::File,
     io,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     path::{Path, PathBuf},
@@ -16,12 +17,15 @@ use std::{
 use imgverify_core::checks::databases::read::STAGING_FOLDER;
 use imgverify_engine::{
     Result,
-    fs::disk::{self, Inode, links},
+    fs::{
+        disk::{self, Inode, links},
+        path,
+    },
     layer::meta::DEFAULT_ACL,
     run::{error, parallel::lock},
 };
 use rustix::{
-    fs::{self, AtFlags, RenameFlags},
+    fs::{self, AtFlags, Mode, RenameFlags},
     io::Errno,
 };
 
@@ -67,6 +71,20 @@ impl Staging {
             io::Result::Ok(found)
         };
         remove().map_err(error::writing(home.join(STAGING_FOLDER)))
+    }
+
+    /// Creates the file `name`, and the folder in that name if it has one.
+    pub(crate) fn create_file(&self, name: &[u8]) -> io::Result<File> {
+        let (folder, _) = path::split(name);
+        match write::create_file(&self.folder, name) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound && !folder.is_empty() => {}
+            created => return created,
+        }
+        match fs::mkdirat(&self.folder, folder, Mode::RWXU) {
+            // Another thread may have been faster.
+            Ok(()) | Err(Errno::EXIST) => write::create_file(&self.folder, name),
+            Err(errno) => Err(errno.into()),
+        }
     }
 
     pub(crate) fn sync_filesystem(&self) -> Result<()> {
