@@ -145,8 +145,8 @@ impl Freer<'_> {
         let mut sweeps = BTreeSet::new();
         for holding in waste {
             match &holding.owner {
-                Owner::Abandoned { namespace, name } => {
-                    self.note(self.containerd.abort_ingest(namespace, name));
+                Owner::Abandoned(download) => {
+                    self.note(self.containerd.abort_ingest(&download.namespace, &download.name));
                 }
                 Owner::ExpiredLease(_) | Owner::Unreferenced => drop(sweeps.insert(Sweep::Records)),
                 _ => {}

@@ -3,7 +3,7 @@
 mod read;
 mod size;
 
-use std::{cmp::Reverse, collections::BTreeMap, path::PathBuf};
+use std::{cmp::Reverse, collections::BTreeMap, path::PathBuf, sync::Arc};
 
 use imgverify_engine::{
     Digest,
@@ -51,15 +51,12 @@ pub enum Owner {
     Container,
     /// A label such as `gc.root`.
     Label,
-    Lease(Lease),
+    Lease(Arc<Lease>),
     /// A client with no lease, which may go on with its download.
     Client,
-    ExpiredLease(Lease),
-    /// A download that has had no writer for [`IDLE`], with its namespace and its ref.
-    Abandoned {
-        namespace: String,
-        name: String,
-    },
+    ExpiredLease(Arc<Lease>),
+    /// A download that has had no writer for [`IDLE`].
+    Abandoned(Arc<Download>),
     /// It has a record, which nothing refers to.
     Unreferenced,
     Unrecorded,
@@ -76,12 +73,19 @@ pub struct Lease {
     pub expiry: Option<jiff::Timestamp>,
 }
 
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Download {
+    pub namespace: String,
+    /// Its ref.
+    pub name: String,
+}
+
 impl Holding {
     /// Whether nothing can use it again, given that the databases are sound.
     pub fn is_waste(&self) -> bool {
         match self.owner {
             Owner::ExpiredLease(_)
-            | Owner::Abandoned { .. }
+            | Owner::Abandoned(_)
             | Owner::Unreferenced
             | Owner::Unrecorded
             | Owner::Staging => true,

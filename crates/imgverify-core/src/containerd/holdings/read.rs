@@ -14,7 +14,7 @@ use imgverify_engine::{
 };
 use jiff::Timestamp;
 
-use super::{Holding, Item, Lease, Owner, QUARANTINE, size::Sizer};
+use super::{Download, Holding, Item, Lease, Owner, QUARANTINE, size::Sizer};
 use crate::{
     checks::databases::read::STAGING_FOLDER,
     containerd::{
@@ -42,7 +42,7 @@ pub fn read(
     settings: &Settings,
     run: &Run,
 ) -> Result<Vec<Holding>> {
-    let owners = Owners::of(survey.meta(), Timestamp::now());
+    let mut owners = Owners::of(survey.meta(), Timestamp::now());
     let content = containerd.root.join(content::FOLDER);
     let mut homes = vec![containerd.root.clone(), content.clone()];
     let mut found = Vec::new();
@@ -50,6 +50,8 @@ pub fn read(
         homes.extend(snapshotter.root.clone());
         found.extend(directories(snapshotter, database, &owners));
     }
+    // A large store has many thousands of them.
+    owners.snapshots = HashMap::new();
     for digest in content::files(&containerd.root) {
         let owner = owners.blobs.get(&digest.to_string()).cloned().unwrap_or(Owner::Unrecorded);
         found.push(holding(
@@ -172,7 +174,7 @@ fn owner_of_lease(
     let has_record = |kind: &&str| namespace.bucket(kind).get(&id).is_some();
     let is_of_container =
         ["containers", "sandboxes"].iter().any(has_record) || docker::container_of(&id).is_some();
-    let lease = Lease { namespace: name.into(), id, expiry };
+    let lease = Lease { namespace: name.into(), id, expiry }.into();
     match expiry {
         Some(expiry) if expiry < now => Owner::ExpiredLease(lease),
         _ if is_of_container => Owner::Container,
@@ -235,7 +237,7 @@ fn ingests(containerd: &Containerd, folder: &Path, owners: &Owners) -> Vec<Holdi
         let is_abandoned = sees_writers && !is_open && idle.is_some_and(|idle| idle > IDLE);
         let owner = match owners.ingests.get(&name).cloned() {
             Some((Owner::Lease(_) | Owner::Client, namespace, name)) if is_abandoned => {
-                Owner::Abandoned { namespace, name }
+                Owner::Abandoned(Download { namespace, name }.into())
             }
             Some((owner, ..)) => owner,
             // It has begun since meta.db was read.
