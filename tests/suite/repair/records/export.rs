@@ -186,5 +186,5 @@ fn what_cannot_be_exported_is_refused() {
         .success();
     export(&node, "-o two.tar").exits(2).says("choose one with --namespace");
     export(&node, "-o two.tar -n second").success();
-    assert_eq!(node.sh("cd $HOME; ls -A | grep 'tar$\\|tmp$'").stdout, "two.tar\n");
+    assert_eq!(node.sh("cd $HOME; ls -A | grep 'tar$\\|tmp$'").stdout, "some.tar\ntwo.tar\n");
 }
