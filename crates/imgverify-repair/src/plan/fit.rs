@@ -41,7 +41,10 @@ pub(super) struct Chosen {
 /// whole rebuild.
 struct Unit {
     job: usize,
-    changes: Vec<usize>,
+    /// The position of its first change. A rebuild has all of them.
+    first: usize,
+    /// Those of a file's other names.
+    others: Vec<usize>,
     cost: Cost,
 }
 
@@ -51,23 +54,27 @@ pub(super) fn choose(root: &Path, wanted: &Wanted, room: Room) -> Chosen {
     for (position, job) in wanted.snapshots.iter().enumerate() {
         if job.rebuild {
             chosen.changes.push(None);
-            let changes = (0..job.changes.len()).collect();
-            units.push(Unit { job: position, changes, cost: rebuild_cost(job, &chosen.room) });
+            let cost = rebuild_cost(job, &chosen.room);
+            units.push(Unit { job: position, first: 0, others: Vec::new(), cost });
         } else {
-            units.extend(chosen.choose_all_but_files(position, job));
+            chosen.choose_all_but_files(position, job, &mut units);
         }
     }
 
-    units.sort_by_key(|unit| unit.cost.bytes);
+    units.sort_unstable_by_key(|unit| (unit.cost.bytes, unit.job, unit.first));
     for unit in units {
         let job = &wanted.snapshots[unit.job];
-        let path = if job.rebuild { &[][..] } else { &job.changes[unit.changes[0]].0 };
-        if chosen.room.take(&job.site.home, unit.cost, || job.location(path)) {
-            let changes =
-                chosen.changes[unit.job].get_or_insert_with(|| vec![false; job.changes.len()]);
-            for index in unit.changes {
-                changes[index] = true;
+        let path = if job.rebuild { &[][..] } else { &job.changes[unit.first].0 };
+        if !chosen.room.take(&job.site.home, unit.cost, || job.location(path)) {
+            continue;
+        }
+        match &mut chosen.changes[unit.job] {
+            Some(changes) => {
+                for index in unit.others.into_iter().chain([unit.first]) {
+                    changes[index] = true;
+                }
             }
+            rebuild => *rebuild = Some(vec![true; job.changes.len()]),
         }
     }
 
@@ -85,11 +92,12 @@ pub(super) fn choose(root: &Path, wanted: &Wanted, room: Room) -> Chosen {
 }
 
 impl Chosen {
-    /// Chooses among the changes that write no file's bytes, which the files may depend on. Gives
-    /// the files back, except those below a path that is left out.
-    fn choose_all_but_files(&mut self, position: usize, job: &SnapshotJob) -> Vec<Unit> {
+    /// Chooses among the changes that write no file's bytes, which the files may depend on. Adds
+    /// the files to `units`, except those below a path that is left out.
+    fn choose_all_but_files(&mut self, position: usize, job: &SnapshotJob, units: &mut Vec<Unit>) {
         let mut chosen = vec![false; job.changes.len()];
-        let mut files = BTreeMap::new();
+        let linked_bodies = job.linked_bodies();
+        let mut linked: BTreeMap<_, Unit> = BTreeMap::new();
         let mut unreachable = HashSet::new();
         let mut left_out: Option<&[u8]> = None;
         let mut last = LastDirectory::default();
@@ -101,14 +109,19 @@ impl Chosen {
             }
             let displaced = displacing_change(job, &mut last, change);
             if let Some(body) = body {
-                let new = self.room.new_file(&job.site.home, job.tree.entry(body).size);
-                let unit = files.entry(body).or_insert(Unit {
-                    job: position,
-                    changes: Vec::new(),
-                    cost: new,
-                });
-                unit.changes.push(index);
-                unit.cost = unit.cost + displaced + Cost::NAME;
+                let name = displaced + Cost::NAME;
+                if let Some(unit) = linked.get_mut(&body) {
+                    unit.others.push(index);
+                    unit.cost = unit.cost + name;
+                    continue;
+                }
+                let cost = self.room.new_file(&job.site.home, job.tree.entry(body).size) + name;
+                let unit = Unit { job: position, first: index, others: Vec::new(), cost };
+                if linked_bodies.contains(&body) {
+                    linked.insert(body, unit);
+                } else {
+                    units.push(unit);
+                }
                 continue;
             }
             let cost = displaced + self.other_cost(job, *remedy);
@@ -118,8 +131,8 @@ impl Chosen {
             }
         }
         self.changes.push(Some(chosen));
-        files.retain(|body, _| !unreachable.contains(body));
-        files.into_values().collect()
+        linked.retain(|body, _| !unreachable.contains(body));
+        units.extend(linked.into_values());
     }
 
     /// What a change that writes no file's bytes takes, apart from what it displaces.

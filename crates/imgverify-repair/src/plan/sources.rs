@@ -35,7 +35,7 @@ impl<'a> SourceFinder<'a> {
         let Self { containerd, settings, run, .. } = *self;
         let mut diff_ids = BTreeSet::new();
         for (job, chosen) in wanted.snapshots.iter().zip(&chosen.changes) {
-            diff_ids.extend(bodies(scan, job, chosen).iter().map(|body| body.layer));
+            diff_ids.extend(bodies(scan, job, chosen).map(|body| body.layer));
         }
         for position in &chosen.blobs {
             diff_ids.extend(wanted.blobs[*position].diff_id(scan));
@@ -60,8 +60,9 @@ impl<'a> SourceFinder<'a> {
             }
         }
         for (position, chosen) in chosen.changes.iter().enumerate().rev() {
-            let mut bodies = bodies(scan, &wanted.snapshots[position], chosen);
-            bodies.retain(|body| scan.evidence.layers.copy_of(body.layer).is_none());
+            let bodies: Vec<_> = bodies(scan, &wanted.snapshots[position], chosen)
+                .filter(|body| scan.evidence.layers.copy_of(body.layer).is_none())
+                .collect();
             if !bodies.is_empty()
                 && !self.find_files(scan, &mut wanted.snapshots[position], bodies)?
             {
@@ -110,17 +111,18 @@ struct Body {
 }
 
 /// The files that the `chosen` changes of `job` restore.
-fn bodies(scan: &Scan, job: &SnapshotJob, chosen: &Option<Vec<bool>>) -> Vec<Body> {
+fn bodies(
+    scan: &Scan,
+    job: &SnapshotJob,
+    chosen: &Option<Vec<bool>>,
+) -> impl Iterator<Item = Body> {
     let chain = scan.inventory.diff_ids(job.snapshot);
-    let mut bodies = Vec::new();
-    for ((path, remedy), is_chosen) in job.changes.iter().zip(chosen.iter().flatten()) {
-        if *is_chosen
-            && *remedy == Remedy::Restore
-            && let Some(entry) = job.body(path)
-        {
-            let layer = chain[usize::from(entry.layer)];
-            bodies.push(Body { entry, layer, path: path.to_vec() });
+    let changes = job.changes.iter().zip(chosen.iter().flatten());
+    changes.filter_map(move |((path, remedy), is_chosen)| {
+        if !*is_chosen || *remedy != Remedy::Restore {
+            return None;
         }
-    }
-    bodies
+        let entry = job.body(path)?;
+        Some(Body { entry, layer: chain[usize::from(entry.layer)], path: path.to_vec() })
+    })
 }
