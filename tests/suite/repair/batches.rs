@@ -58,13 +58,7 @@ fn several_batches_outlast_a_failed_sync_and_a_failed_rename() {
     const FILES: usize = 4500;
     let before = "mkdir $ROOT; mount -t tmpfs tmpfs $ROOT".into();
     let node = Setup { before, ..Setup::new("overlayfs") }.start();
-    let mut layer = Layer::new().dir("data");
-    for number in 0..FILES {
-        layer = layer.file(format!("data/{number}"), "good");
-    }
-    let image = Image::new("many").layer(&tiny_base()).layer(&layer).command(&["true"]);
-    node.import(&Archive::oci(&[&image]), &[]);
-    let data = node.snapshot_with("data/0").join("data");
+    let data = super::import_many_files(&node, FILES, "good").join("data");
     node.sh(&format!("truncate -s 0 {data:?}/*")).success();
     // strace counts the calls of each thread, and one thread moves the first batch in.
     let repair = |call: &str, injection: &str| {

@@ -15,7 +15,9 @@ mod store;
 mod unattended;
 
 use serde_json::{Value, json};
-use testkit::{Archive, Image, Layer, Setup, programs::tiny_base};
+use std::path::PathBuf;
+
+use testkit::{Archive, Image, Layer, Node, Setup, programs::tiny_base};
 
 use crate::{
     node::faults::{FAULTS, Fixture},
@@ -248,4 +250,15 @@ fn a_rebuilt_snapshot_inherits_as_the_first_did() {
     std::fs::remove_dir_all(&snapshot).unwrap();
     node.repair(&["--apply"]).finds(&[]);
     assert_eq!(rights(), before);
+}
+
+/// Imports an image with `count` files, from `data/0` on, that hold `text`. Gives their snapshot.
+fn import_many_files(node: &Node, count: usize, text: &str) -> PathBuf {
+    let mut layer = Layer::new().dir("data");
+    for number in 0..count {
+        layer = layer.file(format!("data/{number}"), text);
+    }
+    let image = Image::new("many").layer(&tiny_base()).layer(&layer).command(&["true"]);
+    node.import(&Archive::oci(&[&image]), &[]);
+    node.snapshot_with("data/0")
 }

@@ -1,7 +1,7 @@
 //! What a plan holds: its sources, its size and its advice.
 
 use serde_json::json;
-use testkit::{Archive, Image, Layer, Setup, programs::tiny_base};
+use testkit::Setup;
 
 use super::boot::{K3S, k3s};
 use crate::node::faults::Fixture;
@@ -53,13 +53,7 @@ fn a_very_large_plan_is_folded() {
     const FILES: usize = 10_500;
     let before = "mkdir $ROOT; mount -t tmpfs tmpfs $ROOT".into();
     let node = Setup { before, ..Setup::new("overlayfs") }.start();
-    let mut layer = Layer::new().dir("data");
-    for number in 0..FILES {
-        layer = layer.file(format!("data/{number}"), "x");
-    }
-    let image = Image::new("many").layer(&tiny_base()).layer(&layer).command(&["true"]);
-    node.import(&Archive::oci(&[&image]), &[]);
-    let snapshot = node.snapshot_with("data/0");
+    let snapshot = super::import_many_files(&node, FILES, "x");
     node.sh(&format!("cd {snapshot:?}; ls -d data/* | xargs truncate -s0; : >planted")).success();
 
     let plan = node.imgverify(&["repair", "--address", node.socket.to_str().unwrap()]).exits(1);

@@ -93,13 +93,7 @@ fn a_quarantine_on_a_small_filesystem_takes_what_fits() {
 fn many_small_files_are_mended_as_far_as_they_fit(before: &str, limit: Option<&str>) {
     const FILES: usize = 1500;
     let node = Setup { before: before.into(), ..Setup::new("overlayfs") }.start();
-    let mut layer = Layer::new().dir("data");
-    for number in 0..FILES {
-        layer = layer.file(format!("data/{number}"), "good");
-    }
-    let image = Image::new("many").layer(&tiny_base()).layer(&layer).command(&["true"]);
-    node.import(&Archive::oci(&[&image]), &[]);
-    let snapshot = node.snapshot_with("data/0");
+    let snapshot = super::import_many_files(&node, FILES, "good");
     node.sh(&format!("for file in {snapshot:?}/data/*; do printf e 1<>$file; done")).success();
     match limit {
         Some(script) => drop(node.sh(script).success()),
