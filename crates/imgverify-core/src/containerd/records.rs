@@ -128,9 +128,9 @@ fn namespace(bucket: &Bucket) -> Namespace {
     }
     for (lease, record) in bucket.bucket("leases").children() {
         for (snapshotter, keys) in record.bucket("snapshots").children() {
-            for key in keys.values.keys() {
+            for (key, _) in keys.pairs() {
                 let (id, snapshotter) = (lease.clone(), snapshotter.clone());
-                namespace.leases.push(Lease { id, snapshotter, key: lossy(key) });
+                namespace.leases.push(Lease { id, snapshotter, key });
             }
         }
     }
@@ -146,22 +146,17 @@ fn image(name: String, record: &Bucket) -> Option<ImageRecord> {
 }
 
 fn container(id: String, record: &Bucket) -> ContainerRecord {
-    let labels = record.bucket("labels").values.iter();
     ContainerRecord {
         id,
         image: record.text("image"),
         snapshotter: record.text("snapshotter"),
         snapshot_key: record.text("snapshotKey"),
         runtime: record.bucket("runtime").text("name"),
-        labels: labels.map(|(name, value)| (lossy(name), lossy(value))).collect(),
+        labels: record.bucket("labels").pairs().collect(),
         spec: any_value(record.bytes("spec")).into(),
         cri: any_value(record.bucket("extensions").bytes(CRI_METADATA)),
         created: record.time("createdat"),
     }
-}
-
-fn lossy(bytes: &[u8]) -> String {
-    String::from_utf8_lossy(bytes).into()
 }
 
 /// The payload of a `google.protobuf.Any`.

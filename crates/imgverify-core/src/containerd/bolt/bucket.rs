@@ -3,6 +3,7 @@
 use imgverify_engine::run::small_map::SmallMap;
 use smallvec::SmallVec;
 
+use super::values::Values;
 use crate::inventory::records::Time;
 
 const SECOND: Time = 1_000_000_000;
@@ -14,7 +15,7 @@ pub(crate) type Bytes = SmallVec<[u8; 16]>;
 /// A bucket with all that is below it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Bucket {
-    pub(crate) values: SmallMap<Bytes, Bytes>,
+    pub(crate) values: Values,
     pub(crate) buckets: SmallMap<Bytes, Bucket>,
     /// The last number that it gave out.
     pub(crate) sequence: u64,
@@ -23,7 +24,7 @@ pub(crate) struct Bucket {
 }
 
 static EMPTY: Bucket =
-    Bucket { values: SmallMap::new(), buckets: SmallMap::new(), sequence: 0, has_lost_page: false };
+    Bucket { values: Values::new(), buckets: SmallMap::new(), sequence: 0, has_lost_page: false };
 
 impl Bucket {
     /// A bucket of which nothing could be read.
@@ -92,11 +93,11 @@ impl Bucket {
     }
 
     pub(crate) fn bytes(&self, key: &str) -> &[u8] {
-        self.values.get(key.as_bytes()).map_or(&[], Bytes::as_slice)
+        self.values.get(key.as_bytes()).unwrap_or_default()
     }
 
-    pub(crate) fn put(&mut self, key: &str, value: impl Into<Vec<u8>>) {
-        self.values.insert(key.as_bytes().into(), value.into()[..].into());
+    pub(crate) fn put(&mut self, key: &str, value: impl AsRef<[u8]>) {
+        self.values.insert(key.as_bytes(), value.as_ref());
     }
 
     pub(crate) fn text(&self, key: &str) -> String {

@@ -5,6 +5,7 @@ mod read;
 mod salvage;
 #[cfg(test)]
 mod tests;
+mod values;
 mod write;
 
 pub(crate) use self::{

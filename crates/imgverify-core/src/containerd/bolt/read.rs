@@ -357,10 +357,10 @@ impl<'a> Transaction<'a> {
         let damage_before = self.damage.len();
         let items = self.items(id, header, depth, None)?;
         bucket.has_lost_page = self.damage.len() > damage_before;
-        for Item { page, key, value, is_bucket } in items {
-            if !is_bucket {
-                bucket.values.insert(key, value);
-            } else if deep {
+        let values = items.iter().filter(|item| !item.is_bucket);
+        bucket.values = values.map(|item| (&item.key[..], &item.value[..])).collect();
+        for Item { page, key, value, .. } in items.into_iter().filter(|item| item.is_bucket) {
+            if deep {
                 bucket.buckets.insert(key, self.bucket(page, &value, depth + 1, true)?);
             } else {
                 bucket.buckets.insert(key, Bucket::default());

@@ -91,9 +91,7 @@ fn fill(newer: &mut Bucket, older: Bucket) {
         }
     }
     if newer.has_lost_page {
-        for (key, value) in older.values {
-            newer.values.get_or_insert_with(key, || value);
-        }
+        newer.values = newer.values.iter().chain(older.values.iter()).collect();
         newer.has_lost_page = older.has_lost_page;
     }
 }

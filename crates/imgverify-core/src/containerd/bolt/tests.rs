@@ -154,13 +154,13 @@ fn random_bucket(random: &mut fastrand::Rng, depth: u32) -> Bucket {
     let mut bucket = Bucket { sequence: random.u64(..), ..Bucket::default() };
     for _ in 0..[0, 1, 2, 3, 5, 60][random.usize(..6)] {
         let key = bytes(random, 1);
-        if bucket.values.contains_key(&key[..]) || bucket.buckets.contains_key(&key[..]) {
+        if bucket.values.get(&key).is_some() || bucket.buckets.contains_key(&key[..]) {
             continue;
         }
         if depth > 0 && random.usize(..4) == 0 {
             bucket.buckets.insert(key.into(), random_bucket(random, depth - 1));
         } else {
-            bucket.values.insert(key.into(), bytes(random, 0).into());
+            bucket.values.insert(&key, &bytes(random, 0));
         }
     }
     bucket
@@ -196,8 +196,7 @@ fn numbers_and_times_are_as_go_writes_them() {
 
 /// Whether all that `part` holds is in `whole`, and all that it lacks is marked as lost.
 fn is_honest_part(part: &Bucket, whole: &Bucket) -> bool {
-    let has_all =
-        part.values.len() == whole.values.len() && part.buckets.len() == whole.buckets.len();
+    let has_all = part.values == whole.values && part.buckets.len() == whole.buckets.len();
     (has_all || part.has_lost_page)
         && part.values.iter().all(|(key, value)| whole.values.get(key) == Some(value))
         && part

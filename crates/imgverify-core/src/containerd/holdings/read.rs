@@ -148,7 +148,7 @@ impl Owners {
     ) {
         for (own_ref, record) in namespace.bucket("content").bucket("ingests").children() {
             let holds =
-                |lease: &Bucket| lease.bucket("ingests").values.contains_key(own_ref.as_bytes());
+                |lease: &Bucket| lease.bucket("ingests").values.get(own_ref.as_bytes()).is_some();
             let owner = match leases.iter().find(|(_, lease)| holds(lease)) {
                 _ if record.time("expireat") > now.as_nanosecond() => Owner::Client,
                 Some((owner, _)) => owner.clone(),

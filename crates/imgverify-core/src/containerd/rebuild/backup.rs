@@ -230,7 +230,7 @@ fn tree_of(store: &Store) -> Bucket {
 }
 
 fn encode(bucket: &Bucket, out: &mut Encoder<'_>) -> io::Result<()> {
-    out.number(bucket.values.len() as u64)?;
+    out.number(bucket.values.iter().count() as u64)?;
     for (key, value) in bucket.values.iter() {
         out.bytes(key)?;
         out.bytes(value)?;
@@ -247,10 +247,12 @@ fn decode(input: &mut Decoder, depth: usize) -> io::Result<Bucket> {
     if depth > DEPTH {
         return Err(damaged());
     }
-    let mut bucket = Bucket::default();
+    let mut pairs = Vec::new();
     for _ in 0..input.number::<u64>()? {
-        bucket.values.insert(input.bytes()?.into(), input.bytes()?.into());
+        pairs.push((input.bytes()?, input.bytes()?));
     }
+    let values = pairs.iter().map(|(key, value)| (&key[..], &value[..])).collect();
+    let mut bucket = Bucket { values, ..Bucket::default() };
     for _ in 0..input.number::<u64>()? {
         bucket.buckets.insert(input.bytes()?.into(), decode(input, depth + 1)?);
     }

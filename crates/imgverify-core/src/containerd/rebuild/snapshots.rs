@@ -242,7 +242,7 @@ impl<'a> Snapshots<'a> {
                 records.sequence = records.sequence.saturating_add(1);
                 record.put("name", BackendKey::format(name, records.sequence));
             }
-            record.values.remove(&b"parent"[..]);
+            record.values.remove(b"parent");
             if !snapshot.parent.is_empty() {
                 record.put("parent", &*snapshot.parent);
             }
@@ -290,12 +290,12 @@ impl<'a> Snapshots<'a> {
                     self.new_backend_record(&meta, ids[name], is_committed)
                 }
             };
-            record.values.remove(&b"parent"[..]);
+            record.values.remove(b"parent");
             let parent = Name::new(&name.namespace, &snapshot.parent);
             if let Some(parent_meta) = in_meta_name(v1, snapshotter, &parent) {
                 record.put("parent", parent_meta);
                 let link = schema::parent_link(ids[&parent], ids[name]);
-                backend.bucket_mut("parents").values.insert(link.into(), meta.bytes("name").into());
+                backend.bucket_mut("parents").values.insert(&link, meta.bytes("name"));
                 let records =
                     v1.bucket_mut(&name.namespace).bucket_mut("snapshots").bucket_mut(snapshotter);
                 records.bucket_mut(&parent.key).bucket_mut("children").put(&name.key, []);
