@@ -179,7 +179,6 @@ impl Daemon {
     fn containers(&self, namespace: &str) -> Result<Vec<ContainerRecord>> {
         let mut client = client!(self, api::containers_client::ContainersClient<_>);
         let call = client.list_stream(request(namespace, api::ListContainersRequest::default()));
-        let messages = self.call("Containers.ListStream", collect(call))?;
         let record = |mut container: api::Container| ContainerRecord {
             created: container.created_at.map_or(0, |at| time(at.seconds, at.nanos)),
             cri: container.extensions.remove(CRI_METADATA).unwrap_or_default().value,
@@ -191,21 +190,20 @@ impl Daemon {
             snapshot_key: container.snapshot_key,
             labels: container.labels,
         };
-        Ok(messages.into_iter().filter_map(|message| message.container).map(record).collect())
+        let records = |message: api::ListContainerMessage| message.container.map(record);
+        self.call("Containers.ListStream", collect(call, records))
     }
 
     fn content(&self, namespace: &str) -> Result<HashMap<imgverify_engine::Digest, BlobRecord>> {
         let mut client = client!(self, api::content_client::ContentClient<_>);
-        let messages = self.call(
-            "Content.List",
-            collect(client.list(request(namespace, api::ListContentRequest::default()))),
-        )?;
+        let call = client.list(request(namespace, api::ListContentRequest::default()));
         let blob = |info: api::Info| {
             let size = info.size.try_into().unwrap_or(0);
             let diff_id = info.labels.get(UNCOMPRESSED_LABEL).and_then(|label| label.parse().ok());
             Some((info.digest.parse().ok()?, BlobRecord { size, diff_id }))
         };
-        Ok(messages.into_iter().flat_map(|message| message.info).filter_map(blob).collect())
+        let blobs = |message: api::ListContentResponse| message.info.into_iter().filter_map(blob);
+        self.call("Content.List", collect(call, blobs))
     }
 
     /// The ids of the containers whose process exists.
@@ -286,7 +284,7 @@ impl Daemon {
         let message = api::WriteContentRequest { r#ref: name.into(), ..Default::default() };
         let write = leased_request(namespace, name, tonic::codegen::tokio_stream::once(message))?;
         let mut client = client!(self, api::content_client::ContentClient<_>);
-        self.call("Content.Write", collect(client.write(write))).map(drop)
+        self.call("Content.Write", collect(client.write(write), |_| Some(())))
     }
 
     pub(crate) fn abort_ingest(&self, namespace: &str, name: &str) -> Result<()> {
@@ -328,13 +326,14 @@ impl Daemon {
     }
 }
 
-/// Reads a streaming reply to its end.
-async fn collect<T>(
+/// Reads a streaming reply to its end, and keeps only what `convert` makes of each message.
+async fn collect<T, I: IntoIterator, C: Default + Extend<I::Item>>(
     call: impl Future<Output = Result<Response<tonic::Streaming<T>>, Status>>,
-) -> Result<Response<Vec<T>>, Status> {
-    let (mut stream, mut messages) = (call.await?.into_inner(), Vec::new());
+    convert: impl Fn(T) -> I,
+) -> Result<Response<C>, Status> {
+    let (mut stream, mut kept) = (call.await?.into_inner(), C::default());
     while let Some(message) = stream.message().await? {
-        messages.push(message);
+        kept.extend(convert(message));
     }
-    Ok(Response::new(messages))
+    Ok(Response::new(kept))
 }

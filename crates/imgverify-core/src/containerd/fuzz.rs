@@ -2,16 +2,15 @@
 
 use super::{
     bolt::{self, Database},
-    records,
+    records::MetaSink,
 };
 
 /// Reads a bolt file as meta.db. Returns how many images and damaged pages it has.
 pub fn bolt(bytes: &[u8]) -> (usize, usize) {
-    let database = Database::read(&bytes).unwrap_or_default();
-    (
-        records::namespaces(&database.root).values().map(|namespace| namespace.images.len()).sum(),
-        database.damage.len(),
-    )
+    let mut sink = MetaSink::default();
+    let database = Database::read_into(&bytes, &mut sink).unwrap_or_default();
+    let images = sink.finish().namespaces.values().map(|namespace| namespace.images.len()).sum();
+    (images, database.damage.len())
 }
 
 /// Salvages a bolt file, and writes what it finds as a new one. Says whether that reads back whole.

@@ -315,16 +315,8 @@ impl Containerd {
     fn own_records(&self) -> Result<Records> {
         let file = self.root.join(META_DB);
         let Some(daemon) = &self.daemon else { return Records::read(&file) };
-        let live = daemon.namespaces()?;
         // Snapshots are read last, as they are created before the containers that use them.
-        let mut records = Records::read(&file)?;
-        for (name, mut namespace) in live {
-            let stored = records.namespaces.remove(&name).unwrap_or_default();
-            namespace.snapshots = stored.snapshots;
-            namespace.leases = stored.leases;
-            records.namespaces.insert(name, namespace);
-        }
-        Ok(records)
+        Records::read_beside(&file, daemon.namespaces()?)
     }
 
     /// The daemon's state folder, as this process finds it.

@@ -1,16 +1,17 @@
 //! Reads the records from containerd's two kinds of database.
 
 use std::{
-    collections::{BTreeMap, HashMap, HashSet},
+    collections::{BTreeMap, HashSet},
     io,
     path::Path,
     sync::Arc,
 };
 
+use bstr::ByteSlice;
 use imgverify_engine::{Result, fs::disk, oci::image::Descriptor, run::error};
 use prost::Message;
 
-use super::bolt::{Bucket, Database};
+use super::bolt::{self, Bucket, Bytes, Database, Sink};
 use crate::inventory::records::{
     Backend, BackendRecord, BlobRecord, ContainerRecord, ImageRecord, Lease, Namespace, Records,
     SnapshotRecord,
@@ -23,16 +24,14 @@ pub(crate) const UNCOMPRESSED_LABEL: &str = "containerd.io/uncompressed";
 pub(super) const COMMITTED: u8 = 3;
 
 /// A file that is absent has no record. A scan has looked for damage before, and then infers the records.
-fn open(path: &Path) -> Result<Bucket> {
+fn read_into(path: &Path, sink: &mut dyn Sink) -> Result<()> {
     match disk::open_regular(path)
-        .and_then(|file| Ok((file.metadata()?.len(), Database::read(&file)?)))
+        .and_then(|file| Ok((file.metadata()?.len(), Database::read_into(&file, sink)?)))
     {
-        Ok((0, _)) => Ok(Bucket::default()),
-        Ok((_, database)) if database.damage.iter().all(|page| page.survivable) => {
-            Ok(database.root)
-        }
+        Ok((0, _)) => Ok(()),
+        Ok((_, database)) if database.damage.iter().all(|page| page.survivable) => Ok(()),
         Ok(_) => Err(error::input(path.display(), "it has become damaged during this run")),
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Bucket::default()),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
         Err(source) => Err(error::reading(path)(source)),
     }
 }
@@ -40,31 +39,35 @@ fn open(path: &Path) -> Result<Bucket> {
 impl Records {
     /// Reads meta.db.
     pub(super) fn read(path: &Path) -> Result<Self> {
-        Ok(Self::of(&open(path)?))
+        Self::read_beside(path, Namespaces::new())
+    }
+
+    /// Reads from meta.db what the namespaces that a daemon has `served` lack.
+    pub(super) fn read_beside(path: &Path, served: Namespaces) -> Result<Self> {
+        let mut sink = MetaSink { served, ..MetaSink::default() };
+        read_into(path, &mut sink)?;
+        Ok(sink.finish())
     }
 
     pub(super) fn of(root: &Bucket) -> Self {
-        Self { namespaces: namespaces(root), ..Self::default() }
+        let mut sink = MetaSink::default();
+        bolt::feed(&mut sink, root);
+        sink.finish()
     }
 }
 
 impl Backend {
     /// Reads a snapshotter's metadata.db.
     pub(crate) fn read(path: &Path) -> Result<Self> {
-        Ok(Self::of(&open(path)?, path))
+        let mut sink = BackendSink::default();
+        read_into(path, &mut sink)?;
+        Ok(Self { path: path.into(), ..sink.backend })
     }
 
     pub(super) fn of(root: &Bucket, path: &Path) -> Self {
-        let mut snapshots = HashMap::new();
-        let mut keys = Keys::default();
-        for (key, mut record) in backend_records(root) {
-            record.parent = keys.share(&record.parent);
-            snapshots.insert(keys.share(&key), Arc::new(record));
-        }
-        let sequence = root.bucket("v1").bucket("snapshots").sequence;
-        // A proxy snapshotter need not take its ids from the bucket's sequence.
-        let last_id = snapshots.values().map(|record| record.id).fold(sequence, u64::max);
-        Self { path: path.into(), snapshots, last_id }
+        let mut sink = BackendSink::default();
+        bolt::feed(&mut sink, root);
+        Self { path: path.into(), ..sink.backend }
     }
 }
 
@@ -80,61 +83,124 @@ impl Keys {
     }
 }
 
-/// The records in a snapshotter's metadata.db, with their keys.
-pub(super) fn backend_records(root: &Bucket) -> impl Iterator<Item = (String, BackendRecord)> {
-    root.bucket("v1").bucket("snapshots").children().filter_map(|(key, record)| {
-        let usage = |field| record.signed(field).try_into().unwrap_or(0);
-        let record = BackendRecord {
-            id: record.unsigned("id")?,
-            committed: record.bytes("kind") == [COMMITTED],
-            parent: record.text("parent").into(),
-            bytes: usage("size"),
-            inodes: usage("inodes"),
-            created: record.time("createdat"),
-        };
-        Some((key, record))
+fn names(path: &[Bytes]) -> Vec<&[u8]> {
+    path.iter().map(Bytes::as_slice).collect()
+}
+
+#[derive(Default)]
+struct BackendSink {
+    backend: Backend,
+    keys: Keys,
+}
+
+impl Sink for BackendSink {
+    fn is_table(&self, path: &[Bytes]) -> bool {
+        path.len() <= 2
+    }
+
+    fn add(&mut self, path: &[Bytes], bucket: &Bucket) {
+        let Self { backend, keys } = self;
+        match names(path)[..] {
+            [b"v1", b"snapshots"] => backend.last_id = backend.last_id.max(bucket.sequence),
+            [b"v1", b"snapshots", key] => {
+                let Some(mut record) = backend_record(bucket) else { return };
+                // A proxy snapshotter need not take its ids from the bucket's sequence.
+                backend.last_id = backend.last_id.max(record.id);
+                record.parent = keys.share(&record.parent);
+                backend.snapshots.insert(keys.share(&key.to_str_lossy()), Arc::new(record));
+            }
+            _ => {}
+        }
+    }
+
+    fn clear(&mut self) {
+        *self = Self::default();
+    }
+}
+
+pub(super) fn backend_record(record: &Bucket) -> Option<BackendRecord> {
+    let usage = |field| record.signed(field).try_into().unwrap_or(0);
+    Some(BackendRecord {
+        id: record.unsigned("id")?,
+        committed: record.bytes("kind") == [COMMITTED],
+        parent: record.text("parent").into(),
+        bytes: usage("size"),
+        inodes: usage("inodes"),
+        created: record.time("createdat"),
     })
 }
 
-pub(crate) fn namespaces(root: &Bucket) -> BTreeMap<String, Namespace> {
-    root.bucket("v1").children().map(|(name, bucket)| (name, namespace(bucket))).collect()
+type Namespaces = BTreeMap<String, Namespace>;
+
+#[derive(Default)]
+pub(super) struct MetaSink {
+    /// These have their images, containers and blobs already.
+    served: Namespaces,
+    stored: Namespaces,
+    keys: Keys,
 }
 
-fn namespace(bucket: &Bucket) -> Namespace {
-    let mut namespace = Namespace::default();
-    for (name, record) in bucket.bucket("images").children() {
-        namespace.images.extend(image(name, record));
-    }
-    for (id, record) in bucket.bucket("containers").children() {
-        namespace.containers.push(container(id, record));
-    }
-    for (digest, record) in bucket.bucket("content").bucket("blob").children() {
-        if let Ok(digest) = digest.parse() {
-            let diff_id = record.bucket("labels").text(UNCOMPRESSED_LABEL).parse().ok();
-            let size = record.signed("size").try_into().unwrap_or(0);
-            namespace.content.insert(digest, BlobRecord { size, diff_id });
+impl MetaSink {
+    pub(super) fn finish(self) -> Records {
+        let mut namespaces = self.stored;
+        for (name, served) in self.served {
+            let Namespace { snapshots, leases, .. } = namespaces.remove(&name).unwrap_or_default();
+            namespaces.insert(name, Namespace { snapshots, leases, ..served });
         }
+        Records { namespaces, ..Records::default() }
     }
-    for (snapshotter, records) in bucket.bucket("snapshots").children() {
-        let snapshots = namespace.snapshots.entry(snapshotter).or_default();
-        let mut keys = Keys::default();
-        for (key, record) in records.children() {
-            let (backend_key, parent) = (record.text("name"), keys.share(&record.text("parent")));
-            if !backend_key.is_empty() {
-                snapshots
-                    .insert(keys.share(&key), Arc::new(SnapshotRecord { backend_key, parent }));
+}
+
+impl Sink for MetaSink {
+    fn is_table(&self, path: &[Bytes]) -> bool {
+        path.len() <= 3 || matches!(names(path)[..], [_, _, b"content" | b"snapshots", _])
+    }
+
+    fn add(&mut self, path: &[Bytes], record: &Bucket) {
+        let [b"v1", name, ref below @ ..] = names(path)[..] else { return };
+        let text = |name: &[u8]| name.to_str_lossy().into_owned();
+        let is_served = self.served.contains_key(&text(name));
+        let namespace = self.stored.entry(text(name)).or_default();
+        match *below {
+            [b"images", name] if !is_served => namespace.images.extend(image(text(name), record)),
+            [b"containers", id] if !is_served => {
+                namespace.containers.push(container(text(id), record));
             }
-        }
-    }
-    for (lease, record) in bucket.bucket("leases").children() {
-        for (snapshotter, keys) in record.bucket("snapshots").children() {
-            for (key, _) in keys.pairs() {
-                let (id, snapshotter) = (lease.clone(), snapshotter.clone());
-                namespace.leases.push(Lease { id, snapshotter, key });
+            [b"content", b"blob", digest] if !is_served => {
+                if let Ok(digest) = text(digest).parse() {
+                    namespace.content.insert(digest, blob(record));
+                }
             }
+            [b"snapshots", snapshotter] => {
+                namespace.snapshots.entry(text(snapshotter)).or_default();
+            }
+            [b"snapshots", snapshotter, key] if !record.bytes("name").is_empty() => {
+                let parent = self.keys.share(&record.text("parent"));
+                let record = SnapshotRecord { backend_key: record.text("name"), parent };
+                let snapshots = namespace.snapshots.entry(text(snapshotter)).or_default();
+                snapshots.insert(self.keys.share(&text(key)), Arc::new(record));
+            }
+            [b"leases", id] => {
+                for (snapshotter, keys) in record.bucket("snapshots").children() {
+                    for (key, _) in keys.pairs() {
+                        let snapshotter = snapshotter.clone();
+                        namespace.leases.push(Lease { id: text(id), snapshotter, key });
+                    }
+                }
+            }
+            _ => {}
         }
     }
-    namespace
+
+    fn clear(&mut self) {
+        self.stored.clear();
+        self.keys = Keys::default();
+    }
+}
+
+fn blob(record: &Bucket) -> BlobRecord {
+    let diff_id = record.bucket("labels").text(UNCOMPRESSED_LABEL).parse().ok();
+    BlobRecord { size: record.signed("size").try_into().unwrap_or(0), diff_id }
 }
 
 fn image(name: String, record: &Bucket) -> Option<ImageRecord> {

@@ -1,6 +1,7 @@
 //! bbolt, the format of containerd's databases: a reader, a salvager and a writer.
 
 mod bucket;
+mod database;
 mod read;
 mod salvage;
 #[cfg(test)]
@@ -9,8 +10,9 @@ mod values;
 mod write;
 
 pub(crate) use self::{
-    bucket::Bucket,
-    read::{Database, Pages},
+    bucket::{Bucket, Bytes},
+    database::{Database, Sink, feed},
+    read::Pages,
     salvage::{Salvaged, StrayLeaf, salvage},
     write::encode,
 };

@@ -1,33 +1,18 @@
-//! A read-only reader of bbolt files that takes no lock.
-//!
-//! A running containerd holds an exclusive lock, and a shared one would block its restart. Pages
-//! that one transaction frees can be overwritten by the next but one, before any meta page shows
-//! it, so a read counts only if the newest transaction is the same before and after.
+//! Reads the pages and buckets of one bbolt transaction, and notes the damage that it meets.
 
-use std::{collections::HashSet, fs::File, io, os::unix::fs::FileExt, time::Duration};
+use std::{collections::HashSet, fs::File, io, os::unix::fs::FileExt};
 
-use super::{BRANCH, Bucket, ELEMENT, FREELIST, LEAF, MAGIC, PAGE_HEADER, bucket::Bytes, checksum};
+use super::{
+    BRANCH, Bucket, ELEMENT, FREELIST, LEAF, MAGIC, PAGE_HEADER, Sink, bucket::Bytes, checksum,
+};
 use crate::inventory::records::Damage;
 
 /// Levels of pages and buckets together. Real files have about a dozen.
-const DEPTH: usize = 64;
+pub(super) const DEPTH: usize = 64;
 /// The page sizes that Linux has.
 pub(super) const PAGE_SIZES: [u64; 3] = [4 << 10, 16 << 10, 64 << 10];
-/// Tries at one small read before the file counts as too busy.
-const TRIES: usize = 500;
 /// containerd stores text and short numbers, so no value has this many zeros in a row.
 const ZEROS: usize = 32;
-
-/// All that can be reached in a database, and what stands in the way of the rest.
-#[derive(Debug, Default)]
-pub(crate) struct Database {
-    pub(crate) root: Bucket,
-    pub(crate) damage: Vec<Damage>,
-    /// The number of its newest transaction. Absent if neither meta page is valid.
-    pub(crate) transaction: Option<u64>,
-    /// Whether the file is shorter than its meta page says.
-    pub(crate) is_cut_short: bool,
-}
 
 /// Something that can be read at any offset.
 pub(crate) trait Pages {
@@ -55,55 +40,6 @@ impl Pages for &[u8] {
     fn read(&self, offset: u64, size: u64) -> io::Result<Option<Vec<u8>>> {
         let range = usize::try_from(offset).ok().zip(usize::try_from(size).ok());
         Ok(range.and_then(|(offset, size)| self.get(offset..)?.get(..size)).map(<[u8]>::to_vec))
-    }
-}
-
-impl Database {
-    pub(crate) fn read(file: &dyn Pages) -> io::Result<Self> {
-        let mut database = Self::default();
-        database.root = database.load(file, &mut Vec::new())?;
-        database.damage.sort_by_key(|damage| damage.page);
-        database.damage.dedup();
-        if let Some(meta) = Meta::newest(&Meta::both(file)?) {
-            database.transaction = Some(meta.transaction);
-            let last_page = meta.pages.saturating_sub(1).saturating_mul(meta.page_size);
-            database.is_cut_short = file.read(last_page, meta.page_size)?.is_none();
-        }
-        Ok(database)
-    }
-
-    /// The number of the newest transaction in `file`.
-    pub(crate) fn last_transaction(file: &dyn Pages) -> Option<u64> {
-        Some(Meta::newest(&Meta::both(file).ok()?)?.transaction)
-    }
-
-    /// Reads the bucket at `path` in one transaction, or, if the file is too busy for that, one
-    /// child at a time.
-    fn load(&mut self, file: &dyn Pages, path: &mut Vec<Bytes>) -> io::Result<Bucket> {
-        for attempt in 0..TRIES {
-            let deep = attempt < 2 || path.len() >= DEPTH;
-            let metas = Meta::both(file)?;
-            let mut read = Transaction::new(file, Meta::newest(&metas));
-            read.check_metas(&metas)?;
-            let mut bucket = read.bucket_at(path, deep)?;
-            if Meta::both(file)? != metas {
-                std::thread::sleep(Duration::from_micros(20 * attempt as u64));
-                continue;
-            }
-            self.damage.extend(read.damage);
-            if deep {
-                return Ok(bucket);
-            }
-            for (name, child) in bucket.buckets.iter_mut() {
-                path.push(name.clone());
-                *child = self.load(file, path)?;
-                path.pop();
-            }
-            // A bucket that was deleted since its name was read comes back empty.
-            bucket.buckets.retain(|_, child| !child.values.is_empty() || !child.buckets.is_empty());
-            return Ok(bucket);
-        }
-        Err(io::Error::other("it changes too fast to be read"))
     }
 }
 
@@ -185,6 +121,9 @@ pub(super) struct Item {
     pub(super) is_bucket: bool,
 }
 
+/// Is called with the items of each leaf, and that leaf's depth.
+type Visit<'v, 'a> = &'v mut dyn FnMut(&mut Transaction<'a>, Vec<Item>, usize) -> io::Result<()>;
+
 impl<'a> Transaction<'a> {
     pub(super) fn new(file: &'a dyn Pages, meta: Option<Meta>) -> Self {
         Self { file, meta, seen: HashSet::new(), damage: Vec::new() }
@@ -192,18 +131,15 @@ impl<'a> Transaction<'a> {
 
     /// The items of page `id`, or none if it is no sound leaf.
     pub(super) fn items_of_leaf(&mut self, id: u64) -> io::Result<Vec<Item>> {
-        let mut items = Vec::new();
-        if let Some(page) = self.page(id, &[LEAF])? {
-            self.leaf(id, &page, None, &mut items);
-        }
-        Ok(items)
+        let Some(page) = self.page(id, &[LEAF])? else { return Ok(Vec::new()) };
+        Ok(self.leaf(id, &page, None))
     }
 
     fn damaged(&mut self, page: u64, why: &'static str) {
         self.damage.push(Damage { page, why, survivable: false });
     }
 
-    fn check_metas(&mut self, metas: &[Option<Meta>; 2]) -> io::Result<()> {
+    pub(super) fn check_metas(&mut self, metas: &[Option<Meta>; 2]) -> io::Result<()> {
         for (page, meta) in (0..).zip(metas) {
             if meta.is_none() {
                 let survivable = self.meta.is_some();
@@ -270,18 +206,18 @@ impl<'a> Transaction<'a> {
         Ok(Ok(page))
     }
 
-    /// Adds the items at and below page `id` to `items`; with `only`, just that key.
+    /// Visits the leaves at and below page `id`; with `only`, just that key.
     fn walk(
         &mut self,
         id: u64,
         depth: usize,
         only: Option<&[u8]>,
-        items: &mut Vec<Item>,
+        visit: Visit<'_, 'a>,
     ) -> io::Result<()> {
         let Some(page) = self.page(id, &[BRANCH, LEAF])? else { return Ok(()) };
         if u16_at(&page, 8) == Some(LEAF) {
-            self.leaf(id, &page, only, items);
-            return Ok(());
+            let items = self.leaf(id, &page, only);
+            return visit(self, items, depth);
         }
         let children = match branch_elements(&page) {
             Some(children) if !children.is_empty() && depth < DEPTH => children,
@@ -298,51 +234,109 @@ impl<'a> Transaction<'a> {
             None => &children[..],
         };
         for (_, child) in chosen {
-            self.walk(*child, depth + 1, only, items)?;
+            self.walk(*child, depth + 1, only, visit)?;
         }
         Ok(())
     }
 
-    fn leaf(&mut self, id: u64, page: &[u8], only: Option<&[u8]>, items: &mut Vec<Item>) {
+    fn leaf(&mut self, id: u64, page: &[u8], only: Option<&[u8]>) -> Vec<Item> {
+        let mut items = Vec::new();
         let Some(elements) = leaf_elements(page) else {
             self.damaged(id, "has broken elements");
-            return;
+            return items;
         };
         for (key, value, is_bucket) in elements {
             if only.is_none_or(|only| only == key) {
                 items.push(Item { page: id, key: key.into(), value: value.into(), is_bucket });
             }
         }
+        items
     }
 
-    /// The items of the bucket whose header, `value`, was found in page `id`.
+    /// Visits the leaves of the bucket whose `header` was found in page `id`.
+    fn leaves(
+        &mut self,
+        id: u64,
+        header: &[u8],
+        depth: usize,
+        only: Option<&[u8]>,
+        visit: Visit<'_, 'a>,
+    ) -> io::Result<()> {
+        match (u64_at(header, 0), depth < DEPTH) {
+            // A small bucket has its one leaf inline, after the header.
+            (Some(0), true) => {
+                let items = self.leaf(id, header.get(16..).unwrap_or_default(), only);
+                visit(self, items, depth)
+            }
+            (Some(root), true) => self.walk(root, depth, only, visit),
+            _ => {
+                self.damaged(id, "has a broken bucket");
+                Ok(())
+            }
+        }
+    }
+
+    /// The items of all those leaves.
     fn items(
         &mut self,
         id: u64,
-        value: &[u8],
+        header: &[u8],
         depth: usize,
         only: Option<&[u8]>,
     ) -> io::Result<Vec<Item>> {
-        let mut items = Vec::new();
-        match (u64_at(value, 0), depth < DEPTH) {
-            // A small bucket has its one leaf inline, after the header.
-            (Some(0), true) => self.leaf(id, value.get(16..).unwrap_or_default(), only, &mut items),
-            (Some(root), true) => self.walk(root, depth, only, &mut items)?,
-            _ => self.damaged(id, "has a broken bucket"),
-        }
-        Ok(items)
+        let mut all = Vec::new();
+        self.leaves(id, header, depth, only, &mut |_, items, _| {
+            all.extend(items);
+            Ok(())
+        })?;
+        Ok(all)
     }
 
-    pub(super) fn bucket_at(&mut self, path: &[Bytes], deep: bool) -> io::Result<Bucket> {
-        let Some(meta) = self.meta else { return Ok(Bucket::lost()) };
+    pub(super) fn root(&mut self) -> io::Result<Bucket> {
+        Ok(self.bucket_at(&[], true)?.unwrap_or_default())
+    }
+
+    pub(super) fn bucket_at(&mut self, path: &[Bytes], deep: bool) -> io::Result<Option<Bucket>> {
+        let Some(meta) = self.meta else { return Ok(Some(Bucket::lost())) };
         let (mut id, mut header) = (0, Bytes::from_slice(&meta.root.to_ne_bytes()));
         for name in path {
             match self.items(id, &header, 0, Some(name))?.pop() {
                 Some(item) if item.is_bucket => (id, header) = (item.page, item.value),
-                _ => return Ok(Bucket::default()),
+                _ => return Ok(None),
             }
         }
-        self.bucket(id, &header, 0, deep)
+        self.bucket(id, &header, 0, deep).map(Some)
+    }
+
+    /// Reads the root as a table.
+    pub(super) fn root_into(&mut self, sink: &mut dyn Sink) -> io::Result<Bucket> {
+        let Some(meta) = self.meta else { return Ok(Bucket::lost()) };
+        self.table(0, &meta.root.to_ne_bytes(), 0, &mut Vec::new(), sink)
+    }
+
+    /// Gives `sink` the buckets in a bucket, leaf by leaf. Only its sequence is kept.
+    fn table(
+        &mut self,
+        id: u64,
+        header: &[u8],
+        depth: usize,
+        path: &mut Vec<Bytes>,
+        sink: &mut dyn Sink,
+    ) -> io::Result<Bucket> {
+        self.leaves(id, header, depth, None, &mut |read, items, depth| {
+            for Item { page, key, value, .. } in items.into_iter().filter(|item| item.is_bucket) {
+                path.push(key);
+                let child = if sink.is_table(path) {
+                    read.table(page, &value, depth + 1, path, sink)?
+                } else {
+                    read.bucket(page, &value, depth + 1, true)?
+                };
+                sink.add(path, &child);
+                path.pop();
+            }
+            Ok(())
+        })?;
+        Ok(Bucket { sequence: u64_at(header, 8).unwrap_or(0), ..Bucket::default() })
     }
 
     /// Unless `deep`, the buckets in it are only named.

@@ -67,7 +67,7 @@ pub(crate) fn salvage(file: &dyn Pages, size: u64) -> io::Result<Salvaged> {
     let mut reached = HashSet::new();
     for meta in metas {
         let mut transaction = Transaction::new(file, Some(meta));
-        fill(&mut root, transaction.bucket_at(&[], true)?);
+        fill(&mut root, transaction.root()?);
         reached.extend(transaction.seen);
     }
     let mut strays = Vec::new();
@@ -123,7 +123,7 @@ fn newest_root(file: &dyn Pages, anywhere: Meta) -> io::Result<Option<Meta>> {
         }
         let meta = Meta { root, ..anywhere };
         let mut transaction = Transaction::new(file, Some(meta));
-        let tree = transaction.bucket_at(&[], true)?;
+        let tree = transaction.root()?;
         let rank = (!is_misplaced(&tree, 0), tree.newest_time(), transaction.seen.len());
         if transaction.damage.is_empty() && best.is_none_or(|(best, _)| rank > best) {
             best = Some((rank, meta));

@@ -2,7 +2,7 @@
 
 use std::{cell::Cell, io};
 
-use super::{Bucket, Database, Pages, encode, salvage};
+use super::{Bucket, Bytes, Database, Pages, Sink, encode, feed, salvage};
 
 const PAGE: usize = 4096;
 const NO_FREELIST: u64 = u64::MAX;
@@ -113,18 +113,17 @@ fn a_damaged_page_is_named_and_the_rest_is_read() {
     }
 }
 
-/// A file that a transaction changes while it is read: after some reads it is `after`.
-struct Changing {
-    before: Vec<u8>,
-    after: Vec<u8>,
-    reads_left: Cell<usize>,
+/// A file that is each of `states` for so many reads, and then stays the last.
+struct Busy {
+    states: Vec<Vec<u8>>,
+    reads_of_each: usize,
+    reads: Cell<usize>,
 }
 
-impl Pages for Changing {
+impl Pages for Busy {
     fn read(&self, offset: u64, size: u64) -> io::Result<Option<Vec<u8>>> {
-        let left = self.reads_left.replace(self.reads_left.get().saturating_sub(1));
-        let bytes = if left > 0 { &self.before } else { &self.after };
-        Pages::read(&&bytes[..], offset, size)
+        let state = self.reads.replace(self.reads.get() + 1) / self.reads_of_each;
+        Pages::read(&&self.states[state.min(self.states.len() - 1)][..], offset, size)
     }
 }
 
@@ -133,10 +132,10 @@ fn a_page_that_is_reused_during_a_read_is_no_damage() {
     let mut later = pages();
     later[0] = meta(0, 2, 10);
     later[6].clear();
-    for reads in 0..7 {
-        let (before, after) = (file(pages()), file(later.clone()));
+    for reads in 1..7 {
+        let states = vec![file(pages()), file(later.clone())];
         let database =
-            Database::read(&Changing { before, after, reads_left: reads.into() }).unwrap();
+            Database::read(&Busy { states, reads_of_each: reads, reads: Cell::new(0) }).unwrap();
         assert_eq!(
             (database.root.bytes("old"), &database.damage[..]),
             (&b"1"[..], &[][..]),
@@ -249,4 +248,66 @@ fn a_leaf_that_has_lost_its_parent_is_a_stray() {
     let strays = salvage(&&file[..], file.len() as u64).unwrap().strays;
     let [stray] = &strays[..] else { panic!("{strays:?}") };
     assert_eq!(stray.buckets["m"].1.unsigned("size"), Some(5));
+}
+
+/// Keeps the buckets at the second level, and the sequences of those above.
+#[derive(Debug, Default, PartialEq)]
+struct SecondLevel(Vec<(Vec<Bytes>, Bucket)>);
+
+impl Sink for SecondLevel {
+    fn is_table(&self, path: &[Bytes]) -> bool {
+        path.len() < 2
+    }
+
+    fn add(&mut self, path: &[Bytes], bucket: &Bucket) {
+        let sequence = Bucket { sequence: bucket.sequence, ..Bucket::default() };
+        self.0.push((path.into(), if self.is_table(path) { sequence } else { bucket.clone() }));
+    }
+
+    fn clear(&mut self) {
+        self.0.clear();
+    }
+}
+
+#[test]
+fn a_sink_gets_each_record_once_however_busy_the_file_is() {
+    for seed in 0..20 {
+        let root = random_root(seed);
+        let mut expected = SecondLevel::default();
+        feed(&mut expected, &root);
+        assert_eq!(expected.0.len(), 1 + root.bucket("v1").buckets.len());
+        for transactions in [1, 2, 3, 6] {
+            let states = (0..transactions).map(|number| encode(&root, 2 * number)).collect();
+            let file = Busy { states, reads_of_each: 9, reads: Cell::new(0) };
+            let mut sink = SecondLevel::default();
+            assert_eq!(Database::read_into(&file, &mut sink).unwrap().damage, []);
+            assert!(sink == expected, "seed {seed}, {transactions} transactions");
+        }
+    }
+}
+
+#[test]
+fn a_record_that_is_deleted_during_a_busy_read_is_whole_or_absent() {
+    let mut root = Bucket::default();
+    root.bucket_mut("v1").bucket_mut("empty");
+    let later = root.clone();
+    root.bucket_mut("v1").bucket_mut("gone").put("name", "gone");
+    let mut outcomes = std::collections::BTreeSet::new();
+    for deleted_at in 0..12u64 {
+        let state =
+            |number: u64| encode(if number < deleted_at { &root } else { &later }, 2 * number);
+        // Each of the first reads has a transaction of its own, so no deep try succeeds.
+        let mut states: Vec<_> = (0..12).map(|number| encode(&root, 100 + 2 * number)).collect();
+        states.extend((0..12).flat_map(|number| vec![state(number); 13]));
+        let busy = || Busy { states: states.clone(), reads_of_each: 1, reads: Cell::new(0) };
+        let read = Database::read(&busy()).unwrap().root;
+        assert!(read == root || read == later, "{deleted_at}: {read:?}");
+
+        let (mut sink, mut expected) = (SecondLevel::default(), SecondLevel::default());
+        Database::read_into(&busy(), &mut sink).unwrap();
+        feed(&mut expected, if sink.0.len() == 3 { &root } else { &later });
+        assert_eq!(sink, expected, "{deleted_at}");
+        outcomes.insert(sink.0.len());
+    }
+    assert_eq!(outcomes, [2, 3].into());
 }

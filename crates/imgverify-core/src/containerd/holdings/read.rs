@@ -197,7 +197,8 @@ fn directories(snapshotter: &Snapshotter, database: &Bucket, owners: &Owners) ->
         collects_unrecorded: snapshotter.format.collects_unrecorded,
     };
     let mut found = Vec::new();
-    for (key, record) in records::backend_records(database) {
+    for (key, record) in schema::backend_records(database).children() {
+        let Some(record) = records::backend_record(record) else { continue };
         let Some(Folder::Below(parent, below)) = snapshotter.folder(&record) else { continue };
         let name = path::names(&below).next().unwrap_or_default();
         let owner = owners.snapshots.get(&(snapshotter.name.clone(), key));

@@ -77,7 +77,7 @@ pub(super) fn is_known(root: &Bucket) -> bool {
 }
 
 /// The records in a snapshotter's database.
-pub(super) fn backend_records(root: &Bucket) -> &Bucket {
+pub(crate) fn backend_records(root: &Bucket) -> &Bucket {
     root.bucket("v1").bucket("snapshots")
 }
 
