@@ -13,15 +13,15 @@ pub trait Id: Copy {
 macro_rules! ids {
     ($($name:ident),*) => {$(
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-        pub struct $name(usize);
+        pub struct $name(u32);
 
         impl Id for $name {
             fn new(position: usize) -> Self {
-                Self(position)
+                Self(position as u32)
             }
 
             fn position(self) -> usize {
-                self.0
+                self.0 as usize
             }
         }
     )*};

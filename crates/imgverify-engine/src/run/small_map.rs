@@ -3,7 +3,9 @@
 //! A node has hundreds of thousands of directories and database buckets with one or two entries
 //! each, and a `BTreeMap` takes room for eleven.
 
-use std::{borrow::Borrow, fmt, iter::Flatten, mem, vec};
+use std::{borrow::Borrow, fmt, iter::Flatten, mem};
+
+use smallvec::SmallVec;
 
 /// A longer run is split, so that an insertion moves few entries however large the map is.
 const LONGEST_RUN: usize = 256;
@@ -12,12 +14,12 @@ const LONGEST_RUN: usize = 256;
 #[derive(Clone)]
 pub struct SmallMap<K, V> {
     /// The entries in order. No run is empty.
-    runs: Vec<Vec<(K, V)>>,
+    runs: SmallVec<[Vec<(K, V)>; 1]>,
 }
 
 impl<K, V> SmallMap<K, V> {
     pub const fn new() -> Self {
-        Self { runs: Vec::new() }
+        Self { runs: SmallVec::new_const() }
     }
 
     pub fn len(&self) -> usize {
@@ -70,7 +72,7 @@ impl<K, V> SmallMap<K, V> {
     /// Says where the entry is afterwards.
     fn insert_at(&mut self, (mut run, mut position): Place, entry: (K, V)) -> Place {
         if self.runs.is_empty() {
-            self.runs = vec![Vec::new()];
+            self.runs.push(Vec::new());
         } else if self.runs[run].len() == LONGEST_RUN {
             let half = LONGEST_RUN / 2;
             let upper = self.runs[run].split_off(half);
@@ -176,7 +178,7 @@ impl<K: fmt::Debug, V: fmt::Debug> fmt::Debug for SmallMap<K, V> {
 
 impl<K, V> IntoIterator for SmallMap<K, V> {
     type Item = (K, V);
-    type IntoIter = Flatten<vec::IntoIter<Vec<(K, V)>>>;
+    type IntoIter = Flatten<smallvec::IntoIter<[Vec<(K, V)>; 1]>>;
 
     fn into_iter(self) -> Self::IntoIter {
         self.runs.into_iter().flatten()

@@ -31,8 +31,8 @@ pub struct PathFindings {
 struct Group {
     /// Sorted by rank.
     listed: Vec<Listed>,
-    /// A hash of each cause, listed or not, so that one that arrives twice counts once.
-    seen: HashSet<u64>,
+    /// A hash of each cause that was taken off the list, so that one that arrives twice counts once.
+    unlisted: HashSet<u64>,
     /// What the findings that are not listed affect.
     images: Vec<Digest>,
     containers: Vec<Arc<Container>>,
@@ -61,7 +61,9 @@ impl Default for PathFindings {
 impl PathFindings {
     pub fn add(&mut self, layer: Digest, finding: Finding) {
         let key = (finding.code, layer, finding.severity, finding.origin);
-        let group = self.groups.entry(key).or_default();
+        // As a rule a layer has one.
+        let new = || Group { listed: Vec::with_capacity(1), ..Group::default() };
+        let group = self.groups.entry(key).or_insert_with(new);
         self.weight += group.add(finding);
         self.weight -= group.shorten(self.limit);
 
@@ -96,7 +98,6 @@ impl Group {
     fn add(&mut self, finding: Finding) -> usize {
         let importance = Importance::of(&finding);
         let rank = (importance, Cause::of(&finding));
-        self.seen.insert(hash(&rank.1));
         match self.listed.binary_search_by(|own| own.rank().cmp(&rank)) {
             Ok(position) => {
                 cause::join(&mut self.listed[position].finding, finding);
@@ -117,6 +118,7 @@ impl Group {
         while self.listed.len() > limit
             && let Some(last) = self.listed.pop_if(|own| own.importance != Importance::BreaksStart)
         {
+            self.unlisted.insert(hash(&Cause::of(&last.finding)));
             cause::extend_set(&mut self.images, last.finding.images);
             cause::extend_set(&mut self.containers, last.finding.containers);
             freed += last.weight;
@@ -126,14 +128,14 @@ impl Group {
 
     fn finish(mut self) -> Vec<Finding> {
         for listed in &self.listed {
-            self.seen.remove(&hash(&Cause::of(&listed.finding)));
+            self.unlisted.remove(&hash(&Cause::of(&listed.finding)));
         }
         let mut findings: Vec<_> = self.listed.into_iter().map(|own| *own.finding).collect();
         if let Some(last) = findings.last_mut() {
             last.images.extend(self.images);
             last.containers.extend(self.containers);
-            if !self.seen.is_empty() {
-                *last.omitted.get_or_insert(0) += self.seen.len() as u64;
+            if !self.unlisted.is_empty() {
+                *last.omitted.get_or_insert(0) += self.unlisted.len() as u64;
             }
         }
         findings
