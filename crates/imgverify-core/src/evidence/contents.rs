@@ -8,6 +8,7 @@ use std::{
 use imgverify_engine::{
     Digest, Result,
     fs::disk::{Folder, ReadFailure},
+    layer::Pass,
     run::parallel,
 };
 use rustix::thread::CapabilitySet;
@@ -194,7 +195,7 @@ fn second_passes(
         let SecondPass { copy, snapshots, places, .. } = &passes[position];
         let folders = snapshots.iter().filter_map(|id| filesystems.files[*id].folder());
         let mut comparer = Comparer::new(context.run, folders, Some(places));
-        let scan = pass.scan(bytes, Some(&mut comparer))?;
+        let scan = Pass { keeps: false, ..pass }.scan(bytes, Some(&mut comparer))?;
         Ok(copy.accept(scan).map(|_| comparer.finish()))
     })?;
 

@@ -109,6 +109,8 @@ pub struct Pass<'a> {
     pub two_threads: bool,
     /// Whether reading the blob counts as the run's progress.
     pub metered: bool,
+    /// Whether the listing keeps what a start check is likely to need of each file.
+    pub keeps: bool,
     /// The files to keep more of, because a check lacked them after an earlier pass.
     pub requests: Option<&'a Requests>,
 }
@@ -116,7 +118,7 @@ pub struct Pass<'a> {
 impl<'a> Pass<'a> {
     /// A first, metered pass on one thread.
     pub fn new(run: &'a Run, size: u64) -> Self {
-        Self { run, size, two_threads: false, metered: true, requests: None }
+        Self { run, size, two_threads: false, metered: true, keeps: true, requests: None }
     }
 
     /// Reads `input` to its end. The inner error is the input's own: a bad layer is a [`Scan`].
@@ -244,7 +246,7 @@ impl<'a> Pass<'a> {
         mut reader: tar::Reader<&mut Splitter<impl BufRead>>,
         mut watchers: Vec<&mut dyn Bodies>,
     ) -> Result<Listing, Fault> {
-        let (mut builder, mut keeper) = (Builder::default(), Keeper::default());
+        let (mut builder, mut keeper) = (Builder::default(), self.keeps.then(Keeper::default));
         loop {
             self.run.charge(builder.take_growth() * limit::KEPT_BYTE)?;
             let Some(header) = reader.next_header()? else { break };
@@ -265,16 +267,22 @@ impl<'a> Pass<'a> {
                 reader.input().leave_out(index, ranges);
             }
             let asked = self.requests.and_then(|requests| requests.of(index));
-            keeper.begin(&path, header.mode, header.size, asked);
+            if let Some(keeper) = &mut keeper {
+                keeper.begin(&path, header.mode, header.size, asked);
+            }
             watchers.iter_mut().for_each(|watcher| watcher.begin(index, &path, &header));
             while let chunk @ [_, ..] = reader.fill_buf()? {
-                keeper.feed(chunk);
+                if let Some(keeper) = &mut keeper {
+                    keeper.feed(chunk);
+                }
                 watchers.iter_mut().for_each(|watcher| watcher.chunk(chunk));
                 let size = chunk.len();
                 reader.consume(size);
             }
             watchers.iter_mut().for_each(|watcher| watcher.end());
-            builder.keep(keeper.end(), asked.is_some());
+            if let Some(keeper) = &mut keeper {
+                builder.keep(keeper.end(), asked.is_some());
+            }
         }
         Ok(builder.finish())
     }

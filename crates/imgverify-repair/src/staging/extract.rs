@@ -103,7 +103,8 @@ pub(super) fn extract(
             Extractor { jobs, bodies, filler, current: None, group: Vec::new(), failure: None };
         // The scan has filled the cache, which a pass with requests leaves alone.
         let requests = Requests::default();
-        let scan = Pass { requests: Some(&requests), ..pass }.scan(layer, Some(&mut extractor))?;
+        let scan = Pass { keeps: false, requests: Some(&requests), ..pass }
+            .scan(layer, Some(&mut extractor))?;
         extractor.hand_over();
         extractor.failure.map_or(Ok(scan), Err)
     };

@@ -105,6 +105,8 @@ struct LayerReader<'a> {
     context: &'a Context<'a>,
     /// By diff ID, the snapshots to compare that layer's bodies with.
     holders: HashMap<Digest, Vec<(SnapshotId, &'a Folder)>>,
+    /// See [`Needed::started`].
+    started: HashSet<Digest>,
     layers: Layers,
     bodies: Bodies,
 }
@@ -119,6 +121,7 @@ pub(crate) fn find_copies(
     let mut reader = LayerReader {
         context,
         holders: HashMap::new(),
+        started: HashSet::new(),
         layers: std::mem::take(layers),
         bodies: Bodies::new(),
     };
@@ -229,7 +232,10 @@ impl LayerReader<'_> {
             jobs.iter().map(|&(digest, size, _)| BlobCopy::Node { digest, size }).collect();
         let readings = self.context.blobs().read_each(&copies, |position, pass, bytes| {
             let (_, _, diff_id) = jobs[position];
-            Ok(match self.scan(diff_id, pass, bytes)? {
+            // The programs of all layers would take much memory. If a start fails on the disk,
+            // the node's blobs can be read again.
+            let keeps = diff_id.is_some_and(|diff_id| self.started.contains(&diff_id));
+            Ok(match self.scan(diff_id, Pass { keeps, ..pass }, bytes)? {
                 (Ok(scan), compared) => Received::Accepted((scan, compared)),
                 (Err(error), _) => Received::Broken(error),
             })

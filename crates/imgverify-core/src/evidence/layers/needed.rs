@@ -4,7 +4,10 @@ use std::collections::{BTreeSet, HashSet};
 
 use imgverify_engine::Digest;
 
-use crate::{evidence::history::Skipped, inventory::Inventory};
+use crate::{
+    evidence::{files::Files, history::Skipped},
+    inventory::{Inventory, SnapshotId, Table},
+};
 
 /// Diff IDs. Unless something is skipped, these are all the layers of the images and snapshots.
 #[derive(Default)]
@@ -13,13 +16,19 @@ pub(crate) struct Needed {
     pub(crate) listed: BTreeSet<Digest>,
     /// Those of them whose files are compared.
     pub(crate) compared: HashSet<Digest>,
+    /// Those of the images whose start is checked on their layers, as it cannot be on the disk.
+    pub(crate) started: HashSet<Digest>,
     /// Those that are not taken from the cache. Only their programs tell whether an image for
     /// another platform is just mislabelled.
     pub(crate) read: HashSet<Digest>,
 }
 
 impl Needed {
-    pub(crate) fn of(inventory: &Inventory, skipped: &Skipped) -> Self {
+    pub(crate) fn of(
+        inventory: &Inventory,
+        files: &Table<SnapshotId, Files>,
+        skipped: &Skipped,
+    ) -> Self {
         let mut needed = Self::default();
         let mut needs_tree = inventory.snapshots.map(|id, _| !skipped.snapshots.contains(&id));
         for (id, snapshot) in inventory.snapshots.iter().rev() {
@@ -35,12 +44,17 @@ impl Needed {
         }
         for (id, image) in inventory.images.iter() {
             let needs_tree = !image.is_unpacked() && !skipped.images.contains(&id);
+            let mut visible = image.tops().flat_map(|top| inventory.visible_from(top));
+            let is_on_disk = image.is_unpacked() && visible.all(|id| files[id].folder().is_some());
             let recorded = &inventory.namespace(&image.namespace).content;
             for layer in &image.content.layers {
                 let digest = layer.blob.digest;
                 let is_hashed = recorded.contains_key(&digest) && !skipped.blobs.contains(&digest);
                 if needs_tree && image.content.foreign && recorded.contains_key(&digest) {
                     needed.read.insert(layer.diff_id);
+                }
+                if !is_on_disk {
+                    needed.started.insert(layer.diff_id);
                 }
                 if needs_tree || is_hashed {
                     needed.listed.insert(layer.diff_id);

@@ -31,15 +31,16 @@ impl<'a> LayerQueue<'a> {
         files: &'a Table<SnapshotId, Files>,
         skipped: &'a Skipped,
     ) -> Result<Self> {
+        let mut needed = Needed::of(context.inventory, files, skipped);
         let mut reader = LayerReader {
             context,
+            started: std::mem::take(&mut needed.started),
             holders: holders(context.inventory, files, skipped),
             layers: Layers::default(),
             bodies: Bodies::new(),
         };
         let mut unread = own_blobs::recorded_blobs(context, &mut reader.layers.invalid);
         unread.retain(|_, recorded| reader.has_right_size(recorded));
-        let needed = Needed::of(context.inventory, skipped);
         if !context.inventory.scope.quick {
             reader.load_cached(&needed)?;
         }
