@@ -4,6 +4,7 @@ use std::{
     io::Read,
     ops::Bound,
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use imgverify_engine::{fs::disk, oci::name, report::Container};
@@ -12,11 +13,12 @@ use imgverify_start::{
 };
 use serde_json::Value;
 
-use super::docker;
 use crate::inventory::{
     details::{Details, Exit, StartError},
-    records::{ContainerRecord, Namespace, Time},
+    records::{ContainerRecord, CriKind, Namespace, Time},
 };
+
+pub(super) const KIND_LABEL: &str = "io.cri-containerd.kind";
 
 fn json(bytes: &[u8]) -> Value {
     serde_json::from_slice(bytes).unwrap_or_default()
@@ -30,39 +32,44 @@ fn strings(value: &Value) -> Vec<String> {
     items(value).filter_map(Value::as_str).map(String::from).collect()
 }
 
-/// How a report names the container.
-pub fn label(namespace: &str, record: &ContainerRecord) -> Container {
-    let label = |name: &str| record.labels.get(name).cloned();
-    // Docker's users know no namespace.
-    if let Some(name) = label(docker::NAME_LABEL) {
-        let mut container = Container::default();
-        container.id = Some(record.id.clone());
-        container.name = Some(name);
-        return container;
-    }
+/// How a report names the container `id`, whose labels `label` looks up.
+pub(crate) fn label(
+    namespace: &str,
+    id: &str,
+    label: impl Fn(&str) -> Option<String>,
+) -> Arc<Container> {
     let mut container = Container::default();
-    container.id = Some(record.id.clone());
+    container.id = Some(id.into());
     container.name = label("io.kubernetes.container.name").or(label("nerdctl/name"));
     container.pod = label("io.kubernetes.pod.name");
     container.namespace = label("io.kubernetes.pod.namespace").or(Some(namespace.into()));
     container.pod_uid = label("io.kubernetes.pod.uid");
-    container
+    container.into()
+}
+
+pub(super) fn cri_kind(label: impl Fn(&str) -> Option<String>) -> Option<CriKind> {
+    match &*label(KIND_LABEL)? {
+        "sandbox" => Some(CriKind::Sandbox),
+        _ => Some(CriKind::Container),
+    }
 }
 
 impl Details {
-    pub(crate) fn read(root: &Path, namespace: &str, record: &ContainerRecord) -> Self {
+    pub(crate) fn read(root: &Path, record: &ContainerRecord) -> Self {
         let (spec, cri) = (json(&record.spec), json(&record.cri));
-        let status = match record.labels.get(docker::STATUS_LABEL) {
-            Some(status) => json(status.as_bytes()),
+        let status = match &record.docker {
+            Some(docker) => json(docker.status.as_bytes()),
             None => status(root, &record.id),
         };
-        let docker_image = record.labels.get(docker::IMAGE_LABEL).map(String::as_str);
+        let docker_image = record.docker.as_ref().map(|docker| docker.image_id);
         let at = |field: &str| status[field].as_i64().filter(|time| *time != 0).map(Time::from);
-        let mut label = label(namespace, record);
+        let mut label = record.label.clone();
         let process = &spec["process"];
         let start_error =
             StartError::read(&status, &strings(&process["args"]), &strings(&process["env"]));
-        label.error = start_error.as_ref().map(|error| error.text.clone());
+        if let Some(error) = &start_error {
+            Arc::make_mut(&mut label).error = Some(error.text.clone());
+        }
         Self {
             spec: record.spec.clone(),
             runtime: record.runtime.clone(),
@@ -71,19 +78,15 @@ impl Details {
             exit: exit(&status),
             image_id: cri["Metadata"]["ImageRef"]
                 .as_str()
-                .or(docker_image)
-                .and_then(name::image_id),
-            is_sandbox: record
-                .labels
-                .get("io.cri-containerd.kind")
-                .is_some_and(|kind| kind == "sandbox"),
+                .and_then(name::image_id)
+                .or(docker_image),
+            is_sandbox: record.cri_kind == Some(CriKind::Sandbox),
             remapped: items(&spec["linux"]["uidMappings"]).next().is_some(),
-            slot: record.labels.get("io.kubernetes.pod.uid").cloned().zip(label.name.clone()),
             // Zero values are left out.
             attempt: cri["Metadata"]["Config"]["metadata"]["attempt"].as_u64().unwrap_or(0),
             created: at("CreatedAt").unwrap_or(record.created),
             finished: at("FinishedAt").unwrap_or(0),
-            label: label.into(),
+            label,
         }
     }
 

@@ -22,6 +22,7 @@ use tonic::{Request, Response, Status, transport::Channel};
 
 use super::{
     api::{Introspection, Mount, Plugin},
+    container,
     gc::EXPIRY_LABEL,
     records::{CRI_METADATA, PINNED_LABEL, UNCOMPRESSED_LABEL},
 };
@@ -179,16 +180,21 @@ impl Daemon {
     fn containers(&self, namespace: &str) -> Result<Vec<ContainerRecord>> {
         let mut client = client!(self, api::containers_client::ContainersClient<_>);
         let call = client.list_stream(request(namespace, api::ListContainersRequest::default()));
-        let record = |mut container: api::Container| ContainerRecord {
-            created: container.created_at.map_or(0, |at| time(at.seconds, at.nanos)),
-            cri: container.extensions.remove(CRI_METADATA).unwrap_or_default().value,
-            runtime: container.runtime.unwrap_or_default().name,
-            spec: container.spec.unwrap_or_default().value.into(),
-            id: container.id,
-            image: container.image,
-            snapshotter: container.snapshotter,
-            snapshot_key: container.snapshot_key,
-            labels: container.labels,
+        let record = |mut own: api::Container| {
+            let label = |name: &str| own.labels.get(name).cloned();
+            ContainerRecord {
+                label: container::label(namespace, &own.id, label),
+                cri_kind: container::cri_kind(label),
+                created: own.created_at.map_or(0, |at| time(at.seconds, at.nanos)),
+                cri: own.extensions.remove(CRI_METADATA).unwrap_or_default().value,
+                docker: None,
+                runtime: own.runtime.unwrap_or_default().name,
+                spec: own.spec.unwrap_or_default().value.into(),
+                id: own.id,
+                image: own.image,
+                snapshotter: own.snapshotter,
+                snapshot_key: own.snapshot_key,
+            }
         };
         let records = |message: api::ListContainerMessage| message.container.map(record);
         self.call("Containers.ListStream", collect(call, records))

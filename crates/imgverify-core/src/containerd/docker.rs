@@ -10,23 +10,17 @@ use std::{
     sync::Arc,
 };
 
-use imgverify_engine::{Digest, fs::disk, oci::name};
+use imgverify_engine::{Digest, fs::disk, oci::name, report};
 use imgverify_start::Capabilities;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Map, Value, json};
 
 use crate::inventory::{
     Inventory, SnapshotId,
-    records::{ContainerRecord, Namespace, SnapshotRecord},
+    records::{ContainerRecord, DockerRecord, Namespace, SnapshotRecord},
 };
 
 pub(super) const NAMESPACE: &str = "moby";
-
-/// The labels in which a record that is made here keeps the container's name, its image's id, and
-/// its state in the form of CRI's status file.
-pub(super) const NAME_LABEL: &str = "docker/name";
-pub(super) const IMAGE_LABEL: &str = "docker/image";
-pub(super) const STATUS_LABEL: &str = "docker/status";
 
 const DEFAULT_PATH: &str = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// A container's files are a few kilobytes.
@@ -198,20 +192,22 @@ fn record(folder: &Path) -> Option<ContainerRecord> {
     // `docker run` also takes an id, or the start of one.
     let typed = &container.config.image;
     let by_id = image.hex().starts_with(typed.trim_start_matches("sha256:"));
-    let labels = [
-        (NAME_LABEL.into(), container.name.trim_start_matches('/').into()),
-        (IMAGE_LABEL.into(), image.to_string()),
-        (STATUS_LABEL.into(), status(&container.state, folder).to_string()),
-    ];
+    // Docker's users know no namespace.
+    let mut label = report::Container::default();
+    label.id = Some(id.into());
+    label.name = Some(container.name.trim_start_matches('/').into());
+    let status = status(&container.state, folder).to_string();
     Some(ContainerRecord {
         id: id.into(),
         image: if by_id { image.to_string() } else { name::normalise(typed) },
         snapshotter: container.driver.clone(),
         snapshot_key: id.into(),
-        labels: labels.into(),
+        label: label.into(),
+        cri_kind: None,
         runtime: host.runtime.clone(),
         spec: spec(&container, &host).to_string().into_bytes().into(),
         cri: Vec::new(),
+        docker: Some(DockerRecord { image_id: image, status }.into()),
         created: container.created.map_or(0, |time| time.as_nanosecond()),
     })
 }

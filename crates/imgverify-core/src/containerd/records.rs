@@ -11,7 +11,10 @@ use bstr::ByteSlice;
 use imgverify_engine::{Result, fs::disk, oci::image::Descriptor, run::error};
 use prost::Message;
 
-use super::bolt::{self, Bucket, Bytes, Database, Sink};
+use super::{
+    bolt::{self, Bucket, Bytes, Database, Sink},
+    container,
+};
 use crate::inventory::records::{
     Backend, BackendRecord, BlobRecord, ContainerRecord, ImageRecord, Lease, Namespace, Records,
     SnapshotRecord,
@@ -164,7 +167,7 @@ impl Sink for MetaSink {
         match *below {
             [b"images", name] if !is_served => namespace.images.extend(image(text(name), record)),
             [b"containers", id] if !is_served => {
-                namespace.containers.push(container(text(id), record));
+                namespace.containers.push(container(&text(name), text(id), record));
             }
             [b"content", b"blob", digest] if !is_served => {
                 if let Ok(digest) = text(digest).parse() {
@@ -211,14 +214,18 @@ fn image(name: String, record: &Bucket) -> Option<ImageRecord> {
     Some(ImageRecord { name, target, created: record.time("createdat"), is_pinned })
 }
 
-fn container(id: String, record: &Bucket) -> ContainerRecord {
+fn container(namespace: &str, id: String, record: &Bucket) -> ContainerRecord {
+    let labels = &record.bucket("labels").values;
+    let label = |name: &str| Some(labels.get(name.as_bytes())?.to_str_lossy().into_owned());
     ContainerRecord {
+        label: container::label(namespace, &id, label),
+        cri_kind: container::cri_kind(label),
+        docker: None,
         id,
         image: record.text("image"),
         snapshotter: record.text("snapshotter"),
         snapshot_key: record.text("snapshotKey"),
         runtime: record.bucket("runtime").text("name"),
-        labels: record.bucket("labels").pairs().collect(),
         spec: any_value(record.bytes("spec")).into(),
         cri: any_value(record.bucket("extensions").bytes(CRI_METADATA)),
         created: record.time("createdat"),

@@ -31,8 +31,6 @@ pub(crate) struct Details {
     pub(crate) is_sandbox: bool,
     /// Whether it has a user namespace of its own, so that its snapshot has shifted owners.
     pub(crate) remapped: bool,
-    /// The pod's uid and the container's name, which the attempts of one container share.
-    pub(crate) slot: Option<(String, String)>,
     pub(crate) attempt: u64,
     pub(crate) created: Time,
     /// When it last ended, or 0. Docker starts one container many times.

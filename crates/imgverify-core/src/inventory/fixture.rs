@@ -19,7 +19,10 @@ use super::{
         SnapshotRecord,
     },
 };
-use crate::{containerd::inventory::unlinked, snapshotter::Snapshotter};
+use crate::{
+    containerd::{container, inventory::unlinked},
+    snapshotter::Snapshotter,
+};
 
 const SNAPSHOTTER: &str = "overlayfs";
 const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
@@ -146,18 +149,23 @@ impl Fixture {
             ("pod.namespace", "default"),
             ("container.name", "main"),
         ];
+        let label = |name: &str| {
+            let (_, value) =
+                labels.iter().find(|(key, _)| name == format!("io.kubernetes.{key}"))?;
+            Some(value.to_string())
+        };
         let cri = json!({"Metadata": {"ImageRef": image_id, "Config": {"metadata": {"attempt": attempt}}}});
         self.namespace().containers.push(ContainerRecord {
             id: id.clone(),
             image: name,
             snapshotter: SNAPSHOTTER.into(),
-            snapshot_key: id,
-            labels: labels
-                .map(|(key, value)| (format!("io.kubernetes.{key}"), value.into()))
-                .into(),
+            snapshot_key: id.clone(),
+            label: container::label(CRI_NAMESPACE, &id, label),
+            cri_kind: None,
             runtime: String::new(),
             spec: [].into(),
             cri: cri.to_string().into(),
+            docker: None,
             created: attempt.into(),
         });
     }
@@ -170,7 +178,7 @@ impl Fixture {
         link::add_images(&mut inventory, images);
         let mut containers = Vec::new();
         for record in &inventory.namespace(CRI_NAMESPACE).containers {
-            let details = Details::read(Path::new("/nonexistent"), CRI_NAMESPACE, record);
+            let details = Details::read(Path::new("/nonexistent"), record);
             containers.push(unlinked(&inventory, CRI_NAMESPACE, record, details));
         }
         link::add_containers(&mut inventory, containers, false);

@@ -171,8 +171,9 @@ impl ImageIndex {
 fn link_attempts(inventory: &mut Inventory) {
     let mut slots: BTreeMap<_, Vec<ContainerId>> = BTreeMap::new();
     for (id, container) in inventory.containers.iter() {
-        if let Some(slot) = &container.details.slot {
-            slots.entry(slot.clone()).or_default().push(id);
+        let label = &container.details.label;
+        if let Some(slot) = label.pod_uid.clone().zip(label.name.clone()) {
+            slots.entry(slot).or_default().push(id);
         }
     }
     for mut attempts in slots.into_values() {

@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use imgverify_engine::{Digest, oci::image::Descriptor};
+use imgverify_engine::{Digest, oci::image::Descriptor, report};
 
 use super::inferred::Inferred;
 
@@ -34,21 +34,39 @@ impl ImageRecord {
 }
 
 /// It has no `Debug`, as its spec holds environment values. Only `containerd/` decodes its
-/// labels, its spec and `cri`.
+/// spec, `cri` and `docker`.
 #[derive(Clone)]
 pub struct ContainerRecord {
     pub(crate) id: String,
     pub(crate) image: String,
     pub(crate) snapshotter: String,
     pub(crate) snapshot_key: String,
-    pub(crate) labels: HashMap<String, String>,
+    /// How a report names it.
+    pub label: Arc<report::Container>,
+    /// Absent unless CRI has made it.
+    pub(crate) cri_kind: Option<CriKind>,
     /// The name of its shim, such as `io.containerd.runc.v2`.
     pub(crate) runtime: String,
     /// The OCI runtime spec, as JSON.
     pub(crate) spec: Arc<[u8]>,
     /// CRI's own description, as JSON.
     pub(crate) cri: Vec<u8>,
+    /// Absent unless this was made of Docker's files.
+    pub(crate) docker: Option<Box<DockerRecord>>,
     pub(crate) created: Time,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum CriKind {
+    Sandbox,
+    Container,
+}
+
+#[derive(Clone)]
+pub(crate) struct DockerRecord {
+    pub(crate) image_id: Digest,
+    /// The container's state, in the form of CRI's status file.
+    pub(crate) status: String,
 }
 
 /// A snapshot as meta.db knows it.

@@ -82,7 +82,7 @@ impl Users {
         let mut users = Self::default();
         for (namespace_name, namespace) in &records.namespaces {
             for record in &namespace.containers {
-                let label = Arc::new(container::label(namespace_name, record));
+                let label = &record.label;
                 let mut mounted = container::volume_snapshots(namespace, record);
                 mounted.extend(namespace.snapshot_of(record));
                 for (snapshotter, key) in mounted {
@@ -91,7 +91,7 @@ impl Users {
                     for (lower, _) in namespace.ancestry(snapshotter, key) {
                         let Ok(chain_id) = lower.parse() else { continue };
                         let above = layers.entry(chain_id).or_default();
-                        if above.last() != Some(&label) {
+                        if above.last() != Some(label) {
                             above.push(label.clone());
                         }
                     }

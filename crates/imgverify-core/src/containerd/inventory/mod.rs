@@ -160,7 +160,7 @@ fn containers(containerd: &Containerd, inventory: &Inventory) -> Vec<Container> 
         }
         let running = tasks::running_or_bundled(containerd, name, !inventory.is_inferred());
         for record in &namespace.containers {
-            let details = Details::read(&containerd.root, name, record);
+            let details = Details::read(&containerd.root, record);
             let mut container = unlinked(inventory, name, record, details);
             container.is_running = running.contains(&record.id);
             containers.push(container);

@@ -4,7 +4,7 @@ use imgverify_engine::oci::name;
 
 use crate::{
     containerd::Containerd,
-    inventory::records::{CRI_NAMESPACE, ContainerRecord, Records},
+    inventory::records::{CRI_NAMESPACE, ContainerRecord, CriKind, Records},
 };
 
 /// The normalised name, if CRI is in use. Its plugin also runs on hosts that never see a pod.
@@ -26,7 +26,7 @@ pub(super) fn image_name(
     }
 
     let containers = &records.namespaces.get(CRI_NAMESPACE)?.containers;
-    let is_in_use = containers.iter().any(|record| cri_kind(record).is_some())
+    let is_in_use = containers.iter().any(|record| record.cri_kind.is_some())
         || containerd.host.find("/var/lib/kubelet").is_some()
         || config.ignored_sandbox_image().is_some();
     if !is_in_use {
@@ -41,11 +41,7 @@ pub(super) fn image_name(
 }
 
 fn newest_sandbox_image(containers: &[ContainerRecord]) -> Option<String> {
-    let sandboxes = containers.iter().filter(|record| cri_kind(record) == Some("sandbox"));
+    let sandboxes = containers.iter().filter(|record| record.cri_kind == Some(CriKind::Sandbox));
     let newest = sandboxes.max_by_key(|record| record.created)?;
     if newest.image.is_empty() { None } else { Some(name::normalise(&newest.image)) }
-}
-
-fn cri_kind(record: &ContainerRecord) -> Option<&str> {
-    record.labels.get("io.cri-containerd.kind").map(String::as_str)
 }

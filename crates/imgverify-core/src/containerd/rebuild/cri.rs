@@ -10,13 +10,12 @@ use serde::Deserialize;
 use crate::{
     containerd::{
         bolt::Bucket,
-        container::{self, cri_folder},
+        container::{self, KIND_LABEL, cri_folder},
         records::{CRI_METADATA, any_value},
     },
     inventory::records::CRI_NAMESPACE,
 };
 
-const KIND_LABEL: &str = "io.cri-containerd.kind";
 const SANDBOX_METADATA: &str = "io.cri-containerd.sandbox.metadata";
 
 #[derive(Deserialize)]
