@@ -24,7 +24,7 @@ pub(crate) mod layout;
 mod open;
 pub mod pulls;
 pub mod rebuild;
-mod records;
+pub(crate) mod records;
 mod release;
 mod service;
 mod start_error;

@@ -24,6 +24,7 @@ use super::{
     discover::{self, Discovery, META_DB, Target},
     docker::{self, ClassicStore},
     layout::{DOCKER, Layout, STOCK_CONFIG},
+    records::Keys,
 };
 use crate::{
     host::process::{self, Process},
@@ -271,7 +272,15 @@ impl Containerd {
 
     /// containerd's records, and those of Docker's containers.
     pub(crate) fn records(&self) -> Result<Records> {
-        let mut records = self.own_records()?;
+        self.records_after(&Records::default())
+    }
+
+    /// Like [`records`](Self::records). They share memory with the `earlier` ones.
+    pub(super) fn records_after(&self, earlier: &Records) -> Result<Records> {
+        let served = self.daemon.as_ref().map(Daemon::namespaces).transpose()?.unwrap_or_default();
+        // Snapshots are read last, as they are created before the containers that use them.
+        let mut records =
+            Records::read_beside(&self.root.join(META_DB), served, Keys::of(earlier))?;
         self.add_docker_containers(&mut records);
         Ok(records)
     }
@@ -309,14 +318,6 @@ impl Containerd {
             return None;
         }
         ClassicStore::find(&self.docker_root()?)
-    }
-
-    /// Reads meta.db, and asks a running daemon for the records that it serves.
-    fn own_records(&self) -> Result<Records> {
-        let file = self.root.join(META_DB);
-        let Some(daemon) = &self.daemon else { return Records::read(&file) };
-        // Snapshots are read last, as they are created before the containers that use them.
-        Records::read_beside(&file, daemon.namespaces()?)
     }
 
     /// The daemon's state folder, as this process finds it.

@@ -42,12 +42,12 @@ fn read_into(path: &Path, sink: &mut dyn Sink) -> Result<()> {
 impl Records {
     /// Reads meta.db.
     pub(super) fn read(path: &Path) -> Result<Self> {
-        Self::read_beside(path, Namespaces::new())
+        Self::read_beside(path, Namespaces::new(), Keys::default())
     }
 
     /// Reads from meta.db what the namespaces that a daemon has `served` lack.
-    pub(super) fn read_beside(path: &Path, served: Namespaces) -> Result<Self> {
-        let mut sink = MetaSink { served, ..MetaSink::default() };
+    pub(super) fn read_beside(path: &Path, served: Namespaces, keys: Keys) -> Result<Self> {
+        let mut sink = MetaSink { served, keys, stored: Namespaces::new() };
         read_into(path, &mut sink)?;
         Ok(sink.finish())
     }
@@ -61,8 +61,8 @@ impl Records {
 
 impl Backend {
     /// Reads a snapshotter's metadata.db.
-    pub(crate) fn read(path: &Path) -> Result<Self> {
-        let mut sink = BackendSink::default();
+    pub(crate) fn read(path: &Path, keys: Keys) -> Result<Self> {
+        let mut sink = BackendSink { keys, backend: Self::default() };
         read_into(path, &mut sink)?;
         Ok(Self { path: path.into(), ..sink.backend })
     }
@@ -74,11 +74,22 @@ impl Backend {
     }
 }
 
-/// Keeps one copy of a snapshot's key, which its children name too.
+/// Keeps one copy of a snapshot's key, which its children, its other database and later readings name too.
 #[derive(Default)]
-struct Keys(HashSet<Arc<str>>);
+pub(crate) struct Keys(HashSet<Arc<str>>);
 
 impl Keys {
+    /// Those that meta.db has in `records`.
+    pub(crate) fn of(records: &Records) -> Self {
+        let mut keys = HashSet::new();
+        for namespace in records.namespaces.values() {
+            for (key, record) in namespace.snapshots.values().flatten() {
+                keys.extend([key.clone(), record.backend_key.clone()]);
+            }
+        }
+        Self(keys)
+    }
+
     fn share(&mut self, key: &str) -> Arc<str> {
         let shared = self.0.get(key).cloned().unwrap_or_else(|| key.into());
         self.0.insert(shared.clone());
@@ -117,7 +128,7 @@ impl Sink for BackendSink {
     }
 
     fn clear(&mut self) {
-        *self = Self::default();
+        self.backend = Backend::default();
     }
 }
 
@@ -179,7 +190,8 @@ impl Sink for MetaSink {
             }
             [b"snapshots", snapshotter, key] if !record.bytes("name").is_empty() => {
                 let parent = self.keys.share(&record.text("parent"));
-                let record = SnapshotRecord { backend_key: record.text("name"), parent };
+                let backend_key = self.keys.share(&record.text("name"));
+                let record = SnapshotRecord { backend_key, parent };
                 let snapshots = namespace.snapshots.entry(text(snapshotter)).or_default();
                 snapshots.insert(self.keys.share(&text(key)), Arc::new(record));
             }
@@ -197,7 +209,6 @@ impl Sink for MetaSink {
 
     fn clear(&mut self) {
         self.stored.clear();
-        self.keys = Keys::default();
     }
 }
 

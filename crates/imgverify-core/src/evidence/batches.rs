@@ -4,6 +4,7 @@
 use std::{
     cmp::Reverse,
     collections::{BTreeSet, HashSet},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -61,7 +62,7 @@ pub struct Batches {
     /// The bytes that the next batch may have. It is zero before the first.
     budget: u64,
     /// The snapshots that scans which ended early have compared, by snapshotter and backend key.
-    compared: HashSet<(String, String)>,
+    compared: HashSet<(String, Arc<str>)>,
 }
 
 impl Batches {
@@ -178,7 +179,7 @@ fn smallest_batch(context: &Context<'_>) -> u64 {
     context.settings.limit_rate.map_or(SMALLEST_BATCH, |rate| SMALLEST_BATCH.min(rate.get() / 4))
 }
 
-fn key(inventory: &Inventory, id: SnapshotId) -> (String, String) {
+fn key(inventory: &Inventory, id: SnapshotId) -> (String, Arc<str>) {
     (inventory.snapshotter_of(id).name.clone(), inventory.snapshots[id].record.backend_key.clone())
 }
 

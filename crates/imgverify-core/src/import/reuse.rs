@@ -116,7 +116,7 @@ fn confirm(
     if problems.is_empty() || inventory.is_inferred() {
         return Ok(());
     }
-    let now = inventory::fresh_records(containerd, inventory.snapshotters.values())?;
+    let now = inventory::fresh_records(containerd, inventory)?;
     problems.retain(|problem| {
         let Subject::Snapshot(id) = problem.subject else { return true };
         let (snapshot, name) = (&inventory.snapshots[id], &inventory.snapshotter_of(id).name);

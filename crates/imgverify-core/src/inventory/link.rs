@@ -95,6 +95,8 @@ pub(crate) fn add_containers(
         }
     }
     link_attempts(inventory);
+    inventory.snapshots.shrink_to_fit();
+    inventory.containers.shrink_to_fit();
 
     for id in inventory.containers.ids() {
         let container = &inventory.containers[id];

@@ -73,7 +73,7 @@ pub(crate) struct DockerRecord {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SnapshotRecord {
     /// Its key in the snapshotter's own database.
-    pub backend_key: String,
+    pub backend_key: Arc<str>,
     pub(crate) parent: Arc<str>,
 }
 

@@ -46,7 +46,7 @@ pub(crate) fn changes(
     if transactions::are_current(&inventory.records) {
         return Ok(compare(inventory, problems, &inventory.records));
     }
-    let now = inventory::fresh_records(containerd, inventory.snapshotters.values())?;
+    let now = inventory::fresh_records(containerd, inventory)?;
     Ok(compare(inventory, problems, &now))
 }
 

@@ -10,7 +10,7 @@ use imgverify_engine::{Result, run::error};
 
 use super::{format::Storage, kinds::Snapshotter};
 use crate::{
-    containerd::Containerd,
+    containerd::{Containerd, records::Keys},
     host::process::Process,
     inventory::records::{Backend, CRI_NAMESPACE, Records},
 };
@@ -139,7 +139,7 @@ fn lost_folder(
 pub(crate) fn read_databases(records: &mut Records, snapshotters: &[Snapshotter]) -> Result<()> {
     for snapshotter in snapshotters {
         if let Some(root) = &snapshotter.root {
-            let database = Backend::read(&root.join("metadata.db"))?;
+            let database = Backend::read(&root.join("metadata.db"), Keys::of(records))?;
             records.backends.insert(snapshotter.name.clone(), database);
         }
     }

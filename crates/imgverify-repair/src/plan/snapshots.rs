@@ -127,7 +127,7 @@ pub(super) fn judge<'a>(
         snapshot: id,
         site: site.clone(),
         chain_id: snapshot.chain_id,
-        record: snapshot.record.clone(),
+        backend_key: snapshot.record.backend_key[..].into(),
         id: backend.id,
         created: backend.created,
         folder,

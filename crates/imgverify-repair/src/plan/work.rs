@@ -10,10 +10,7 @@ use std::{
 use imgverify_core::{
     diff::difference::Remedy,
     evidence::blobs::BlobCopy,
-    inventory::{
-        SnapshotId,
-        records::{SnapshotRecord, Time},
-    },
+    inventory::{SnapshotId, records::Time},
     snapshotter::Format,
     supply::files::FoundFile,
 };
@@ -108,8 +105,8 @@ pub(crate) struct SnapshotJob {
     pub(crate) site: Arc<Site>,
     /// Its key in meta.db.
     pub(crate) chain_id: Digest,
-    /// Its record there, which is another if the layer is unpacked again.
-    pub(crate) record: Arc<SnapshotRecord>,
+    /// Its key in the snapshotter's database, which is another if the layer is unpacked again.
+    pub(crate) backend_key: Box<str>,
     pub(crate) id: u64,
     /// When it was committed. A store that is reset uses the same ids again.
     pub(crate) created: Time,

@@ -4,6 +4,7 @@ use std::{
     collections::{BTreeSet, HashSet},
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
+    sync::Arc,
     thread,
     time::{Duration, SystemTime},
 };
@@ -40,7 +41,7 @@ pub(crate) enum Inconsistency {
     /// Files that nothing uses. `written` tells them from later ones of the same name.
     Leftover { kind: Leftover, path: PathBuf, written: Option<SystemTime>, bytes: u64 },
     /// A snapshot that meta.db has, and whose directory or backend record is gone.
-    Snapshot { snapshotter: SnapshotterId, namespace: String, key: String, backend_key: String },
+    Snapshot { snapshotter: SnapshotterId, namespace: String, key: String, backend_key: Arc<str> },
     /// A committed snapshot whose layer is not known, that has lost bytes and holds empty files.
     Emptied { snapshotter: SnapshotterId, namespace: String, key: String, files: Vec<Vec<u8>> },
     /// A blob that has a record and no file.
@@ -67,13 +68,12 @@ pub(crate) fn find(context: &Context<'_>, layers: &Layers) -> Result<BTreeSet<In
         check.run();
         check.inconsistencies
     };
-    let still_there = |inconsistencies: &BTreeSet<Inconsistency>,
-                       pause|
-     -> Result<BTreeSet<Inconsistency>> {
-        thread::sleep(pause);
-        let now = inventory::fresh_records(context.containerd, inventory.snapshotters.values())?;
-        Ok(inconsistencies & &find_in(&now))
-    };
+    let still_there =
+        |inconsistencies: &BTreeSet<Inconsistency>, pause| -> Result<BTreeSet<Inconsistency>> {
+            thread::sleep(pause);
+            let now = inventory::fresh_records(context.containerd, inventory)?;
+            Ok(inconsistencies & &find_in(&now))
+        };
 
     let mut inconsistencies = find_in(&inventory.records);
     // Discovery reads a store only if it has no daemon. One that the user named may have one.

@@ -81,13 +81,10 @@ pub(crate) fn from_records(
     Ok(inventory)
 }
 
-/// The records of containerd and of `snapshotters`, as they are now.
-pub(crate) fn fresh_records(
-    containerd: &Containerd,
-    snapshotters: &[Snapshotter],
-) -> Result<Records> {
-    let mut records = containerd.records()?;
-    snapshotter::read_databases(&mut records, snapshotters)?;
+/// The records of containerd and of the snapshotters of `inventory`, as they are now.
+pub(crate) fn fresh_records(containerd: &Containerd, inventory: &Inventory) -> Result<Records> {
+    let mut records = containerd.records_after(&inventory.records)?;
+    snapshotter::read_databases(&mut records, inventory.snapshotters.values())?;
     Ok(records)
 }
 
