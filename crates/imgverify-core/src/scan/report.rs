@@ -11,7 +11,7 @@ use super::{Scan, confirm::RecordChanges};
 use crate::{
     checks::{
         problem::{Kind, Problem},
-        snapshots::findings::files::word_difference,
+        snapshots::findings::files::word_differences,
         starts::read::Starts,
     },
     evidence::contents::Contents,
@@ -137,8 +137,7 @@ pub(crate) fn add_problem(
         }
     }
     if let Kind::Differences(snapshot, differences) = &problem.kind {
-        let word = |difference| word_difference(inventory, *snapshot, difference);
-        collector.add_all(differences.iter().filter_map(word), &affected);
+        collector.add_all(word_differences(inventory, *snapshot, differences), &affected);
     } else {
         collector.add_all(problem.kind.word(inventory), &affected);
     }

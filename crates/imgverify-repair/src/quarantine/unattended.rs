@@ -170,6 +170,9 @@ impl History {
     }
 
     pub(crate) fn has_path(&self, job: &SnapshotJob, path: &[u8]) -> bool {
+        if self.keys.is_empty() {
+            return false;
+        }
         let undated = Key::of(&[format!("{} {} ", job.layer, job.id).as_bytes(), path].concat());
         self.has(Key::of_path(job, path), undated, job.created)
     }

@@ -11,7 +11,7 @@ use super::roots::{Root, RootCause};
 use crate::{
     checks::{
         fix::{Fix, LOST_WITH_POD, repair_uncompared},
-        snapshots::findings::files::word_difference,
+        snapshots::findings::files::word_differences,
     },
     containerd::commands,
     diff::difference::Difference,
@@ -61,7 +61,8 @@ impl StartProblem {
         Some(match self {
             Self::Fails(problem, compared) => word_failure(inventory, problem, *compared),
             Self::Damage { snapshot, difference, problem } => {
-                word_difference(inventory, *snapshot, difference)?
+                word_differences(inventory, *snapshot, std::slice::from_ref(difference))
+                    .next()?
                     .with(problem.symptom(), Draft::symptom)
                     .way(problem.way())
             }

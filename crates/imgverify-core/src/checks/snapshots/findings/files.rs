@@ -30,29 +30,30 @@ impl Fault {
     }
 }
 
-/// Absent for a difference that a container cannot tell.
-pub(crate) fn word_difference(
-    inventory: &Inventory,
+/// The differences of one snapshot, without those that a container cannot tell.
+pub(crate) fn word_differences<'a>(
+    inventory: &'a Inventory,
     id: SnapshotId,
-    difference: &Difference,
-) -> Option<Draft> {
-    let (snapshot, fault) = (&inventory.snapshots[id], difference.fault.as_ref()?);
-    let mut draft = word_fault(inventory, &path::show(&difference.path), fault);
-    if !matches!(fault, Fault::Unreadable(_)) {
-        let content = &inventory.namespace(&snapshot.namespace).content;
-        let is_discarded = snapshot.blob.is_some_and(|blob| !content.contains_key(&blob.digest));
-        let fix = if is_discarded { Fix::RepairFromSource } else { Fix::Repair };
-        draft = draft.cause(word_cause(fault)).fix(fix.word(inventory));
-    }
-    let snapshotter = inventory.snapshotter_of(id);
-    if snapshotter.format.is_readable()
-        && let Some(top) = snapshot.backend.as_ref().and_then(|own| snapshotter.folder(own))
-        && let Some(location) = top.locate(&difference.path)
-    {
-        draft = draft.location(location);
-    }
-    let layer = *inventory.diff_ids(id).get(usize::from(difference.layer))?;
-    Some(draft.layer(layer).path(&difference.path))
+    differences: &'a [Difference],
+) -> impl Iterator<Item = Draft> + 'a {
+    let (snapshot, snapshotter) = (&inventory.snapshots[id], inventory.snapshotter_of(id));
+    let content = &inventory.namespace(&snapshot.namespace).content;
+    let is_discarded = snapshot.blob.is_some_and(|blob| !content.contains_key(&blob.digest));
+    let fix = if is_discarded { Fix::RepairFromSource } else { Fix::Repair }.word(inventory);
+    let backend = snapshot.backend.as_ref().filter(|_| snapshotter.format.is_readable());
+    let top = backend.and_then(|own| snapshotter.folder(own));
+    let diff_ids = inventory.diff_ids(id);
+
+    differences.iter().filter_map(move |Difference { path, layer, fault, .. }| {
+        let fault = fault.as_ref()?;
+        let mut draft = word_fault(inventory, &path::show(path), fault);
+        if !matches!(fault, Fault::Unreadable(_)) {
+            draft = draft.cause(word_cause(fault)).fix(&fix);
+        }
+        let location = top.as_ref().and_then(|top| top.locate(path));
+        let layer = *diff_ids.get(usize::from(*layer))?;
+        Some(draft.with(location, Draft::location).layer(layer).path(path))
+    })
 }
 
 fn word_cause(fault: &Fault) -> String {
