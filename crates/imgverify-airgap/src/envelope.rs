@@ -1,6 +1,11 @@
 //! The outside of an archive: its compression, its checksum, and whether it is whole.
 
-use imgverify_engine::{Digest, layer::Compression};
+use std::io;
+
+use imgverify_engine::{
+    Digest,
+    layer::{Compression, codec::NoHeader},
+};
 
 #[derive(Debug, Default)]
 pub struct Envelope {
@@ -25,7 +30,7 @@ pub enum Damage {
     /// It ends early, perhaps `inside` a member.
     Cut { inside: Option<Vec<u8>> },
     /// The compression breaks, some way `before` this byte of the file.
-    Undecodable { before: u64, why: String },
+    Undecodable { before: u64, why: io::Error },
     /// The tar breaks just `before` this byte of the uncompressed stream.
     BadHeader { before: u64 },
 }
@@ -40,10 +45,7 @@ impl Envelope {
     pub fn is_harmless(&self) -> bool {
         match &self.damage {
             None => true,
-            Some(Damage::Undecodable { why, .. }) => {
-                self.end_marker
-                    && ["invalid gzip header", "Unknown frame descriptor"].contains(&why.as_str())
-            }
+            Some(Damage::Undecodable { why, .. }) => self.end_marker && NoHeader::is_in(why),
             Some(_) => false,
         }
     }

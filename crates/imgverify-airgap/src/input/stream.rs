@@ -94,9 +94,7 @@ pub fn read<T>(
         (Some(error), failure) if ran_out && is_cut(&error) => {
             Some(Damage::Cut { inside: failure.and_then(|failure| failure.inside) })
         }
-        (Some(error), _) => {
-            Some(Damage::Undecodable { before: stopped_at, why: error.to_string() })
-        }
+        (Some(error), _) => Some(Damage::Undecodable { before: stopped_at, why: error }),
         (None, Some(Failure { error, inside })) if is_cut(&error) => Some(Damage::Cut { inside }),
         (None, Some(_)) => Some(Damage::BadHeader { before: offset }),
     };

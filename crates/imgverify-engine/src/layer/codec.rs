@@ -49,6 +49,27 @@ impl fmt::Display for Compression {
     }
 }
 
+/// The error where a gzip member or a zstd frame should start, and other bytes do. Its words are Go's.
+#[derive(Debug, thiserror::Error)]
+pub enum NoHeader {
+    #[error("gzip: invalid header")]
+    Gzip,
+    #[error("invalid input: magic number mismatch")]
+    Zstd,
+}
+
+impl NoHeader {
+    pub fn is_in(error: &io::Error) -> bool {
+        error.get_ref().is_some_and(|inner| inner.is::<Self>())
+    }
+}
+
+impl From<NoHeader> for io::Error {
+    fn from(error: NoHeader) -> Self {
+        Self::other(error)
+    }
+}
+
 /// Decodes gzip of any number of members.
 pub fn gzip(input: impl BufRead) -> impl Read {
     super::gzip::Gzip::new(input)
@@ -88,7 +109,12 @@ impl<R: BufRead> Read for Zstd<'_, R> {
             *self.largest_window = window.max(*self.largest_window);
             limit::check(Limit::DecoderMemory, window).map_err(io::Error::other)?;
 
-            let status = self.decoder.run_on_buffers(input, buffer)?;
+            let status = match self.decoder.run_on_buffers(input, buffer) {
+                Err(_) if Compression::sniff(&self.header) != Compression::Zstd => {
+                    return Err(NoHeader::Zstd.into());
+                }
+                status => status?,
+            };
             self.input.consume(status.bytes_read);
             self.header.truncate(if status.remaining == 0 { 0 } else { known + status.bytes_read });
             if status.bytes_written > 0 {

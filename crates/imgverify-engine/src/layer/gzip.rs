@@ -1,110 +1,103 @@
-//! Decodes gzip with decoders that are used again.
-//!
-//! A decoder's state is one large aligned allocation. With a new one for each of thousands of
-//! layers, glibc's heap grows by hundreds of megabytes that it does not use again.
+//! Decodes gzip of any number of members.
 
 use std::{
     io::{self, BufRead, Read},
-    mem,
-    sync::Mutex,
+    ops::Range,
 };
 
-use flate2::bufread::GzDecoder;
+use sirocco::{
+    Format,
+    inflate::{Decoder, Error},
+};
 
-use crate::run::parallel::lock;
+use super::codec::{Compression, NoHeader};
 
-static SPARE: Mutex<Vec<GzDecoder<Feed>>> = Mutex::new(Vec::new());
+/// The window grows from the one size to the other, as a node has thousands of tiny layers.
+const FIRST_WINDOW: usize = 16 << 10;
+const LARGEST_WINDOW: usize = 256 << 10;
+const MAGIC_SIZE: usize = 3;
 
-/// A decoder's input. It owns its bytes, so that the decoder can outlive a stream.
-#[derive(Default)]
-struct Feed {
-    bytes: io::Cursor<Vec<u8>>,
-    has_ended: bool,
-}
-
-impl Feed {
-    /// Takes the next bytes of `input`, if all the earlier ones have been consumed.
-    fn refill(&mut self, input: &mut impl BufRead) -> io::Result<()> {
-        if self.fill_buf().is_err() {
-            let next = input.fill_buf()?;
-            let size = next.len();
-            next.clone_into(self.bytes.get_mut());
-            self.bytes.set_position(0);
-            self.has_ended = size == 0;
-            input.consume(size);
-        }
-        Ok(())
-    }
-}
-
-impl BufRead for Feed {
-    fn fill_buf(&mut self) -> io::Result<&[u8]> {
-        match self.bytes.fill_buf()? {
-            [] if !self.has_ended => Err(io::ErrorKind::WouldBlock.into()),
-            bytes => Ok(bytes),
-        }
-    }
-
-    fn consume(&mut self, size: usize) {
-        self.bytes.consume(size);
-    }
-}
-
-impl Read for Feed {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let size = self.fill_buf()?.read(buffer)?;
-        self.consume(size);
-        Ok(size)
-    }
-}
-
-/// Decodes any number of members.
 pub(super) struct Gzip<R> {
     input: R,
-    /// Absent after an error, which ends the stream.
-    decoder: Option<GzDecoder<Feed>>,
+    decoder: Box<Decoder>,
+    /// The latest output of the current member, from which the next is copied.
+    window: Vec<u8>,
+    /// The part of it that has not been read. The decoder goes on at its end.
+    unread: Range<usize>,
+    /// The first bytes of the current member; empty between members.
+    magic: Vec<u8>,
+    /// It is reported once the bytes before it have been read.
+    failure: Option<Error>,
 }
 
-impl<R> Gzip<R> {
+impl<R: BufRead> Gzip<R> {
     pub(super) fn new(input: R) -> Self {
-        let spare = lock(&SPARE).pop();
-        let mut decoder = spare.unwrap_or_else(|| GzDecoder::new(Feed::default()));
-        decoder.reset(Feed::default());
-        Self { input, decoder: Some(decoder) }
+        Self {
+            input,
+            decoder: Box::new(Decoder::new(Format::Gzip)),
+            window: vec![0; FIRST_WINDOW],
+            unread: 0..0,
+            magic: Vec::new(),
+            failure: None,
+        }
+    }
+
+    /// Takes one step, which may give no bytes. Says whether the stream goes on.
+    fn decode(&mut self) -> io::Result<bool> {
+        let input = self.input.fill_buf()?;
+        let mut start = self.unread.end;
+        if self.magic.is_empty() {
+            if input.is_empty() {
+                return Ok(false);
+            }
+            self.decoder.reset();
+            start = 0;
+        } else if start == self.window.len() && start < LARGEST_WINDOW {
+            self.window.resize(4 * start, 0);
+        } else if start == self.window.len() {
+            start -= self.decoder.make_room(&mut self.window);
+        }
+        self.magic.extend(input.iter().take(MAGIC_SIZE - self.magic.len()));
+
+        let before = self.decoder.total_out();
+        match self.decoder.decompress(input, &mut self.window, input.is_empty()) {
+            Ok(progress) => {
+                self.input.consume(progress.consumed);
+                if progress.done {
+                    self.magic.clear();
+                }
+            }
+            Err(error) => self.failure = Some(error),
+        }
+        let written = self.decoder.total_out().saturating_sub(before) as usize;
+        self.unread = start..self.window.len().min(start + written);
+        Ok(true)
+    }
+
+    /// In the words of Go's decoder, which are those that containerd would print.
+    fn error(&self, error: Error) -> io::Error {
+        match error {
+            Error::Truncated => io::ErrorKind::UnexpectedEof.into(),
+            _ if Compression::sniff(&self.magic) != Compression::Gzip => NoHeader::Gzip.into(),
+            Error::ChecksumMismatch => io::Error::other("gzip: invalid checksum"),
+            _ => io::Error::other("flate: corrupt input"),
+        }
     }
 }
 
 impl<R: BufRead> Read for Gzip<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        while let Some(decoder) = &mut self.decoder
-            && !buffer.is_empty()
-        {
-            match decoder.read(buffer) {
-                Ok(0) => {
-                    decoder.get_mut().refill(&mut self.input)?;
-                    if decoder.get_ref().has_ended {
-                        break;
-                    }
-                    let rest = mem::take(decoder.get_mut());
-                    decoder.reset(rest);
-                }
-                Ok(size) => return Ok(size),
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                    decoder.get_mut().refill(&mut self.input)?;
-                }
-                Err(error) => {
-                    self.decoder = None;
-                    return Err(error);
-                }
+        while self.unread.is_empty() && !buffer.is_empty() {
+            if let Some(error) = self.failure {
+                return Err(self.error(error));
+            }
+            if !self.decode()? {
+                break;
             }
         }
-        Ok(0)
-    }
-}
-
-impl<R> Drop for Gzip<R> {
-    fn drop(&mut self) {
-        lock(&SPARE).extend(self.decoder.take());
+        let size = (&self.window[self.unread.clone()]).read(buffer)?;
+        self.unread.start += size;
+        Ok(size)
     }
 }
 
@@ -115,26 +108,74 @@ mod tests {
 
     use super::*;
 
-    fn outcome(mut decoder: impl Read) -> Result<Vec<u8>, String> {
+    /// The bytes that `decoder` gives, and the error that ends them.
+    fn outcome(mut decoder: impl Read) -> (Vec<u8>, Option<io::Error>) {
         let mut bytes = Vec::new();
-        decoder.read_to_end(&mut bytes).map(|_| bytes).map_err(|error| error.to_string())
+        let error = decoder.read_to_end(&mut bytes).err();
+        (bytes, error)
+    }
+
+    /// Text with matches at every distance, and some that does not compress.
+    fn text(random: &mut fastrand::Rng, size: usize) -> Vec<u8> {
+        let mut bytes = vec![b'x'];
+        while bytes.len() < size {
+            let from = random.usize(bytes.len().saturating_sub(32 << 10)..bytes.len());
+            bytes.extend_from_within(from..bytes.len().min(from + random.usize(..300)));
+            bytes.extend((0..random.usize(..40)).map(|_| random.u8(..)));
+        }
+        bytes.truncate(size);
+        bytes
     }
 
     #[test]
-    fn it_decodes_and_fails_as_a_new_decoder_does() {
-        let members = [gzip(&b"first ".repeat(99)), gzip(b""), gzip(b"last")].concat();
-        let mut inputs = vec![members.clone(), [&members[..], &[0; 20]].concat()];
-        for position in 0..members.len() {
-            let mut flipped = members.clone();
-            flipped[position] ^= 0x18;
-            inputs.extend([members[..position].to_vec(), flipped]);
+    fn members_of_every_size_come_out_whole() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let sizes =
+            [0, FIRST_WINDOW, 1, 4 * FIRST_WINDOW, LARGEST_WINDOW, 3 * LARGEST_WINDOW + 7, 0];
+        let texts = sizes.map(|size| text(&mut random, size));
+        let members = texts.each_ref().map(|text| gzip(text)).concat();
+        for capacity in [1, 7, 4096, members.len()] {
+            let (bytes, error) =
+                outcome(Gzip::new(io::BufReader::with_capacity(capacity, &members[..])));
+            assert!(bytes == texts.concat() && error.is_none(), "{capacity}: {error:?}");
         }
-        for input in inputs {
-            for capacity in [1, 7, 4096] {
-                let reader = || io::BufReader::with_capacity(capacity, &input[..]);
-                // The next stream gets a decoder that was left in the middle.
-                Gzip::new(&members[..]).read_exact(&mut [0; 3]).unwrap();
-                assert_eq!(outcome(Gzip::new(reader())), outcome(MultiGzDecoder::new(reader())));
+    }
+
+    #[test]
+    fn it_takes_and_refuses_what_zlib_does() {
+        let first = text(&mut fastrand::Rng::with_seed(2), 1500);
+        let members = [gzip(&first), gzip(b""), gzip(b"last")].concat();
+        for position in 1..members.len() {
+            let mut flipped = members.clone();
+            flipped[position] ^= 1 << (position % 8);
+            for input in [&members[..position], &flipped] {
+                let (expected, refusal) = outcome(MultiGzDecoder::new(input));
+                for capacity in [1, 7, 4096] {
+                    let (bytes, error) =
+                        outcome(Gzip::new(io::BufReader::with_capacity(capacity, input)));
+                    assert_eq!(error.is_some(), refusal.is_some(), "{position}: {error:?}");
+                    assert!(error.is_some() || bytes == expected, "{position}");
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn the_bytes_before_a_fault_are_given_out() {
+        let text = text(&mut fastrand::Rng::with_seed(3), LARGEST_WINDOW + 9000);
+        for text in [&text[..100], &text] {
+            let member = gzip(text);
+            let mut wrong_sum = member.clone();
+            wrong_sum[member.len() - 8] ^= 1;
+            let cases = [
+                (member[..member.len() - 1].to_vec(), "unexpected end of file"),
+                (wrong_sum, "gzip: invalid checksum"),
+                ([&member[..], &[0; 20]].concat(), "gzip: invalid header"),
+            ];
+            for (input, message) in cases {
+                let (bytes, error) = outcome(Gzip::new(&input[..]));
+                assert!(bytes == text, "{message}");
+                assert_eq!(error.unwrap().to_string(), message);
             }
         }
     }

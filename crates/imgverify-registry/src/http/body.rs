@@ -6,9 +6,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use flate2::bufread::{DeflateDecoder, MultiGzDecoder};
-use imgverify_engine::run::parallel::lock;
+use imgverify_engine::{layer::codec, run::parallel::lock};
 use reqwest::{blocking::Response, header};
+use sirocco::{Format, inflate};
 
 use super::{cause, text_header};
 use crate::failure::Reason;
@@ -90,10 +90,10 @@ impl Body {
             let mut encoded = BufReader::new(reader.take(most));
             reader = match encoding.as_str() {
                 "gzip" if encoded.fill_buf().map_err(reason_of)?.starts_with(&[0x1f]) => {
-                    Box::new(MultiGzDecoder::new(encoded))
+                    Box::new(codec::gzip(encoded))
                 }
                 // containerd takes it to have no zlib header.
-                "deflate" => Box::new(DeflateDecoder::new(encoded)),
+                "deflate" => Box::new(inflate::Reader::new(Format::Deflate, encoded)),
                 "zstd" => Box::new(zstd::Decoder::with_buffer(encoded).map_err(reason_of)?),
                 _ => return Err(Reason::Encoding),
             };
