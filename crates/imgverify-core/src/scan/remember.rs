@@ -50,6 +50,7 @@ pub(crate) fn remember(context: &Context<'_>, evidence: &Evidence, problems: &[P
         }
     }
     evidence.history.record.update(cache, &found, run.reading().is_direct());
+    drop(found);
     prune(cache, inventory);
     cache.sync();
 }

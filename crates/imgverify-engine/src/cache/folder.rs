@@ -137,16 +137,15 @@ impl Folder {
         }
     }
 
-    pub(super) fn list(&self) -> io::Result<Vec<Listed>> {
-        let mut files = Vec::new();
+    pub(super) fn list(&self, mut visit: impl FnMut(Listed)) -> io::Result<()> {
         for entry in fs::Dir::read_from(&self.0)? {
             let name = entry?.file_name().to_string_lossy().into_owned();
             // Another run may have removed it.
             let Ok(stat) = fs::statat(&self.0, &name, AtFlags::SYMLINK_NOFOLLOW) else { continue };
             let size = room_for(u64::try_from(stat.st_size).unwrap_or(0));
-            files.push(Listed { name, size, written: u64::try_from(stat.st_mtime).unwrap_or(0) });
+            visit(Listed { name, size, written: u64::try_from(stat.st_mtime).unwrap_or(0) });
         }
-        Ok(files)
+        Ok(())
     }
 
     /// Removes `name`, unless another run was faster or the cache is read-only.

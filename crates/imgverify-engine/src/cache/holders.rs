@@ -23,11 +23,13 @@ pub struct Hold {
     pub entry: Digest,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Debug, Default)]
 pub struct Holders {
     stores: BTreeMap<Identity, BTreeSet<Hold>>,
     /// The entries that were held, and are not now.
     pub(super) released: BTreeSet<Digest>,
+    /// Whether it differs from what was loaded.
+    pub(super) has_changed: bool,
 }
 
 impl Holders {
@@ -39,18 +41,22 @@ impl Holders {
     /// Adds `holds` to those of `store`, and ends those whose snapshot `is_gone`.
     pub fn hold(&mut self, store: Identity, holds: Vec<Hold>, is_gone: impl Fn(Digest) -> bool) {
         let own = self.stores.entry(store).or_default();
-        let ended = own.extract_if(.., |hold| is_gone(hold.chain_id));
-        self.released.extend(ended.map(|hold| hold.entry));
-        own.extend(holds);
+        for ended in own.extract_if(.., |hold| is_gone(hold.chain_id)) {
+            self.released.insert(ended.entry);
+            self.has_changed = true;
+        }
+        for hold in holds {
+            self.has_changed |= own.insert(hold);
+        }
         self.stores.retain(|_, holds| !holds.is_empty());
         for hold in self.stores.values().flatten() {
-            self.released.remove(&hold.entry);
+            self.has_changed |= self.released.remove(&hold.entry);
         }
     }
 
     /// Keeps `entry` until a store has had it once more.
     pub(crate) fn await_pull(&mut self, entry: Digest) {
-        self.released.remove(&entry);
+        self.has_changed |= self.released.remove(&entry);
     }
 
     pub(super) fn encode(&self, out: &mut Encoder<'_>) -> io::Result<()> {

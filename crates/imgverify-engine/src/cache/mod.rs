@@ -225,14 +225,23 @@ impl Cache {
 
     /// The keys of the records of stores.
     pub fn stores(&self) -> Vec<Key> {
-        let files = self.folder().and_then(|folder| folder.list().ok()).unwrap_or_default();
-        let key =
-            |file: &Listed| Digest::from_hex(file.name.strip_suffix(".store")?).map(Key::Store);
-        files.iter().filter_map(key).collect()
+        let mut keys = Vec::new();
+        if let Some(folder) = self.folder() {
+            let _ = folder.list(|file| {
+                keys.extend(
+                    file.name.strip_suffix(".store").and_then(Digest::from_hex).map(Key::Store),
+                );
+            });
+        }
+        keys
     }
 
     fn size(&self, folder: &Folder) -> &AtomicU64 {
-        self.size.get_or_init(|| size_of_entries(&folder.list().unwrap_or_default()).into())
+        self.size.get_or_init(|| {
+            let mut size = 0u64;
+            let _ = folder.list(|file| size = size.saturating_add(size_as_entry(&file)));
+            size.into()
+        })
     }
 
     /// Puts what this run wrote on the disk, so that a power loss does not take it.
@@ -248,19 +257,27 @@ impl Cache {
     /// Lets `update` say which entries are needed. If the cache is large, removes those that are not.
     pub fn prune(&self, update: impl FnOnce(&mut Holders)) {
         let Some((folder, _lock)) = self.lock() else { return };
-        let before = Holders::load(self);
-        let mut holders = before.clone();
+        let mut holders = Holders::load(self);
         update(&mut holders);
 
-        let Ok(files) = folder.list() else { return };
-        let mut size = size_of_entries(&files);
+        let is_released = |file: &Listed| {
+            Key::digest_in(&file.name).filter(|entry| holders.released.contains(entry))
+        };
+        let (mut size, mut files) = (0u64, Vec::new());
+        let listed = folder.list(|file| {
+            size = size.saturating_add(size_as_entry(&file));
+            if file.is_left_over() || is_released(&file).is_some() {
+                files.push(file);
+            }
+        });
+        if listed.is_err() {
+            return;
+        }
         let mut still_released = BTreeSet::new();
         for file in &files {
             if file.is_left_over() {
                 folder.remove(&file.name);
-            } else if let Some(entry) = Key::digest_in(&file.name)
-                && holders.released.contains(&entry)
-            {
+            } else if let Some(entry) = is_released(file) {
                 if size > PRUNE_ABOVE {
                     folder.remove(&file.name);
                     size = size.saturating_sub(file.size);
@@ -269,17 +286,17 @@ impl Cache {
                 }
             }
         }
+        let has_changed = holders.has_changed || holders.released != still_released;
         holders.released = still_released;
-        if holders != before && !self.write(Key::Holders, |out| holders.encode(out)) {
+        if has_changed && !self.write(Key::Holders, |out| holders.encode(out)) {
             // The old record may release what is needed again, and a removal needs no free space.
             folder.remove(&Key::Holders.name());
         }
     }
 }
 
-fn size_of_entries(files: &[Listed]) -> u64 {
-    let entries = files.iter().filter(|file| Key::digest_in(&file.name).is_some());
-    entries.fold(0, |sum, file| sum.saturating_add(file.size))
+fn size_as_entry(file: &Listed) -> u64 {
+    if Key::digest_in(&file.name).is_some() { file.size } else { 0 }
 }
 
 #[cfg(test)]
