@@ -86,6 +86,11 @@ pub(crate) fn read(
 }
 
 impl History {
+    /// The rest is large, and of no use once the cache has been told what was found.
+    pub(crate) fn keep_only_skipped(&mut self) {
+        *self = Self { skipped: std::mem::take(&mut self.skipped), ..Self::default() };
+    }
+
     fn to_skip(&self, inventory: &Inventory, suspects: &HashSet<SnapshotId>) -> Skipped {
         let mut skipped = Skipped::default();
         for (id, identity) in &self.snapshots {

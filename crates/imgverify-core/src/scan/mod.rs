@@ -10,6 +10,7 @@ use std::collections::BTreeSet;
 use imgverify_engine::{
     Digest, Report, Result, Run,
     report::{DiskUse, collector::Collector},
+    run::memory,
 };
 
 use self::{
@@ -34,7 +35,7 @@ const ATTEMPTS: usize = 3;
 /// All that a scan found. A repair is planned from it.
 pub struct Scan {
     pub inventory: Inventory,
-    /// Without the starts, which are in the problems and the report.
+    /// Without the starts, which are in the problems and the report, and what only the cache needed.
     pub evidence: Evidence,
     /// Those that still stood when the records were read again.
     pub problems: Vec<Problem>,
@@ -73,6 +74,8 @@ pub fn scan(
         report::add_images(&mut collector, &inventory, &changes);
         let starts = std::mem::take(&mut evidence.starts);
         report::add_starts(&mut collector, &inventory, &changes, starts);
+        evidence.history.keep_only_skipped();
+        memory::release_freed();
         return Ok(Scan { inventory, evidence, problems, changes, collector });
     }
 }
@@ -129,6 +132,7 @@ impl Scan {
             report::add_problem(&mut collector, &inventory, &changes, &problem);
         }
         drop(inventory);
+        memory::release_freed();
         collector.finish(run)
     }
 }

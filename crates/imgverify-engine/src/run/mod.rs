@@ -3,6 +3,7 @@
 pub mod error;
 mod findings;
 pub mod limit;
+pub mod memory;
 pub(crate) mod options;
 #[allow(missing_docs, reason = "`imgverify` exports nothing of it")]
 pub mod parallel;

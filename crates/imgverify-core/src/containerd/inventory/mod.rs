@@ -8,7 +8,10 @@ pub mod stored;
 
 use std::collections::BTreeSet;
 
-use imgverify_engine::{Platform, Result, Run, run::error};
+use imgverify_engine::{
+    Platform, Result, Run,
+    run::{error, memory},
+};
 
 use super::{Containerd, rebuild::Survey, tasks};
 use crate::{
@@ -43,6 +46,7 @@ pub(crate) fn read(
     survey.back_up(run);
     let (bad_meta_pages, transactions) = (survey.bad_meta_pages(), survey.transactions());
     drop(survey);
+    memory::release_freed();
 
     let mut records = Records { bad_meta_pages, transactions, ..containerd.records()? };
     let namespaces = namespaces(settings, &records)?;
