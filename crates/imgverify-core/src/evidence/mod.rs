@@ -15,7 +15,7 @@ pub(crate) mod trees;
 
 use std::collections::{BTreeSet, HashSet};
 
-use imgverify_engine::{Result, fs::idmap::IdMap};
+use imgverify_engine::{Result, fs::idmap::IdMap, run::memory};
 
 use self::{
     batches::{Batches, Stage},
@@ -128,6 +128,8 @@ fn gather_once(
         Filesystems { inventory, files: &files, layers: &layers, trees: &trees, idmap: &idmap };
     contents::compare(context, &filesystems, &mut bodies, marks_hidden, &rest, &mut contents)?;
     context.run.forecast(0);
+    context.run.reading().free_buffers();
+    memory::release_freed();
     let containers = containers::read::inspect(context, &files)?;
     let mut host = host::read::inspect(context, &files);
     let next_roots = starts::roots::next_roots(&filesystems);

@@ -27,6 +27,7 @@ use rustix::{
 pub use self::queue::{Contents, LARGEST_QUEUED, Queue};
 pub(crate) use self::rate::RateLimit;
 use self::{direct::Direct, residency::Uncached, ring::SpareMemory};
+use crate::run::parallel::lock;
 
 /// `RWF_DONTCACHE`: the kernel drops the pages that this read brings in. It came with Linux 6.14,
 /// and only some filesystems have it.
@@ -68,6 +69,11 @@ impl Reading {
     /// Whether any file has had other bytes in memory than on the disk.
     pub fn has_diverged(&self) -> bool {
         self.diverged.load(Ordering::Relaxed)
+    }
+
+    /// Frees the buffers that are kept for later reads.
+    pub fn free_buffers(&self) {
+        lock(&self.spare_memory).clear();
     }
 
     /// Reads `file`, which has `size` bytes, from its start.

@@ -36,7 +36,8 @@ pub(super) type SpareMemory = Mutex<Vec<Vec<u8>>>;
 /// Reads that are finished in the order in which they were added.
 #[derive(Debug)]
 pub(super) struct Ring<'a> {
-    /// The kernel writes to it, so no reference may cover all of it.
+    /// The ring is the aligned part of its capacity. The kernel writes to that, so no reference
+    /// may cover all of it.
     memory: Vec<u8>,
     spare: &'a SpareMemory,
     context: Option<c_ulong>,
@@ -91,10 +92,14 @@ impl<'a> Ring<'a> {
         let memory = lock(spare).pop().unwrap_or_default();
         let mut ring =
             Self { memory, spare, context: None, reads: VecDeque::new(), finished: 0..0 };
-        if ring.memory.is_empty() {
-            ring.memory = vec![0; 2 * CAPACITY];
-            // SAFETY: the range is within `memory`, and this advice changes no byte of it.
-            unsafe { libc::madvise(ring.address(0).cast(), CAPACITY, libc::MADV_HUGEPAGE) };
+        if ring.memory.capacity() == 0 {
+            // The padding is never touched, and so takes no memory.
+            ring.memory = Vec::with_capacity(2 * CAPACITY);
+            // SAFETY: the range is within `memory`, which nothing else refers to.
+            unsafe {
+                libc::madvise(ring.address(0).cast(), CAPACITY, libc::MADV_HUGEPAGE);
+                ring.address(0).write_bytes(0, CAPACITY);
+            }
         }
         ring
     }
