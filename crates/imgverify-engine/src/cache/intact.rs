@@ -138,7 +138,8 @@ impl IntactRecord {
 
     fn decode(input: &mut Decoder) -> io::Result<Self> {
         let generation = input.number()?;
-        let mut rows = BTreeMap::new();
+        // A map that is built at once takes half the room.
+        let mut rows = Vec::new();
         for _ in 0..input.number::<u64>()? {
             let (identity, damaged_in) = (input.array()?, input.number()?);
             let proof = match input.number::<u64>()? {
@@ -147,9 +148,9 @@ impl IntactRecord {
                 2 => Proof::IntactInMemory,
                 _ => return Err(damaged()),
             };
-            rows.insert(identity, Row { damaged_in, proof, seen: input.number()? });
+            rows.push((identity, Row { damaged_in, proof, seen: input.number()? }));
         }
-        Ok(Self { generation, rows })
+        Ok(Self { generation, rows: rows.into_iter().collect() })
     }
 }
 
