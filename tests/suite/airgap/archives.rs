@@ -152,8 +152,11 @@ fn a_cut_download_names_its_byte_and_its_losses() {
     airgap(save(&folder, "a.tar.zst", &packed[..packed.len() / 2]), &[])
         .finds(&["archive-truncated"])
         .says("all its images are lost");
-    airgap(save(&folder, "a.tgz", [gzip(&tar), vec![0; 512]].concat()), &[])
-        .finds(&["warning:archive-corrupt"]);
+    // An importer stops at the end marker, and so never meets what follows the last frame.
+    for (name, packed) in [("a.tgz", gzip(&tar)), ("a.tar.zst", zstd(&tar))] {
+        airgap(save(&folder, name, [packed, vec![0; 512]].concat()), &[])
+            .finds(&["warning:archive-corrupt"]);
+    }
 }
 
 #[test]
