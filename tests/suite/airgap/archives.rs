@@ -154,8 +154,10 @@ fn a_cut_download_names_its_byte_and_its_losses() {
         .says("all its images are lost");
     // An importer stops at the end marker, and so never meets what follows the last frame.
     for (name, packed) in [("a.tgz", gzip(&tar)), ("a.tar.zst", zstd(&tar))] {
-        airgap(save(&folder, name, [packed, vec![0; 512]].concat()), &[])
-            .finds(&["warning:archive-corrupt"]);
+        for junk in [&b"\n"[..], &[0; 4], &[0; 512]] {
+            airgap(save(&folder, name, [&packed, junk].concat()), &[])
+                .finds(&["warning:archive-corrupt"]);
+        }
     }
 }
 

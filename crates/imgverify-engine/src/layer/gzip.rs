@@ -10,12 +10,14 @@ use sirocco::{
     inflate::{Decoder, Error},
 };
 
-use super::codec::{Compression, NoHeader};
+use super::codec::NoHeader;
 
 /// The window grows from the one size to the other, as a node has thousands of tiny layers.
 const FIRST_WINDOW: usize = 16 << 10;
 const LARGEST_WINDOW: usize = 256 << 10;
-const MAGIC_SIZE: usize = 3;
+/// How a member starts, and the bits of its fourth byte that are reserved.
+const MAGIC: [u8; 3] = [0x1f, 0x8b, 0x08];
+const RESERVED_FLAGS: u8 = 0xe0;
 
 pub(super) struct Gzip<R> {
     input: R,
@@ -24,9 +26,9 @@ pub(super) struct Gzip<R> {
     window: Vec<u8>,
     /// The part of it that has not been read. The decoder goes on at its end.
     unread: Range<usize>,
-    /// The first bytes of the current member; empty between members.
-    magic: Vec<u8>,
-    /// It is reported once the bytes before it have been read.
+    /// The magic and the flags of the current member; empty between members.
+    head: Vec<u8>,
+    /// It is reported once `unread` is empty, so that a bad trailer loses no byte.
     failure: Option<Error>,
 }
 
@@ -37,7 +39,7 @@ impl<R: BufRead> Gzip<R> {
             decoder: Box::new(Decoder::new(Format::Gzip)),
             window: vec![0; FIRST_WINDOW],
             unread: 0..0,
-            magic: Vec::new(),
+            head: Vec::new(),
             failure: None,
         }
     }
@@ -46,7 +48,7 @@ impl<R: BufRead> Gzip<R> {
     fn decode(&mut self) -> io::Result<bool> {
         let input = self.input.fill_buf()?;
         let mut start = self.unread.end;
-        if self.magic.is_empty() {
+        if self.head.is_empty() {
             if input.is_empty() {
                 return Ok(false);
             }
@@ -57,14 +59,14 @@ impl<R: BufRead> Gzip<R> {
         } else if start == self.window.len() {
             start -= self.decoder.make_room(&mut self.window);
         }
-        self.magic.extend(input.iter().take(MAGIC_SIZE - self.magic.len()));
+        self.head.extend(input.iter().take(MAGIC.len() + 1 - self.head.len()));
 
         let before = self.decoder.total_out();
         match self.decoder.decompress(input, &mut self.window, input.is_empty()) {
             Ok(progress) => {
                 self.input.consume(progress.consumed);
                 if progress.done {
-                    self.magic.clear();
+                    self.head.clear();
                 }
             }
             Err(error) => self.failure = Some(error),
@@ -74,11 +76,13 @@ impl<R: BufRead> Gzip<R> {
         Ok(true)
     }
 
-    /// In the words of Go's decoder, which are those that containerd would print.
+    /// Close to the words of Go's decoder, which containerd would print.
     fn error(&self, error: Error) -> io::Error {
+        let is_member = self.head.iter().zip(MAGIC).all(|(byte, expected)| *byte == expected)
+            && self.head.get(MAGIC.len()).is_none_or(|flags| flags & RESERVED_FLAGS == 0);
         match error {
+            _ if !is_member => NoHeader::Gzip.into(),
             Error::Truncated => io::ErrorKind::UnexpectedEof.into(),
-            _ if Compression::sniff(&self.magic) != Compression::Gzip => NoHeader::Gzip.into(),
             Error::ChecksumMismatch => io::Error::other("gzip: invalid checksum"),
             _ => io::Error::other("flate: corrupt input"),
         }
@@ -170,7 +174,10 @@ mod tests {
             let cases = [
                 (member[..member.len() - 1].to_vec(), "unexpected end of file"),
                 (wrong_sum, "gzip: invalid checksum"),
+                ([&member[..], &MAGIC].concat(), "unexpected end of file"),
                 ([&member[..], &[0; 20]].concat(), "gzip: invalid header"),
+                ([&member[..], b"\n"].concat(), "gzip: invalid header"),
+                ([&member[..], &MAGIC, b"junk"].concat(), "gzip: invalid header"),
             ];
             for (input, message) in cases {
                 let (bytes, error) = outcome(Gzip::new(&input[..]));
