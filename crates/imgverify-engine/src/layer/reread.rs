@@ -16,8 +16,11 @@ use crate::{Digest, Result};
 
 /// The most times that one layer is read again.
 const PASSES_PER_LAYER: usize = 5;
-/// The most times that a check is repeated. With listings from a cache, each time may lead to one more layer.
+/// The most times that a check is repeated.
 const ROUNDS: usize = 24;
+/// A check stops at the first file that it lacks, so each round may lead to just one more layer.
+/// After this many layers of an image, the rest are read at once.
+const ONE_BY_ONE: usize = 4;
 
 /// The files whose bytes a check lacked, by the diff ID of their layer.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -43,6 +46,18 @@ impl Wanted {
     pub fn merge(&mut self, other: &Wanted) {
         for (diff_id, requests) in &other.0 {
             self.0.entry(*diff_id).or_default().merge(requests);
+        }
+    }
+
+    /// Also wants the usual parts of all `layers`, if the check that lacked something of them
+    /// goes from one to the next, as in an image that Nix has built.
+    pub fn widen(&mut self, layers: &[Arc<Listing>], reread: &Reread) {
+        let diff_ids = layers.iter().filter_map(|listing| listing.diff_id());
+        let read_again = diff_ids.clone().filter(|diff_id| reread.0.contains_key(diff_id));
+        if !self.is_empty() && read_again.count() >= ONE_BY_ONE {
+            for diff_id in diff_ids {
+                self.0.entry(diff_id).or_default();
+            }
         }
     }
 
@@ -82,7 +97,7 @@ pub fn until_complete<T>(
         for (diff_id, requests) in &wanted.0 {
             let all = asked.0.entry(*diff_id).or_default();
             let count = passes.entry(*diff_id).or_default();
-            if all.merge(requests) && *count < PASSES_PER_LAYER {
+            if (all.merge(requests) || *count == 0) && *count < PASSES_PER_LAYER {
                 *count += 1;
                 next.0.insert(*diff_id, all.clone());
             }

@@ -231,7 +231,8 @@ impl Checker<'_> {
     }
 
     fn on_tree(&self, tree: &Tree, workload: &Workload, on: &Machine, payer: Payer) -> Outcome {
-        let outcome = self.check(&TreeView { tree, reread: self.reread }, workload, on, payer);
+        let mut outcome = self.check(&TreeView { tree, reread: self.reread }, workload, on, payer);
+        outcome.wanted.widen(&tree.layers, self.reread);
         self.wanted.borrow_mut().merge(&outcome.wanted);
         outcome
     }
