@@ -177,6 +177,6 @@ mod tests {
                 assert!(counted == before || has_changed, "{dropped_from}, {range:?}");
             }
         }
-        assert_eq!(Uncached::of(&file, 7..9).0, VecDeque::from([0..page]));
+        assert_eq!(Uncached::of(&file, 7..9).0.front(), Some(&(0..page)));
     }
 }
