@@ -128,6 +128,7 @@ impl Scan {
         report::add_totals(&mut collector, &self);
         let Self { inventory, evidence, problems, changes, .. } = self;
         drop(evidence);
+        memory::release_freed();
         for problem in problems {
             report::add_problem(&mut collector, &inventory, &changes, &problem);
         }

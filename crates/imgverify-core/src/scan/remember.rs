@@ -9,6 +9,7 @@ use imgverify_engine::{
         holders::Hold,
         intact::{Identity, State},
     },
+    run::memory,
 };
 
 use crate::{
@@ -51,6 +52,7 @@ pub(crate) fn remember(context: &Context<'_>, evidence: &Evidence, problems: &[P
     }
     evidence.history.record.update(cache, &found, run.reading().is_direct());
     drop(found);
+    memory::release_freed();
     prune(cache, inventory);
     cache.sync();
 }

@@ -50,7 +50,7 @@ struct Unit {
 
 pub(super) fn choose(root: &Path, wanted: &Wanted, room: Room) -> Chosen {
     let mut chosen = Chosen { blobs: BTreeSet::new(), changes: Vec::new(), room };
-    let mut units = Vec::new();
+    let mut units = Vec::with_capacity(wanted.snapshots.len());
     for (position, job) in wanted.snapshots.iter().enumerate() {
         if job.rebuild {
             chosen.changes.push(None);

@@ -136,7 +136,9 @@ fn survey(containerd: &Containerd, run: &Run, scan: &Scan) -> Result<(Wanted, Lo
     // These come first, because an import that other advice asks for depends on them.
     let mut advice = advisor.for_the_rest(&accepted);
 
-    let mut wanted = Wanted { blobs: blobs::damaged(scan, &accepted), snapshots: Vec::new() };
+    // A job is large, and a list that grows is copied. Room that is not used takes no memory.
+    let jobs = Vec::with_capacity(inventory.snapshots.values().len());
+    let mut wanted = Wanted { blobs: blobs::damaged(scan, &accepted), snapshots: jobs };
     let mut lost = Lost::default();
     let mut sites = Sites::new();
     let mut unpacked_again = HashSet::new();

@@ -24,7 +24,7 @@ pub(crate) fn list(
     has_blob: impl Fn(usize) -> bool,
     has_change: impl Fn(usize, usize) -> bool,
 ) -> Vec<Step> {
-    let mut steps = Vec::new();
+    let mut steps = Vec::with_capacity(work.snapshots.len());
     for path in work.removals.iter().take(removals) {
         steps.push(Step::new(Action::Remove, path.display().to_string(), Vec::new()));
     }

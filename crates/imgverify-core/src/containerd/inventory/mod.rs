@@ -87,6 +87,7 @@ pub(crate) fn from_records(
 
 /// The records of containerd and of the snapshotters of `inventory`, as they are now.
 pub(crate) fn fresh_records(containerd: &Containerd, inventory: &Inventory) -> Result<Records> {
+    memory::release_freed();
     let mut records = containerd.records_after(&inventory.records)?;
     snapshotter::read_databases(&mut records, inventory.snapshotters.values())?;
     Ok(records)
