@@ -111,7 +111,7 @@ fn gather_once(
     if !ended_early {
         queue.read_rest()?;
     }
-    let (layers, mut bodies) = queue.into_parts();
+    let (mut layers, mut bodies) = queue.into_parts();
 
     let mut rest = Vec::from_iter(inventory.snapshots.ids());
     rest.retain(|id| {
@@ -128,10 +128,16 @@ fn gather_once(
         Filesystems { inventory, files: &files, layers: &layers, trees: &trees, idmap: &idmap };
     contents::compare(context, &filesystems, &mut bodies, marks_hidden, &rest, &mut contents)?;
     context.run.forecast(0);
+    drop(bodies);
+    if context.settings.neighbours.is_empty() {
+        layers.drop_hashes();
+    }
     context.run.reading().free_buffers();
     memory::release_freed();
     let containers = containers::read::inspect(context, &files)?;
     let mut host = host::read::inspect(context, &files);
+    let filesystems =
+        Filesystems { inventory, files: &files, layers: &layers, trees: &trees, idmap: &idmap };
     let next_roots = starts::roots::next_roots(&filesystems);
     // A repair that has interrupted its scan makes a whole one at the end.
     let starts = if batches.were_interrupted() {

@@ -61,6 +61,8 @@ pub fn scan(
         let mut evidence =
             evidence::gather(&context, batches, &|so_far| remember_so_far(&context, so_far))?;
         let problems = checks::run(&inventory, &evidence);
+        // Of the containers' starts, only the failures are remembered.
+        evidence.starts.containers.retain(|start| start.dry_run.outcome().fails());
         let changes = confirm::changes(containerd, &inventory, &problems)?;
         if !changes.changed_images.is_empty() && attempts < ATTEMPTS && !batches.were_interrupted()
         {

@@ -37,7 +37,7 @@ impl<'a> InUse<'a> {
         let namespace = self.records.namespaces.get(&job.site.namespace);
         let key = job.chain_id.to_string();
         let record = namespace.and_then(|own| own.snapshot(&job.site.snapshotter, &key));
-        Ok(record.is_some_and(|record| *record.backend_key == *job.backend_key))
+        Ok(record.is_some_and(|record| record.backend_key == job.backend_key))
     }
 
     /// The containers that have a process now, and the snapshot below them.

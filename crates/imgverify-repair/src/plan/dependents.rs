@@ -10,30 +10,23 @@ use crate::apply::in_use::Users;
 pub(crate) struct Dependents<'a> {
     inventory: &'a Inventory,
     users: Users,
-    leases: HashMap<SnapshotId, Vec<&'a str>>,
+    /// By namespace, snapshotter and chain ID.
+    leases: HashMap<(&'a str, &'a str, Digest), Vec<&'a str>>,
 }
 
 impl<'a> Dependents<'a> {
     pub(crate) fn new(inventory: &'a Inventory) -> Self {
-        let mut ids = HashMap::new();
-        for (id, snapshot) in inventory.snapshots.iter() {
-            let snapshotter = &*inventory.snapshotter_of(id).name;
-            ids.insert((&*snapshot.namespace, snapshotter, snapshot.chain_id), id);
-        }
-        let mut dependents =
-            Self { inventory, users: Users::of(&inventory.records), leases: HashMap::new() };
+        let mut leases: HashMap<_, Vec<_>> = HashMap::new();
         for (name, namespace) in &inventory.records.namespaces {
-            for Lease { id: lease, snapshotter, key } in &namespace.leases {
+            for Lease { id, snapshotter, key } in &namespace.leases {
                 for (key, _) in namespace.ancestry(snapshotter, key) {
-                    if let Ok(chain_id) = key.parse()
-                        && let Some(id) = ids.get(&(&**name, &**snapshotter, chain_id))
-                    {
-                        dependents.leases.entry(*id).or_default().push(lease);
+                    if let Ok(chain_id) = key.parse() {
+                        leases.entry((&**name, &**snapshotter, chain_id)).or_default().push(&**id);
                     }
                 }
             }
         }
-        dependents
+        Self { inventory, users: Users::of(&inventory.records), leases }
     }
 
     /// Every container that has the snapshot below it.
@@ -45,7 +38,10 @@ impl<'a> Dependents<'a> {
 
     /// Every lease on the snapshot, or on one above it.
     pub(crate) fn leases(&self, id: SnapshotId) -> &[&'a str] {
-        self.leases.get(&id).map_or(&[], Vec::as_slice)
+        let snapshot = &self.inventory.snapshots[id];
+        let key =
+            (&*snapshot.namespace, &*self.inventory.snapshotter_of(id).name, snapshot.chain_id);
+        self.leases.get(&key).map_or(&[], Vec::as_slice)
     }
 }
 

@@ -127,7 +127,7 @@ pub(super) fn judge<'a>(
         snapshot: id,
         site: site.clone(),
         chain_id: snapshot.chain_id,
-        backend_key: snapshot.record.backend_key[..].into(),
+        backend_key: snapshot.record.backend_key.clone(),
         id: backend.id,
         created: backend.created,
         folder,

@@ -106,7 +106,7 @@ pub(crate) struct SnapshotJob {
     /// Its key in meta.db.
     pub(crate) chain_id: Digest,
     /// Its key in the snapshotter's database, which is another if the layer is unpacked again.
-    pub(crate) backend_key: Box<str>,
+    pub(crate) backend_key: Arc<str>,
     pub(crate) id: u64,
     /// When it was committed. A store that is reset uses the same ids again.
     pub(crate) created: Time,

@@ -71,6 +71,13 @@ impl Layers {
         self.good.get(&diff_id)?.copy.as_ref()
     }
 
+    /// Once the snapshots are compared, they only serve to find single files in another store.
+    pub(crate) fn drop_hashes(&mut self) {
+        for hashes in self.good.values_mut().filter_map(|layer| layer.hashes.as_mut()) {
+            *hashes = FileHashes::default();
+        }
+    }
+
     /// The hash of one file of a layer that came from the cache.
     pub fn hash_of(&self, diff_id: Digest, entry: u32) -> Option<FileHash> {
         self.good.get(&diff_id)?.hashes.as_ref()?.get(entry).copied()
