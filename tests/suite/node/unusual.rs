@@ -195,7 +195,13 @@ fn all_damage_is_reported_and_a_damaged_blob_is_no_reference() {
     let text = node
         .imgverify(&["node", "--address", node.socket.to_str().unwrap()])
         .says("150 paths in one layer");
-    assert!(text.stdout.lines().count() < 45 && !text.stdout.contains("intact"), "{}", text.stdout);
+    // This machine's own disk may be nearly full.
+    let entries = text.stdout.split_inclusive("\n\n").filter(|entry| !entry.contains("[disk-low]"));
+    assert!(
+        entries.flat_map(str::lines).count() < 45 && !text.stdout.contains("intact"),
+        "{}",
+        text.stdout
+    );
 }
 
 #[test]
