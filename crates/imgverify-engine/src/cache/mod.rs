@@ -260,13 +260,13 @@ impl Cache {
         let mut holders = Holders::load(self);
         update(&mut holders);
 
-        let is_released = |file: &Listed| {
+        let released_entry = |file: &Listed| {
             Key::digest_in(&file.name).filter(|entry| holders.released.contains(entry))
         };
         let (mut size, mut files) = (0u64, Vec::new());
         let listed = folder.list(|file| {
             size = size.saturating_add(size_as_entry(&file));
-            if file.is_left_over() || is_released(&file).is_some() {
+            if file.is_left_over() || released_entry(&file).is_some() {
                 files.push(file);
             }
         });
@@ -277,7 +277,7 @@ impl Cache {
         for file in &files {
             if file.is_left_over() {
                 folder.remove(&file.name);
-            } else if let Some(entry) = is_released(file) {
+            } else if let Some(entry) = released_entry(file) {
                 if size > PRUNE_ABOVE {
                     folder.remove(&file.name);
                     size = size.saturating_sub(file.size);

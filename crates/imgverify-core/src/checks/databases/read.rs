@@ -68,18 +68,14 @@ pub(crate) fn find(context: &Context<'_>, layers: &Layers) -> Result<BTreeSet<In
         check.run();
         check.inconsistencies
     };
-    let still_there =
-        |inconsistencies: &BTreeSet<Inconsistency>, pause| -> Result<BTreeSet<Inconsistency>> {
-            thread::sleep(pause);
-            let now = inventory::fresh_records(context.containerd, inventory)?;
-            Ok(inconsistencies & &find_in(&now))
-        };
 
     let mut inconsistencies = find_in(&inventory.records);
     // Discovery reads a store only if it has no daemon. One that the user named may have one.
     let may_be_live = inventory.runtime.is_running || !context.containerd.location.discovered;
     if may_be_live && !inconsistencies.is_empty() {
-        inconsistencies = still_there(&inconsistencies, GRACE)?;
+        thread::sleep(GRACE);
+        let now = inventory::fresh_records(context.containerd, inventory)?;
+        inconsistencies = &inconsistencies & &find_in(&now);
     }
     Ok(inconsistencies)
 }

@@ -27,10 +27,11 @@ impl Uncached {
         let page = page_size() as u64;
         let start = range.start - range.start % page;
         let pages = range.end.saturating_sub(start).div_ceil(page);
+        let size = pages.saturating_mul(page);
         // For a small file, a mapping costs more than the read. As a rule none is needed.
-        match count_cached(file, start, pages.saturating_mul(page)) {
+        match count_cached(file, start, size) {
             Some(0) => {
-                let all = start..start.saturating_add(pages.saturating_mul(page));
+                let all = start..start.saturating_add(size);
                 Self(VecDeque::from([all]))
             }
             Some(cached) if cached == pages => Self(VecDeque::new()),

@@ -40,8 +40,10 @@ pub(crate) fn word_differences<'a>(
     let content = &inventory.namespace(&snapshot.namespace).content;
     let is_discarded = snapshot.blob.is_some_and(|blob| !content.contains_key(&blob.digest));
     let fix = if is_discarded { Fix::RepairFromSource } else { Fix::Repair }.word(inventory);
-    let backend = snapshot.backend.as_ref().filter(|_| snapshotter.format.is_readable());
-    let top = backend.and_then(|own| snapshotter.folder(own));
+    let top = match &snapshot.backend {
+        Some(record) if snapshotter.format.is_readable() => snapshotter.folder(record),
+        _ => None,
+    };
     let diff_ids = inventory.diff_ids(id);
 
     differences.iter().filter_map(move |Difference { path, layer, fault, .. }| {
