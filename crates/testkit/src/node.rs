@@ -311,6 +311,15 @@ impl Node {
         self.ctr(&["leases", "rm", "--sync", &lease]).success();
     }
 
+    /// Removes the records and the files of blobs.
+    pub fn remove_blobs(&self, digests: impl IntoIterator<Item = impl AsRef<str>>) {
+        for digest in digests {
+            self.ctr(&["content", "rm", digest.as_ref()]).success();
+        }
+        // ctr removes only the record. The file would go at any later moment.
+        self.collect_garbage();
+    }
+
     /// Removes the blobs of the layers.
     pub fn discard_layers(&self) {
         // ctr lists the blobs first, and fails if a collection then takes one of them.

@@ -99,7 +99,7 @@ fn an_image_that_is_not_unpacked_is_normal_and_still_checked() {
         &Archive::oci(&[&other.clone().named("example.test/broken:v1").command(&["absent"])]),
         &["--no-unpack"],
     );
-    node.ctr(&["content", "rm", &app.blob_digest(2)]).success();
+    node.remove_blobs([app.blob_digest(2)]);
     node.verify(&[]).finds(&["blob-missing", "entrypoint-not-found"]);
     assert_eq!(node.verify(&["example.test/other"]).finds(&[]).json()["totals"]["layers"], 1);
 }

@@ -83,6 +83,7 @@ fn dockerds_mirrors_and_proxy_are_used() {
     let pull_and_lose_a_layer = |docker: &Docker<'_>, name: &str| {
         docker.docker(&["pull", name]).success();
         node.ctr(&["-n", "moby", "content", "rm", &top()]).success();
+        node.collect_garbage();
     };
 
     // The mirror has no TLS, and is insecure by its network.

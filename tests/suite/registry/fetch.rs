@@ -236,11 +236,9 @@ fn an_imported_image_is_matched_by_diff_id() {
     node.import(&Archive::docker(&[&saved]), &[]);
     node.collect_garbage();
     let listed = node.ctr(&["content", "ls", "-q"]).success().stdout;
-    for digest in
-        listed.lines().filter(|digest| fs::metadata(node.blob(digest)).unwrap().len() > 2000)
-    {
-        node.ctr(&["content", "rm", digest]).success();
-    }
+    node.remove_blobs(
+        listed.lines().filter(|digest| fs::metadata(node.blob(digest)).unwrap().len() > 2000),
+    );
     network.damage();
 
     let registry = network.serve("registry.test", |_, answer| answer);
@@ -374,7 +372,7 @@ fn a_rootless_users_config_gets_nothing_from_root() {
     network.node.start();
     let node = &network.node;
     node.import(&Archive::oci(&[&app()]), &[]);
-    node.ctr(&["content", "rm", &top()]).success();
+    node.remove_blobs([top()]);
 
     let proxy = Server::start(node, "proxy.test:3128", None, |_| Response::status(200));
     let as_root = || {

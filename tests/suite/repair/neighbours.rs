@@ -22,9 +22,8 @@ impl Discarding {
         let (snapshots, Fixture { node, app, other, .. }) = (fixture.snapshots(), &fixture);
         let cache = format!("--cache={}/cache", node.home().display());
         node.verify(&[&cache]).finds(&[]);
-        for (image, layer) in [(app, 0), (app, 1), (app, 2), (other, 0)] {
-            node.ctr(&["content", "rm", &image.blob_digest(layer)]).success();
-        }
+        let layers = [(app, 0), (app, 1), (app, 2), (other, 0)];
+        node.remove_blobs(layers.map(|(image, layer)| image.blob_digest(layer)));
         node.sh(&format!("rm {}", fixture.archive())).success();
         Self { fixture, snapshots, cache }
     }

@@ -104,7 +104,7 @@ fn an_index_keeps_its_digest_with_the_platforms_that_the_node_has() {
     Setup::new("overlayfs").start().import_file(&node.home().join("both.tar"), &all).success();
     node.sh(&format!("echo x >>{:?}", node.blob(&foreign.id()))).success();
     export(&node, "-o bad.tar").exits(1).says("for linux/riscv64 only");
-    node.ctr(&["content", "rm", &foreign.id()]).success();
+    node.remove_blobs([foreign.id()]);
     export(&node, "-o own.tar").success();
     let other = Setup::new("overlayfs").start();
     other.import_file(&node.home().join("own.tar"), &[]).success();
@@ -133,9 +133,7 @@ fn discarded_layers_come_back_from_their_snapshots(setup: Setup) {
     let socket = format!("--address={}", node.socket.display());
     let cache = format!("--cache={}/cache", node.home().display());
     node.imgverify(&["node", &socket, &cache]).success();
-    for layer in 0..4 {
-        node.ctr(&["content", "rm", &app.blob_digest(layer)]).success();
-    }
+    node.remove_blobs((0..4).map(|layer| app.blob_digest(layer)));
 
     let file = node.home().join("app.tar");
     let export = |node: &Node, cache: &str| {

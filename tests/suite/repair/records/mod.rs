@@ -68,12 +68,8 @@ impl Store {
 
     fn discard_layers(&self) {
         let [app, _, other] = &self.images;
-        for blob in
-            [app.blob_digest(0), app.blob_digest(1), app.blob_digest(2), other.blob_digest(0)]
-        {
-            self.node.ctr(&["content", "rm", &blob]).success();
-        }
-        self.node.collect_garbage();
+        let layers = [(app, 0), (app, 1), (app, 2), (other, 0)];
+        self.node.remove_blobs(layers.map(|(image, layer)| image.blob_digest(layer)));
     }
 
     fn sh(&self, script: &str) -> Ran {
