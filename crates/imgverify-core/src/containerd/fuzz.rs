@@ -1,5 +1,7 @@
 //! The entry points to the bolt reader and the salvager, for the fuzz targets and property tests.
 
+use std::io::Cursor;
+
 use super::{
     bolt::{self, Database},
     records::MetaSink,
@@ -17,6 +19,7 @@ pub fn bolt(bytes: &[u8]) -> (usize, usize) {
 pub fn salvage(bytes: &[u8]) -> bool {
     let Ok(mut salvaged) = bolt::salvage(&bytes, bytes.len() as u64) else { return true };
     salvaged.root.accept_losses();
-    let written = bolt::encode(&salvaged.root, 0);
-    Database::read(&&written[..]).is_ok_and(|read| read.root == salvaged.root)
+    let mut written = Vec::new();
+    bolt::write(&salvaged.root, 0, Cursor::new(&mut written)).is_ok()
+        && Database::read(&&written[..]).is_ok_and(|read| read.root == salvaged.root)
 }

@@ -123,7 +123,7 @@ impl Databases {
         if was_fenced {
             return Ok(Some(databases));
         }
-        let fence = write_new(meta, FENCE, quarantine)?;
+        let fence = write_new(meta, |file| file.write_all(FENCE), quarantine)?;
         fence.set_len(FENCE_SIZE).and_then(|()| fence.sync_all()).map_err(error::writing(meta))?;
         rename(&beside(meta, NEW), meta)?;
 
@@ -186,7 +186,11 @@ pub(super) fn put_leftovers_away(paths: &[PathBuf], quarantine: &mut Quarantine)
 
 /// Writes and syncs the next version of the database `path`, with the owner, mode and SELinux
 /// label of the one before. If that is gone, they are what containerd would give it.
-pub(super) fn write_new(path: &Path, bytes: &[u8], quarantine: &mut Quarantine) -> Result<File> {
+pub(super) fn write_new(
+    path: &Path,
+    fill: impl FnOnce(&mut File) -> io::Result<()>,
+    quarantine: &mut Quarantine,
+) -> Result<File> {
     let new = beside(path, NEW);
     let is_meta = name(path) == b"meta.db";
     let home = path.parent().unwrap_or(path);
@@ -202,7 +206,7 @@ pub(super) fn write_new(path: &Path, bytes: &[u8], quarantine: &mut Quarantine) 
             None => 0o600,
         };
         let mut file = write::create_file(&folder, name(&new))?;
-        file.write_all(bytes)?;
+        fill(&mut file)?;
         write::set_metadata(&file, &Meta { mode, uid, gid, xattrs: Vec::new() })?;
         write::copy_label(model, &file)?;
         file.sync_all()?;

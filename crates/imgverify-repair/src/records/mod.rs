@@ -136,7 +136,7 @@ pub(crate) fn mend(
     }
 
     for database in rebuilt.databases() {
-        files::write_new(&database.path, &database.encode(), quarantine)?;
+        files::write_new(&database.path, |file| database.write(file), quarantine)?;
     }
     move_unrecorded(&rebuilt, quarantine, &mut done.steps, &mut done.advice)?;
     if !survey.verify(&rebuilt, files::NEW)? {

@@ -14,7 +14,7 @@ pub(crate) use self::{
     database::{Database, Sink, feed},
     read::Pages,
     salvage::{Salvaged, StrayLeaf, salvage},
-    write::encode,
+    write::write,
 };
 
 const MAGIC: u32 = 0xED0C_DAED;

@@ -2,7 +2,7 @@
 
 use std::{cell::Cell, io};
 
-use super::{Bucket, Bytes, Database, Pages, Sink, encode, feed, salvage};
+use super::{Bucket, Bytes, Database, Pages, Sink, feed, salvage, write};
 
 const PAGE: usize = 4096;
 const NO_FREELIST: u64 = u64::MAX;
@@ -169,6 +169,24 @@ fn random_root(seed: u64) -> Bucket {
     let mut root = Bucket::default();
     *root.bucket_mut("v1") = random_bucket(&mut fastrand::Rng::with_seed(seed), 2);
     root
+}
+
+fn encode(root: &Bucket, transaction: u64) -> Vec<u8> {
+    let mut file = Vec::new();
+    write(root, transaction, io::Cursor::new(&mut file)).unwrap();
+    file
+}
+
+#[test]
+fn a_file_with_no_room_is_an_error_and_no_database() {
+    let root = random_root(1);
+    let size = encode(&root, 0).len();
+    for room in [PAGE, 3 * PAGE, size / 2, size - 1] {
+        let mut file = vec![0; room];
+        let buffered = io::BufWriter::with_capacity(size, io::Cursor::new(&mut file[..]));
+        assert!(write(&root, 0, buffered).is_err(), "{room}");
+        assert_eq!(Database::read(&&file[..]).unwrap().transaction, None, "{room}");
+    }
 }
 
 #[test]

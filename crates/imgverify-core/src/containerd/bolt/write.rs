@@ -1,12 +1,13 @@
 //! Writes a whole bbolt file, from its leaves up. It has no free page.
 
+use std::io::{self, Seek, Write};
+
 use super::{BRANCH, Bucket, ELEMENT, FREELIST, LEAF, MAGIC, META, PAGE_HEADER, checksum};
 
 /// bbolt takes the page size from the file, so one size serves every kernel.
 const PAGE: usize = 4096;
 /// bbolt's own bound on a bucket that lies inside its parent's leaf.
 const INLINE_SIZE: usize = PAGE / 4;
-const FREELIST_PAGE: u64 = 2;
 const VERSION: u32 = 2;
 
 /// One element of a page. In a branch, `value` is the number of the child's page.
@@ -16,71 +17,97 @@ struct Element<'a> {
     is_bucket: bool,
 }
 
-/// The file that holds `root`. Its transactions go on after the number `transaction`.
-pub(crate) fn encode(root: &Bucket, transaction: u64) -> Vec<u8> {
-    let mut file = vec![0; 2 * PAGE];
-    append(&mut file, page(FREELIST, &[]));
-    let elements = elements_of(&mut file, root);
-    let root_page = append_tree(&mut file, elements);
+struct Writer<W> {
+    file: W,
+    /// How many pages have been written.
+    pages: u64,
+}
+
+/// Writes `root` to an empty `file`. Its transactions go on after the number `transaction`.
+///
+/// Each page goes out as it is made: the file is several times as large as the buckets.
+pub(crate) fn write(
+    root: &Bucket,
+    transaction: u64,
+    mut file: impl Write + Seek,
+) -> io::Result<()> {
+    file.write_all(&[0; 2 * PAGE])?;
+    let mut writer = Writer { file, pages: 2 };
+    let freelist_page = writer.append(page(FREELIST, &[]))?;
+    let elements = writer.elements_of(root)?;
+    let root_page = writer.append_tree(elements)?;
 
     // bbolt writes transaction N to the meta page N mod 2.
     let even = (transaction.min(u64::MAX >> 1) | 1) + 1;
-    let pages = (file.len() / PAGE) as u64;
+    let pages = writer.pages;
+    writer.file.rewind()?;
+    writer.pages = 0;
     for id in 0..2 {
         let mut body = [MAGIC, VERSION, PAGE as u32, 0].map(u32::to_ne_bytes).concat();
-        let fields = [root_page, root.sequence, FREELIST_PAGE, pages, even + id];
+        let fields = [root_page, root.sequence, freelist_page, pages, even + id];
         body.extend(fields.map(u64::to_ne_bytes).concat());
         body.extend(checksum(&body).to_ne_bytes());
-        let mut meta = page(META, &[]);
-        meta[..8].copy_from_slice(&id.to_ne_bytes());
-        meta.extend(body);
-        file[id as usize * PAGE..][..meta.len()].copy_from_slice(&meta);
+        writer.append([page(META, &[]), body].concat())?;
     }
-    file
+    writer.file.flush()
 }
 
-/// Appends the buckets in `bucket`, and returns the elements of its own leaves, in order.
-fn elements_of<'a>(file: &mut Vec<u8>, bucket: &'a Bucket) -> Vec<Element<'a>> {
-    let mut elements = Vec::new();
-    for (key, child) in bucket.buckets.iter() {
-        elements.push(Element { key, value: append_bucket(file, child), is_bucket: true });
-    }
-    for (key, value) in bucket.values.iter() {
-        // Only a damaged file can give one key both a value and a bucket.
-        if !bucket.buckets.contains_key(key) {
-            elements.push(Element { key, value: value.to_vec(), is_bucket: false });
+impl<W: Write> Writer<W> {
+    /// Appends the buckets in `bucket`, and returns the elements of its own leaves, in order.
+    fn elements_of<'a>(&mut self, bucket: &'a Bucket) -> io::Result<Vec<Element<'a>>> {
+        let mut elements = Vec::new();
+        for (key, child) in bucket.buckets.iter() {
+            elements.push(Element { key, value: self.append_bucket(child)?, is_bucket: true });
         }
+        for (key, value) in bucket.values.iter() {
+            // Only a damaged file can give one key both a value and a bucket.
+            if !bucket.buckets.contains_key(key) {
+                elements.push(Element { key, value: value.to_vec(), is_bucket: false });
+            }
+        }
+        elements.sort_by_key(|element| element.key);
+        Ok(elements)
     }
-    elements.sort_by_key(|element| element.key);
-    elements
-}
 
-/// Returns what the parent's leaf holds for `bucket`: its header, and its leaf if that is small.
-fn append_bucket(file: &mut Vec<u8>, bucket: &Bucket) -> Vec<u8> {
-    let elements = elements_of(file, bucket);
-    let size = PAGE_HEADER + elements.iter().map(|own| own.size(LEAF)).sum::<usize>();
-    let header = |root: u64| [root, bucket.sequence].map(u64::to_ne_bytes).concat();
-    if bucket.buckets.is_empty() && size <= INLINE_SIZE {
-        return [header(0), page(LEAF, &elements)].concat();
+    /// Returns what the parent's leaf holds for `bucket`: its header, and its leaf if that is small.
+    fn append_bucket(&mut self, bucket: &Bucket) -> io::Result<Vec<u8>> {
+        let elements = self.elements_of(bucket)?;
+        let size = PAGE_HEADER + elements.iter().map(|own| own.size(LEAF)).sum::<usize>();
+        let header = |root: u64| [root, bucket.sequence].map(u64::to_ne_bytes).concat();
+        if bucket.buckets.is_empty() && size <= INLINE_SIZE {
+            return Ok([header(0), page(LEAF, &elements)].concat());
+        }
+        Ok(header(self.append_tree(elements)?))
     }
-    header(append_tree(file, elements))
-}
 
-/// Appends the leaves that hold `elements` and the branches above them. Returns the top page.
-fn append_tree(file: &mut Vec<u8>, mut elements: Vec<Element<'_>>) -> u64 {
-    let mut kind = LEAF;
-    loop {
-        let groups = split(kind, &elements);
-        if groups.len() == 1 {
-            return append(file, page(kind, &elements));
+    /// Appends the leaves that hold `elements` and the branches above them. Returns the top page.
+    fn append_tree(&mut self, mut elements: Vec<Element<'_>>) -> io::Result<u64> {
+        let mut kind = LEAF;
+        loop {
+            let groups = split(kind, &elements);
+            if groups.len() == 1 {
+                return self.append(page(kind, &elements));
+            }
+            let mut parents = Vec::new();
+            for group in groups {
+                let child = self.append(page(kind, group))?;
+                let value = child.to_ne_bytes().into();
+                parents.push(Element { key: group[0].key, value, is_bucket: false });
+            }
+            (kind, elements) = (BRANCH, parents);
         }
-        let mut parents = Vec::new();
-        for group in groups {
-            let child = append(file, page(kind, group));
-            let value = child.to_ne_bytes().into();
-            parents.push(Element { key: group[0].key, value, is_bucket: false });
-        }
-        (kind, elements) = (BRANCH, parents);
+    }
+
+    /// Appends `page` with the overflow pages that it needs, and returns its number.
+    fn append(&mut self, mut page: Vec<u8>) -> io::Result<u64> {
+        let id = self.pages;
+        let span = page.len().div_ceil(PAGE);
+        page[..8].copy_from_slice(&id.to_ne_bytes());
+        page[12..16].copy_from_slice(&(span as u32 - 1).to_ne_bytes());
+        page.resize(span * PAGE, 0);
+        self.file.write_all(&page)?;
+        self.pages += span as u64;
+        Ok(id)
     }
 }
 
@@ -129,15 +156,4 @@ fn page(kind: u16, elements: &[Element<'_>]) -> Vec<u8> {
     }
     page.extend(data);
     page
-}
-
-/// Appends `page` with the overflow pages that it needs, and returns its number.
-fn append(file: &mut Vec<u8>, mut page: Vec<u8>) -> u64 {
-    let id = (file.len() / PAGE) as u64;
-    let span = page.len().div_ceil(PAGE);
-    page[..8].copy_from_slice(&id.to_ne_bytes());
-    page[12..16].copy_from_slice(&(span as u32 - 1).to_ne_bytes());
-    page.resize(span * PAGE, 0);
-    file.extend(page);
-    id
 }

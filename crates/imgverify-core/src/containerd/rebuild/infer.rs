@@ -4,6 +4,8 @@
 
 use std::{
     collections::{BTreeSet, HashMap},
+    fs::File,
+    io::{self, BufWriter},
     path::PathBuf,
 };
 
@@ -73,8 +75,9 @@ impl Rebuilt {
 }
 
 impl NewDatabase {
-    pub fn encode(&self) -> Vec<u8> {
-        bolt::encode(&self.root, self.transaction)
+    /// `file` must be empty.
+    pub fn write(&self, file: &mut File) -> io::Result<()> {
+        bolt::write(&self.root, self.transaction, BufWriter::with_capacity(1 << 20, file))
     }
 }
 
