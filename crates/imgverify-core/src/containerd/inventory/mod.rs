@@ -41,6 +41,8 @@ pub(crate) fn read(
         if let Some(chosen) = &settings.snapshotter.name {
             snapshotters.retain(|snapshotter| snapshotter.name == *chosen);
         }
+        drop(survey);
+        memory::release_freed();
         return from_records(containerd, settings, run, records, snapshotters);
     }
     survey.back_up(run);
