@@ -1,9 +1,6 @@
 //! Takes out of a plan what a repair may not touch now, before any bytes are fetched for it.
 
-use std::{
-    collections::{HashMap, HashSet},
-    os::fd::OwnedFd,
-};
+use std::collections::{HashMap, HashSet};
 
 use imgverify_core::{
     containerd::{Containerd, content, tasks},
@@ -12,7 +9,7 @@ use imgverify_core::{
 };
 use imgverify_engine::{
     Result,
-    fs::path,
+    fs::{disk::LastDirectory, path},
     report::{
         Container,
         repair::{Advice, Halt},
@@ -86,7 +83,7 @@ pub(super) fn immutable(settings: &Settings, jobs: &mut Vec<SnapshotJob>) -> Opt
     for job in jobs.iter_mut().filter(|job| !job.rebuild) {
         // A path that cannot be restored, below which nothing can be either.
         let mut above: Option<Box<[u8]>> = None;
-        let mut last = None;
+        let mut last = LastDirectory::default();
         let mut changes = std::mem::take(&mut job.changes);
         changes.retain(|change @ (path, remedy)| {
             if above.as_ref().is_some_and(|above| path::within(path, above)) {
@@ -107,25 +104,16 @@ pub(super) fn immutable(settings: &Settings, jobs: &mut Vec<SnapshotJob>) -> Opt
     (!locations.is_empty()).then(|| advice::not_permitted(settings, &locations))
 }
 
-/// The last directory that was looked at, and whether it is immutable.
-type LastFolder = Option<(Vec<u8>, OwnedFd, bool)>;
-
-fn is_immutable(job: &SnapshotJob, last: &mut LastFolder, (path, remedy): &Change) -> bool {
-    let has = |folder: &OwnedFd, name: &[u8], attributes| {
-        let stat = fs::statx(folder, name, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::empty());
+fn is_immutable(job: &SnapshotJob, last: &mut LastDirectory, (path, remedy): &Change) -> bool {
+    let (parent, name) = path::split(path);
+    let Ok(folder) = last.open(&job.folder, parent) else { return false };
+    let has = |name: &[u8], attributes| {
+        let stat = fs::statx(&folder, name, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::empty());
         stat.is_ok_and(|stat| stat.stx_attributes.intersects(attributes))
     };
-    let (parent, name) = path::split(path);
-    if last.as_ref().is_none_or(|(own, ..)| own != parent) {
-        *last = job.folder.open(parent).ok().map(|folder| {
-            let is_immutable = has(&folder, b".", StatxAttributes::IMMUTABLE);
-            (parent.to_vec(), folder, is_immutable)
-        });
-    }
-    let Some((_, folder, is_folder_immutable)) = last else { return false };
     let changes_folder = matches!(remedy, Remedy::Restore | Remedy::Remove | Remedy::Hide);
-    has(folder, name, StatxAttributes::IMMUTABLE | StatxAttributes::APPEND)
-        || (changes_folder && *is_folder_immutable)
+    has(name, StatxAttributes::IMMUTABLE | StatxAttributes::APPEND)
+        || (changes_folder && has(b".", StatxAttributes::IMMUTABLE))
 }
 
 /// By namespace, the ids of containers.
