@@ -112,7 +112,7 @@ struct LayerReader<'a> {
     context: &'a Context<'a>,
     /// By diff ID, the snapshots to compare that layer's bodies with.
     holders: HashMap<Digest, Vec<(SnapshotId, &'a Folder)>>,
-    /// See [`Needed::started`].
+    /// See [`needed::started`].
     started: HashSet<Digest>,
     layers: Layers,
     bodies: Bodies,

@@ -6,7 +6,7 @@ use imgverify_engine::{Digest, Result};
 
 use super::{
     Bodies, LayerReader, Layers, holders,
-    needed::Needed,
+    needed::{self, Needed},
     own_blobs::{self, RecordedBlob},
 };
 use crate::{
@@ -31,10 +31,10 @@ impl<'a> LayerQueue<'a> {
         files: &'a Table<SnapshotId, Files>,
         skipped: &'a Skipped,
     ) -> Result<Self> {
-        let mut needed = Needed::of(context.inventory, files, skipped);
+        let needed = Needed::of(context.inventory, skipped);
         let mut reader = LayerReader {
             context,
-            started: std::mem::take(&mut needed.started),
+            started: needed::started(context.inventory, files),
             holders: holders(context.inventory, files, skipped),
             layers: Layers::default(),
             bodies: Bodies::new(),
