@@ -19,8 +19,8 @@ struct Element<'a> {
 
 struct Writer<W> {
     file: W,
-    /// How many pages have been written.
-    pages: u64,
+    /// The number of the page at the file's position.
+    next_page: u64,
 }
 
 /// Writes `root` to an empty `file`. Its transactions go on after the number `transaction`.
@@ -32,16 +32,16 @@ pub(crate) fn write(
     mut file: impl Write + Seek,
 ) -> io::Result<()> {
     file.write_all(&[0; 2 * PAGE])?;
-    let mut writer = Writer { file, pages: 2 };
+    let mut writer = Writer { file, next_page: 2 };
     let freelist_page = writer.append(page(FREELIST, &[]))?;
     let elements = writer.elements_of(root)?;
     let root_page = writer.append_tree(elements)?;
 
     // bbolt writes transaction N to the meta page N mod 2.
     let even = (transaction.min(u64::MAX >> 1) | 1) + 1;
-    let pages = writer.pages;
+    let pages = writer.next_page;
     writer.file.rewind()?;
-    writer.pages = 0;
+    writer.next_page = 0;
     for id in 0..2 {
         let mut body = [MAGIC, VERSION, PAGE as u32, 0].map(u32::to_ne_bytes).concat();
         let fields = [root_page, root.sequence, freelist_page, pages, even + id];
@@ -100,13 +100,13 @@ impl<W: Write> Writer<W> {
 
     /// Appends `page` with the overflow pages that it needs, and returns its number.
     fn append(&mut self, mut page: Vec<u8>) -> io::Result<u64> {
-        let id = self.pages;
+        let id = self.next_page;
         let span = page.len().div_ceil(PAGE);
         page[..8].copy_from_slice(&id.to_ne_bytes());
         page[12..16].copy_from_slice(&(span as u32 - 1).to_ne_bytes());
         page.resize(span * PAGE, 0);
         self.file.write_all(&page)?;
-        self.pages += span as u64;
+        self.next_page += span as u64;
         Ok(id)
     }
 }
